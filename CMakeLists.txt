@@ -1,0 +1,24 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(shardload LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+option(SHARDLOAD_SANITIZE "Build the engine with ASan and UBSan" OFF)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# NOMINSIZE: nanobind's default of -Os would leave the cast loops unvectorised.
+nanobind_add_module(_engine NOMINSIZE
+  csrc/bindings.cpp csrc/cast.cpp csrc/engine.cpp csrc/mapping.cpp csrc/table.cpp)
+target_link_libraries(_engine PRIVATE Threads::Threads)
+target_compile_options(_engine PRIVATE -Wall -Wextra -fno-trapping-math)
+
+if(SHARDLOAD_SANITIZE)
+  target_compile_options(_engine PRIVATE -fsanitize=address,undefined -fno-sanitize-recover=all -g)
+  target_link_options(_engine PRIVATE -fsanitize=address,undefined)
+endif()
+
+install(TARGETS _engine LIBRARY DESTINATION shardload)

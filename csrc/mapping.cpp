@@ -1,0 +1,101 @@
+#include "mapping.hpp"
+
+#include <setjmp.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <mutex>
+
+namespace shardload {
+namespace {
+
+struct GuardedRead {
+  const std::byte *begin, *end;
+  sigjmp_buf escape;
+};
+
+// initial-exec: the default model may allocate on first use, which a signal handler must not.
+__attribute__((tls_model("initial-exec"))) thread_local GuardedRead* current_read = nullptr;
+
+std::mutex handler_mutex;
+int live_mappings = 0;
+struct sigaction previous_handler;
+
+void on_bus_error(int signal, siginfo_t* info, void* context) {
+  const auto* address = static_cast<const std::byte*>(info->si_addr);
+  if (current_read && current_read->begin <= address && address < current_read->end)
+    siglongjmp(current_read->escape, 1);
+  if (previous_handler.sa_flags & SA_SIGINFO)
+    return previous_handler.sa_sigaction(signal, info, context);
+  sigaction(SIGBUS, &previous_handler, nullptr);
+  raise(SIGBUS);
+}
+
+// The handler is in place only while a mapping lives: the process belongs to our caller.
+void retain_handler() {
+  const std::lock_guard lock(handler_mutex);
+  if (live_mappings++ > 0) return;
+  struct sigaction action = {};
+  action.sa_sigaction = on_bus_error;
+  // SA_NODEFER leaves the signal mask alone, so the jump need not save and restore it.
+  action.sa_flags = SA_SIGINFO | SA_NODEFER;
+  sigaction(SIGBUS, &action, &previous_handler);
+}
+
+void release_handler() {
+  const std::lock_guard lock(handler_mutex);
+  if (--live_mappings == 0) sigaction(SIGBUS, &previous_handler, nullptr);
+}
+
+void advise(std::byte* begin, std::byte* end, int advice) {
+  static const uintptr_t page_size = sysconf(_SC_PAGESIZE);
+  begin -= reinterpret_cast<uintptr_t>(begin) % page_size;
+  madvise(begin, end - begin, advice);  // Advice that is turned down costs only speed.
+}
+
+}  // namespace
+
+Mapping::Mapping(const File& file) : size_(file.size) {
+  void* address = mmap(nullptr, size_, PROT_READ, MAP_SHARED, file.descriptor, 0);
+  if (address == MAP_FAILED) return;
+  data_ = static_cast<std::byte*>(address);
+  retain_handler();
+}
+
+Mapping::~Mapping() {
+  if (!data_) return;
+  munmap(data_, size_);
+  release_handler();
+}
+
+bool Mapping::read(const std::function<void(const std::byte*)>& reader) const {
+  GuardedRead guarded{data_, data_ + size_, {}};
+  if (sigsetjmp(guarded.escape, 0) != 0) {
+    current_read = nullptr;
+    return false;
+  }
+  current_read = &guarded;
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  reader(data_);
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  current_read = nullptr;
+  return true;
+}
+
+void Mapping::prefetch(int64_t begin, int64_t end) const {
+  advise(data_ + begin, data_ + end, MADV_WILLNEED);
+}
+
+void Mapping::release(int64_t begin, int64_t end) const {
+  advise(data_ + begin, data_ + end, MADV_DONTNEED);
+}
+
+void prefer_huge_pages(Buffer buffer) {
+  constexpr size_t kHugePage = 2 << 20;
+  if (buffer.size() >= kHugePage)
+    advise(buffer.data(), buffer.data() + buffer.size(), MADV_HUGEPAGE);
+}
+
+}  // namespace shardload

@@ -1,0 +1,42 @@
+// Memory maps of files that may shrink, or fail to read, while they are in use.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+#include "table.hpp"
+
+namespace shardload {
+
+class Mapping {
+ public:
+  explicit Mapping(const File& file);
+  ~Mapping();
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+
+  // False where the file system offers no maps.
+  bool usable() const { return data_ != nullptr; }
+
+  // Calls `reader` with the file's first byte. Returns false, where the process would otherwise
+  // die of SIGBUS, if it touches a page that cannot be read. It is then left by a long jump, so
+  // it must own nothing that needs a destructor.
+  bool read(const std::function<void(const std::byte*)>& reader) const;
+
+  // Starts reading a range from the disk, if it is not cached.
+  void prefetch(int64_t begin, int64_t end) const;
+
+  // Takes a range out of the resident set. It stays in the page cache.
+  void release(int64_t begin, int64_t end) const;
+
+ private:
+  std::byte* data_ = nullptr;
+  int64_t size_;
+};
+
+// Asks for huge pages under a buffer that is about to be filled. First touch of the target is most
+// of a warm load's cost, and is several times cheaper on them.
+void prefer_huge_pages(Buffer buffer);
+
+}  // namespace shardload
