@@ -1,0 +1,1 @@
+"""Checkpoint formats, their transformations, the plan, and its transfer to a device."""

@@ -1,0 +1,116 @@
+"""How ranks reach one outcome: through the c10d store, without collectives.
+
+A closing collective would hold one rank's failure back until the others had loaded everything,
+and making a group of our own can deadlock inside a caller's subgroup.
+"""
+
+import json
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from types import TracebackType
+from typing import Any, Protocol, Self
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store  # Where their annotations are.
+
+from shardload.loader.errors import CheckpointError
+
+_POLL_SECONDS = 0.1
+_FAREWELL_SECONDS = 5.0
+
+
+class Ranks(Protocol):
+    """What the loader needs of a `ParallelGroup`."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def store(self) -> Store | None:
+        """None where no other process takes part."""
+
+
+class SharedFailure(CheckpointError):
+    """An error that is not this rank's own: another's, or the verdict of all."""
+
+
+class Agreement:
+    """A `with` block that all ranks enter. If it fails on one, it soon fails on all."""
+
+    def __init__(self, ranks: Ranks | None) -> None:
+        self.rank, self.size = (ranks.rank, ranks.size) if ranks else (0, 1)
+        self._store = ranks.store if ranks and ranks.size > 1 else None
+        self._rounds = 0
+        self._polled = 0.0
+
+    @property
+    def connected(self) -> bool:
+        return self._store is not None
+
+    def __enter__(self) -> Self:
+        if self._store is not None:
+            # Ranks enter their agreements in one order, so their counts name the same one.
+            number = self._store.add(f"shardload/count/{self.rank}", 1)
+            self._store = PrefixStore(f"shardload/{number}", self._store)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if (store := self._store) is None:
+            return
+        with suppress(dist.DistError):  # Without the store there is nobody left to tell.
+            if error is not None and not isinstance(error, SharedFailure):
+                ours = isinstance(error, CheckpointError)
+                reason = f"rank {self.rank}: {error if ours else repr(error)}"
+                store.compare_set("failure", "", reason)
+                if ours:
+                    error.args = (reason,)
+            store.add("left", 1)
+            if self.rank == 0:  # It may host the store, which ends with its process.
+                _wait(lambda: store.add("left", 0) == self.size, _FAREWELL_SECONDS)
+
+    def poll(self) -> None:
+        """Raise if another rank has failed. Cheap enough to call in any loop."""
+        if self._store is None or time.monotonic() - self._polled < _POLL_SECONDS:
+            return
+        self._polled = time.monotonic()
+        if self._store.check(["failure"]):
+            raise SharedFailure(self._store.get("failure").decode(errors="replace"))
+
+    def exchange(self, value: Any = None) -> list[Any]:
+        """Wait for every rank to get here, and return their JSON values in rank order."""
+        if (store := self._store) is None:
+            return [json.loads(json.dumps(value))]
+        self._rounds += 1
+        keys = [f"{self._rounds}/{rank}" for rank in range(self.size)]
+        store.set(keys[self.rank], json.dumps(value))
+
+        def all_arrived() -> bool:
+            # Arrival comes first: a round that all completed must succeed for all.
+            if arrived := store.check(keys):
+                return arrived
+            self.poll()
+            return False
+
+        if not _wait(all_arrived, store.timeout.total_seconds()):
+            late = [rank for rank, key in enumerate(keys) if not store.check([key])]
+            raise CheckpointError(f"ranks {late} did not answer within {store.timeout}")
+        return [json.loads(store.get(key)) for key in keys]
+
+
+def _wait(done: Callable[[], bool], seconds: float) -> bool:
+    start = time.monotonic()
+    while not done():
+        waited = time.monotonic() - start
+        if waited > seconds:
+            return False
+        time.sleep(min(0.0005 + waited / 20, _POLL_SECONDS))
+    return True

@@ -1,0 +1,28 @@
+"""A cheap hash that tells, as a best effort, whether ranks see the same checkpoint."""
+
+import hashlib
+import json
+import os
+
+from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.files import read_range
+
+SAMPLES_PER_FILE = 64
+SAMPLE_BYTES = 4096
+
+
+def fingerprint(checkpoint: Checkpoint) -> str:
+    """Covers the config, every name, shape and dtype, and evenly spaced samples of each file."""
+    # Keys such as `_name_or_path` say where a copy came from, not what it is.
+    config = {k: v for k, v in (checkpoint.config or {}).items() if not k.startswith("_")}
+    tensors = sorted(f"{name}{t.shape}{t.element.code}" for name, t in checkpoint.tensors.items())
+    digest = hashlib.sha256(json.dumps([config, tensors], sort_keys=True, default=str).encode())
+    for file in checkpoint.files:
+        spacing = max(file.size // SAMPLES_PER_FILE // SAMPLE_BYTES, 1) * SAMPLE_BYTES
+        offsets = range(0, file.size, spacing)
+        with file.opened() as descriptor:
+            for offset in offsets:  # A cold disk then serves them all at once.
+                os.posix_fadvise(descriptor, offset, SAMPLE_BYTES, os.POSIX_FADV_WILLNEED)
+            for offset in offsets:
+                digest.update(read_range(descriptor, offset, SAMPLE_BYTES))
+    return digest.hexdigest()

@@ -1,0 +1,103 @@
+"""Opening a checkpoint: from a source to names and lazy tensors, reading headers only."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Unpack
+
+from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.errors import CheckpointError, quote, refuse_if
+from shardload.loader.files import ByteSource, refuse_placeholder
+from shardload.loader.formats import safetensors
+from shardload.loader.formats.folder import Folder, HubOptions, locate, read_optional_json
+from shardload.loader.formats.layout import Layout, choose_files
+from shardload.loader.limits import MAX_TENSORS
+from shardload.loader.report import Note
+from shardload.loader.values import LazyTensor
+
+Source = str | os.PathLike[str] | Checkpoint
+
+
+class OpenOptions(HubOptions, total=False):
+    """The keywords of every function that takes a source."""
+
+
+@dataclass(frozen=True)
+class _Shard:
+    file: ByteSource
+    tensors: Mapping[str, LazyTensor]
+    metadata: Mapping[str, str]
+
+
+def open_checkpoint(source: Source, **options: Unpack[OpenOptions]) -> Checkpoint:
+    """Read the headers of a folder, a file or a Hub repository.
+
+    `revision`, `cache_dir`, `token` and `local_files_only` go to huggingface_hub.
+    """
+    if isinstance(source, Checkpoint):
+        return source
+    folder, named = locate(source, options)
+    return open_folder(folder, named, os.fspath(source))
+
+
+def open_folder(folder: Folder, named: str | None, source: str) -> Checkpoint:
+    """The checkpoint in `folder`, or in its file `named`. Messages call it `source`."""
+    layout = choose_files(folder, named)
+    folder.fetch(layout.files)
+    shards, errors = {}, []
+    try:
+        config = read_optional_json(folder, "config.json")
+    except CheckpointError as error:
+        errors.append(error)
+    count = 0
+    for name in layout.files:
+        try:
+            shards[name] = _read_shard(folder.weights(name))
+        except CheckpointError as error:
+            errors.append(error)
+            continue
+        count += len(shards[name].tensors)
+        if count > MAX_TENSORS:
+            raise CheckpointError(f"{source} has more tensors than the limit of {MAX_TENSORS:,}")
+    if len(errors) == 1:
+        raise errors[0]
+    refuse_if([" ".join(str(error).split()) for error in errors], f"{source} cannot be opened")
+
+    tensors, notes = _merge(shards, layout, source)
+    metadata = {key: value for shard in shards.values() for key, value in shard.metadata.items()}
+    files = tuple(shard.file for shard in shards.values())
+    return Checkpoint(tensors, source, folder, files, config, metadata, (*layout.notes, *notes))
+
+
+def _read_shard(file: ByteSource) -> _Shard:
+    refuse_placeholder(file, file.read(0, 64))
+    return _Shard(file, *safetensors.read_header(file))
+
+
+def _merge(
+    shards: Mapping[str, _Shard], layout: Layout, source: str
+) -> tuple[dict[str, LazyTensor], list[Note]]:
+    """One tensor for each name. Between two copies only an index can decide."""
+    listed = layout.owners or {}
+    found_in: dict[str, str] = {}
+    tensors, notes, problems = {}, [], []
+    for file_name, shard in shards.items():
+        for name, value in shard.tensors.items():
+            if listed.get(name, file_name) != file_name:
+                reason = f"the copy in {file_name}: the index names {listed[name]}"
+                notes.append(Note("skipped", name, reason))
+            elif name in tensors:
+                problems.append(
+                    f"{quote(name)} is in both {quote(found_in[name])} and {quote(file_name)}, "
+                    "and no index decides; give the path of one file, or remove the other"
+                )
+            else:
+                tensors[name], found_in[name] = value, file_name
+    problems += [
+        f"{quote(name)} is not in {quote(file_name)}, where the index puts it; "
+        "the files come from different saves"
+        for name, file_name in listed.items()
+        if name not in tensors
+    ]
+    refuse_if(problems, f"the files of {source} disagree")
+    return tensors, notes

@@ -1,0 +1,93 @@
+"""The safetensors header. It is validated here, once, before native code sees an offset."""
+
+import math
+from typing import Any, TypeGuard
+
+from shardload.loader.dtypes import BY_CODE
+from shardload.loader.errors import CheckpointError, quote, refuse_if
+from shardload.loader.files import ByteSource
+from shardload.loader.jsonfile import parse_object
+from shardload.loader.limits import MAX_DIMENSIONS, MAX_HEADER_BYTES
+from shardload.loader.values import Stored, row_major_strides
+
+LENGTH_BYTES = 8
+
+
+def read_header(file: ByteSource) -> tuple[dict[str, Stored], dict[str, str]]:
+    """The tensors of a safetensors file, and its metadata."""
+    start = file.read(0, LENGTH_BYTES + 1)
+    if start[LENGTH_BYTES:].strip() not in (b"{", b"") or len(start) <= LENGTH_BYTES:
+        raise CheckpointError(f"{file} is not a safetensors file: it starts with {quote(start)}")
+    length = int.from_bytes(start[:LENGTH_BYTES], "little")
+    if length > MAX_HEADER_BYTES:
+        raise CheckpointError(
+            f"{file} declares a header of {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}"
+        )
+    data_start = LENGTH_BYTES + length
+    _require_bytes(file, data_start)
+    try:
+        text = file.read(LENGTH_BYTES, length).decode()
+    except UnicodeDecodeError:
+        raise CheckpointError(f"the header of {file} is not UTF-8: the file is damaged") from None
+    header = parse_object(text, f"the header of {file}")
+
+    metadata = header.pop("__metadata__", None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
+        raise CheckpointError(f"the metadata of {file} must map strings to strings")
+
+    tensors, problems = {}, []
+    for name, entry in header.items():
+        if problem := _entry_problem(entry):
+            problems.append(f"{quote(name)} {problem}")
+            continue
+        shape = tuple(entry["shape"])
+        offset = data_start + entry["data_offsets"][0]
+        element = BY_CODE[entry["dtype"]]
+        tensors[name] = Stored(file, offset, shape, row_major_strides(shape), element)
+    refuse_if(problems, f"the header of {file} is damaged")
+    _require_tiling(file, tensors, data_start)
+    return tensors, metadata
+
+
+def _entry_problem(entry: Any) -> str | None:
+    if not isinstance(entry, dict):
+        return "is not an object"
+    code, shape, offsets = entry.get("dtype"), entry.get("shape"), entry.get("data_offsets")
+    if not isinstance(code, str) or code not in BY_CODE:
+        return f"has the unknown dtype {quote(code)}"
+    if not _are_counts(shape) or len(shape) > MAX_DIMENSIONS:
+        return f"has the shape {quote(shape)}; expected at most {MAX_DIMENSIONS} sizes"
+    if 0 in shape and math.prod(filter(None, shape)) >= 2**56:
+        return f"has the shape {quote(shape)}, which no tensor can have"
+    if not _are_counts(offsets) or len(offsets) != 2:
+        return f"has the offsets {quote(offsets)}; expected a start and an end"
+    if math.prod(shape) * BY_CODE[code].bits != (offsets[1] - offsets[0]) * 8:
+        return f"is {code} {quote(shape)}, which does not fill its bytes {offsets}"
+    return None
+
+
+def _are_counts(values: Any) -> TypeGuard[list[int]]:
+    return type(values) is list and all(type(v) is int and 0 <= v < 2**63 for v in values)
+
+
+def _require_tiling(file: ByteSource, tensors: dict[str, Stored], data_start: int) -> None:
+    position = data_start
+    for offset, size, name in sorted((t.offset, t.nbytes, name) for name, t in tensors.items()):
+        if offset != position:
+            fault = "overlaps the tensor" if offset < position else "leaves a gap after the data"
+            raise CheckpointError(f"{file} is damaged: {quote(name)} {fault} before it")
+        position += size
+    _require_bytes(file, position)
+    if file.size > position:
+        raise CheckpointError(
+            f"{file} has {file.size - position:,} bytes after its last tensor; "
+            "download or copy it again"
+        )
+
+
+def _require_bytes(file: ByteSource, needed: int) -> None:
+    if file.size < needed:
+        raise CheckpointError(
+            f"{file} is truncated: it has {file.size:,} bytes and needs {needed:,}; "
+            "download or copy it again"
+        )

@@ -1,0 +1,12 @@
+"""The sizes past which input is refused. docs/checkpoints.md lists them for users.
+
+An expert model of 1T parameters has about 200,000 tensors, and 25 MB each of index and headers.
+"""
+
+MAX_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
+MAX_INDEX_BYTES = 256_000_000
+MAX_CONFIG_BYTES = 16_000_000
+MAX_TENSORS = 2_000_000
+MAX_DIMENSIONS = 32
+MAX_JSON_DEPTH = 64
+MAX_JSON_CONTAINERS = 3 * MAX_TENSORS + 100  # A header has an object and two arrays per tensor.

@@ -1,0 +1,205 @@
+"""One load: open, plan, check, move."""
+
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Unpack
+
+import torch
+from torch import nn
+
+from shardload.loader.agreement import Agreement, Ranks, SharedFailure
+from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.devices import Device, FittingSize, choose_device, require_room
+from shardload.loader.errors import printable
+from shardload.loader.fingerprint import fingerprint
+from shardload.loader.formats import OpenOptions, Source, open_checkpoint
+from shardload.loader.planning.plan import Plan, Target, make_plan
+from shardload.loader.planning.slots import Slots, find_slots
+from shardload.loader.planning.twins import find_differences, settle_twins
+from shardload.loader.prepare import Adapters, prepare
+from shardload.loader.report import LoadReport
+from shardload.loader.transfer import Piece, move
+from shardload.loader.transfer.memory import allocate_like
+
+Progress = Callable[[int, int], None]
+"""Gets the bytes read so far, and the bytes to read in all."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a model's weights were made from, which a reload compares with what is asked for."""
+
+    base: Checkpoint
+    adapters: Adapters
+    prepared: Checkpoint
+    allow_missing: Collection[str] = ()
+
+
+ORIGINS: weakref.WeakKeyDictionary[nn.Module, Origin] = weakref.WeakKeyDictionary()
+
+
+def load_model(
+    model: nn.Module,
+    source: Source,
+    *,
+    adapters: Adapters = (),
+    group: Ranks | None = None,
+    device: Device | None = None,
+    allow_missing: Collection[str] = (),
+    progress: Progress | None = None,
+    **options: Unpack[OpenOptions],
+) -> LoadReport:
+    """Fill the parameters and persistent buffers of any module, or raise `CheckpointError`.
+
+    Tensors keep their dtype and their device. Those on the meta device get memory on `device`,
+    by default where the model's other tensors are. `group` defaults to that of the model's
+    sharded layers, and all its ranks must make this call. `allow_missing` has the names,
+    prefixes or globs of tensors that may keep their values. The other keywords are those of
+    `open_checkpoint`.
+    """
+    allowed = (allow_missing,) if isinstance(allow_missing, str) else tuple(allow_missing)
+    with start_load(group or ranks_of(model), progress) as load:
+        slots = find_slots(model)
+        with load.report.timing("open"):
+            base = open_checkpoint(source, **options)
+            prepared = prepare(base, adapters)
+        place = choose_device(device) if device else _device_of(model)
+        load.fill(model, slots, Origin(base, adapters, prepared, allowed), place)
+    return load.report
+
+
+def ranks_of(model: nn.Module) -> Ranks | None:
+    """The group of the model's sharded layers, if it has any."""
+    groups = (vars(module).get("parallel_group") for module in model.modules())
+    return max(filter(None, groups), key=lambda group: group.size, default=None)
+
+
+def as_model_names_it(model: nn.Module, checkpoint: Checkpoint) -> Checkpoint:
+    """A model whose files differ from its parameters says how, in a method `adapt_checkpoint`."""
+    adapt: Callable[[Checkpoint], Checkpoint] | None = getattr(model, "adapt_checkpoint", None)
+    return adapt(checkpoint) if adapt else checkpoint
+
+
+@contextmanager
+def start_load(ranks: Ranks | None, progress: Progress | None = None) -> Iterator["Load"]:
+    """Whatever fails inside this block, on any rank, fails on every rank."""
+    with Agreement(ranks) as agreement:
+        load = Load(agreement, LoadReport(rank=agreement.rank, ranks=agreement.size), progress)
+        yield load
+    for name, reason in load.report.warnings.items():
+        warnings.warn(printable(f"{name}: {reason}"), stacklevel=4)
+
+
+@dataclass
+class Load:
+    agreement: Agreement
+    report: LoadReport
+    progress: Progress | None
+
+    def fill(
+        self,
+        model: nn.Module,
+        slots: Slots,
+        origin: Origin,
+        device: torch.device,
+        fitting: FittingSize | None = None,
+    ) -> None:
+        """Load `origin.prepared`. Parameters on the meta device get memory on `device`."""
+        plan = self.checked_plan(model, slots, origin)
+        with self.report.timing("allocate"):
+            fresh = [target for target in plan.targets if target.needs_memory]
+            tensors = {target: target.slots[0].tensor for target in plan.targets}
+            tensors |= _allocate(fresh, device, fitting)
+        ORIGINS.pop(model, None)  # From here on, a failure leaves the weights of neither.
+        self.move(tensors)
+        with self.report.timing("agree"):
+            self.agreement.exchange()
+        for target in fresh:
+            _install(target, tensors[target])
+        ORIGINS[model] = origin
+
+    def checked_plan(self, model: nn.Module, slots: Slots, origin: Origin) -> Plan:
+        """A plan that every rank has found sound. No parameter has changed."""
+        report, agreement = self.report, self.agreement
+        with report.timing("plan"):
+            checkpoint = as_model_names_it(model, origin.prepared)
+            plan = make_plan(model, slots, checkpoint, origin.allow_missing)
+        with report.timing("check"):
+            plan.check()
+            share = (agreement.rank, agreement.size) if agreement.connected else (0, 1)
+            differences = find_differences(plan, checkpoint, *share, agreement.poll)
+            self.require_same_checkpoint(checkpoint)
+            found = agreement.exchange(differences)
+            settle_twins(plan, {(a, b) for pairs in found for a, b in pairs})
+        report.source, report.notes = checkpoint.source, plan.notes
+        return plan
+
+    def require_same_checkpoint(self, checkpoint: Checkpoint) -> None:
+        if not self.agreement.connected:
+            return
+        seen = self.agreement.exchange(fingerprint(checkpoint))
+        if others := [rank for rank, digest in enumerate(seen) if digest != seen[0]]:
+            raise SharedFailure(
+                f"ranks {others} see a different checkpoint at {checkpoint.source} than rank 0; "
+                "give every machine the same files"
+            )
+
+    def move(self, tensors: dict[Target, torch.Tensor]) -> None:
+        """Run the steps of each target, into the tensor given for it."""
+        report = self.report
+        with report.timing("move"):
+            pieces = [
+                Piece(name, source, tensor, start)
+                for target, tensor in tensors.items()
+                for name, source, start in target.steps
+            ]
+            total = sum(part.nbytes for piece in pieces for part in piece.source.stored_parts())
+            done = 0
+
+            def advance(count: int) -> None:
+                nonlocal done
+                done += count
+                self.agreement.poll()
+                if self.progress:
+                    self.progress(min(done, total), total)
+
+            report.backends |= move(pieces, advance)
+            # The engine writes behind torch's back; autograd must still learn of the change.
+            torch.autograd.graph.increment_version(
+                [tensor for tensor in tensors.values() if not tensor.is_inference()]
+            )
+        report.bytes_read += total
+        report.bytes_held += sum(tensor.nbytes for tensor in tensors.values())
+        report.device = ", ".join(sorted({str(t.device) for t in tensors.values()})) or "cpu"
+
+
+def _device_of(model: nn.Module) -> torch.device:
+    real = (t.device for t in (*model.parameters(), *model.buffers()) if not t.is_meta)
+    return next(real, None) or choose_device()
+
+
+def _allocate(
+    targets: Sequence[Target], device: torch.device, fitting: FittingSize | None
+) -> dict[Target, torch.Tensor]:
+    by_device: dict[torch.device, list[Target]] = {}
+    for target in targets:
+        current = target.slots[0].tensor
+        by_device.setdefault(device if current.is_meta else current.device, []).append(target)
+    tensors: dict[Target, torch.Tensor] = {}
+    for place, local in by_device.items():
+        templates = [target.slots[0].tensor for target in local]
+        require_room(place, sum(template.nbytes for template in templates), fitting)
+        tensors.update(zip(local, allocate_like(templates, place), strict=True))
+    return tensors
+
+
+def _install(target: Target, tensor: torch.Tensor) -> None:
+    old = target.slots[0].tensor
+    if isinstance(old, nn.Parameter):
+        tensor = nn.Parameter(tensor, old.requires_grad)
+        vars(tensor).update(vars(old))
+    for slot in target.slots:
+        slot.install(tensor)

@@ -1,0 +1,1 @@
+"""Deciding, from headers alone, where every tensor of a checkpoint goes."""

@@ -1,0 +1,104 @@
+"""Matching the names in a checkpoint to those of a model."""
+
+import fnmatch
+import itertools
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from shardload.loader.errors import Speller, quote, quote_some
+from shardload.loader.planning.slots import WRAPPERS, ShardId, Slot, Slots
+from shardload.loader.report import Note
+
+# Older releases of transformers saved these; models now compute them from the config.
+_SAVED_BUFFER = re.compile(
+    r"(^|\.)(rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)"
+    r"|position_ids|attn\.masked_bias|h\.\d+\.attn\.bias)$"
+)
+_WRAPPER = re.compile(rf"(?<![^.])({'|'.join(WRAPPERS)})\.")
+
+
+@dataclass
+class Matching:
+    received: dict[Slot, dict[ShardId, str]] = field(default_factory=dict)
+    """For each slot, the checkpoint's name for the whole (shard id None) or for each part."""
+    unexpected: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+def match_names(model: nn.Module, slots: Slots, names: Collection[str]) -> Matching:
+    routes = slots.routes()
+    matching = Matching()
+    cleaned = {name: _WRAPPER.sub("", name) if "_" in name else name for name in names}
+    removed, added = _choose_prefix(model, cleaned.values(), routes, matching.problems)
+    speller = None
+    for name, clean in cleaned.items():
+        known = added + clean.removeprefix(removed)
+        if known in routes:
+            slot, shard_id = routes[known]
+            parts = matching.received.setdefault(slot, {})
+            if shard_id in parts:
+                matching.problems.append(
+                    f"{quote(name)} and {quote(parts[shard_id])} are both {quote(known)}; drop one"
+                )
+            parts[shard_id] = name
+            if known != name:
+                matching.notes.append(Note("renamed", name, f"the model calls it {known}"))
+        elif known in slots.transient or _SAVED_BUFFER.search(known):
+            matching.notes.append(Note("skipped", name, "a buffer that the model computes"))
+        else:
+            speller = speller or Speller(routes)
+            nearest = speller.nearest(known)
+            hint = f"; the nearest name there is {quote(nearest)}" if nearest else ""
+            matching.unexpected.append(name)
+            matching.problems.append(f"{quote(name)} has no place in the model{hint}")
+    return matching
+
+
+def absent_names(slot: Slot, received: Collection[ShardId]) -> list[str]:
+    """The tensors that `slot` still needs, given the shard ids that it has."""
+    if None in received:
+        return []
+    if not slot.parts:
+        return [slot.name]
+    return [name for name, shard_id in slot.parts.items() if shard_id not in received]
+
+
+def is_allowed(name: str, patterns: Iterable[str]) -> bool:
+    """Whether a pattern is the name, a prefix of whole dotted parts, or a glob that matches."""
+    return any(
+        f"{name}.".startswith(pattern.removesuffix(".") + ".") or fnmatch.fnmatchcase(name, pattern)
+        for pattern in patterns
+    )
+
+
+def _choose_prefix(
+    model: nn.Module, names: Collection[str], known: Collection[str], problems: list[str]
+) -> tuple[str, str]:
+    """What to take from the front of every name, and what to put there, if none fits as it is."""
+    if not names or any(name in known for name in names):
+        return "", ""
+    # What the first and the last name share, all share.
+    pairs = zip(min(names).split(".")[:-1], max(names).split(".")[:-1], strict=False)
+    shared = [a for a, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs)][:_MAX_PREFIX_PARTS]
+    removals = ["".join(f"{part}." for part in shared[:n]) for n in range(len(shared) + 1)]
+    # Checkpoints of a model without its head lack the name that the model has inside the head's.
+    inner = getattr(model, "base_model_prefix", "")
+    for added in ("", f"{inner}.") if inner else ("",):
+        scores = {
+            removed: sum(added + name.removeprefix(removed) in known for name in names)
+            for removed in removals
+        }
+        best = [removed for removed, score in scores.items() if score == max(scores.values()) > 0]
+        if len(best) == 1:
+            return best[0], added
+        if best:
+            problems.append(f"the names fit without any of {quote_some(best)}; give one as prefix")
+            break
+    return "", ""
+
+
+_MAX_PREFIX_PARTS = 8

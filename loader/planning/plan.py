@@ -1,0 +1,163 @@
+"""The plan of one rank: plain data that says where every element of every parameter comes from."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import nn
+
+from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.dtypes import element_of
+from shardload.loader.errors import quote, refuse_if
+from shardload.loader.planning.names import absent_names, is_allowed, match_names
+from shardload.loader.planning.regions import Misfit, Region, write
+from shardload.loader.planning.slots import ShardId, Slot, Slots
+from shardload.loader.report import Note
+from shardload.loader.values import LazyTensor, Shape
+
+
+class Step(NamedTuple):
+    """`source`, a slice of the checkpoint's tensor `name`, goes to index `start` of a target."""
+
+    name: str
+    source: LazyTensor
+    start: Shape
+
+    @property
+    def stop(self) -> Shape:
+        extent = (1,) * (len(self.start) - len(self.source.shape)) + self.source.shape
+        return tuple(map(int.__add__, self.start, extent))
+
+
+@dataclass(eq=False)
+class Target:
+    """A tensor to fill, and the slots that are to hold it."""
+
+    slots: list[Slot]
+    sources: Mapping[ShardId, str]
+    steps: list[Step]
+    twins: list["Target"] = field(default_factory=list)
+    """Slots tied to these for which the checkpoint has tensors too. Only values can decide."""
+    untied: bool = False
+    """Whether it needs memory of its own, because its values differ from its twin's."""
+
+    @property
+    def name(self) -> str:
+        return self.slots[0].name
+
+    @property
+    def needs_memory(self) -> bool:
+        return self.untied or self.slots[0].tensor.is_meta
+
+
+@dataclass
+class Plan:
+    source: str
+    targets: list[Target]
+    notes: list[Note]
+    problems: list[str]
+    missing: list[str]
+    unexpected: list[str]
+
+    @property
+    def bytes_read(self) -> int:
+        steps = (step for target in self.targets for step in target.steps)
+        return sum(part.nbytes for step in steps for part in step.source.stored_parts())
+
+    @property
+    def bytes_held(self) -> int:
+        return sum(target.slots[0].tensor.nbytes for target in self.targets)
+
+    def check(self) -> None:
+        refuse_if(self.problems, f"{self.source} does not fit the model")
+
+
+def make_plan(
+    model: nn.Module, slots: Slots, checkpoint: Checkpoint, allow_missing: Collection[str] = ()
+) -> Plan:
+    """Run every weight loader on stand-ins. It reads no tensor, and gathers all problems."""
+    matching = match_names(model, slots, checkpoint)
+    notes = [*checkpoint.notes, *matching.notes]
+    plan = Plan(checkpoint.source, [], notes, matching.problems, [], matching.unexpected)
+    for tied in slots.ties():
+        fed = [slot for slot in tied if slot in matching.received]
+        if not fed:
+            _note_absent(plan, tied[0], (), allow_missing)
+            continue
+        first, *twins = (
+            _plan_slot(plan, slot, matching.received[slot], checkpoint, allow_missing)
+            for slot in fed
+        )
+        first.slots += [slot for slot in tied if slot not in matching.received]
+        first.twins = twins
+        plan.targets.append(first)
+    plan.problems += [
+        f"the buffer {quote(name)} is on the meta device, and no checkpoint fills it; "
+        "build the model with only its parameters there"
+        for name, buffer in slots.transient.items()
+        if buffer.is_meta
+    ]
+    return plan
+
+
+def _plan_slot(
+    plan: Plan,
+    slot: Slot,
+    sources: Mapping[ShardId, str],
+    checkpoint: Checkpoint,
+    allow_missing: Collection[str],
+) -> Target:
+    shape, element = tuple(slot.tensor.shape), element_of(slot.tensor.dtype)
+    whole = Region((0,) * len(shape), shape, element, [])
+    loader = slot.loader or write
+    problems_before = len(plan.problems)
+    steps = []
+    for shard_id, name in sources.items():
+        value = checkpoint[name]
+        try:
+            loader(whole, value, *(() if shard_id is None else (shard_id,)))
+        except Misfit as misfit:
+            plan.problems.append(f"{quote(name)} {misfit.predicate}")
+        if whole.writes and value.element is not element:
+            plan.notes.append(Note("cast", name, f"{value.element.name} to {element.name}"))
+        steps += [Step(name, source, start) for start, source in whole.writes if all(source.shape)]
+        whole.writes.clear()
+    if None in sources and len(sources) > 1:
+        part = next(name for shard_id, name in sources.items() if shard_id is not None)
+        plan.problems.append(f"{quote(sources[None])} and its part {quote(part)} are both stored")
+    complete = not _note_absent(plan, slot, sources, allow_missing)
+    if len(plan.problems) == problems_before:
+        plan.problems += _coverage_problems(slot.name, shape, steps, complete)
+    return Target([slot], sources, steps)
+
+
+def _note_absent(
+    plan: Plan, slot: Slot, received: Collection[ShardId], allow_missing: Collection[str]
+) -> list[str]:
+    absent = absent_names(slot, received)
+    for name in absent:
+        allowed = is_allowed(name, allow_missing) or is_allowed(slot.name, allow_missing)
+        if allowed and not slot.tensor.is_meta:
+            plan.notes.append(Note("skipped", name, "missing, as allowed: it keeps its values"))
+            continue
+        plan.missing.append(name)
+        why = ", and on the meta device it has no values to keep" if allowed else ""
+        plan.problems.append(f"{quote(name)} is missing{why}")
+    return absent
+
+
+def _coverage_problems(name: str, shape: Shape, steps: list[Step], complete: bool) -> list[str]:
+    """Blocks that lie inside a tensor, do not overlap and have its volume cover it exactly."""
+    reaching: list[tuple[Step, Shape]] = []
+    for step in sorted(steps, key=lambda step: step.start) if len(steps) > 1 else ():
+        stop = step.stop
+        reaching = [(other, end) for other, end in reaching if not shape or end[0] > step.start[0]]
+        for other, end in reaching:
+            if all(map(int.__lt__, step.start, end)) and all(map(int.__lt__, other.start, stop)):
+                return [f"{quote(step.name)} and {quote(other.name)} overlap in {quote(name)}"]
+        reaching.append((step, stop))
+    unwritten = math.prod(shape) - sum(step.source.numel() for step in steps)
+    if unwritten and complete:
+        return [f"its weight loader leaves {unwritten:,} elements of {quote(name)} unwritten"]
+    return []

@@ -1,0 +1,84 @@
+"""What a `weight_loader` is written with. The same code plans a copy, or makes it at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from shardload.loader.dtypes import ElementType, cast_problem, element_of
+from shardload.loader.errors import CheckpointError
+from shardload.loader.transfer.compute import store
+from shardload.loader.values import LazyTensor, Shape, checked_dim, replaced
+
+Loader = TypeVar("Loader", bound=Callable[..., None])
+
+
+class Misfit(CheckpointError):
+    """A tensor does not suit its parameter. `predicate` continues a sentence about the tensor."""
+
+    def __init__(self, predicate: str) -> None:
+        super().__init__(f"the loaded weight {predicate}")
+        self.predicate = predicate
+
+
+@dataclass(slots=True)
+class Region:
+    """Stands in for a parameter while planning: a block of it, which records what is written."""
+
+    start: Shape
+    """The index of the block's first element. It also has the dimensions that were selected."""
+    shape: Shape
+    element: ElementType
+    writes: list[tuple[Shape, LazyTensor]]
+
+    def narrow(self, dim: int, start: int, length: int) -> Region:
+        dim = checked_dim(self.shape, dim, start, length)
+        axis = dim - len(self.shape) + len(self.start)
+        first = replaced(self.start, axis, self.start[axis] + start)
+        return Region(first, replaced(self.shape, dim, length), self.element, self.writes)
+
+    def __getitem__(self, index: int) -> Region:
+        row = self.narrow(0, index, 1)
+        row.shape = row.shape[1:]
+        return row
+
+
+Destination = torch.Tensor | Region
+Weight = torch.Tensor | LazyTensor
+
+
+def plannable(loader: Loader) -> Loader:
+    """Declare that a `weight_loader` only narrows and calls `write`, so its copies may wait."""
+    loader.plannable = True  # type: ignore[attr-defined]
+    return loader
+
+
+def is_plannable(loader: object) -> bool:
+    return getattr(loader, "plannable", False) is True
+
+
+def expect_shape(weight: Weight, shape: Sequence[int]) -> None:
+    """Loaders check the whole tensor first: a slice of a wrong one can have the right shape."""
+    if tuple(weight.shape) != tuple(shape):
+        raise Misfit(f"has the shape {list(weight.shape)}, but the model needs {list(shape)}")
+
+
+def write(destination: Destination, weight: Weight) -> None:
+    """Copy exactly: never broadcast, and cast only between plain floats."""
+    expect_shape(weight, destination.shape)
+    source, target = (
+        element_of(side.dtype) if isinstance(side, torch.Tensor) else side.element
+        for side in (weight, destination)
+    )
+    if problem := cast_problem(source, target):
+        raise Misfit(problem)
+    if isinstance(destination, torch.Tensor):
+        values = weight if isinstance(weight, torch.Tensor) else weight.read()
+        store("the loaded weight", destination, values)
+    elif isinstance(weight, LazyTensor):
+        destination.writes.append((destination.start, weight))
+    else:
+        raise TypeError("a plannable weight_loader may write only slices of its loaded weight")

@@ -1,0 +1,135 @@
+"""The places in a model that a checkpoint fills, and the names that lead to each."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardload.loader.planning.regions import is_plannable
+
+ShardId = Hashable
+
+_USUAL_PACKING = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+}
+
+Packing = Mapping[str, Mapping[str, ShardId]]
+"""For the name of a fused module, the shard id of each part's name."""
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """One name of a parameter or of a persistent buffer. Tied ones have several slots."""
+
+    name: str
+    module: nn.Module
+    attribute: str
+    tensor: torch.Tensor
+    loader: Callable[..., Any] | None
+    parts: dict[str, ShardId] = field(default_factory=dict)
+    """The names of the separate tensors that it fuses."""
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether code that we do not own loads it, so that copies cannot be deferred."""
+        return self.loader is not None and not is_plannable(self.loader)
+
+    @property
+    def memory(self) -> Hashable:
+        """Equal for slots that are tied."""
+        tensor = self.tensor
+        if tensor.is_meta or not tensor.numel():
+            return id(tensor)
+        return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+    def install(self, tensor: torch.Tensor) -> None:
+        setattr(self.module, self.attribute, tensor)
+
+
+@dataclass
+class Slots:
+    by_name: dict[str, Slot] = field(default_factory=dict)
+    transient: dict[str, torch.Tensor] = field(default_factory=dict)
+    """Buffers that the model computes for itself."""
+
+    def routes(self) -> dict[str, tuple[Slot, ShardId]]:
+        """Every name that a checkpoint may use. The shard id of a whole tensor is None."""
+        routes: dict[str, tuple[Slot, ShardId]] = {}
+        for slot in self.by_name.values():
+            for name, shard_id in slot.parts.items():
+                routes[name] = slot, shard_id
+        routes.update((name, (slot, None)) for name, slot in self.by_name.items())
+        return routes
+
+    def ties(self) -> list[list[Slot]]:
+        """The slots, grouped by the tensor that they hold."""
+        groups: dict[Hashable, list[Slot]] = {}
+        for slot in self.by_name.values():
+            groups.setdefault(slot.memory, []).append(slot)
+        return list(groups.values())
+
+
+def find_slots(model: nn.Module) -> Slots:
+    """A module names fused parts with `packed_modules_mapping`, for everything below it.
+
+    One that stacks tensors has a method `checkpoint_parts(attribute)`, which maps names relative
+    to the module to shard ids.
+    """
+    slots = Slots()
+    for prefix, module, packing in _walk(model, "", _read_packing(_USUAL_PACKING)):
+        parent, _, leaf = prefix[:-1].rpartition(".")
+        for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is None:
+                continue
+            name = prefix + attribute
+            if attribute in module._non_persistent_buffers_set:
+                slots.transient[name] = tensor
+                continue
+            slot = Slot(name, module, attribute, tensor, _loader_of(module, tensor))
+            slots.by_name[name] = slot
+            if hasattr(type(module), "checkpoint_parts"):
+                stacked = module.checkpoint_parts(attribute)  # type: ignore[operator]
+                slot.parts = {prefix + part: shard for part, shard in stacked.items()}
+            elif slot.loader is not None:
+                for part, shard in packing.get(leaf, {}).items():
+                    slot.parts[f"{parent}.{part}.{attribute}".removeprefix(".")] = shard
+    return slots
+
+
+def _loader_of(module: nn.Module, tensor: torch.Tensor) -> Callable[..., Any] | None:
+    attached = getattr(tensor, "weight_loader", None)
+    own = getattr(module, "weight_loader", None) if hasattr(type(module), "weight_loader") else None
+    # A tied parameter carries the loader of only one of its layers, so ask the layer itself.
+    return own if is_plannable(own) and (attached is None or is_plannable(attached)) else attached
+
+
+def _walk(
+    module: nn.Module, prefix: str, packing: Packing
+) -> Iterator[tuple[str, nn.Module, Packing]]:
+    if declared := vars(module).get(_MAPPING) or getattr(type(module), _MAPPING, None):
+        packing = {**packing, **_read_packing(declared)}
+    yield prefix, module, packing
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _walk(child, prefix if name in WRAPPERS else f"{prefix}{name}.", packing)
+
+
+_MAPPING = "packed_modules_mapping"
+
+WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+"""What torch's wrappers put into names, at any depth. Names are compared without them."""
+
+
+def _read_packing(declared: Mapping[str, Any]) -> Packing:
+    """nano-vllm writes `part: (fused, shard id)`, and vLLM writes `fused: [parts]`."""
+    packing: dict[str, dict[str, ShardId]] = {}
+    for key, value in declared.items():
+        if len(value) == 2 and (isinstance(value[1], int) or value[1] in ("q", "k", "v")):
+            packing.setdefault(value[0], {})[key] = value[1]
+        elif list(value) != [key]:
+            ids = "qkv" if "qkv" in key and len(value) == 3 else range(len(value))
+            packing[key] = dict(zip(value, ids, strict=True))
+    return packing

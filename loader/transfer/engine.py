@@ -1,0 +1,122 @@
+"""The native engine's caller: turns strided views of files into its table, and runs it."""
+
+import itertools
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import numpy as np
+
+from shardload import _engine
+from shardload.loader import dtypes
+from shardload.loader.dtypes import ElementType, overflow_problem
+from shardload.loader.errors import CheckpointError, refuse_if
+from shardload.loader.files import ByteSource
+from shardload.loader.transfer.pieces import Advance
+from shardload.loader.values import Shape, Stored
+
+Buffer = tuple[int, int]
+"""The address and size in bytes of host memory, which the caller keeps alive."""
+
+MAX_OPEN_FILES = 64  # Large models have more shards than some systems allow descriptors.
+MAX_THREADS = 16  # Past this, memory bandwidth is the limit.
+
+_FLOATS = {
+    dtypes.FLOAT16: int(_engine.Element.FLOAT16),
+    dtypes.BFLOAT16: int(_engine.Element.BFLOAT16),
+    dtypes.FLOAT32: int(_engine.Element.FLOAT32),
+    dtypes.FLOAT64: int(_engine.Element.FLOAT64),
+}
+_BYTE = int(_engine.Element.BYTE)
+
+
+def reader_threads() -> int:
+    """This rank's share of the cores. torch's own count is no guide: torchrun sets it to 1."""
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return max(1, min(MAX_THREADS, len(os.sched_getaffinity(0)) // neighbours))
+
+
+class CopyTable:
+    """Copies from files to host memory, gathered to be run at once."""
+
+    def __init__(self) -> None:
+        self._rows: dict[ByteSource, list[tuple[int, ...]]] = defaultdict(list)
+        self._casts: dict[tuple[ByteSource, int], str] = {}
+        self._buffers: dict[Buffer, int] = {}
+
+    def add(
+        self,
+        name: str,
+        source: Stored,
+        buffer: Buffer,
+        offset: int,
+        strides: Shape,
+        element: ElementType,
+    ) -> None:
+        """Put `source` at byte `offset` of `buffer`, as `element`s that lie `strides` apart."""
+        source_size, target_size = source.element.size, element.size
+        axes = _merged_axes(source.shape, source.strides, strides)
+        run = axes.pop()[0] if axes and axes[-1][1:] == (1, 1) else 1
+        count, source_step, target_step = axes.pop() if axes else (1, 0, 0)
+        cast = element is not source.element
+        extent = (
+            (count, run, _FLOATS[source.element], _FLOATS[element])
+            if cast
+            else (count, run * source_size, _BYTE, _BYTE)
+        )
+        rows = self._rows[source.file]
+        index = self._buffers.setdefault(buffer, len(self._buffers))
+        for position in itertools.product(*(range(axis[0]) for axis in axes)):
+            read_at, write_at = source.offset, offset
+            for step, (_, source_stride, target_stride) in zip(position, axes, strict=True):
+                read_at += step * source_stride * source_size
+                write_at += step * target_stride * target_size
+            if cast:
+                problem = overflow_problem(name, source.element, element)
+                self._casts[source.file, len(rows)] = problem
+            reads, writes = source_step * source_size, target_step * target_size
+            rows.append((0, read_at, reads, index, write_at, writes, *extent))
+
+    def run(self, advance: Advance) -> None:
+        """Make the copies, on threads that inherit the calling thread's CPU affinity."""
+        files = list(self._rows)
+        overflows = []
+        for first in range(0, len(files), MAX_OPEN_FILES):
+            overflows += self._run_files(files[first : first + MAX_OPEN_FILES], advance)
+        refuse_if(list(dict.fromkeys(overflows)), "a cast would change the model")
+
+    def _run_files(self, files: Sequence[ByteSource], advance: Advance) -> list[str]:
+        counts = [len(self._rows[file]) for file in files]
+        table = np.array([row for file in files for row in self._rows[file]], dtype=np.int64)
+        table[:, 0] = np.repeat(np.arange(len(files)), counts)
+        reported = 0
+
+        def poll(done: int) -> None:
+            nonlocal reported
+            advance(done - reported)
+            reported = done
+
+        with ExitStack() as stack:
+            opened = [(stack.enter_context(file.opened()), file.size) for file in files]
+            outcome = _engine.run(
+                table, opened, list(self._buffers), reader_threads(), _engine.ReadPath.MAP, poll
+            )
+            if outcome.failed_file >= 0:
+                failed = files[outcome.failed_file]
+                raise CheckpointError(f"{failed} cannot be read: {outcome.failure}")
+        firsts = [0, *itertools.accumulate(counts)]
+        owners = ((int(table[row, 0]), row) for row in outcome.overflowed)
+        return [self._casts[files[file], row - firsts[file]] for file, row in owners]
+
+
+def _merged_axes(shape: Shape, source: Shape, target: Shape) -> list[tuple[int, int, int]]:
+    """(size, source stride, target stride) of as few axes as describe the same copy."""
+    axes: list[tuple[int, int, int]] = []
+    for size, source_stride, target_stride in zip(shape, source, target, strict=True):
+        if size == 1:
+            continue
+        if axes and axes[-1][1:] == (size * source_stride, size * target_stride):
+            size *= axes.pop()[0]
+        axes.append((size, source_stride, target_stride))
+    return axes
