@@ -1,0 +1,76 @@
+# Every target installs what it needs into .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+TORCH := torch==2.13.0
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+NATIVE := $(wildcard csrc/*) CMakeLists.txt
+INSTALL := $(BIN)/python -m pip install --quiet
+
+.PHONY: install demo test test-unit test-kernels test-sanitizers test-install test-gpu test-vllm \
+	lint format bench
+
+install: $(VENV)/.installed
+
+$(VENV)/.created:
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) 'pip>=25.1'
+	$(INSTALL) $(TORCH)
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.created pyproject.toml $(NATIVE)
+	$(INSTALL) $(TORCH) --editable '.[all]'
+	touch $@
+
+$(VENV)/.group-%: $(VENV)/.created pyproject.toml
+	$(INSTALL) $(TORCH) --group $*
+	touch $@
+
+DEV := install $(VENV)/.group-dev
+
+demo: install
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m shardload \
+		generate $(DEMO_MODEL) --device cpu --prompt 'What is the capital of France?'
+
+test: test-unit test-kernels test-sanitizers
+
+test-unit: $(DEV)
+	$(BIN)/pytest --ignore tests/kernels --ignore tests/vllm --ignore tests/install
+
+test-kernels: $(DEV)
+	$(BIN)/pytest tests/kernels
+
+build/sanitized/.built: $(VENV)/.group-dev $(NATIVE)
+	rm -rf build/sanitized
+	$(INSTALL) --no-deps --no-build-isolation --target build/sanitized . \
+		-C cmake.define.SHARDLOAD_SANITIZE=ON -C install.strip=false
+	touch $@
+
+# Python itself never frees everything, so leaks are not checked.
+test-sanitizers: install build/sanitized/.built
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 SHARDLOAD_TEST_ENGINE="$$(echo build/sanitized/shardload/_engine*.so)" \
+		$(BIN)/pytest --capture=sys tests/test_engine.py
+
+test-install: $(DEV)
+	$(BIN)/pytest tests/install
+
+test-gpu: $(DEV)
+	$(BIN)/pytest -m gpu tests/gpu
+
+test-vllm: $(DEV)
+	tests/vllm/run $(BIN)/python
+
+lint: $(DEV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror csrc/*
+
+format: $(DEV)
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i csrc/*
+
+bench: install $(VENV)/.group-peers
+	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,0 +1,100 @@
+"""Random checkpoints with the shapes of real models."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+Config = dict[str, Any]
+
+_COMMON: Config = {
+    "vocab_size": 32000,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+    "tie_word_embeddings": False,
+    "dtype": "bfloat16",
+}
+DENSE: Config = _COMMON | {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 18,
+}
+"""2.45 GB."""
+EXPERTS: Config = _COMMON | {
+    "model_type": "qwen3_moe",
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "hidden_size": 1024,
+    "intermediate_size": 2048,
+    "moe_intermediate_size": 192,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "num_hidden_layers": 14,
+}
+"""2.39 GB, with 5,376 expert tensors."""
+
+SHARD_BYTES = 1_000_000_000
+
+
+def tensor_shapes(config: Config) -> Iterator[tuple[str, tuple[int, ...]]]:
+    hidden, head = config["hidden_size"], config["head_dim"]
+    query, key_value = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
+    yield "model.embed_tokens.weight", (config["vocab_size"], hidden)
+    for index in range(config["num_hidden_layers"]):
+        layer = f"model.layers.{index}"
+        yield f"{layer}.input_layernorm.weight", (hidden,)
+        yield f"{layer}.post_attention_layernorm.weight", (hidden,)
+        for name, rows in (("q", query), ("k", key_value), ("v", key_value)):
+            yield f"{layer}.self_attn.{name}_proj.weight", (rows, hidden)
+        yield f"{layer}.self_attn.o_proj.weight", (hidden, query)
+        mlps, width = [f"{layer}.mlp"], config["intermediate_size"]
+        if experts := config.get("num_experts"):
+            yield f"{layer}.self_attn.q_norm.weight", (head,)
+            yield f"{layer}.self_attn.k_norm.weight", (head,)
+            yield f"{layer}.mlp.gate.weight", (experts, hidden)
+            mlps = [f"{layer}.mlp.experts.{expert}" for expert in range(experts)]
+            width = config["moe_intermediate_size"]
+        for mlp in mlps:
+            yield f"{mlp}.gate_proj.weight", (width, hidden)
+            yield f"{mlp}.up_proj.weight", (width, hidden)
+            yield f"{mlp}.down_proj.weight", (hidden, width)
+    yield "model.norm.weight", (hidden,)
+    yield "lm_head.weight", (config["vocab_size"], hidden)
+
+
+def write_checkpoint(folder: Path, config: Config, seed: int = 0) -> Path:
+    """Indexed safetensors, written by the safetensors library. A finished folder is kept."""
+    if (folder / "config.json").exists():
+        return folder
+    folder.mkdir(parents=True, exist_ok=True)
+    shards: list[dict[str, tuple[int, ...]]] = [{}]
+    total = 0
+    for name, shape in tensor_shapes(config):
+        if total >= len(shards) * SHARD_BYTES:
+            shards.append({})
+        shards[-1][name] = shape
+        total += 2 * torch.Size(shape).numel()
+    generator = torch.Generator().manual_seed(seed)
+    weight_map = {}
+    for number, shapes in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        tensors = {
+            name: torch.empty(shape, dtype=torch.bfloat16).uniform_(
+                -0.03, 0.03, generator=generator
+            )
+            for name, shape in shapes.items()
+        }
+        save_file(tensors, folder / file, {"format": "pt"})
+        weight_map |= dict.fromkeys(shapes, file)
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder

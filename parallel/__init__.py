@@ -1,0 +1,22 @@
+"""The group of ranks, sharded layers, and the models made of them."""
+
+from shardload.parallel.embedding import ParallelLMHead, VocabParallelEmbedding
+from shardload.parallel.group import ParallelGroup
+from shardload.parallel.linear import (
+    ColumnParallelLinear,
+    MergedColumnParallelLinear,
+    QKVParallelLinear,
+    ReplicatedLinear,
+    RowParallelLinear,
+)
+
+__all__ = [
+    "ColumnParallelLinear",
+    "MergedColumnParallelLinear",
+    "ParallelGroup",
+    "ParallelLMHead",
+    "QKVParallelLinear",
+    "ReplicatedLinear",
+    "RowParallelLinear",
+    "VocabParallelEmbedding",
+]

@@ -1,0 +1,56 @@
+"""Causal attention over a batch of sequences of different lengths."""
+
+import torch
+from torch.nn import functional
+
+from shardload.parallel.kv_cache import Batch
+
+
+def attention_backend(device: torch.device, dtype: torch.dtype, head_size: int) -> str:
+    """Which implementation `attend` uses, for the report."""
+    return "SDPA"
+
+
+def attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    batch: Batch,
+    layer: int,
+    window: int | None,
+) -> torch.Tensor:
+    """Tensors are (packed tokens, heads, head size). New keys and values enter the batch's cache.
+
+    A token sees itself and those before it, `window` tokens at most.
+    """
+    if batch.cache is not None:
+        cached_keys, cached_values = batch.cache.storage[layer].flatten(1, 2)
+        cached_keys[batch.new_slots], cached_values[batch.new_slots] = key, value
+    outputs = []
+    for index, (start, length) in enumerate(zip(batch.starts, batch.lengths, strict=False)):
+        new = slice(start, start + length)
+        if batch.totals[index] == length:
+            keys, values = key[new], value[new]
+        else:
+            seen = batch.all_slots[index][-(window + length - 1) if window else 0 :]
+            keys, values = cached_keys.index_select(0, seen), cached_values.index_select(0, seen)
+        outputs.append(_attend_one(query[new], keys, values, window))
+    return torch.cat(outputs)
+
+
+def _attend_one(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, window: int | None
+) -> torch.Tensor:
+    new, total = len(query), len(key)
+    within_window = window is None or total <= window
+    # SDPA anchors `is_causal` at the first key, which is right only when all tokens are new.
+    causal, mask = within_window and new == total, None
+    if not causal and not (within_window and new == 1):
+        keys = torch.arange(total, device=query.device)
+        distance = keys[total - new :, None] - keys
+        mask = (distance >= 0) & (distance < (window or total))
+    query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+    output = functional.scaled_dot_product_attention(
+        query, key, value, attn_mask=mask, is_causal=causal, enable_gqa=True
+    )
+    return output[0].transpose(0, 1)

@@ -1,0 +1,95 @@
+"""The ranks that share a model."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import Store
+
+from shardload.loader.devices import Device, choose_device
+from shardload.loader.errors import UsageError
+from shardload.parallel.splits import share
+
+
+@dataclass(frozen=True)
+class ParallelGroup:
+    """One rank of `size`. Without a process group it can plan and load, but not communicate."""
+
+    rank: int = 0
+    size: int = 1
+    process_group: dist.ProcessGroup | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rank < self.size:
+            raise UsageError(f"there is no rank {self.rank} in a group of {self.size}")
+
+    def __deepcopy__(self, memo: object) -> ParallelGroup:
+        return self  # Copies of a model talk to the same ranks.
+
+    @classmethod
+    def from_process_group(cls, process_group: dist.ProcessGroup | None = None) -> ParallelGroup:
+        """Wrap one of the caller's process groups, by default the world."""
+        chosen = process_group or dist.group.WORLD
+        return cls(dist.get_rank(chosen), dist.get_world_size(chosen), chosen)
+
+    @classmethod
+    def from_env(cls, device: Device = "auto") -> ParallelGroup:
+        """torchrun's ranks, else one rank. Starts torch.distributed if the caller has not."""
+        if not dist.is_initialized():
+            if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+                return cls()
+            place = choose_device(device)
+            if place.type == "cuda":
+                torch.cuda.set_device(place)
+            # NCCL connects at its first collective, which keeps its set-up out of the load.
+            dist.init_process_group("cpu:gloo,cuda:nccl" if place.type == "cuda" else "gloo")
+            atexit.register(_leave_world)
+        return cls.from_process_group()
+
+    @property
+    def store(self) -> Store | None:
+        return self.process_group.get_group_store() if self.process_group else None
+
+    def share(self, total: int) -> range:
+        """This rank's part of `total` items."""
+        return share(total, self.size, self.rank)
+
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The sum over the ranks. It may overwrite `tensor`."""
+        if self.size > 1:
+            tensor = tensor.contiguous()
+            dist.all_reduce(tensor, group=self._connected())
+        return tensor
+
+    def all_gather(self, tensor: torch.Tensor, widths: Sequence[int]) -> torch.Tensor:
+        """The ranks' tensors, joined along their last dimension, whose sizes are `widths`."""
+        if self.size == 1:
+            return tensor
+        padded = torch.nn.functional.pad(tensor, (0, max(widths) - tensor.shape[-1])).contiguous()
+        parts = [torch.empty_like(padded) for _ in widths]
+        dist.all_gather(parts, padded, group=self._connected())
+        return torch.cat([p[..., :width] for p, width in zip(parts, widths, strict=True)], dim=-1)
+
+    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Overwrite `tensor` with rank 0's."""
+        if self.size > 1:
+            dist.broadcast(tensor, group=self._connected(), group_src=0)
+        return tensor
+
+    def _connected(self) -> dist.ProcessGroup:
+        if self.process_group is None:
+            raise UsageError(
+                f"rank {self.rank} of {self.size} has no process group, so it can load but not "
+                "run; start the ranks with torchrun, or use ParallelGroup.from_process_group"
+            )
+        return self.process_group
+
+
+def _leave_world() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

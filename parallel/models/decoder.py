@@ -1,0 +1,180 @@
+"""One decoder for Llama, Mistral, Qwen2 and Qwen3. Its modules have transformers' names."""
+
+from collections.abc import Generator, Sequence
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from shardload.loader.checkpoint import Checkpoint
+from shardload.parallel.attention import attend, attention_backend
+from shardload.parallel.embedding import ParallelLMHead, VocabParallelEmbedding
+from shardload.parallel.kv_cache import Batch, CachedSequence, KVCache, pages_for
+from shardload.parallel.linear import (
+    MergedColumnParallelLinear,
+    QKVParallelLinear,
+    RowParallelLinear,
+)
+from shardload.parallel.models import BuildOptions
+from shardload.parallel.models.decoder_config import DecoderConfig, read_decoder_config
+from shardload.parallel.models.rope import rotate
+from shardload.parallel.models.text import TextLimits, read_stop_tokens
+
+Angles = tuple[torch.Tensor, ...]
+
+
+def build(checkpoint: Checkpoint, options: BuildOptions) -> "CausalLM":
+    return CausalLM(read_decoder_config(checkpoint), read_stop_tokens(checkpoint), options)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, size: int, eps: float, options: BuildOptions) -> None:
+        super().__init__()
+        empty = torch.empty(size, dtype=options.dtype, device="meta")
+        self.weight, self.eps = nn.Parameter(empty, requires_grad=False), eps
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        wide = hidden.float()
+        normed = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + self.eps)
+        return self.weight * normed.to(hidden.dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: DecoderConfig, layer: int, options: BuildOptions) -> None:
+        super().__init__()
+        self.layer, self.window = layer, config.layers[layer].window
+        self.head_size = size = config.head_size
+        self.qkv_proj = QKVParallelLinear(
+            config.hidden_size,
+            size,
+            config.heads,
+            config.kv_heads,
+            config.qkv_bias,
+            **options.placement,
+        )
+        self.o_proj = RowParallelLinear(
+            config.heads * size,
+            config.hidden_size,
+            config.output_bias,
+            columns=self.qkv_proj.query_rows,
+            **options.placement,
+        )
+        self.q_norm, self.k_norm = (
+            RMSNorm(size, config.norm_eps, options) if config.qk_norm else None for _ in "qk"
+        )
+
+    def forward(self, hidden: torch.Tensor, angles: Angles, batch: Batch) -> torch.Tensor:
+        parts = self.qkv_proj(hidden).split(self.qkv_proj.local_sizes, dim=-1)
+        query, key, value = (part.unflatten(-1, (-1, self.head_size)) for part in parts)
+        if self.q_norm and self.k_norm:
+            query, key = self.q_norm(query), self.k_norm(key)
+        query, key = rotate(query, *angles), rotate(key, *angles)
+        attended = attend(query, key, value, batch, self.layer, self.window)
+        output: torch.Tensor = self.o_proj(attended.flatten(1))
+        return output
+
+
+class GatedMLP(nn.Module):
+    def __init__(self, config: DecoderConfig, options: BuildOptions) -> None:
+        super().__init__()
+        hidden, width, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
+        placement = options.placement
+        self.gate_up_proj = MergedColumnParallelLinear(hidden, [width, width], bias, **placement)
+        self.down_proj = RowParallelLinear(width, hidden, bias, **placement)
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        gate, up = self.gate_up_proj(hidden).split(self.gate_up_proj.local_sizes, dim=-1)
+        output: torch.Tensor = self.down_proj(functional.silu(gate) * up)
+        return output
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, config: DecoderConfig, layer: int, options: BuildOptions) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.hidden_size, config.norm_eps, options)
+        self.self_attn = Attention(config, layer, options)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.norm_eps, options)
+        self.mlp = GatedMLP(config, options)
+
+    def forward(self, hidden: torch.Tensor, angles: Angles, batch: Batch) -> torch.Tensor:
+        hidden = hidden + self.self_attn(self.input_layernorm(hidden), angles, batch)
+        hidden = hidden + self.mlp(self.post_attention_layernorm(hidden))
+        return hidden
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: DecoderConfig, options: BuildOptions) -> None:
+        super().__init__()
+        self.ropes = [layer.rope for layer in config.layers]
+        self.embed_tokens = VocabParallelEmbedding(
+            config.vocab_size, config.hidden_size, **options.placement
+        )
+        layers = [DecoderLayer(config, layer, options) for layer in range(len(config.layers))]
+        self.layers = nn.ModuleList(layers)
+        self.norm = RMSNorm(config.hidden_size, config.norm_eps, options)
+        self.kv_heads = layers[0].self_attn.qkv_proj.num_kv_heads
+
+    def forward(self, token_ids: torch.Tensor, batch: Batch) -> torch.Tensor:
+        hidden: torch.Tensor = self.embed_tokens(token_ids)
+        angles = {rope: rope.angles(batch.positions, hidden.dtype) for rope in set(self.ropes)}
+        for layer, rope in zip(self.layers, self.ropes, strict=True):
+            hidden = layer(hidden, angles[rope], batch)
+        hidden = self.norm(hidden)
+        return hidden
+
+
+class CausalLM(nn.Module):
+    """All ranks of the group make the same calls, and each gets the logits of every token."""
+
+    base_model_prefix = "model"
+
+    def __init__(
+        self, config: DecoderConfig, stop_tokens: frozenset[int], options: BuildOptions
+    ) -> None:
+        super().__init__()
+        self.config, self.parallel_group = config, options.group
+        self.text_limits = TextLimits(config.vocab_size, config.max_length, stop_tokens)
+        self.model = Decoder(config, options)
+        self.lm_head = ParallelLMHead(
+            config.output_size, config.hidden_size, config.head_bias, **options.placement
+        )
+        if config.tied:
+            self.lm_head.weight = self.model.embed_tokens.weight
+
+    @property
+    def device(self) -> torch.device:
+        return self.lm_head.weight.device
+
+    @property
+    def backends(self) -> dict[str, str]:
+        dtype = self.lm_head.weight.dtype
+        return {"attention": attention_backend(self.device, dtype, self.config.head_size)}
+
+    def forward(self, token_ids: torch.Tensor) -> torch.Tensor:
+        """Token ids of shape (length) or (batch, length) to logits, with one more dimension."""
+        token_ids = torch.as_tensor(token_ids, device=self.device)
+        rows = token_ids.reshape(-1, token_ids.shape[-1])
+        batch = Batch([rows.shape[1]] * len(rows), self.device)
+        logits: torch.Tensor = self.lm_head(self.model(rows.flatten(), batch))
+        return logits.reshape(*token_ids.shape, -1)
+
+    def new_cache(self, pages: int) -> KVCache:
+        layers, head_size = len(self.config.layers), self.config.head_size
+        return KVCache(layers, pages, self.model.kv_heads, head_size, self.lm_head.weight)
+
+    def step(
+        self, tokens: Sequence[Sequence[int]], cache: KVCache, sequences: Sequence[CachedSequence]
+    ) -> torch.Tensor:
+        """Append some tokens to each sequence. Returns the logits that follow each one's last."""
+        batch = Batch([len(new) for new in tokens], self.device, cache, sequences)
+        packed = torch.tensor([token for new in tokens for token in new], device=self.device)
+        last = torch.tensor([end - 1 for end in batch.starts[1:]], device=self.device)
+        logits: torch.Tensor = self.lm_head(self.model(packed, batch)[last])
+        return logits
+
+    def decoding(
+        self, prompt: Sequence[int], max_tokens: int
+    ) -> Generator[torch.Tensor, int, None]:
+        cache, sequence = self.new_cache(pages_for(len(prompt) + max_tokens)), CachedSequence()
+        while True:
+            prompt = [(yield self.step([prompt], cache, [sequence])[0])]

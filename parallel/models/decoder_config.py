@@ -1,0 +1,142 @@
+"""The decoder's settings, from configs of transformers 4 and 5."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.settings import Settings
+from shardload.parallel.models.rope import Rope, read_rope
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+@dataclass(frozen=True)
+class Family:
+    """How an architecture differs from the others."""
+
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """What transformers assumes for keys that a config leaves out."""
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    """Keys that its model code does not read."""
+    qkv_bias: bool = False
+    qk_norm: bool = False
+
+
+_NO_BIASES = {"attention_bias": False, "mlp_bias": False}
+_QWEN = {
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "use_sliding_window": False,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+FAMILIES = {
+    "llama": Family({"max_position_embeddings": 2048}, {"sliding_window": None}),
+    "mistral": Family(
+        {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
+        {**_NO_BIASES, "use_sliding_window": True, "max_window_layers": 0},
+    ),
+    "qwen2": Family(_QWEN, _NO_BIASES, qkv_bias=True),
+    "qwen3": Family({**_QWEN, "head_dim": 128}, {"mlp_bias": False}, qk_norm=True),
+}
+
+# Settings of related architectures and of forks. Ignoring one would give a different model.
+_UNSUPPORTED = (
+    *("quantization_config", "attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"),
+    *("rope_interleaved", "alibi", "attention_chunk_size", "dual_chunk_attention_config"),
+    *("use_mrope", "use_bidirectional_attention"),
+)
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    rope: Rope
+    window: int | None
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    vocab_size: int
+    output_size: int
+    """The rows of the head. Speech models predict only a part of their vocabulary."""
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    layers: tuple[LayerConfig, ...]
+    max_length: int
+    norm_eps: float
+    tied: bool
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    qk_norm: bool
+    head_bias: bool = False
+
+
+def read_decoder_config(checkpoint: Checkpoint) -> DecoderConfig:
+    stated = checkpoint.config or {}
+    family = FAMILIES[stated["model_type"]]
+    config = Settings({**family.defaults, **stated, **family.fixed})
+    for key in _UNSUPPORTED:
+        if config.get(key):
+            config.reject(key, "the decoder does not support this setting")
+    if not config.flag("is_causal", True):
+        config.reject("is_causal", "the decoder is always causal")
+    config.choice("hidden_act", ("silu", "swish"), "silu")
+    hidden_size, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    kv_heads = config.size("num_key_value_heads", heads)
+    head_size = config.size("head_dim", max(hidden_size // heads, 2))
+    if heads % kv_heads and not config.problems:
+        config.reject("num_key_value_heads", f"it must divide the {heads} attention heads")
+    if head_size % 2 and not config.problems:
+        config.reject("head_dim", f"rotary embeddings need an even head size, not {head_size}")
+    layers, vocab_size = config.size("num_hidden_layers"), config.size("vocab_size")
+    if layers > len(checkpoint):  # Refused before a wild number of layers is built.
+        config.reject("num_hidden_layers", f"the files have only {len(checkpoint)} tensors")
+        layers = 1
+    length = config.size("max_position_embeddings", family.defaults["max_position_embeddings"])
+    result = DecoderConfig(
+        vocab_size=vocab_size,
+        output_size=vocab_size,
+        hidden_size=hidden_size,
+        intermediate_size=config.size("intermediate_size"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        layers=_read_layers(config, layers, head_size, length),
+        max_length=length,
+        norm_eps=config.number("rms_norm_eps", 1e-6),
+        tied=config.flag("tie_word_embeddings"),
+        qkv_bias=family.qkv_bias or config.flag("attention_bias"),
+        output_bias=config.flag("attention_bias"),
+        mlp_bias=config.flag("mlp_bias"),
+        qk_norm=family.qk_norm,
+    )
+    config.check(f"the config of {checkpoint.source}")
+    return result
+
+
+def _read_layers(
+    config: Settings, count: int, head_size: int, length: int
+) -> tuple[LayerConfig, ...]:
+    # Older Qwen configs state a window even where they do not use one.
+    windowed = config.flag("use_sliding_window", True) and config.get("sliding_window") is not None
+    window = config.size("sliding_window") if windowed else None
+    first_sliding = config.size("max_window_layers", 0, minimum=0) if windowed else count
+    implied = [SLIDING if layer >= first_sliding else FULL for layer in range(count)]
+    types = config.get("layer_types", implied)
+    known = (FULL, SLIDING) if windowed else (FULL,)
+    if not isinstance(types, list) or len(types) != count or any(t not in known for t in types):
+        config.reject("layer_types", f"it must list {' or '.join(known)} for {count} layers")
+        types = implied
+    kinds = {
+        kind: LayerConfig(
+            read_rope(config, kind, head_size, length, 10000.0),
+            window if kind == SLIDING else None,
+        )
+        for kind in dict.fromkeys(types)
+    }
+    return tuple(kinds[kind] for kind in types)

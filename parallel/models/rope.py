@@ -1,0 +1,115 @@
+"""Rotary position embeddings: default, linear, llama3 and YaRN."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from shardload.loader.settings import Settings
+
+_COMMON_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
+_LENGTH = "original_max_position_embeddings"
+_KEYS = {
+    "default": {"factor", _LENGTH},  # Left behind when scaling is switched off.
+    "linear": {"factor", _LENGTH},
+    "llama3": {"factor", _LENGTH, "low_freq_factor", "high_freq_factor"},
+    "yarn": {
+        *("factor", _LENGTH, "attention_factor", "mscale", "mscale_all_dim"),
+        *("beta_fast", "beta_slow", "truncate", "finetuned"),
+    },
+}
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Frequencies are divided by `factor`: all (linear), or the low ones (llama3 and YaRN)."""
+
+    head_size: int
+    theta: float
+    kind: str = "default"
+    factor: float = 1.0
+    original_length: float = 0.0
+    ramp: tuple[float, float] = (0.0, 0.0)
+    """Turns within the original length below which, and above which, scaling is whole or none."""
+    truncate: bool = True
+    amplitude: float = 1.0
+    _on_device: dict[torch.device, torch.Tensor] = field(default_factory=dict, compare=False)
+
+    def angles(self, positions: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+        """Cosines and sines, as (tokens, 1, head size)."""
+        if positions.device not in self._on_device:
+            self._on_device[positions.device] = self._frequencies().to(positions.device)
+        half = positions[:, None, None].float() * self._on_device[positions.device]
+        angle = torch.cat((half, half), dim=-1)
+        return tuple((part * self.amplitude).to(dtype) for part in (angle.cos(), angle.sin()))
+
+    def _frequencies(self) -> torch.Tensor:
+        pairs = torch.arange(self.head_size // 2, dtype=torch.float32, device="cpu")
+        plain = 1.0 / self.theta ** (2 * pairs / self.head_size)
+        slow, fast = self.ramp
+        if self.kind == "llama3":
+            turns = self.original_length * plain / (2 * math.pi)
+            kept = ((turns - slow) / (fast - slow)).clamp(0, 1)
+        elif self.kind == "yarn":
+            low, high = self._pair_that_turns(fast), self._pair_that_turns(slow)
+            if self.truncate:
+                low, high = math.floor(low), math.ceil(high)
+            low, high = max(low, 0), min(high, self.head_size - 1)
+            kept = 1 - ((pairs - low) / (high - low or 0.001)).clamp(0, 1)
+        else:
+            return plain / self.factor
+        return plain * kept + plain / self.factor * (1 - kept)
+
+    def _pair_that_turns(self, turns: float) -> float:
+        wavelength = self.original_length / (turns * 2 * math.pi)
+        return self.head_size * math.log(wavelength) / (2 * math.log(self.theta))
+
+
+def rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    first, second = heads.chunk(2, dim=-1)
+    return heads * cos + torch.cat((-second, first), dim=-1) * sin
+
+
+def read_rope(config: Settings, layer_type: str, head_size: int, length: int, theta: float) -> Rope:
+    """From `rope_theta` and `rope_scaling` (transformers 4) or `rope_parameters` (5)."""
+    stated = config.section("rope_scaling") or config.section("rope_parameters")
+    if any(key.endswith("_attention") for key in stated):
+        stated = Settings(stated, config.problems).section(layer_type)
+    values: dict[str, Any] = {
+        "rope_theta": config.get("rope_theta", theta),
+        "partial_rotary_factor": config.get("partial_rotary_factor"),
+        **{key: value for key, value in stated.items() if value is not None},
+    }
+    rope = Settings(values, config.problems)
+    kind = rope.choice("rope_type" if "rope_type" in values else "type", _KEYS, "default")
+    if kind == rope.get("rope_type", rope.get("type", "default")):
+        for key in values.keys() - _COMMON_KEYS - _KEYS[kind]:
+            rope.reject(key, f"{kind} rope has no such setting")
+    if rope.number("partial_rotary_factor", 1) != 1:
+        rope.reject("partial_rotary_factor", "only whole heads are rotated")
+    if (theta := rope.number("rope_theta")) <= 1:
+        rope.reject("rope_theta", "it must be more than 1")
+    if kind == "default":
+        return Rope(head_size, theta)
+    if kind == "linear":
+        return Rope(head_size, theta, kind, rope.number("factor"))
+    original = config.size(_LENGTH, rope.size(_LENGTH, length))
+    if kind == "llama3":
+        ramp = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+        if ramp[0] >= ramp[1]:
+            rope.reject("high_freq_factor", "it must be more than low_freq_factor")
+        return Rope(head_size, theta, kind, rope.number("factor"), original, ramp)
+    factor = rope.number("factor", length / original)
+    ramp = rope.number("beta_slow", 1), rope.number("beta_fast", 32)
+    amplitude = rope.number("attention_factor", _yarn_amplitude(rope, factor))
+    return Rope(
+        head_size, theta, kind, factor, original, ramp, rope.flag("truncate", True), amplitude
+    )
+
+
+def _yarn_amplitude(rope: Settings, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return (1 + growth * rope.number("mscale")) / (1 + growth * rope.number("mscale_all_dim"))
+    return 1 + growth

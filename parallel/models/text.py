@@ -1,0 +1,46 @@
+"""What `generate` needs of a model."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+import torch
+
+from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.errors import CheckpointError, quote
+from shardload.loader.formats.folder import read_optional_json
+from shardload.parallel.group import ParallelGroup
+
+
+@dataclass(frozen=True)
+class TextLimits:
+    vocab_size: int
+    max_length: int | None
+    """Of the prompt and the new tokens together."""
+    stop_tokens: frozenset[int]
+
+
+@runtime_checkable
+class TextModel(Protocol):
+    parallel_group: ParallelGroup
+    text_limits: TextLimits
+
+    def decoding(
+        self, prompt: Sequence[int], max_tokens: int
+    ) -> Generator[torch.Tensor, int, None]:
+        """Yields the logits of the next token, and is sent the token that was chosen."""
+
+
+def read_stop_tokens(checkpoint: Checkpoint) -> frozenset[int]:
+    """As in transformers, generation_config.json has the last word."""
+    generation = read_optional_json(checkpoint.folder, "generation_config.json") or {}
+    stated = generation.get("eos_token_id")
+    if stated is None:
+        stated = (checkpoint.config or {}).get("eos_token_id")
+    tokens = stated if isinstance(stated, list) else [] if stated is None else [stated]
+    if not all(type(token) in (int, float) and token % 1 == 0 for token in tokens):
+        raise CheckpointError(
+            f"the eos_token_id of {checkpoint.source} is {quote(stated)}; "
+            "it must be a token id or a list of them"
+        )
+    return frozenset(map(int, tokens))

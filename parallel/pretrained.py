@@ -1,0 +1,52 @@
+"""From a source to a model that is ready to run."""
+
+import functools
+from typing import Any, Unpack
+
+import torch
+
+from shardload.loader.devices import Device, choose_device
+from shardload.loader.formats import OpenOptions, Source, open_checkpoint
+from shardload.loader.load import Origin, Progress, start_load
+from shardload.loader.planning.slots import find_slots
+from shardload.loader.prepare import Adapters, prepare
+from shardload.parallel.group import ParallelGroup
+from shardload.parallel.models import BuildOptions, build_model, choose_dtype
+from shardload.parallel.sizing import smallest_fitting_size
+
+
+def from_pretrained(
+    source: Source,
+    *,
+    group: ParallelGroup | None = None,
+    device: Device = "auto",
+    dtype: torch.dtype | str = "auto",
+    adapters: Adapters = (),
+    expert_parallel: bool = False,
+    progress: Progress | None = None,
+    **options: Unpack[OpenOptions],
+) -> Any:
+    """Build this rank's part of the model that `source` holds, and load it.
+
+    Without `group`, that is torchrun's ranks, else one rank; all of them must make this call.
+    The result has the attribute `load_report`. The other keywords are those of `open_checkpoint`.
+    """
+    group = group or ParallelGroup.from_env(device)
+    with start_load(group, progress) as load:
+        place = choose_device(device)
+        with load.report.timing("open"):
+            base = open_checkpoint(source, **options)
+            prepared = prepare(base, adapters)
+        with load.report.timing("build"):
+            build = BuildOptions(group, choose_dtype(prepared, dtype), expert_parallel)
+            model = build_model(prepared, build)
+            slots = find_slots(model)
+        fitting = functools.partial(smallest_fitting_size, prepared, build)
+        load.fill(model, slots, Origin(base, adapters, prepared), place, fitting)
+        if place.type != "cpu":
+            model.to(place)  # The buffers that it computed while it was built.
+        load.report.backends |= getattr(model, "backends", {})
+    # A pipeline is loaded as one module of components, and put together afterwards.
+    result = getattr(model, "assemble", lambda: model)()
+    result.load_report = load.report
+    return result

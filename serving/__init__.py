@@ -1,0 +1,1 @@
+"""Generation, the HTTP server and the vLLM plugin."""

@@ -1,0 +1,57 @@
+"""transformers' tokenizers, loaded without running code from a checkpoint."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from shardload.loader.errors import CheckpointError, UsageError, quote
+from shardload.loader.formats.folder import Folder
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
+TOKENIZER_FILES = (
+    *_VOCABULARIES,
+    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json"),
+)
+
+
+class Tokenizer:
+    def __init__(self, folder: Folder) -> None:
+        if not set(_VOCABULARIES).intersection(folder.names()):
+            raise CheckpointError(
+                f"{folder} has no tokenizer files; copy them there, or give token ids instead"
+            )
+        folder.fetch(TOKENIZER_FILES)
+        from transformers import AutoTokenizer  # Takes seconds, and token ids do without it.
+
+        try:
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(
+                folder.path, trust_remote_code=False, local_files_only=True
+            )
+        except Exception as error:  # The tokenizers library raises plain exceptions.
+            raise CheckpointError(
+                f"the tokenizer in {folder} cannot be loaded: {quote(str(error))}"
+            ) from error
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._tokenizer.chat_template)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise UsageError("the prompt is not valid Unicode text") from None
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens))
+
+    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+        """The messages, and the start of the answer. transformers renders them in a sandbox."""
+        try:
+            text = self._tokenizer.apply_chat_template(
+                list(messages), add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:  # A template can raise whatever Python can.
+            raise UsageError(f"the chat template failed: {quote(str(error))}") from error
+        return self.encode(text, add_special_tokens=False)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=True))

@@ -1,0 +1,44 @@
+"""shardload: a tensor-parallel checkpoint loader for inference."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.errors import CheckpointError
+from shardload.loader.formats import open_checkpoint
+from shardload.loader.report import LoadReport
+
+if TYPE_CHECKING:
+    from shardload.loader.load import load_model
+    from shardload.parallel import ParallelGroup
+    from shardload.parallel.pretrained import from_pretrained
+    from shardload.serving.generation import generate
+
+__all__ = [
+    "Checkpoint",
+    "CheckpointError",
+    "LoadReport",
+    "ParallelGroup",
+    "from_pretrained",
+    "generate",
+    "load_model",
+    "open_checkpoint",
+]
+
+# These need torch, which takes seconds to import, so they are imported on first use.
+_LAZY_NAMES = {
+    "ParallelGroup": "shardload.parallel",
+    "from_pretrained": "shardload.parallel.pretrained",
+    "generate": "shardload.serving.generation",
+    "load_model": "shardload.loader.load",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY_NAMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY_NAMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY_NAMES})

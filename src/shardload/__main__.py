@@ -1,0 +1,3 @@
+from shardload.cli import main
+
+main()

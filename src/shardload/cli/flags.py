@@ -1,0 +1,39 @@
+"""The arguments that several verbs share."""
+
+from typing import Annotated, Any
+
+import typer
+
+Source = Annotated[str, typer.Argument(help="A folder, a file or a Hub id.", show_default=False)]
+Tp = Annotated[int | None, typer.Option("--tp", min=1, max=1024, help="The number of ranks.")]
+Device = Annotated[str, typer.Option("--device", help="auto, cpu, cuda or cuda:N.")]
+Dtype = Annotated[str, typer.Option("--dtype", help="auto, bfloat16, float16 or float32.")]
+ExpertParallel = Annotated[
+    bool, typer.Option("--expert-parallel", help="Give each rank whole experts.")
+]
+Adapters = Annotated[
+    list[str] | None,
+    typer.Option("--adapter", metavar="PATH[:SCALE]", help="An adapter to apply. Repeatable."),
+]
+Revision = Annotated[
+    str | None, typer.Option("--revision", help="A branch, tag or commit on the Hub.")
+]
+Variant = Annotated[str | None, typer.Option("--variant", help="Which files to take, as in fp16.")]
+Key = Annotated[
+    str | None, typer.Option("--key", help="The entry of a torch file that holds the weights.")
+]
+Prefix = Annotated[
+    str | None, typer.Option("--prefix", help="Take only the sub-model with this prefix.")
+]
+Ignore = Annotated[
+    list[str] | None, typer.Option("--ignore", help="A prefix or glob to leave out. Repeatable.")
+]
+Verify = Annotated[
+    bool, typer.Option("--verify", help="Check the files' digests and values first.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """The options that the user set, as keywords for `open_checkpoint`."""
+    return {name: value for name, value in options.items() if value is not None}

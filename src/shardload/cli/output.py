@@ -1,0 +1,108 @@
+"""What the verbs print. Text from a checkpoint is never markup, and never controls a terminal."""
+
+import io
+import json
+import os
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from shardload.loader.errors import pattern_of, printable
+from shardload.loader.report import Note
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def configure() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    warnings.showwarning = _show_warning
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    if is_first_rank():
+        log(f"warning: {message}")
+
+
+def log(text: str) -> None:
+    print(_as_text(text), file=sys.stderr, flush=True)
+
+
+def say(text: str) -> None:
+    print(_as_text(text), flush=True)
+
+
+def _as_text(text: str) -> str:
+    return "\n".join("\t".join(map(printable, line.split("\t"))) for line in text.split("\n"))
+
+
+def say_json(value: dict[str, Any]) -> None:
+    print(json.dumps(value), flush=True)
+
+
+def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    columns = (Column(heading, overflow="fold") for heading in headings)
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    # In a pipe there is no width to fit, and a folded name could not be searched for.
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+
+
+def say_notes(notes: Sequence[Note]) -> None:
+    """One line for each kind of note: most repeat in every layer."""
+    kinds = [(note.kind, pattern_of(note.name), pattern_of(note.reason)) for note in notes]
+    counts = Counter(kinds)
+    for kind, note in zip(kinds, notes, strict=True):
+        if count := counts.pop(kind, 0):
+            more = f" (and {count - 1} more like it)" if count > 1 else ""
+            say(printable(f"{note.kind.replace('_', ' ')}: {note.name}: {note.reason}{more}"))
+
+
+def size_text(count: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.2f} {unit}"
+    return f"{count:.0f} B"
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
+    """A function of (bytes done, bytes in all) that draws on a terminal; elsewhere, None."""
+    if not (is_first_rank() and sys.stderr.isatty()):
+        yield None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        label,
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+    )
+    bar = progress.Progress(*columns, console=Console(stderr=True), transient=True)
+    task = bar.add_task(label)
+
+    def update(done: int, total: int) -> None:
+        bar.update(task, completed=done, total=total)
+        bar.start()  # Not sooner: a download draws its own bars first.
+
+    try:
+        yield update
+    finally:
+        bar.stop()

@@ -1,0 +1,80 @@
+"""shardload generate"""
+
+import re
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from shardload.cli import flags, output
+from shardload.cli.loading import load_with_progress, open_on_all_ranks
+from shardload.cli.ranks import start_ranks
+from shardload.loader.errors import UsageError, quote
+
+
+def command(
+    source: flags.Source,
+    prompt: Annotated[
+        str | None, typer.Option(help="Text. It goes through the chat template, if there is one.")
+    ] = None,
+    token_ids: Annotated[
+        str | None, typer.Option(help="A prompt such as 1,2,3, which needs no tokenizer.")
+    ] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Do not use the chat template.")] = False,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to generate.")] = 64,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
+    top_p: Annotated[float, typer.Option(min=0, max=1, help="Nucleus sampling.")] = 1.0,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    tp: flags.Tp = None,
+    expert_parallel: flags.ExpertParallel = False,
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+    adapter: flags.Adapters = None,
+    revision: flags.Revision = None,
+    variant: flags.Variant = None,
+    key: flags.Key = None,
+    prefix: flags.Prefix = None,
+    ignore: flags.Ignore = None,
+    verify: flags.Verify = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Load a model and answer one prompt."""
+    if (prompt is None) == (token_ids is None):
+        raise UsageError("give either --prompt or --token-ids")
+    ids = [] if token_ids is None else _parse_token_ids(token_ids)
+    start_ranks(tp)
+    from shardload.serving.generation import generate
+    from shardload.serving.tokenizer import Tokenizer
+
+    options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
+    checkpoint = open_on_all_ranks(source, device, verify, **options)
+    tokenizer = None
+    if prompt is not None:
+        tokenizer = Tokenizer(checkpoint.folder)
+        chat = tokenizer.has_chat_template and not raw
+        message = {"role": "user", "content": prompt}
+        ids = tokenizer.encode_chat([message]) if chat else tokenizer.encode(prompt)
+    model = load_with_progress(checkpoint, device, dtype, adapter, expert_parallel)
+    result = generate(
+        model, ids, max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed
+    )
+    if not output.is_first_rank():
+        return
+    report = model.load_report
+    backends = "; ".join(f"{job}: {name}" for job, name in report.backends.items())
+    output.log(
+        f"Loaded {output.size_text(report.bytes_held)} on rank 0 of {report.ranks} "
+        f"in {report.total_seconds:.2f} s ({report.device}; {backends})"
+    )
+    text = tokenizer.decode(result.token_ids) if tokenizer else None
+    if as_json:
+        output.say_json({**asdict(result), "text": text})
+    else:
+        output.say(",".join(map(str, result.token_ids)) if text is None else text)
+
+
+def _parse_token_ids(text: str) -> list[int]:
+    words = re.findall(r"[^\s,]+", text.strip().removeprefix("[").removesuffix("]"))
+    if not words or not all(re.fullmatch(r"[0-9]{1,18}", word) for word in words):
+        raise UsageError(f"--token-ids is {quote(text)}; give whole numbers, such as 1,2,3")
+    return [int(word) for word in words]

@@ -1,0 +1,68 @@
+"""shardload inspect"""
+
+from collections import Counter
+from typing import Annotated, Any
+
+import typer
+
+from shardload.cli import flags, output
+from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.errors import pattern_of, printable
+from shardload.loader.formats import open_checkpoint
+
+
+def command(
+    source: flags.Source,
+    every: Annotated[
+        bool, typer.Option("--all", help="List every tensor, not one line for all layers.")
+    ] = False,
+    revision: flags.Revision = None,
+    variant: flags.Variant = None,
+    key: flags.Key = None,
+    prefix: flags.Prefix = None,
+    ignore: flags.Ignore = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Show what a checkpoint holds, from its headers."""
+    options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
+    checkpoint = open_checkpoint(source, **options)
+    summary = _summarise(checkpoint)
+    if as_json:
+        output.say_json(summary)
+        return
+    output.say(
+        printable(
+            f"{source}: {summary['model_type'] or 'no model type'}, {len(checkpoint):,} tensors, "
+            f"{summary['parameters']:,} parameters, {output.size_text(summary['bytes'])} "
+            f"in {len(checkpoint.files)} file{'s' * (len(checkpoint.files) != 1)}"
+        )
+    )
+    lines = Counter(
+        (name if every else pattern_of(name), value.element.name, value.shape, value.nbytes)
+        for name, value in sorted(checkpoint.items())
+    )
+    output.say_table(
+        ["name", "dtype", "shape", "count", "size"],
+        (
+            [name, dtype, list(shape), count, output.size_text(size * count)]
+            for (name, dtype, shape, size), count in lines.items()
+        ),
+    )
+    output.say_notes(checkpoint.notes)
+
+
+def _summarise(checkpoint: Checkpoint) -> dict[str, Any]:
+    config = checkpoint.config or {}
+    return {
+        "source": checkpoint.source,
+        "model_type": config.get("model_type") or config.get("_class_name"),
+        "parameters": sum(value.numel() for value in checkpoint.values()),
+        "bytes": sum(value.nbytes for value in checkpoint.values()),
+        "files": [{"path": str(file), "bytes": file.size} for file in checkpoint.files],
+        "metadata": dict(checkpoint.metadata),
+        "tensors": {
+            name: {"dtype": value.element.name, "shape": value.shape}
+            for name, value in checkpoint.items()
+        },
+        "notes": [note._asdict() for note in checkpoint.notes],
+    }

@@ -1,0 +1,53 @@
+"""shardload load"""
+
+from shardload.cli import flags, output
+from shardload.cli.loading import load_with_progress, open_on_all_ranks
+from shardload.cli.ranks import start_ranks
+from shardload.loader.report import Note
+
+
+def command(
+    source: flags.Source,
+    tp: flags.Tp = None,
+    expert_parallel: flags.ExpertParallel = False,
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+    adapter: flags.Adapters = None,
+    revision: flags.Revision = None,
+    variant: flags.Variant = None,
+    key: flags.Key = None,
+    prefix: flags.Prefix = None,
+    ignore: flags.Ignore = None,
+    verify: flags.Verify = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Load a model, and print the report of each rank."""
+    start_ranks(tp)
+    from shardload.loader.agreement import Agreement
+    from shardload.parallel.group import ParallelGroup
+
+    options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
+    checkpoint = open_on_all_ranks(source, device, verify, **options)
+    model = load_with_progress(checkpoint, device, dtype, adapter, expert_parallel)
+    with Agreement(ParallelGroup.from_env(device)) as agreement:
+        reports = agreement.exchange(model.load_report.to_dict())
+    if not output.is_first_rank():
+        return
+    if as_json:
+        output.say_json({"source": source, "ranks": reports})
+        return
+    phases = list(reports[0]["seconds"])
+    output.say_table(
+        ["rank", "device", "read", "held", *(f"{phase} s" for phase in phases)],
+        (
+            [
+                *(report["rank"], report["device"]),
+                *(output.size_text(report[size]) for size in ("bytes_read", "bytes_held")),
+                *(f"{report['seconds'][phase]:.3f}" for phase in phases),
+            ]
+            for report in reports
+        ),
+    )
+    for job, name in dict.fromkeys(item for r in reports for item in r["backends"].items()):
+        output.say(f"{job}: {name}")
+    output.say_notes(list(dict.fromkeys(Note(**note) for r in reports for note in r["notes"])))

@@ -1,0 +1,63 @@
+import importlib.util
+import os
+import shutil
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# `make test-sanitizers` runs the engine's tests against another build of it.
+if engine_path := os.environ.get("SHARDLOAD_TEST_ENGINE"):
+    spec = importlib.util.spec_from_file_location("shardload._engine", engine_path)
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    from rank_pool import RankPool
+
+    pool = RankPool()
+    yield pool
+    pool.close()
+
+
+@pytest.fixture(scope="session")
+def llama_reference():
+    from support import tiny_model
+
+    return tiny_model("llama")
+
+
+@pytest.fixture(scope="session")
+def llama_original(llama_reference, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    llama_reference.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def llama(llama_original, tmp_path):
+    """The folder of `llama_reference`, as a copy that the test may change."""
+    return shutil.copytree(llama_original, tmp_path / "llama")

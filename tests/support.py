@@ -1,0 +1,95 @@
+"""Tiny checkpoints from transformers, and ways to run the command line."""
+
+import contextlib
+import io
+import json
+import subprocess
+import sys
+from unittest import mock
+
+import torch
+
+import shardload
+
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKENS = [1, 5, 17, 3, 32, 9, 0, 21, 11, 2, 30, 7]
+
+# Nothing here divides evenly by 2, 3 or 4 ranks.
+TINY = {
+    "vocab_size": 37,
+    "hidden_size": 24,
+    "intermediate_size": 41,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "head_dim": 8,
+    "max_position_embeddings": 1024,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+
+
+def randomise(model, seed=0):
+    """Give every parameter distinct values: zero biases and unit norms would hide mistakes."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            centre = 1.0 if "norm" in name and name.endswith("weight") else 0.0
+            parameter.copy_(centre + 0.2 * torch.randn(parameter.shape, generator=generator))
+    return model.eval()
+
+
+def tiny_model(model_type="llama", seed=0, **settings):
+    """A random transformers model in float32."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    settings = {**TINY, **settings}
+    if model_type == "llama":  # Its config insists that the heads divide the hidden size.
+        settings["hidden_size"] += -settings["hidden_size"] % settings["num_attention_heads"]
+    config = AutoConfig.for_model(model_type, **settings)
+    return randomise(AutoModelForCausalLM.from_config(config, dtype=torch.float32), seed)
+
+
+def reference_logits(model, tokens=TOKENS):
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0]
+
+
+def our_logits(group, source, tokens=TOKENS, **options):
+    """For `ranks.run`, or for a direct call with `group=None`."""
+    model = shardload.from_pretrained(source, group=group, **{"device": "cpu", **options})
+    return model(torch.tensor(tokens))
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def cli(*arguments):
+    """Run the command line in this process, which saves importing torch. One rank only."""
+    from shardload.cli import main
+
+    argv = ["shardload", *map(str, arguments)]
+    stdout, stderr, code = io.StringIO(), io.StringIO(), 0
+    with (
+        mock.patch.object(sys, "argv", argv),
+        mock.patch("warnings.showwarning"),
+        contextlib.redirect_stdout(stdout),
+        contextlib.redirect_stderr(stderr),
+    ):
+        try:
+            main()
+        except SystemExit as stop:
+            code = stop.code or 0
+    return subprocess.CompletedProcess(argv, code, stdout.getvalue(), stderr.getvalue())
+
+
+def cli_process(*arguments, **options):
+    """Run the command line as users do."""
+    command = [sys.executable, "-m", "shardload", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
