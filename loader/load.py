@@ -63,11 +63,18 @@ def load_model(
     allowed = (allow_missing,) if isinstance(allow_missing, str) else tuple(allow_missing)
     with start_load(group or ranks_of(model), progress) as load:
         slots = find_slots(model)
+        foreign = any(slot.is_foreign for slot in slots.by_name.values())
         with load.report.timing("open"):
             base = open_checkpoint(source, **options)
-            prepared = prepare(base, adapters)
+            prepared = prepare(base, adapters, dequantize=not foreign)
         place = choose_device(device) if device else _device_of(model)
-        load.fill(model, slots, Origin(base, adapters, prepared, allowed), place)
+        origin = Origin(base, adapters, prepared, allowed)
+        if foreign:
+            from shardload.loader.foreign import fill_foreign
+
+            fill_foreign(load, model, slots, origin, place)
+        else:
+            load.fill(model, slots, origin, place)
     return load.report
 
 

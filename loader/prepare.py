@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.errors import UsageError
+from shardload.loader.quantized import dequantized
 
 Adapters = Sequence[str | os.PathLike[str]]
 
@@ -13,4 +14,4 @@ def prepare(base: Checkpoint, adapters: Adapters = (), *, dequantize: bool = Tru
     """Dequantize, then apply the adapters in order."""
     if adapters:
         raise UsageError("adapters are not supported")
-    return base
+    return dequantized(base) if dequantize else base

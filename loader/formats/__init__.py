@@ -11,6 +11,7 @@ from shardload.loader.files import ByteSource, refuse_placeholder
 from shardload.loader.formats import safetensors
 from shardload.loader.formats.folder import Folder, HubOptions, locate, read_optional_json
 from shardload.loader.formats.layout import Layout, choose_files
+from shardload.loader.formats.pipeline import open_pipeline
 from shardload.loader.limits import MAX_TENSORS
 from shardload.loader.report import Note
 from shardload.loader.values import LazyTensor
@@ -37,7 +38,9 @@ def open_checkpoint(source: Source, **options: Unpack[OpenOptions]) -> Checkpoin
     if isinstance(source, Checkpoint):
         return source
     folder, named = locate(source, options)
-    return open_folder(folder, named, os.fspath(source))
+    name = os.fspath(source)
+    pipeline = open_pipeline(folder, named, name, options)
+    return open_folder(folder, named, name) if pipeline is None else pipeline
 
 
 def open_folder(folder: Folder, named: str | None, source: str) -> Checkpoint:

@@ -20,6 +20,15 @@ _MODULES = {
     "mistral": "decoder",
     "qwen2": "decoder",
     "qwen3": "decoder",
+    "mixtral": "decoder",
+    "qwen3_moe": "decoder",
+    "cosyvoice2": "cosyvoice",
+    "t5": "t5",
+    "deepseek_v2": "deepseek",
+    "FluxPipeline": "flux",
+    "FluxTransformer2DModel": "flux",
+    "AutoencoderKL": "flux",
+    "clip_text_model": "flux",
 }
 
 

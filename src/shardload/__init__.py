@@ -9,12 +9,15 @@ from shardload.loader.formats import open_checkpoint
 from shardload.loader.report import LoadReport
 
 if TYPE_CHECKING:
+    from shardload.loader.adapters import Adapter
     from shardload.loader.load import load_model
+    from shardload.loader.reload import reload
     from shardload.parallel import ParallelGroup
     from shardload.parallel.pretrained import from_pretrained
     from shardload.serving.generation import generate
 
 __all__ = [
+    "Adapter",
     "Checkpoint",
     "CheckpointError",
     "LoadReport",
@@ -23,14 +26,17 @@ __all__ = [
     "generate",
     "load_model",
     "open_checkpoint",
+    "reload",
 ]
 
 # These need torch, which takes seconds to import, so they are imported on first use.
 _LAZY_NAMES = {
+    "Adapter": "shardload.loader.adapters",
     "ParallelGroup": "shardload.parallel",
     "from_pretrained": "shardload.parallel.pretrained",
     "generate": "shardload.serving.generation",
     "load_model": "shardload.loader.load",
+    "reload": "shardload.loader.reload",
 }
 
 

@@ -14,6 +14,10 @@ def open_on_all_ranks(source: str, device: str, verify: bool, **options: Any) ->
 
     with Agreement(ParallelGroup.from_env(device)) as agreement:
         checkpoint = open_checkpoint(source, **options)
+        if verify:
+            from shardload.loader.verify import require_whole
+
+            require_whole(checkpoint, agreement.poll)
         agreement.exchange()
     return checkpoint
 
