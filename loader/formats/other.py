@@ -1,0 +1,46 @@
+"""Files of weights in formats that are recognised only to be refused by name."""
+
+from collections.abc import Sequence
+
+from shardload.loader.errors import CheckpointError, quote
+from shardload.loader.files import ByteSource
+
+_CURE = "use the safetensors or PyTorch release of this model"
+_BY_MAGIC = {
+    b"GGUF": "GGUF",
+    **dict.fromkeys((b"lmgg", b"fmgg", b"tjgg"), "GGML"),
+    b"\x89HDF": "HDF5 (Keras or TensorFlow)",
+    b"\x93NUMPY": "NumPy",
+}
+_BY_SUFFIX = {
+    ".gguf": "GGUF",
+    ".ggml": "GGML",
+    ".h5": "HDF5 (Keras or TensorFlow)",
+    ".msgpack": "Flax",
+    ".onnx": "ONNX",
+    ".tflite": "TensorFlow Lite",
+}
+
+
+def refuse_other_format(file: ByteSource, start: bytes) -> None:
+    """Given the first bytes of a file."""
+    # A safetensors file begins with the length of its header, which may spell anything.
+    if start[8:9] == b"{" and start[4:8] == bytes(4):
+        return
+    by_magic = (name for magic, name in _BY_MAGIC.items() if start.startswith(magic))
+    if name := next(by_magic, None) or _format_of(str(file)):
+        raise CheckpointError(f"{file} is in the {name} format, which is not supported; {_CURE}")
+
+
+def refuse_other_formats(folder: object, names: Sequence[str]) -> None:
+    """Given the files of a folder in which no supported weights were found."""
+    for file in names:
+        if name := _format_of(file):
+            raise CheckpointError(
+                f"{folder} holds {quote(file)}, in the {name} format, which is not supported; "
+                + _CURE
+            )
+
+
+def _format_of(file: str) -> str | None:
+    return next((name for end, name in _BY_SUFFIX.items() if file.lower().endswith(end)), None)
