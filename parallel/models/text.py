@@ -1,14 +1,16 @@
 """What `generate` needs of a model."""
 
+import inspect
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
 from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.errors import CheckpointError, quote
 from shardload.loader.formats.folder import read_optional_json
+from shardload.loader.settings import Settings
 from shardload.parallel.group import ParallelGroup
 
 
@@ -31,12 +33,27 @@ class TextModel(Protocol):
         """Yields the logits of the next token, and is sent the token that was chosen."""
 
 
-def read_stop_tokens(checkpoint: Checkpoint) -> frozenset[int]:
+def decode_with_cache(
+    model: Any, tokens: Sequence[int], argument: str, **inputs: Any
+) -> Generator[torch.Tensor, int, None]:
+    """`decoding` for a model of transformers, whose `forward` takes the tokens as `argument`."""
+    # The name changed within transformers 5.
+    cache = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    while True:
+        inputs[argument] = torch.tensor([tokens], device=model.device)
+        output = model(**inputs, use_cache=True)
+        inputs[cache] = getattr(output, cache)
+        tokens = [(yield output.logits[0, -1])]
+
+
+def read_generation_setting(checkpoint: Checkpoint, key: str) -> Any:
     """As in transformers, generation_config.json has the last word."""
     generation = read_optional_json(checkpoint.folder, "generation_config.json") or {}
-    stated = generation.get("eos_token_id")
-    if stated is None:
-        stated = (checkpoint.config or {}).get("eos_token_id")
+    return Settings(generation).get(key, (checkpoint.config or {}).get(key))
+
+
+def read_stop_tokens(checkpoint: Checkpoint) -> frozenset[int]:
+    stated = read_generation_setting(checkpoint, "eos_token_id")
     tokens = stated if isinstance(stated, list) else [] if stated is None else [stated]
     if not all(type(token) in (int, float) and token % 1 == 0 for token in tokens):
         raise CheckpointError(

@@ -1,0 +1,173 @@
+"""Sharding a model of transformers or diffusers, by swapping some of its layers for ours.
+
+The model's own code still runs the forward pass. An architecture needs only a `Table`.
+"""
+
+import contextlib
+import fnmatch
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from shardload.loader.errors import CheckpointError, quote
+from shardload.loader.settings import Settings
+from shardload.parallel.embedding import ParallelLMHead, VocabParallelEmbedding
+from shardload.parallel.group import ParallelGroup
+from shardload.parallel.layer import Placement
+from shardload.parallel.linear import ColumnParallelLinear, RowParallelLinear
+
+Model = TypeVar("Model", bound=nn.Module)
+
+Rule = Callable[[Any, Placement], nn.Module]
+"""Gets a module, and returns what takes its place."""
+
+Table = Mapping[str, Rule]
+"""Globs over whole module names. The first that matches decides; other modules stay whole."""
+
+MAX_LAYERS = 1024
+
+
+def column(rows: range | None = None) -> Rule:
+    """A linear layer of which the rank computes `rows`, by default an even share."""
+    return lambda old, placement: ColumnParallelLinear(
+        old.in_features, old.out_features, old.bias is not None, rows=rows, **placement
+    )
+
+
+def row(*columns: range) -> Rule:
+    """A linear layer whose input is split: a range for each part of it, or an even share."""
+    return lambda old, placement: RowParallelLinear(
+        old.in_features,
+        old.out_features,
+        old.bias is not None,
+        columns=columns or None,
+        **placement,
+    )
+
+
+def embedding() -> Rule:
+    return lambda old, placement: VocabParallelEmbedding(*old.weight.shape, **placement)
+
+
+def lm_head() -> Rule:
+    return lambda old, placement: ParallelLMHead(
+        old.out_features, old.in_features, old.bias is not None, **placement
+    )
+
+
+def attributes(**values: object) -> Rule:
+    """Keep a module, and tell it its local sizes, such as the number of heads."""
+
+    def update(module: nn.Module, placement: Placement) -> nn.Module:
+        vars(module).update(values)
+        return module
+
+    return update
+
+
+def swap_layers(model: Model, table: Table, group: ParallelGroup) -> Model:
+    """Apply `table` to a model from `build_on_meta`, in place. Dtypes and ties are kept."""
+    rules = [(re.compile(fnmatch.translate(glob)), rule) for glob, rule in table.items()]
+    successors: dict[nn.Module, nn.Module] = {}
+    tied: dict[torch.Tensor, nn.Parameter] = {}
+    for name, old in list(model.named_modules(remove_duplicate=False)):
+        rule = next((rule for glob, rule in rules if glob.match(name)), None)
+        if rule is None:
+            continue
+        if old not in successors:
+            dtype = next((parameter.dtype for parameter in old.parameters()), None)
+            new = successors[old] = rule(old, {"group": group, "dtype": dtype, "device": "meta"})
+            for attribute, parameter in list(new.named_parameters(recurse=False)):
+                if (previous := getattr(old, attribute, None)) is not None:
+                    setattr(new, attribute, tied.setdefault(previous, parameter))
+        if successors[old] is not old:
+            model.set_submodule(name, successors[old])
+    return model.eval()
+
+
+def build_on_meta(construct: Callable[[], Model], dtype: torch.dtype, source: str) -> Model:
+    """Call `construct`. Parameters get no memory and no values, but buffers are computed."""
+    with _blaming_config(source), _WeightsOnMeta():
+        model = construct()
+    # Where half precision is known to overflow, or to choose other experts.
+    wide = {*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())}
+    if dtype == torch.float16:
+        wide.update(getattr(model, "_keep_in_fp32_modules", None) or ())
+    fresh: dict[torch.Tensor, nn.Parameter] = {}
+    for name, old in list(model.named_parameters(remove_duplicate=False)):
+        chosen = torch.float32 if any(f".{part}." in f".{name}." for part in wide) else dtype
+        empty = torch.empty(old.shape, dtype=chosen, device="meta")
+        owner, _, attribute = name.rpartition(".")
+        new = fresh.setdefault(old, nn.Parameter(empty, requires_grad=False))
+        setattr(model.get_submodule(owner), attribute, new)
+    return model
+
+
+def transformers_config(
+    config_class: type[Any], stated: Mapping[str, Any], source: str, also: Collection[str] = ()
+) -> Any:
+    """A config with only the architecture's own settings, and those named in `also`.
+
+    transformers acts on other keys: `attn_implementation` can name a kernel that it downloads
+    and runs. Such keys never reach it.
+    """
+    from transformers import PreTrainedConfig
+
+    settings = Settings(stated)
+    for key in ("quantization_config", "per_layer_config"):
+        if settings.get(key):
+            settings.reject(key, "this architecture does not support the setting")
+    own = config_class().to_dict().keys() - PreTrainedConfig().to_dict().keys()
+    own |= {"is_encoder_decoder", "tie_word_embeddings", *also}
+    for key in sorted(own & stated.keys()):
+        if key.endswith("_layers") and settings.size(key, 1) > MAX_LAYERS:
+            settings.reject(key, f"at most {MAX_LAYERS} layers are built")
+    settings.check(f"the config of {source}")
+    with _blaming_config(source):
+        return config_class(**{key: value for key, value in stated.items() if key in own})
+
+
+@contextlib.contextmanager
+def _blaming_config(source: str) -> Iterator[None]:
+    """Libraries meet a bad setting with whichever exception their arithmetic happens to raise."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        cause = quote(" ".join(str(error).split()))
+        raise CheckpointError(
+            f"the config of {source} cannot be used: its model fails with "
+            f"{type(error).__name__} {cause}; correct the setting"
+        ) from error
+
+
+class _WeightsOnMeta(TorchFunctionMode):
+    """Weights start as `empty`, `ones` and the like, while buffers are computed from `arange`.
+
+    A buffer that does land on the meta device is refused by the plan. Unlike a hook on parameter
+    registration, this affects one thread, and never asks for the memory of a large weight.
+    """
+
+    _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in self._FACTORIES:
+            return func(*args, **{**kwargs, "device": "meta"})
+        name, target = getattr(func, "__name__", ""), args[0] if args else kwargs.get("tensor")
+        # Initialising does nothing on the meta device, but imports seconds' worth of torch.
+        if name in _INITIALISERS and isinstance(target, torch.Tensor) and target.is_meta:
+            return target
+        return func(*args, **kwargs)
+
+
+_INITIALISERS = frozenset(
+    {"normal_", "uniform_", "kaiming_uniform_", "constant_", "fill_", "zero_"}
+)
