@@ -1,18 +1,20 @@
 """Opening a checkpoint: from a source to names and lazy tensors, reading headers only."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Unpack, cast
 
+from shardload.loader import surgery
 from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.errors import CheckpointError, quote, refuse_if
+from shardload.loader.errors import CheckpointError, UsageError, quote, refuse_if
 from shardload.loader.files import ByteSource, refuse_placeholder
 from shardload.loader.formats import safetensors
 from shardload.loader.formats.folder import Folder, HubOptions, locate, read_optional_json
 from shardload.loader.formats.layout import Layout, choose_files
 from shardload.loader.formats.pipeline import open_pipeline
 from shardload.loader.limits import MAX_TENSORS
+from shardload.loader.patterns import as_patterns, dotted, matches
 from shardload.loader.report import Note
 from shardload.loader.values import LazyTensor
 
@@ -21,6 +23,11 @@ Source = str | os.PathLike[str] | Checkpoint
 
 class OpenOptions(HubOptions, total=False):
     """The keywords of every function that takes a source."""
+
+    variant: str | None
+    key: str | None
+    prefix: str | None
+    ignore: str | Iterable[str] | None
 
 
 @dataclass(frozen=True)
@@ -33,17 +40,46 @@ class _Shard:
 def open_checkpoint(source: Source, **options: Unpack[OpenOptions]) -> Checkpoint:
     """Read the headers of a folder, a file or a Hub repository.
 
+    `variant` chooses among files such as model.fp16.safetensors. `key` is the entry of a torch
+    file that holds the weights. `prefix` and `ignore` act as `Checkpoint.select` and `ignore`.
     `revision`, `cache_dir`, `token` and `local_files_only` go to huggingface_hub.
     """
-    if isinstance(source, Checkpoint):
-        return source
-    folder, named = locate(source, options)
+    if unknown := options.keys() - OpenOptions.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    if not isinstance(source, Checkpoint):
+        checkpoint = _open_files(source, options)
+    elif options.get("variant") or options.get("key"):
+        raise UsageError("an open checkpoint has no variant or key; give them to open_checkpoint")
+    else:
+        checkpoint = source
+    prefix, patterns = options.get("prefix") or "", as_patterns(options.get("ignore") or ())
+    selected = checkpoint.select(prefix)
+    if not patterns:
+        return selected
+    # People copy names from `inspect`, with the prefix or without it.
+    stored = dotted(prefix) if prefix else ""
+    dropped = {n for n in selected if matches(n, patterns) or matches(stored + n, patterns)}
+    return surgery.without(selected, dropped)
+
+
+def _open_files(source: str | os.PathLike[str], options: OpenOptions) -> Checkpoint:
+    hub = {key: value for key, value in options.items() if key in HubOptions.__annotations__}
+    folder, named = locate(source, cast(HubOptions, hub))
     name = os.fspath(source)
     pipeline = open_pipeline(folder, named, name, options)
-    return open_folder(folder, named, name) if pipeline is None else pipeline
+    if pipeline is not None:
+        return pipeline
+    return open_folder(folder, named, name, variant=options.get("variant"), key=options.get("key"))
 
 
-def open_folder(folder: Folder, named: str | None, source: str) -> Checkpoint:
+def open_folder(
+    folder: Folder,
+    named: str | None,
+    source: str,
+    *,
+    variant: str | None = None,
+    key: str | None = None,
+) -> Checkpoint:
     """The checkpoint in `folder`, or in its file `named`. Messages call it `source`."""
     layout = choose_files(folder, named)
     folder.fetch(layout.files)

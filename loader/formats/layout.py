@@ -14,7 +14,7 @@ from shardload.loader.report import Note
 _MODEL_STEMS = ("model", "diffusion_pytorch_model")
 _INDEX = re.compile(r".+\.index(\.\w+)?\.json")
 _SAFETENSORS_INDEX_SUFFIX = ".safetensors.index.json"
-_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack")
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack")
 _NUMBERED = re.compile(r"(.+)-(\d{1,6})-of-(\d{1,6})(\.\w+)")
 # Files that tools save beside a model's own: other formats, adapters, variants, trainer state.
 _BYSTANDER = re.compile(
@@ -47,7 +47,7 @@ def choose_files(folder: Folder, named: str | None) -> Layout:
     else:
         layout, reason = Layout(_unindexed(folder, names), None, []), "not part of the model"
     chosen = set(layout.files)
-    ignored = [name for name in names if name.endswith(_WEIGHT_SUFFIXES) and name not in chosen]
+    ignored = [name for name in names if name.endswith(WEIGHT_SUFFIXES) and name not in chosen]
     return Layout(layout.files, layout.owners, [Note("ignored_file", n, reason) for n in ignored])
 
 

@@ -11,6 +11,7 @@ from shardload.loader.limits import MAX_DIMENSIONS, MAX_HEADER_BYTES
 from shardload.loader.values import Stored, row_major_strides
 
 LENGTH_BYTES = 8
+METADATA = "__metadata__"
 
 
 def read_header(file: ByteSource) -> tuple[dict[str, Stored], dict[str, str]]:
@@ -31,7 +32,7 @@ def read_header(file: ByteSource) -> tuple[dict[str, Stored], dict[str, str]]:
         raise CheckpointError(f"the header of {file} is not UTF-8: the file is damaged") from None
     header = parse_object(text, f"the header of {file}")
 
-    metadata = header.pop("__metadata__", None) or {}
+    metadata = header.pop(METADATA, None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
         raise CheckpointError(f"the metadata of {file} must map strings to strings")
 

@@ -1,0 +1,31 @@
+"""The small files that go with a model's weights. Code is never among them."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from shardload.loader.formats.folder import Folder, open_file
+from shardload.loader.writing.safetensors import write_json
+
+_COMPANION = re.compile(
+    r"((generation|tokenizer|scheduler|processor|(video_)?preprocessor)_config"
+    r"|special_tokens(_map)?|added_tokens|tokenizer|tekken|vocab|chat_template)\.json"
+    r"|(vocab|merges)\.txt|chat_template\.jinja|[\w.-]+\.(model(\.v\d+)?|tiktoken)"
+    r"|(LICEN[CS]E|NOTICE)(\.\w+)?"
+)
+_CHUNK_BYTES = 1 << 20
+
+
+def copy_companions(source: Folder, target: Path, config: Mapping[str, Any] | None) -> None:
+    """Copy the tokenizer, generation settings and licence, and write `config` as config.json."""
+    names = list(filter(_COMPANION.fullmatch, source.names()))
+    source.fetch(names)
+    target.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        file = open_file(source, name)
+        with (target / name).open("xb") as copy:
+            for offset in range(0, file.size, _CHUNK_BYTES):
+                copy.write(file.read(offset, _CHUNK_BYTES))
+    if config is not None:
+        write_json(target / "config.json", config)

@@ -1,0 +1,143 @@
+"""An output folder that appears whole or not at all."""
+
+import ctypes
+import errno
+import fcntl
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from shardload.loader.errors import CheckpointError, UsageError
+from shardload.loader.files import ByteSource
+from shardload.loader.formats.layout import WEIGHT_SUFFIXES
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_MAX_STEM = 48  # In UTF-8, a draft's name then fits the 255 bytes that file systems allow.
+
+
+@contextmanager
+def atomic_folder(
+    output: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    inputs: Iterable[ByteSource] = (),
+    needed_bytes: int = 0,
+) -> Iterator[Path]:
+    """A hidden folder to fill, which takes the name `output` once all of it is on the disk.
+
+    `overwrite` replaces an earlier checkpoint there, but never one that holds one of `inputs`.
+    """
+    target = resolved(output)
+    try:
+        check_output(target, overwrite=overwrite, inputs=inputs)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with _draft_beside(target) as draft:
+            _require_room(draft, needed_bytes)
+            yield draft
+            for path in (*draft.rglob("*"), draft):
+                _sync(path)
+            check_output(target, overwrite=overwrite)  # Writing can take minutes.
+            _publish(draft, target, overwrite)
+        _sync(target.parent)
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        cure = "free some space or choose" if full else "choose"
+        raise CheckpointError(
+            f"{target} cannot be written: {error.strerror or error}; {cure} another output"
+        ) from None
+
+
+def resolved(output: str | os.PathLike[str]) -> Path:
+    if not os.fspath(output).strip():
+        raise UsageError("the output is empty; give the path of a new folder")
+    return Path(os.path.realpath(os.path.expanduser(output)))
+
+
+def check_output(target: Path, *, overwrite: bool, inputs: Iterable[ByteSource] = ()) -> None:
+    if not os.path.lexists(target):
+        return
+    if not target.is_dir():
+        raise UsageError(f"{target} is a file; give the path of a new folder as the output")
+    if os.path.ismount(target) or Path.cwd().is_relative_to(target):
+        raise UsageError(f"{target} is in use and cannot be replaced; give a new folder inside it")
+    if not any(target.iterdir()):
+        return
+    if not overwrite:
+        raise UsageError(f"{target} exists; give a new folder, or replace it with --overwrite")
+    for path in (Path(file.path) for file in inputs if hasattr(file, "path")):
+        places = (path.parent.resolve(), path.resolve())  # It may be a link, as in the Hub cache.
+        if any(place.is_relative_to(target) for place in places):
+            raise UsageError(f"{target} holds the input {path.name}; give another output")
+    holds_weights = any(path.name.endswith(WEIGHT_SUFFIXES) for path in target.iterdir())
+    if not holds_weights and not (target / "model_index.json").exists():
+        raise UsageError(f"{target} holds no checkpoint, so it is not replaced; remove it yourself")
+
+
+@contextmanager
+def _draft_beside(target: Path) -> Iterator[Path]:
+    """A writer locks its draft. One that can be locked was left by a killed writer."""
+    stem = f".{target.name[:_MAX_STEM]}.partial-"
+    for other in target.parent.iterdir():
+        if re.fullmatch(re.escape(stem) + "[0-9a-f]{16}", other.name):
+            with suppress(OSError), _opened(other) as descriptor:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(other)
+    draft = target.with_name(stem + secrets.token_hex(8))
+    draft.mkdir()
+    try:
+        with _opened(draft) as descriptor:
+            with suppress(OSError):  # Where nobody can lock, nobody removes drafts either.
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield draft
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _require_room(folder: Path, needed: int) -> None:
+    usage = shutil.disk_usage(folder)
+    if usage.total and needed > usage.free:  # Some network file systems report no sizes.
+        raise OSError(errno.ENOSPC, f"it needs {needed:,} bytes, and {usage.free:,} are free")
+
+
+def _publish(draft: Path, target: Path, overwrite: bool) -> None:
+    """Afterwards, whatever was replaced is at `draft`."""
+    if not (overwrite and target.exists()):
+        draft.rename(target)  # The kernel refuses if `target` has content by now.
+    elif not _exchange(draft, target):
+        # Not named as a draft: after a kill between the renames, nothing may clear it away.
+        earlier = draft.with_name(draft.name.replace(".partial-", ".replaced-"))
+        target.rename(earlier)
+        try:
+            draft.rename(target)
+        except BaseException:
+            earlier.rename(target)
+            raise
+        earlier.rename(draft)
+
+
+def _exchange(a: Path, b: Path) -> bool:
+    """Swap two names in one step, if the system can. NFS, for one, cannot."""
+    swap = getattr(ctypes.CDLL(None), "renameat2", None)
+    return swap is not None and not swap(_AT_FDCWD, bytes(a), _AT_FDCWD, bytes(b), _RENAME_EXCHANGE)
+
+
+def _sync(path: Path) -> None:
+    with _opened(path) as descriptor:
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # Some file systems cannot sync a folder.
+                raise
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
