@@ -1,0 +1,39 @@
+"""Laying a checkpoint out in folders: one for a model, or one for each component of a pipeline."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.errors import quote, refuse_if
+from shardload.loader.formats.pipeline import INDEX, SCHEDULER_CONFIG, Pipeline, files_in
+from shardload.loader.formats.pipeline_config import require_decided
+from shardload.loader.writing.companions import copy_companions
+from shardload.loader.writing.safetensors import write_json
+
+
+def write_folders(
+    checkpoint: Checkpoint, target: Path, write_model: Callable[[Checkpoint, Path], None]
+) -> None:
+    """`write_model` writes one model, with its config, into a folder that exists."""
+    if not isinstance(checkpoint, Pipeline):
+        require_decided(checkpoint)
+        write_model(checkpoint, target)
+        return
+    components = checkpoint.components()
+    refuse_if(
+        [quote(name) for name in checkpoint if name.partition(".")[0] not in components],
+        f"these names of {checkpoint.source} start with no component, so they have no folder",
+    )
+    for component in components.values():
+        require_decided(component)
+    copy_companions(checkpoint.folder, target, None)
+    write_json(target / INDEX, checkpoint.index())
+    for name in checkpoint.weightless:
+        if config := checkpoint.configs.get(name):  # It may have been inferred.
+            (target / name).mkdir()
+            write_json(target / name / SCHEDULER_CONFIG, config)
+        elif files_in(folder := checkpoint.folder.subfolder(name)):
+            copy_companions(folder, target / name, None)
+    for name, component in components.items():
+        (target / name).mkdir()
+        write_model(component, target / name)

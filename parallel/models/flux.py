@@ -1,0 +1,135 @@
+"""The models of FLUX.1: diffusers' and transformers' code, with our layers in the transformer."""
+
+import importlib
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+
+from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.errors import CheckpointError
+from shardload.loader.formats.pipeline import Pipeline
+from shardload.loader.formats.pipeline_config import require_decided
+from shardload.loader.settings import Settings
+from shardload.parallel.group import ParallelGroup
+from shardload.parallel.models import BuildOptions, swap
+from shardload.parallel.splits import scaled, split_heads
+
+
+def build(checkpoint: Checkpoint, options: BuildOptions) -> nn.Module:
+    if isinstance(checkpoint, Pipeline):
+        from shardload.parallel.models.flux_pipeline import FluxComponents
+
+        return FluxComponents(checkpoint, options)
+    config = checkpoint.config or {}
+    kind = config.get("model_type") or config["_class_name"]
+    if kind not in _BUILDERS:
+        raise CheckpointError(
+            f"{checkpoint.source} has the config of a {kind}, but not its components; "
+            "give the folder that holds model_index.json"
+        )
+    require_decided(checkpoint)
+    return _BUILDERS[kind](config, options, checkpoint.source)
+
+
+def _table(heads: int, head_size: int, group: ParallelGroup) -> swap.Table:
+    """Modulation, norms and embedders stay whole: they act on the full width, or on one head."""
+    own_heads = split_heads(heads, heads, group.size, group.rank).query
+    attention, width = scaled(own_heads, head_size), heads * head_size
+
+    def attention_then_mlp(old: nn.Linear, placement: Any) -> nn.Module:
+        # Its input is this rank's heads followed by this rank's share of the MLP. One contiguous
+        # cut would have the right shape and the wrong values.
+        mlp = group.share(old.in_features - width)
+        return swap.row(attention, range(width + mlp.start, width + mlp.stop))(old, placement)
+
+    return {
+        "*.attn": swap.attributes(heads=len(own_heads), inner_dim=len(attention)),
+        "*.attn.to_[qkv]": swap.column(attention),
+        "*.attn.add_[qkv]_proj": swap.column(attention),
+        "*.attn.to_out.0": swap.row(attention),
+        "*.attn.to_add_out": swap.row(attention),
+        "*.net.0.proj": swap.column(),
+        "*.net.2": swap.row(),
+        "single_transformer_blocks.*.proj_mlp": swap.column(),
+        "single_transformer_blocks.*.proj_out": attention_then_mlp,
+    }
+
+
+def _transformer(stated: Mapping[str, Any], options: BuildOptions, source: str) -> nn.Module:
+    model = _on_meta("FluxTransformer2DModel", stated, options, source)
+    config, settings = model.config, Settings(model.config)
+    axes = config.axes_dims_rope
+    if not (
+        isinstance(axes, list | tuple)
+        and len(axes) == 3
+        and all(type(size) is int and size > 0 and size % 2 == 0 for size in axes)
+        and sum(axes) == config.attention_head_dim
+    ):
+        settings.reject("axes_dims_rope", "it must be three even sizes that sum to the head size")
+    settings.check(f"the config of {source}")
+    table = _table(config.num_attention_heads, config.attention_head_dim, options.group)
+    sharded: nn.Module = swap.swap_layers(model, table, options.group)
+    return sharded
+
+
+def _vae(stated: Mapping[str, Any], options: BuildOptions, source: str) -> nn.Module:
+    model: nn.Module = _on_meta("AutoencoderKL", stated, options, source)
+    return model
+
+
+def _clip(stated: Mapping[str, Any], options: BuildOptions, source: str) -> nn.Module:
+    from transformers import CLIPTextConfig, CLIPTextModel
+
+    tokens = ("bos_token_id", "eos_token_id", "pad_token_id")
+    config = swap.transformers_config(CLIPTextConfig, stated, source, also=tokens)
+    return swap.build_on_meta(lambda: CLIPTextModel(config), options.dtype, source)
+
+
+_BUILDERS: dict[str, Callable[[Mapping[str, Any], BuildOptions, str], nn.Module]] = {
+    "FluxTransformer2DModel": _transformer,
+    "AutoencoderKL": _vae,
+    "clip_text_model": _clip,
+}
+
+
+def _on_meta(name: str, stated: Mapping[str, Any], options: BuildOptions, source: str) -> Any:
+    model_class = diffusers_class(name)
+    config = diffusers_config(model_class, stated, source)
+    return swap.build_on_meta(lambda: model_class.from_config(config), options.dtype, source)
+
+
+def diffusers_class(name: str) -> Any:
+    """`name` comes from a table of ours, never from a checkpoint."""
+    try:
+        diffusers = importlib.import_module("diffusers")
+    except ImportError:
+        raise CheckpointError(
+            f"{name} needs diffusers: pip install 'shardload[diffusers]'"
+        ) from None
+    return getattr(diffusers, name)
+
+
+def diffusers_config(owner: type[Any], stated: Mapping[str, Any], source: str) -> dict[str, Any]:
+    """`stated`, with each setting checked against the type of its default: diffusers checks none.
+
+    Settings that the class does not know stay in, and diffusers warns about them.
+    """
+    settings = Settings(stated)
+    config = {k: v for k, v in stated.items() if k not in ("dtype", "torch_dtype")}
+    for key, parameter in inspect.signature(owner.__init__).parameters.items():
+        kind = type(parameter.default)
+        if settings.get(key) is None or key == "sample_size":  # That one may be a pair.
+            continue
+        if kind is bool:
+            config[key] = settings.flag(key)
+        elif kind is float or key == "shift_factor":
+            config[key] = settings.number(key, positive=False)
+        elif kind is int:
+            counts_layers = "layers" in key
+            config[key] = settings.size(key, minimum=0 if counts_layers else 1)
+            if counts_layers and config[key] > swap.MAX_LAYERS:
+                settings.reject(key, f"at most {swap.MAX_LAYERS} layers are built")
+    settings.check(f"the config of {source}")
+    return config
