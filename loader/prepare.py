@@ -1,17 +1,45 @@
 """The transformations between a checkpoint as it is stored and the weights that a model gets."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from shardload.loader.adapters import esft, lora
+from shardload.loader.adapters.apply import apply
+from shardload.loader.adapters.edits import Translation
+from shardload.loader.adapters.source import Adapter, AdapterLike, OpenAdapter, open_adapter
 from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.errors import UsageError
+from shardload.loader.formats.pipeline import per_component
 from shardload.loader.quantized import dequantized
 
-Adapters = Sequence[str | os.PathLike[str]]
+Adapters = Sequence[AdapterLike]
 
 
-def prepare(base: Checkpoint, adapters: Adapters = (), *, dequantize: bool = True) -> Checkpoint:
-    """Dequantize, then apply the adapters in order."""
-    if adapters:
-        raise UsageError("adapters are not supported")
-    return dequantized(base) if dequantize else base
+def prepare(
+    base: Checkpoint,
+    adapters: Adapters = (),
+    *,
+    dequantize: bool = True,
+    hub: Mapping[str, Any] | None = None,
+) -> Checkpoint:
+    """Dequantize, then apply the adapters in order. `hub` has the options that opened `base`."""
+    checkpoint = per_component(base, dequantized) if dequantize else base
+    return adapted(checkpoint, open_adapters(adapters, hub))
+
+
+def open_adapters(adapters: Adapters, hub: Mapping[str, Any] | None = None) -> list[OpenAdapter]:
+    alone = isinstance(adapters, str | os.PathLike | Checkpoint | Adapter)
+    listed: Any = [adapters] if alone else adapters or ()
+    return [open_adapter(Adapter.of(adapter), hub or {}) for adapter in listed]
+
+
+def adapted(base: Checkpoint, adapters: Sequence[OpenAdapter]) -> Checkpoint:
+    if not adapters:
+        return base
+    return apply(base, [(adapter, _translate(base, adapter)) for adapter in adapters])
+
+
+def _translate(base: Checkpoint, adapter: OpenAdapter) -> Translation:
+    if adapter.is_esft:
+        return esft.translate(base, adapter)
+    return lora.translate(base, adapter)

@@ -1,0 +1,145 @@
+"""Applying the edits of several adapters to a base."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from shardload.loader.adapters import vocabulary
+from shardload.loader.adapters.checks import fit_problem, missing_problem
+from shardload.loader.adapters.edits import Delta, Edit, LowRank, Replacement, Translation
+from shardload.loader.adapters.recipes import changed
+from shardload.loader.adapters.source import OpenAdapter
+from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.errors import Speller, quote, refuse_if
+from shardload.loader.report import Note
+from shardload.loader.values import Joined, LazyTensor, Stored
+
+
+@dataclass
+class _History:
+    """What becomes of one tensor: `edits` are applied to `ground` in order."""
+
+    ground: LazyTensor
+    edits: list[Edit] = field(default_factory=list)
+    trained: bool = False
+    """Whether `ground` is an adapter's work rather than the base."""
+
+
+def apply(base: Checkpoint, adapters: Sequence[tuple[OpenAdapter, Translation]]) -> Checkpoint:
+    """Tensors that no edit touches stay the same objects."""
+    tie = vocabulary.find_tie(base)
+    # A file stores a tied table once, but the adapter may change it under any of its names.
+    before = dict.fromkeys(tie.names, tie.stored) | dict(base) if tie else dict(base.tensors)
+    histories: dict[str, _History] = {}
+    notes: list[Note] = []
+    breaks_tie = False
+    for adapter, translation in adapters:
+        edits, problems = translation.edits, list(translation.problems)
+        if tie:
+            edits = tie.spread(edits, problems)
+            breaks_tie |= any(not edit.tied and edit.target in tie.names for edit in edits)
+        if not edits and not problems:
+            problems.append("it has no tensors")
+        notes += translation.notes + _record(histories, before, adapter, edits, problems)
+        refuse_if(problems, f"the adapter {adapter} does not fit {base.source}")
+
+    tensors = before | {name: _result(h.ground, h.edits) for name, h in histories.items()}
+    config = base.config
+    if resized := next((n for n in histories if _is_resized(n, base, tensors[n])), None):
+        refuse_if(vocabulary.size_problems(base, tensors, resized), "the vocabulary is uneven")
+        config = config and vocabulary.with_setting(config, "vocab_size", tensors[resized].shape[0])
+    if tie and tie.head and tensors[tie.head] == tensors[tie.inputs[0]]:
+        tensors = {name: value for name, value in tensors.items() if name in base}
+    elif tie and tie.head and breaks_tie:
+        config = config and vocabulary.untied(config)
+        if tie.head not in base:
+            reason = f"no longer tied to {tie.inputs[0]}: an adapter changes them differently"
+            notes.append(Note("renamed", tie.head, reason))
+    files = (file for adapter, _ in adapters for file in adapter.files)
+    return dataclasses.replace(base._derive(tensors, notes, files), config=config)
+
+
+def _is_resized(name: str, base: Checkpoint, value: LazyTensor) -> bool:
+    return name in base and value.shape != base[name].shape
+
+
+def _record(
+    histories: dict[str, _History],
+    before: dict[str, LazyTensor],
+    adapter: OpenAdapter,
+    edits: Iterable[Edit],
+    problems: list[str],
+) -> list[Note]:
+    """Check one adapter's edits, and add them to the histories."""
+    earlier = {(name, e.part) for name, h in histories.items() for e in h.edits}
+    earlier |= {(name, None) for name, history in histories.items() if history.trained}
+    speller, notes = None, []
+    for edit in sorted(edits, key=_stage):
+        name, change = edit.target, edit.change
+        if name not in before:
+            speller = speller or Speller(before)
+            problems.append(missing_problem(edit, before, speller))
+            continue
+        history = histories.setdefault(name, _History(before[name]))
+        if problem := fit_problem(edit, history.ground):
+            problems.append(problem)
+        elif isinstance(change, LowRank | Delta):
+            scaled = dataclasses.replace(change, scale=change.scale * adapter.request.scale)
+            history.edits.append(dataclasses.replace(edit, change=scaled))
+        elif not isinstance(change, Replacement):
+            history.edits.append(edit)
+        elif change.frozen and edit.part is None:
+            if (name, None) in earlier and change.value.shape != history.ground.shape:
+                problems.append(f"{quote(edit.key)} resizes what an earlier adapter has changed")
+            elif not history.trained:
+                history.ground = change.value
+        else:
+            if (name, edit.part) in earlier:
+                reason = f"{adapter} replaces it, so an earlier adapter's change to it is lost"
+                notes.append(Note("warning", name, reason))
+            if edit.part is None:
+                histories[name] = _History(change.value, trained=True)
+            else:
+                history.edits.append(edit)
+    return list(dict.fromkeys(notes))
+
+
+def _stage(edit: Edit) -> int:
+    """Within one adapter, what is saved whole comes first, and its LoRA goes on top."""
+    if isinstance(edit.change, Replacement):
+        return 0 if edit.change.frozen else 1
+    return 3 if isinstance(edit.change, LowRank | Delta) else 2
+
+
+def _result(ground: LazyTensor, edits: Iterable[Edit]) -> LazyTensor:
+    value = ground
+    for whole, run in itertools.groupby(edits, key=lambda edit: edit.part is None):
+        if not whole:
+            value = _with_experts_edited(value, run)
+            continue
+        for edit in run:
+            assert not isinstance(edit.change, Replacement)
+            value = changed(value, edit.change, ground)
+    return value
+
+
+def _with_experts_edited(stack: LazyTensor, edits: Iterable[Edit]) -> Joined:
+    """Joined of experts, so that a replaced one is never read, nor another rank's."""
+    experts = [stack.narrow(0, index, 1) for index in range(stack.shape[0])]
+    for edit in edits:
+        assert edit.part is not None
+        expert = experts[edit.part.expert]
+        rows = edit.part.rows or range(expert.shape[1])
+        old = expert.narrow(1, rows.start, len(rows))
+        if isinstance(edit.change, Replacement):
+            value = edit.change.value
+            assert isinstance(value, Stored)
+            strides = (value.numel(), *value.strides)
+            new: LazyTensor = dataclasses.replace(value, shape=old.shape, strides=strides)
+        else:
+            new = changed(old, edit.change, old)
+        after = expert.narrow(1, rows.stop, expert.shape[1] - rows.stop)
+        parts = tuple(p for p in (expert.narrow(1, 0, rows.start), new, after) if p.numel())
+        experts[edit.part.expert] = Joined(parts, 1, expert.shape, expert.element)
+    return Joined(tuple(experts), 0, stack.shape, stack.element)

@@ -1,0 +1,191 @@
+"""The dialects of PEFT and loralib, which differ in their suffixes and in where alpha is."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from shardload.loader.adapters.edits import (
+    Change,
+    Delta,
+    Edit,
+    LowRank,
+    NewRows,
+    Replacement,
+    Translation,
+)
+from shardload.loader.adapters.keys import Role, Roles, group_by_module
+from shardload.loader.adapters.names import BaseNames
+from shardload.loader.adapters.peft_config import lora_config
+from shardload.loader.adapters.source import ESFT_CONFIG, OpenAdapter
+from shardload.loader.adapters.stacked import Pair, expert_edits, targeted_parameters
+from shardload.loader.adapters.vocabulary import is_embedding, is_head
+from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.errors import CheckpointError, quote, quote_some
+from shardload.loader.report import Note
+
+_SUFFIXES: dict[str, Role] = {
+    ".lora_A.weight": "down",
+    ".lora_B.weight": "up",
+    ".lora_B.bias": "up_bias",
+    ".lora_embedding_A": "down",
+    ".lora_embedding_B": "up",
+    ".lora_magnitude_vector": "magnitude",
+    ".lora_magnitude_vector.weight": "magnitude",
+    ".token_adapter.trainable_tokens_delta": "new_rows",
+    # loralib
+    ".lora_A": "down",
+    ".lora_B": "up",
+}
+_PREFIX = re.compile(r"^(?:(?:module|_orig_mod|model)\.)*base_model\.model\.")
+# The state dict of a live model has the adapter's name, usually "default", after these parts.
+_ADAPTER_NAME = re.compile(
+    r"(\.(?:lora_(?:embedding_)?[AB]|lora_magnitude_vector|modules_to_save|trainable_tokens_\w+))"
+    r"\.(?!weight$|bias$)([^.]+)"
+)
+_WRAPPING = re.compile(r"\.(base_layer|original_module|modules_to_save|token_adapter)(?=\.|$)")
+_LORALIB_EMBEDDING = re.compile(r"(emb[^.]*|wte|wpe)\.lora_A$")
+# PEFT sets `fan_in_fan_out` anew for each module, and saves only the last one's.
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+_CONV1D_MODULES = (".c_attn", ".q_attn", ".c_proj", ".c_fc")
+
+
+def translate(base: Checkpoint, adapter: OpenAdapter) -> Translation:
+    result = Translation()
+    keys = _as_saved(adapter, result.problems)
+    modules, whole = group_by_module(keys, _SUFFIXES, result.problems)
+    if not modules and not result.problems and adapter.config is None:
+        raise CheckpointError(
+            f"{adapter} is no LoRA: it has keys such as {quote_some(keys, 2)}. If it is an ESFT "
+            f"adapter, put its {ESFT_CONFIG} beside it or give that file as its config"
+        )
+    reader = _Reader(base, adapter, keys, result)
+    loralib = any(name.endswith(".lora_A") for name in keys)
+    for name in whole:
+        reader.read_whole(name, loralib=loralib)
+    reader.read_modules(modules)
+    return result
+
+
+def _as_saved(adapter: OpenAdapter, problems: list[str]) -> dict[str, str]:
+    """Each key without PEFT's prefix and the adapter's name, mapped to the key as it is."""
+    names = {found[2] for key in adapter.tensors if (found := _ADAPTER_NAME.search(key))}
+    if len(names) > 1:
+        raise CheckpointError(
+            f"{adapter} holds several adapters, {quote_some(sorted(names))}; save one by itself"
+        )
+    keys: dict[str, str] = {}
+    for key in adapter.tensors:
+        earlier = keys.setdefault(_ADAPTER_NAME.sub(r"\1", _PREFIX.sub("", key)), key)
+        if earlier != key:
+            problems.append(f"{quote(key)} and {quote(earlier)} are the same tensor; keep one")
+    return keys
+
+
+def _ends_in(path: str, tails: Iterable[str]) -> bool:
+    return any(f".{path}".endswith(f".{tail}") for tail in tails)
+
+
+class _Reader:
+    def __init__(
+        self, base: Checkpoint, adapter: OpenAdapter, keys: dict[str, str], result: Translation
+    ) -> None:
+        self._base, self._keys, self._result = base, keys, result
+        self._tensors = {name: adapter.tensors[key] for name, key in keys.items()}
+        self._config = lora_config(adapter)
+        self._names = BaseNames(base)
+
+    def read_whole(self, name: str, *, loralib: bool) -> None:
+        """A tensor that was saved as it is: a bias, a module to save, or a resized embedding."""
+        key, path = self._keys[name], _WRAPPING.sub("", name)
+        if name.endswith(".trainable_tokens_original"):
+            self._result.notes.append(Note("skipped", key, "PEFT's copy of rows of the base"))
+            return
+        if loralib and not name.endswith(".bias"):
+            self._result.problems.append(
+                f"{quote(key)} is a whole weight, which loralib may have merged already; "
+                "save only the LoRA, with lora_state_dict"
+            )
+            return
+        trained = ".modules_to_save." in name or any(
+            f".{module}." in f".{path}" for module in self._config.saved_modules
+        )
+        copied = name.endswith(".base_layer.weight") or is_embedding(path) or is_head(path)
+        frozen = ".original_module." in name or (copied and not trained)
+        change = Replacement(self._tensors[name], frozen)
+        self._add(name, path, change, tied=frozen or self._config.keeps_ties)
+
+    def read_modules(self, modules: dict[str, Roles]) -> None:
+        experts: dict[str, list[Roles]] = {}
+        # Of the wrappers around one module, the innermost has the longest name.
+        for wrapped in sorted(modules, key=lambda name: -name.count(".base_layer")):
+            module, roles = _WRAPPING.sub("", wrapped), modules[wrapped]
+            if targeted_parameters(module, self._config) and not self._is_linear(module):
+                experts.setdefault(module, []).append(roles)
+                continue
+            if "new_rows" in roles:
+                self._read_new_rows(module, roles["new_rows"])
+            if "down" in roles:
+                self._read_pair(module, roles)
+            elif "up_bias" in roles:
+                self._result.problems.append(f"{quote(roles['up_bias'])} has no LoRA to go with")
+        for module, wrappers in experts.items():
+            self._result.edits += self._expert_edits(module, wrappers)
+
+    def _is_linear(self, module: str) -> bool:
+        """A bare `down_proj` in `target_parameters` seems to fit any module."""
+        return is_head(f"{module}.weight") or bool(self._names.find(f"{module}.weight"))
+
+    def _expert_edits(self, module: str, wrappers: list[Roles]) -> Iterator[Edit]:
+        parameters = targeted_parameters(module, self._config)
+        if len(parameters) != len(wrappers) or any(r.keys() != {"up", "down"} for r in wrappers):
+            raise CheckpointError(
+                f"{quote(module)} needs a plain LoRA for each of {quote_some(parameters)}, "
+                f"which the config targets, but has {len(wrappers)}"
+            )
+        pairs = {
+            name: Pair(self._keys[r["down"]], self._tensors[r["up"]], self._tensors[r["down"]])
+            for name, r in zip(parameters, wrappers, strict=True)
+        }
+        return expert_edits(self._base, self._names, self._config, module, pairs)
+
+    def _read_pair(self, module: str, roles: Roles) -> None:
+        config, name, weight = self._config, roles["down"], f"{module}.weight"
+        down, up = self._tensors[name], self._tensors[roles["up"]]
+        magnitude = self._tensors[roles["magnitude"]] if "magnitude" in roles else None
+        if config.dora not in (None, magnitude is not None):
+            has = "lacks its" if config.dora else "has a"
+            self._result.problems.append(
+                f"{quote(module)} {has} DoRA magnitude, but use_dora is {config.dora}"
+            )
+        path = weight if _ends_in(weight, config.parameters) else module
+        scale = config.scale(path, down.shape[0] if down.shape else 0)
+        change = LowRank(up, down, scale, self._is_transposed(module, name), magnitude)
+        # PEFT ties the factors of the embedding and the head, but not DoRA's magnitudes.
+        self._add(name, weight, change, tied=config.keeps_ties and magnitude is None)
+        if bias := roles.get("up_bias"):
+            self._add(bias, f"{module}.bias", Delta(self._tensors[bias], scale))
+
+    def _is_transposed(self, module: str, key: str) -> bool:
+        if key.endswith(".lora_embedding_A") or _LORALIB_EMBEDDING.search(key):
+            return True
+        if (self._base.config or {}).get("model_type") in _CONV1D_MODELS:
+            return module.endswith(_CONV1D_MODULES)
+        return self._config.fan_in_fan_out and not is_head(f"{module}.weight")
+
+    def _read_new_rows(self, module: str, name: str) -> None:
+        listed, weight = self._config.token_indices, f"{module}.weight"
+        own = next((ids for tail, ids in listed.items() if tail and module.endswith(tail)), None)
+        # A tied head follows the embedding, unless the config gives it tokens of its own.
+        shared = [ids for tail, ids in listed.items() if not tail or is_embedding(f"{tail}.weight")]
+        indices = own if own is not None else next(iter(shared), None)
+        if indices is None:
+            self._result.problems.append(
+                f"{quote(self._keys[name])} has no trainable_token_indices in the config"
+            )
+            return
+        separate = any(is_head(f"{tail}.weight") for tail in listed)
+        tied = self._config.keeps_ties or not separate
+        self._add(name, weight, NewRows(indices, self._tensors[name]), tied=tied)
+
+    def _add(self, name: str, path: str, change: Change, *, tied: bool = False) -> None:
+        target, part = self._names.place(path)
+        self._result.edits.append(Edit(self._keys[name], target, change, part, tied))

@@ -1,0 +1,171 @@
+"""The arithmetic of adapters: each change as a recipe for any block of the changed tensor.
+
+Recipes compute in at least float32 and do not round, so stacked adapters round once in all.
+A tensor may have one dimension more in front than its change, as one expert of a stack has.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from shardload.loader.adapters.edits import Delta, LowRank, NewRows
+from shardload.loader.dtypes import FLOAT64
+from shardload.loader.values import Computed, LazyTensor, Recipe, Shape, blocks
+
+if TYPE_CHECKING:
+    import torch
+
+
+def changed(value: LazyTensor, change: LowRank | Delta | NewRows, frozen: LazyTensor) -> Computed:
+    """`value` after `change`. `frozen` is the same tensor before any adapter."""
+    recipe: Recipe
+    if isinstance(change, Delta):
+        recipe = _AddDelta(value, change)
+    elif isinstance(change, NewRows):
+        recipe = _SetRows(value, change)
+    else:
+        recipe = _AddLowRank(value, change)
+        if change.magnitude is not None:
+            # DoRA learned its magnitudes against its own sum, whatever else is merged beside it.
+            own_sum = _like(frozen, _AddLowRank(frozen, change))
+            rescale = _RescaleColumns if change.transposed else _RescaleRows
+            recipe = rescale(_like(value, recipe), own_sum, change.magnitude)
+    return _like(value, recipe)
+
+
+def _like(value: LazyTensor, recipe: Recipe) -> Computed:
+    return Computed.whole(recipe, value.shape, value.element)
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.element_size() >= 4 else tensor.float()
+
+
+def _matmul_is_rounded(device: torch.device) -> bool:
+    """Whether the process lets float32 products use TF32 or bfloat16, as inference often does."""
+    import torch
+
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return backend.matmul.fp32_precision in ("tf32", "bf16")
+
+
+@dataclass(frozen=True)
+class _AddLowRank:
+    base: LazyTensor
+    change: LowRank
+
+    def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
+        block, up, down = self.base.crop(start, shape), self.change.up, self.change.down
+        start, shape = start[-len(down.shape) :], shape[-len(down.shape) :]
+        if self.change.transposed:
+            start, shape = start[::-1], shape[::-1]
+        down = down.crop((0, *start[1:]), (down.shape[0], *shape[1:]))
+        return [block, up.narrow(0, start[0], shape[0]), down]
+
+    def compute(
+        self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device
+    ) -> torch.Tensor:
+        block = inputs[0].double() if _matmul_is_rounded(device) else _widened(inputs[0])
+        # A convolution's factors have its kernel's dimensions at the end.
+        up, down = (factor.flatten(1).to(block.dtype) for factor in inputs[1:])
+        left, right = (down.T, up.T) if self.change.transposed else (up, down)
+        matrix = block.reshape(len(left), -1)
+        return matrix.addmm_(left, right, alpha=self.change.scale).reshape(shape)
+
+
+@dataclass(frozen=True)
+class _AddDelta:
+    base: LazyTensor
+    change: Delta
+
+    def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
+        return [self.base.crop(start, shape), self.change.value.crop(start, shape)]
+
+    def compute(
+        self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device
+    ) -> torch.Tensor:
+        return _widened(inputs[0]).add_(inputs[1], alpha=self.change.scale)
+
+
+@dataclass(frozen=True)
+class _SetRows:
+    base: LazyTensor
+    change: NewRows
+
+    def _within(self, start: Shape, shape: Shape) -> dict[int, int]:
+        """For the rows of the block that are replaced, their positions among the new rows."""
+        rows = range(start[0], start[0] + shape[0])
+        return {row - start[0]: i for i, row in enumerate(self.change.indices) if row in rows}
+
+    def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
+        positions = self._within(start, shape).values()
+        first, stop = min(positions, default=0), max(positions, default=-1) + 1
+        new = self.change.value.crop((first, *start[1:]), (stop - first, *shape[1:]))
+        return [self.base.crop(start, shape), new]
+
+    def compute(
+        self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device
+    ) -> torch.Tensor:
+        block = _widened(inputs[0])
+        if within := self._within(start, shape):
+            first = min(within.values())
+            block[list(within)] = inputs[1][[i - first for i in within.values()]].to(block.dtype)
+        return block
+
+
+@dataclass(frozen=True)
+class _RescaleRows:
+    """DoRA on [out, in]. Lengths need whole rows, which a rank reads rather than asks others for."""
+
+    value: LazyTensor
+    measured: LazyTensor
+    magnitude: LazyTensor
+
+    def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
+        rows = self.measured.narrow(0, start[0], shape[0])
+        inputs = [self.magnitude.narrow(0, start[0], shape[0]), rows]
+        return inputs if self.value == self.measured else [*inputs, self.value.crop(start, shape)]
+
+    def compute(
+        self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device
+    ) -> torch.Tensor:
+        magnitude, rows, *other = inputs
+        factor = magnitude.flatten() / rows.flatten(1).norm(dim=1)
+        columns = (slice(a, a + n) for a, n in zip(start[1:], shape[1:], strict=True))
+        block = other[0] if other else rows[:, *columns]
+        return block * factor.reshape(-1, *(1,) * (len(shape) - 1))
+
+
+@dataclass(frozen=True)
+class _RescaleColumns:
+    """DoRA on [in, out]. Every block needs the length of whole columns, so they are found once."""
+
+    value: LazyTensor
+    measured: LazyTensor
+    magnitude: LazyTensor
+
+    @functools.cached_property
+    def _lengths(self) -> torch.Tensor:
+        import torch
+
+        assert isinstance(self.measured, Computed)
+        unrounded = dataclasses.replace(self.measured, element=FLOAT64)
+        squares = torch.zeros(unrounded.shape[1], dtype=torch.float64, device="cpu")
+        for start, shape in blocks(unrounded.shape):
+            block = unrounded.crop(start, shape).read()
+            squares.narrow(0, start[1], shape[1]).add_(block.square_().sum(0))
+        return squares.sqrt()
+
+    def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
+        return [self.value.crop(start, shape), self.magnitude.narrow(0, start[1], shape[1])]
+
+    def compute(
+        self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device
+    ) -> torch.Tensor:
+        block, magnitude = inputs
+        lengths = self._lengths.narrow(0, start[1], shape[1]).to(device, block.dtype)
+        return block.mul_(magnitude.flatten() / lengths)

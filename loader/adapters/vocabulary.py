@@ -1,0 +1,158 @@
+"""The embedding and the head: adapters may resize them, and may keep or break their tie."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from shardload.loader.adapters.edits import Edit, Replacement
+from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.errors import quote
+from shardload.loader.jsonfile import JsonObject
+from shardload.loader.values import LazyTensor
+
+_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|shared|word_embeddings|embed_in)\.weight$")
+_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.(weight|bias)$")
+_WITH_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_WRAPPER_PREFIX = re.compile(r"((module|_orig_mod)\.)*")
+_HEAD_NAME = "lm_head.weight"
+
+
+def is_embedding(name: str) -> bool:
+    return bool(_EMBEDDING.search(name))
+
+
+def is_head(name: str) -> bool:
+    return bool(_HEAD.search(name))
+
+
+@dataclass(frozen=True)
+class Tie:
+    """The names of one table that a model uses to embed and as its head. Files store some."""
+
+    inputs: tuple[str, ...]
+    """Several in T5, where they always hold the same values."""
+    head: str | None
+    """None if the model has no head, or one of its own."""
+    stored: LazyTensor
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (*self.inputs, self.head) if self.head else self.inputs
+
+    def spread(self, edits: Iterable[Edit], problems: list[str]) -> list[Edit]:
+        """One adapter's edits, with those of the table given to every name that they reach."""
+        inputs, head, others = [], [], []
+        for edit in edits:
+            if edit.target == self.head or (self.head and edit.target == _HEAD_NAME):
+                head.append(edit)
+            elif edit.target in self.inputs or self._is_unstored_input(edit.target):
+                inputs.append(edit)
+            else:
+                others.append(edit)
+        if _is_encoder_decoder(self.inputs):
+            problems += [
+                f"{quote(edit.key)} changes only one of the input tables, which the model keeps "
+                "as one tensor; train with ensure_weight_tying"
+                for edit in inputs
+                if not edit.tied
+            ]
+        # PEFT saves a shared change under each name. Taking one copy keeps the results equal.
+        inputs = list({_kind(edit): edit for edit in inputs}.values())
+        kinds = {_kind(edit) for edit in inputs if edit.tied}
+        own = [e for e in head if not e.tied or _is_frozen(e) or _kind(e) not in kinds]
+        for_head = own + _lent(inputs, own)
+        for_inputs = inputs + _lent(head, inputs)
+        return [
+            *others,
+            *(dataclasses.replace(e, target=name) for name in self.inputs for e in for_inputs),
+            *(dataclasses.replace(e, target=self.head) for e in for_head if self.head),
+        ]
+
+    def _is_unstored_input(self, name: str) -> bool:
+        aliases = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+        return _is_encoder_decoder(self.inputs) and name in aliases
+
+
+def _is_frozen(edit: Edit) -> bool:
+    return isinstance(edit.change, Replacement) and edit.change.frozen
+
+
+def _kind(edit: Edit) -> tuple[type, bool]:
+    return type(edit.change), _is_frozen(edit)
+
+
+def _lent(edits: list[Edit], own: list[Edit]) -> list[Edit]:
+    kinds = set(map(_kind, own))
+    return [edit for edit in edits if edit.tied and _kind(edit) not in kinds]
+
+
+def _is_encoder_decoder(inputs: Iterable[str]) -> bool:
+    return any(name.endswith("shared.weight") for name in inputs)
+
+
+def find_tie(base: Checkpoint) -> Tie | None:
+    """None if the base has no such table, or several, as a pipeline does."""
+    config = base.config or {}
+    tables = [name for name in base if name.endswith("weight") and _is_table(name)]
+    inputs = [name for name in tables if is_embedding(name)]
+    heads = [name for name in tables if is_head(name)]
+    is_t5 = _is_encoder_decoder(inputs)
+    if len(heads) > 1 or (len(inputs) > 1 and not _are_aliases(inputs)) or not tables:
+        return None
+    stored, said = base[(inputs or heads)[0]], config.get("tie_word_embeddings")
+    wrapper = _WRAPPER_PREFIX.match(tables[0])[0]  # type: ignore[index]
+    if not inputs:
+        usual = said is not False and f"{wrapper}model.norm.weight" in base
+        return Tie((f"{wrapper}model.embed_tokens.weight",), heads[0], stored) if usual else None
+    if heads:
+        # transformers 5 calls every T5 tied, also one with a head of its own.
+        tied = said is not False and (base[heads[0]] == stored or (said is True and not is_t5))
+        return Tie(tuple(inputs), heads[0] if tied else None, stored)
+    tied = said is not False and _has_head(config, inputs[0].removeprefix(wrapper))
+    return Tie(tuple(inputs), wrapper + _HEAD_NAME if tied else None, stored)
+
+
+def _is_table(name: str) -> bool:
+    return is_embedding(name) or is_head(name)
+
+
+def _are_aliases(inputs: list[str]) -> bool:
+    prefixes = {re.sub(r"(shared|(en|de)coder\.embed_tokens)\.weight$", "", n) for n in inputs}
+    return len(prefixes) == 1
+
+
+def _has_head(config: JsonObject, embedding: str) -> bool:
+    architectures = config.get("architectures")
+    if isinstance(architectures, list) and architectures:
+        return str(architectures[0]).endswith(_WITH_HEAD)
+    return embedding.startswith(("model.", "transformer."))
+
+
+def size_problems(base: Checkpoint, tensors: Mapping[str, LazyTensor], resized: str) -> list[str]:
+    """Tables that had as many rows as `resized`, and have not followed it."""
+    before, after = base[resized].shape[0], tensors[resized].shape[0]
+    return [
+        f"{quote(resized)} now has {after} rows, but {quote(name)} has {tensors[name].shape[0]}; "
+        "save the adapter with both, by modules_to_save or save_embedding_layers"
+        for name in base
+        if _is_table(name)
+        and base[name].shape[:1] == (before,)
+        and tensors[name].shape[:1] != (after,)
+    ]
+
+
+def with_setting(config: JsonObject, key: str, value: object) -> JsonObject:
+    """A model with several parts keeps its language model's settings in `text_config`."""
+    inner = config.get("text_config")
+    if not isinstance(inner, dict):
+        return {**config, key: value}
+    outer = {key: value} if key in config or key == "tie_word_embeddings" else {}
+    return {**config, **outer, "text_config": {**inner, key: value}}
+
+
+def untied(config: JsonObject) -> JsonObject:
+    """T5 keeps its setting, which also says whether to scale: there, a stored head unties."""
+    if "t5" in str(config.get("model_type")):
+        return config
+    return with_setting(config, "tie_word_embeddings", False)
