@@ -1,6 +1,7 @@
 """The group of ranks, sharded layers, and the models made of them."""
 
 from shardload.parallel.embedding import ParallelLMHead, VocabParallelEmbedding
+from shardload.parallel.experts import ParallelExperts
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.linear import (
     ColumnParallelLinear,
@@ -13,6 +14,7 @@ from shardload.parallel.linear import (
 __all__ = [
     "ColumnParallelLinear",
     "MergedColumnParallelLinear",
+    "ParallelExperts",
     "ParallelGroup",
     "ParallelLMHead",
     "QKVParallelLinear",

@@ -1,4 +1,4 @@
-"""One decoder for Llama, Mistral, Qwen2 and Qwen3. Its modules have transformers' names."""
+"""One decoder for Llama, Mistral, Mixtral and Qwen. Its modules have transformers' names."""
 
 from collections.abc import Generator, Sequence
 
@@ -9,14 +9,20 @@ from torch.nn import functional
 from shardload.loader.checkpoint import Checkpoint
 from shardload.parallel.attention import attend, attention_backend
 from shardload.parallel.embedding import ParallelLMHead, VocabParallelEmbedding
+from shardload.parallel.experts import ParallelExperts
 from shardload.parallel.kv_cache import Batch, CachedSequence, KVCache, pages_for
 from shardload.parallel.linear import (
     MergedColumnParallelLinear,
     QKVParallelLinear,
+    ReplicatedLinear,
     RowParallelLinear,
 )
 from shardload.parallel.models import BuildOptions
-from shardload.parallel.models.decoder_config import DecoderConfig, read_decoder_config
+from shardload.parallel.models.decoder_config import (
+    DecoderConfig,
+    ExpertsConfig,
+    read_decoder_config,
+)
 from shardload.parallel.models.rope import rotate
 from shardload.parallel.models.text import TextLimits, read_stop_tokens
 
@@ -24,7 +30,8 @@ Angles = tuple[torch.Tensor, ...]
 
 
 def build(checkpoint: Checkpoint, options: BuildOptions) -> "CausalLM":
-    return CausalLM(read_decoder_config(checkpoint), read_stop_tokens(checkpoint), options)
+    kind = Mixtral if (checkpoint.config or {})["model_type"] == "mixtral" else CausalLM
+    return kind(read_decoder_config(checkpoint), read_stop_tokens(checkpoint), options)
 
 
 class RMSNorm(nn.Module):
@@ -88,18 +95,47 @@ class GatedMLP(nn.Module):
         return output
 
 
+class ExpertMLP(nn.Module):
+    """Every rank routes every token, so the experts' sum is the only communication."""
+
+    def __init__(self, hidden_size: int, config: ExpertsConfig, options: BuildOptions) -> None:
+        super().__init__()
+        self.per_token, self.normalised = config.per_token, config.normalised
+        self.gate = ReplicatedLinear(hidden_size, config.count, **options.placement)
+        self.experts = ParallelExperts(
+            config.count,
+            hidden_size,
+            config.width,
+            expert_parallel=options.expert_parallel,
+            part_names=config.part_names,
+            **options.placement,
+        )
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        weights, chosen = self.gate(hidden).float().softmax(-1).topk(self.per_token)
+        if self.normalised:
+            weights = weights / weights.sum(-1, keepdim=True)
+        output: torch.Tensor = self.experts(hidden, chosen, weights)
+        return output
+
+
 class DecoderLayer(nn.Module):
     def __init__(self, config: DecoderConfig, layer: int, options: BuildOptions) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(config.hidden_size, config.norm_eps, options)
         self.self_attn = Attention(config, layer, options)
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.norm_eps, options)
-        self.mlp = GatedMLP(config, options)
+        experts = config.layers[layer].experts
+        self.mlp = (
+            ExpertMLP(config.hidden_size, experts, options)
+            if experts
+            else GatedMLP(config, options)
+        )
 
     def forward(self, hidden: torch.Tensor, angles: Angles, batch: Batch) -> torch.Tensor:
         hidden = hidden + self.self_attn(self.input_layernorm(hidden), angles, batch)
-        hidden = hidden + self.mlp(self.post_attention_layernorm(hidden))
-        return hidden
+        output: torch.Tensor = hidden + self.mlp(self.post_attention_layernorm(hidden))
+        return output
 
 
 class Decoder(nn.Module):
@@ -119,8 +155,8 @@ class Decoder(nn.Module):
         angles = {rope: rope.angles(batch.positions, hidden.dtype) for rope in set(self.ropes)}
         for layer, rope in zip(self.layers, self.ropes, strict=True):
             hidden = layer(hidden, angles[rope], batch)
-        hidden = self.norm(hidden)
-        return hidden
+        output: torch.Tensor = self.norm(hidden)
+        return output
 
 
 class CausalLM(nn.Module):
@@ -178,3 +214,9 @@ class CausalLM(nn.Module):
         cache, sequence = self.new_cache(pages_for(len(prompt) + max_tokens)), CachedSequence()
         while True:
             prompt = [(yield self.step([prompt], cache, [sequence])[0])]
+
+
+class Mixtral(CausalLM):
+    def adapt_checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Files with a tensor per expert have an older name for the MLP than stacked ones."""
+        return checkpoint.rename(lambda name: name.replace(".block_sparse_moe.", ".mlp."))

@@ -1,11 +1,13 @@
 """The decoder's settings, from configs of transformers 4 and 5."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.limits import MAX_TENSORS
 from shardload.loader.settings import Settings
+from shardload.parallel.experts import PART_NAMES
 from shardload.parallel.models.rope import Rope, read_rope
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -21,6 +23,10 @@ class Family:
     """Keys that its model code does not read."""
     qkv_bias: bool = False
     qk_norm: bool = False
+    expert_width: str | None = None
+    """In a model with experts, the key that states the width of each."""
+    expert_parts: tuple[str, ...] = PART_NAMES
+    """What its files call an expert's gate, up and down projections."""
 
 
 _NO_BIASES = {"attention_bias": False, "mlp_bias": False}
@@ -31,6 +37,7 @@ _QWEN = {
     "sliding_window": 4096,
     "max_window_layers": 28,
 }
+_ONE_WINDOW = {"max_window_layers": 0, "layer_types": None}
 FAMILIES = {
     "llama": Family({"max_position_embeddings": 2048}, {"sliding_window": None}),
     "mistral": Family(
@@ -39,6 +46,25 @@ FAMILIES = {
     ),
     "qwen2": Family(_QWEN, _NO_BIASES, qkv_bias=True),
     "qwen3": Family({**_QWEN, "head_dim": 128}, {"mlp_bias": False}, qk_norm=True),
+    "mixtral": Family(
+        {
+            "num_key_value_heads": 8,
+            "max_position_embeddings": 131072,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 1e6,
+            "num_experts_per_tok": 2,
+        },
+        {**_NO_BIASES, **_ONE_WINDOW, "use_sliding_window": True, "norm_topk_prob": True}
+        | {"decoder_sparse_step": 1, "mlp_only_layers": []},
+        expert_width="intermediate_size",
+        expert_parts=("w1", "w3", "w2"),
+    ),
+    "qwen3_moe": Family(
+        {**_QWEN, "num_key_value_heads": 4, "num_experts_per_tok": 8},
+        {**_ONE_WINDOW, "mlp_bias": False},
+        qk_norm=True,
+        expert_width="moe_intermediate_size",
+    ),
 }
 
 # Settings of related architectures and of forks. Ignoring one would give a different model.
@@ -50,9 +76,20 @@ _UNSUPPORTED = (
 
 
 @dataclass(frozen=True)
+class ExpertsConfig:
+    count: int
+    per_token: int
+    width: int
+    normalised: bool
+    """Whether the weights of a token's chosen experts are scaled to sum to 1."""
+    part_names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class LayerConfig:
     rope: Rope
     window: int | None
+    experts: ExpertsConfig | None = None
 
 
 @dataclass(frozen=True)
@@ -80,6 +117,7 @@ def read_decoder_config(checkpoint: Checkpoint) -> DecoderConfig:
     stated = checkpoint.config or {}
     family = FAMILIES[stated["model_type"]]
     config = Settings({**family.defaults, **stated, **family.fixed})
+    theta = family.defaults.get("rope_theta", 10000.0)
     for key in _UNSUPPORTED:
         if config.get(key):
             config.reject(key, "the decoder does not support this setting")
@@ -106,9 +144,11 @@ def read_decoder_config(checkpoint: Checkpoint) -> DecoderConfig:
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        layers=_read_layers(config, layers, head_size, length),
+        layers=_with_experts(
+            config, family, _read_layers(config, layers, head_size, length, theta)
+        ),
         max_length=length,
-        norm_eps=config.number("rms_norm_eps", 1e-6),
+        norm_eps=config.number("rms_norm_eps", family.defaults.get("rms_norm_eps", 1e-6)),
         tied=config.flag("tie_word_embeddings"),
         qkv_bias=family.qkv_bias or config.flag("attention_bias"),
         output_bias=config.flag("attention_bias"),
@@ -120,7 +160,7 @@ def read_decoder_config(checkpoint: Checkpoint) -> DecoderConfig:
 
 
 def _read_layers(
-    config: Settings, count: int, head_size: int, length: int
+    config: Settings, count: int, head_size: int, length: int, theta: float
 ) -> tuple[LayerConfig, ...]:
     # Older Qwen configs state a window even where they do not use one.
     windowed = config.flag("use_sliding_window", True) and config.get("sliding_window") is not None
@@ -134,9 +174,41 @@ def _read_layers(
         types = implied
     kinds = {
         kind: LayerConfig(
-            read_rope(config, kind, head_size, length, 10000.0),
+            read_rope(config, kind, head_size, length, theta),
             window if kind == SLIDING else None,
         )
         for kind in dict.fromkeys(types)
     }
     return tuple(kinds[kind] for kind in types)
+
+
+def _with_experts(
+    config: Settings, family: Family, layers: tuple[LayerConfig, ...]
+) -> tuple[LayerConfig, ...]:
+    if family.expert_width is None:
+        return layers
+    key = "num_local_experts" if config.get("num_experts") is None else "num_experts"
+    experts = ExpertsConfig(
+        *read_expert_counts(config, key, len(layers)),
+        width=config.size(family.expert_width),
+        normalised=config.flag("norm_topk_prob"),
+        part_names=family.expert_parts,
+    )
+    step, dense = config.size("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
+    if not isinstance(dense, list) or any(type(index) not in (int, float) for index in dense):
+        config.reject("mlp_only_layers", "it must be a list of layer numbers")
+        dense = []
+    return tuple(
+        layer if index in dense or (index + 1) % step else replace(layer, experts=experts)
+        for index, layer in enumerate(layers)
+    )
+
+
+def read_expert_counts(config: Settings, key: str, layers: int) -> tuple[int, int]:
+    """The experts in a layer, as `key` states them, and how many of them a token uses."""
+    count, per_token = config.size(key), config.size("num_experts_per_tok")
+    if len(PART_NAMES) * count * layers > MAX_TENSORS:
+        config.reject(key, f"in {layers} layers, that is more than {MAX_TENSORS:,} tensors")
+    if per_token > count and not config.problems:
+        config.reject("num_experts_per_tok", f"there are only {count} experts")
+    return count, per_token

@@ -10,7 +10,6 @@ from transformers import T5Config, T5EncoderModel, T5ForConditionalGeneration
 
 from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.planning.regions import Destination, Weight, expect_shape, plannable, write
-from shardload.loader.report import Note
 from shardload.loader.settings import Settings
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.layer import Placement, ShardedLayer
@@ -78,9 +77,7 @@ class ShardedT5(T5ForConditionalGeneration):
         """Does nothing. transformers' own would replace a Flan head with the embedding."""
 
     def adapt_checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
-        unused = [name for name in checkpoint if name.endswith(_UNUSED_BIAS)]
-        kept = {name: value for name, value in checkpoint.items() if name not in unused}
-        return checkpoint._derive(kept, [Note("skipped", n, "T5 never uses it") for n in unused])
+        return checkpoint.ignore(f"*{_UNUSED_BIAS}")
 
     def decoding(
         self, prompt: Sequence[int], max_tokens: int
@@ -125,8 +122,7 @@ def _read_config(stated: Mapping[str, Any], source: str) -> T5Config:
     buckets = settings.size("relative_attention_num_buckets", 32, minimum=4)
     settings.size("relative_attention_max_distance", 128, minimum=buckets // 2 + 1)
     settings.check(f"the config of {source}")
-    values = {key: value for key, value in stated.items() if value is not None} | checked
-    config: T5Config = swap.transformers_config(T5Config, values, source)
+    config: T5Config = swap.transformers_config(T5Config, {**stated, **checked}, source)
     return config
 
 

@@ -1,0 +1,118 @@
+"""The experts of one mixture-of-experts layer, stacked in two parameters."""
+
+from collections.abc import Sequence
+from typing import Unpack
+
+import torch
+from torch.nn import functional
+
+from shardload.loader.errors import UsageError
+from shardload.loader.planning.regions import Destination, Weight, expect_shape, plannable, write
+from shardload.parallel.layer import Placement, ShardedLayer
+from shardload.parallel.splits import TooManyRanks
+
+GATE, UP, DOWN = range(3)
+PART_NAMES = ("gate_proj", "up_proj", "down_proj")
+
+
+class ParallelExperts(ShardedLayer):
+    """Gated SiLU MLPs. A rank has a part of each one's width, or whole ones if `expert_parallel`.
+
+    `gate_up_proj` is (experts, gate rows then up rows, hidden), and `down_proj` is (experts,
+    hidden, width). A checkpoint has them stacked like that, or as `<expert>.<part name>.weight`.
+    """
+
+    def __init__(
+        self,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        expert_parallel: bool = False,
+        part_names: Sequence[str] = PART_NAMES,
+        **placement: Unpack[Placement],
+    ) -> None:
+        super().__init__(**placement)
+        group = self.parallel_group
+        if expert_parallel and group.size > num_experts:
+            raise TooManyRanks(num_experts, "experts", group.size)
+        self.num_experts, self.part_names = num_experts, tuple(part_names)
+        self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
+        self.local_experts = group.share(num_experts) if expert_parallel else range(num_experts)
+        self.width = range(intermediate_size) if expert_parallel else group.share(intermediate_size)
+        count, width = len(self.local_experts), len(self.width)
+        self.gate_up_proj = self.new_parameter(count, 2 * width, hidden_size)
+        self.down_proj = self.new_parameter(count, hidden_size, width)
+
+    def checkpoint_parts(self, attribute: str) -> dict[str, tuple[int, int]]:
+        """Other ranks' experts are named too, so that any rank can check the whole checkpoint."""
+        parts = (DOWN,) if attribute == "down_proj" else (GATE, UP)
+        return {
+            f"{expert}.{self.part_names[part]}.weight": (expert, part)
+            for expert in range(self.num_experts)
+            for part in parts
+        }
+
+    @plannable
+    def weight_loader(
+        self,
+        param: Destination,
+        loaded_weight: Weight,
+        shard_id: tuple[int, int] | None = None,
+    ) -> None:
+        """`shard_id` is (expert, 0 for gate or 1 for up or 2 for down), or None for a stack."""
+        if shard_id is None:
+            self._load_stack(param, loaded_weight)
+            return
+        expert, part = shard_id
+        if not 0 <= expert < self.num_experts or part not in (GATE, UP, DOWN):
+            raise UsageError(f"{type(self).__name__} has no shard {shard_id!r}")
+        shape = self.intermediate_size, self.hidden_size
+        expect_shape(loaded_weight, shape[::-1] if part == DOWN else shape)
+        if expert in self.local_experts:
+            self._load_part(param[expert - self.local_experts.start], loaded_weight, part)
+
+    def _load_stack(self, param: Destination, stack: Weight) -> None:
+        hidden, width = self.hidden_size, self.intermediate_size
+        is_down = tuple(param.shape[1:]) == (hidden, len(self.width))  # No gate_up has this shape.
+        expect_shape(
+            stack, (self.num_experts, *((hidden, width) if is_down else (2 * width, hidden)))
+        )
+        stack = stack.narrow(0, self.local_experts.start, len(self.local_experts))
+        if is_down:
+            self._load_part(param, stack, DOWN)
+        else:
+            for part in (GATE, UP):
+                self._load_part(param, stack.narrow(1, part * width, width), part)
+
+    def _load_part(self, place: Destination, weight: Weight, part: int) -> None:
+        """For one expert or for a stack: only the last two dimensions are cut."""
+        start, length = self.width.start, len(self.width)
+        if part == DOWN:
+            write(place, weight.narrow(-1, start, length))
+        else:
+            write(place.narrow(-2, part * length, length), weight.narrow(-2, start, length))
+
+    def forward(
+        self, hidden: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor:
+        """The weighted sum of each token's chosen experts, on every rank.
+
+        `hidden` is (tokens, hidden size); `chosen` and `weights` are (tokens, experts per token).
+        """
+        order = chosen.flatten().argsort(stable=True)
+        ends = chosen.flatten().bincount(minlength=self.num_experts).cumsum(0).tolist()
+        tokens, weights = order // chosen.shape[1], weights.flatten()[order, None]
+        output = torch.zeros_like(hidden, dtype=torch.float32)
+        for local, expert in enumerate(self.local_experts):
+            run = slice(ends[expert - 1] if expert else 0, ends[expert])
+            if run.start == run.stop:
+                continue
+            gate_up = functional.linear(hidden[tokens[run]], self.gate_up_proj[local])
+            gate, up = gate_up.tensor_split(2, dim=-1)
+            result = functional.linear(functional.silu(gate) * up, self.down_proj[local])
+            output.index_add_(0, tokens[run], result.float() * weights[run].float())
+        return self.parallel_group.all_reduce(output.to(hidden.dtype))
+
+    def extra_repr(self) -> str:
+        return f"experts={self.local_experts} of {self.num_experts}, width={self.width}"

@@ -1,0 +1,120 @@
+"""DeepSeek-V2: transformers' model code, with our layers.
+
+Attention splits by head after the latent projections, which are small and stay whole.
+"""
+
+import copy
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any
+
+import torch
+from transformers import DeepseekV2Config, DeepseekV2ForCausalLM
+
+from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.settings import Settings
+from shardload.parallel.experts import ParallelExperts
+from shardload.parallel.group import ParallelGroup
+from shardload.parallel.models import BuildOptions, swap
+from shardload.parallel.models.decoder_config import FULL, read_expert_counts
+from shardload.parallel.models.rope import read_rope
+from shardload.parallel.models.text import TextLimits, decode_with_cache, read_stop_tokens
+from shardload.parallel.splits import scaled, split_heads
+
+_SIZES = (
+    *("vocab_size", "hidden_size", "intermediate_size", "moe_intermediate_size"),
+    *("num_hidden_layers", "num_attention_heads", "max_position_embeddings", "n_shared_experts"),
+    *("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
+)
+_OLDER_ROPE_KEYS = ("rope_theta", "rope_scaling", "original_max_position_embeddings")
+_MAX_ROTARY_SIZE = 65536  # Its frequencies take real memory before any shape is checked.
+
+
+def _table(config: DeepseekV2Config, options: BuildOptions) -> swap.Table:
+    total, group = config.num_attention_heads, options.group
+    heads = split_heads(total, total, group.size, group.rank).query
+    plain, rotary, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
+    return {
+        "model.embed_tokens": swap.embedding(),
+        "*.self_attn": swap.attributes(num_heads=len(heads)),
+        "*.self_attn.q_proj": swap.column(scaled(heads, plain + rotary)),
+        "*.self_attn.q_b_proj": swap.column(scaled(heads, plain + rotary)),
+        "*.self_attn.kv_b_proj": swap.column(scaled(heads, plain + value)),
+        "*.self_attn.o_proj": swap.row(scaled(heads, value)),
+        "*.mlp.experts": lambda old, placement: ParallelExperts(
+            *old.down_proj.shape, expert_parallel=options.expert_parallel, **placement
+        ),
+        # In dense layers and in shared experts.
+        "*.gate_proj": swap.column(),
+        "*.up_proj": swap.column(),
+        "*.down_proj": swap.row(),
+        "lm_head": swap.lm_head(),
+    }
+
+
+def build(checkpoint: Checkpoint, options: BuildOptions) -> "ShardedDeepseekV2":
+    config = _read_config(checkpoint.config or {}, checkpoint.source)
+    table = _table(config, options)
+    model = swap.build_on_meta(lambda: ShardedDeepseekV2(config), options.dtype, checkpoint.source)
+    model.parallel_group = options.group
+    model.text_limits = TextLimits(
+        config.vocab_size, config.max_position_embeddings, read_stop_tokens(checkpoint)
+    )
+    return swap.swap_layers(model, table, options.group)
+
+
+class ShardedDeepseekV2(DeepseekV2ForCausalLM):
+    parallel_group: ParallelGroup
+    text_limits: TextLimits
+
+    def decoding(
+        self, prompt: Sequence[int], max_tokens: int
+    ) -> Generator[torch.Tensor, int, None]:
+        return decode_with_cache(self, prompt, "input_ids", logits_to_keep=1)
+
+
+def _read_config(stated: Mapping[str, Any], source: str) -> DeepseekV2Config:
+    settings = Settings({**DeepseekV2Config().to_dict(), "rope_parameters": None, **stated})
+    checked: dict[str, Any] = {key: settings.size(key) for key in _SIZES}
+    for key in ("rms_norm_eps", "routed_scaling_factor"):
+        checked[key] = settings.number(key)
+    if settings.get("q_lora_rank") is not None:
+        checked["q_lora_rank"] = settings.size("q_lora_rank")
+    checked["first_k_dense_replace"] = settings.size("first_k_dense_replace", 0, minimum=0)
+    checked |= _read_routing(settings, checked["num_hidden_layers"])
+    settings.choice("hidden_act", ("silu", "swish"), "silu")
+
+    heads, rotary = checked["num_attention_heads"], checked["qk_rope_head_dim"]
+    if stated.get("num_key_value_heads") not in (None, heads):
+        settings.reject("num_key_value_heads", "latent attention gives each head its own keys")
+    checked["num_key_value_heads"] = heads
+    if rotary % 2 or rotary > _MAX_ROTARY_SIZE:
+        settings.reject("qk_rope_head_dim", f"it must be even, and at most {_MAX_ROTARY_SIZE}")
+    # Only for its checks: transformers ignores the rope settings that it does not know.
+    read_rope(settings, FULL, rotary, checked["max_position_embeddings"], 10000.0)
+    settings.check(f"the config of {source}")
+    values = copy.deepcopy({**stated, **checked})  # transformers edits the rope settings in place.
+    config: DeepseekV2Config = swap.transformers_config(
+        DeepseekV2Config, values, source, also=_OLDER_ROPE_KEYS
+    )
+    return config
+
+
+def _read_routing(settings: Settings, layers: int) -> dict[str, Any]:
+    # DeepSeek's own model code acts on these three, and transformers' ignores them.
+    settings.choice("scoring_func", ("softmax",), "softmax")
+    if settings.flag("norm_topk_prob"):
+        settings.reject("norm_topk_prob", "the weights of the chosen experts are never normalised")
+    if settings.size("moe_layer_freq", 1) != 1:
+        settings.reject("moe_layer_freq", "every layer after the dense ones must have experts")
+
+    count, per_token = read_expert_counts(settings, "n_routed_experts", layers)
+    method = settings.choice("topk_method", ("greedy", "group_limited_greedy"), "greedy")
+    routing = {"n_routed_experts": count, "num_experts_per_tok": per_token, "topk_method": method}
+    if method == "greedy":
+        return routing
+    groups, used = settings.size("n_group"), settings.size("topk_group")
+    if count % groups and not settings.problems:
+        settings.reject("n_group", f"it must divide the {count} experts")
+    if used > groups and not settings.problems:
+        settings.reject("topk_group", f"there are only {groups} groups")
+    return routing | {"n_group": groups, "topk_group": used}
