@@ -25,7 +25,7 @@ Buffer to_buffer(uintptr_t address, size_t size) {
 
 Outcome run_table(const Table& table, const std::vector<std::pair<int, int64_t>>& open_files,
                   const std::vector<std::pair<uintptr_t, size_t>>& memory, int threads,
-                  ReadPath path, const nb::callable& poll) {
+                  const std::vector<ReadPath>& cold_paths, bool forced, const nb::callable& poll) {
   // A private copy, so that nobody can change the table after its bounds are checked.
   std::vector<Copy> copies(table.shape(0));
   if (!copies.empty()) std::memcpy(copies.data(), table.data(), table.nbytes());
@@ -34,8 +34,10 @@ Outcome run_table(const Table& table, const std::vector<std::pair<int, int64_t>>
   std::vector<Buffer> buffers;
   for (const auto& [address, size] : memory) buffers.push_back(to_buffer(address, size));
 
+  const Options options{threads, cold_paths, forced};
+
   const nb::gil_scoped_release without_gil;
-  return run(copies, files, buffers, threads, path, [&poll](int64_t bytes_done) {
+  return run(copies, files, buffers, options, [&poll](int64_t bytes_done) {
     const nb::gil_scoped_acquire with_gil;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
     poll(bytes_done);
@@ -52,15 +54,29 @@ NB_MODULE(_engine, module) {
       .value("FLOAT32", Element::kFloat32)
       .value("FLOAT64", Element::kFloat64);
   nb::enum_<ReadPath>(module, "ReadPath")
+      .value("CACHED", ReadPath::kCached)
       .value("MAP", ReadPath::kMap)
-      .value("READ", ReadPath::kRead);
+      .value("READ", ReadPath::kRead)
+      .value("DIRECT", ReadPath::kDirect);
+  nb::class_<Read>(module, "Read")
+      .def_ro("path", &Read::path)
+      .def_ro("thread", &Read::thread)
+      .def_ro("bytes", &Read::bytes)
+      .def_ro("start", &Read::start)
+      .def_ro("end", &Read::end);
   nb::class_<Outcome>(module, "Outcome")
       .def_ro("failed_file", &Outcome::failed_file)
       .def_ro("failure", &Outcome::failure)
-      .def_ro("overflowed", &Outcome::overflowed);
+      .def_ro("overflowed", &Outcome::overflowed)
+      .def_ro("reads", &Outcome::reads, nb::rv_policy::copy);
 
   module.attr("TABLE_COLUMNS") = kTableColumns;
-  module.def("run", run_table, "table"_a, "files"_a, "buffers"_a, "threads"_a, "path"_a, "poll"_a);
+  module.def("run", run_table, "table"_a, "files"_a, "buffers"_a, "threads"_a, "cold_paths"_a,
+             "forced"_a, "poll"_a);
+  module.def("is_cached", [](int descriptor, int64_t size, int64_t offset) {
+    const Mapping mapping({descriptor, size});
+    return mapping.usable() && 0 <= offset && offset < size && mapping.is_cached(offset);
+  });
   module.def("prefer_huge_pages",
              [](uintptr_t address, size_t size) { prefer_huge_pages(to_buffer(address, size)); });
 }

@@ -1,39 +1,22 @@
 #include "engine.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
-#include <cerrno>
 #include <chrono>
 #include <deque>
 #include <future>
 #include <mutex>
 #include <set>
 #include <stdexcept>
-#include <system_error>
-
-#include "mapping.hpp"
 
 namespace shardload {
 namespace {
 
 constexpr std::chrono::milliseconds kPollInterval{20};
+constexpr size_t kColdThreads = 8;  // Requests in flight that keep a fast disk busy.
 
-struct ReadError : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
-void read_fully(const File& file, int64_t offset, std::byte* target, int64_t size) {
-  while (size > 0) {
-    const ssize_t count = pread(file.descriptor, target, size, offset);
-    if (count < 0 && errno == EINTR) continue;
-    if (count < 0) throw ReadError(std::generic_category().message(errno));
-    if (count == 0) throw ReadError("it shrank during the load");
-    offset += count;
-    target += count;
-    size -= count;
-  }
+double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
 bool convert_rows(const Piece& piece, const std::byte* source, std::byte* target) {
@@ -50,73 +33,93 @@ bool convert_rows(const Piece& piece, const std::byte* source, std::byte* target
 class Job {
  public:
   Job(std::span<const Copy> table, std::span<const File> files, std::span<const Buffer> buffers,
-      ReadPath path)
-      : tasks_(divide(table)), files_(files), buffers_(buffers) {
-    if (path == ReadPath::kMap)
-      for (const File& file : files) mappings_.emplace_back(file);
+      const Options& options)
+      : tasks_(divide(table)), buffers_(buffers) {
+    for (size_t file = 0; file < files.size(); ++file)
+      readers_.emplace_back(files[file], options.cold_paths[file], options.forced);
+    for (const Task& task : tasks_) outcome_.reads.push_back({readers_[task.file].choose(task)});
   }
 
+  size_t useful_threads(size_t cores) const {
+    const size_t cold = std::ranges::count_if(
+        outcome_.reads, [](const Read& read) { return read.path != ReadPath::kCached; });
+    return std::min(tasks_.size(), std::max(cores, std::min(cold, kColdThreads)));
+  }
   size_t task_count() const { return tasks_.size(); }
   int64_t bytes_done() const { return bytes_done_; }
   void stop() { stopped_ = true; }
 
-  void work() {
-    std::vector<std::byte> scratch;
+  void work(int thread) {
+    Scratch scratch;
     for (size_t next; !stopped_ && (next = next_task_++) < tasks_.size();) {
       const Task& task = tasks_[next];
+      Read& read = outcome_.reads[next];
+      read.thread = thread;
+      read.start = now();
       try {
-        run_task(task, scratch);
+        run_task(task, read.path, scratch);
       } catch (const ReadError& error) {
         const std::lock_guard lock(outcome_mutex_);
-        if (!stopped_.exchange(true)) outcome_ = {task.file, error.what(), {}};
+        if (stopped_.exchange(true)) return;
+        outcome_.failed_file = task.file;
+        outcome_.failure = error.what();
       }
+      for (const Piece& piece : task.pieces) read.bytes += piece.rows * piece.source_run();
+      read.end = now();
+      bytes_done_ += read.bytes;
     }
   }
 
   Outcome finish() {
     outcome_.overflowed.assign(overflowed_.begin(), overflowed_.end());
-    return outcome_;
+    return std::move(outcome_);
   }
 
  private:
-  void run_task(const Task& task, std::vector<std::byte>& scratch) {
-    const bool mapped = !mappings_.empty() && mappings_[task.file].usable();
+  void run_task(const Task& task, ReadPath& path, Scratch& scratch) {
+    const Reader& reader = readers_[task.file];
+    if (path == ReadPath::kCached || path == ReadPath::kMap) return copy_mapped(task, reader);
+    const std::byte* bytes =
+        path == ReadPath::kDirect ? reader.read_direct(task, scratch) : nullptr;
+    if (!bytes) {
+      path = ReadPath::kRead;
+      const Piece& first = task.pieces.front();
+      if (task.pieces.size() == 1 && first.rows == 1 && first.from == Element::kByte)
+        return reader.read(task.begin, target_of(first), task.end - task.begin);
+      // The whole span: a read for each row of a few KiB is far slower.
+      reader.read(task.begin, scratch.data(), task.end - task.begin);
+      bytes = scratch.data();
+    }
     for (const Piece& piece : task.pieces) {
-      std::byte* target = buffers_[piece.buffer].data() + piece.target_offset;
-      if (mapped ? copy_mapped(piece, target) : copy_read(piece, target, scratch)) {
-        const std::lock_guard lock(outcome_mutex_);
-        overflowed_.insert(piece.index);
-      }
-      bytes_done_ += piece.rows * piece.source_run();
+      if (convert_rows(piece, bytes + (piece.source_offset - task.begin), target_of(piece)))
+        note_overflow(piece);
     }
-    if (mapped) mappings_[task.file].release(task.begin, task.end);
   }
 
-  bool copy_mapped(const Piece& piece, std::byte* target) const {
-    bool overflowed = false;
-    const bool readable = mappings_[piece.file].read([&](const std::byte* data) {
-      overflowed = convert_rows(piece, data + piece.source_offset, target);
-    });
-    if (!readable) throw ReadError("it shrank during the load, or its disk failed");
-    return overflowed;
+  void copy_mapped(const Task& task, const Reader& reader) {
+    for (const Piece& piece : task.pieces) {
+      bool overflowed = false;
+      const bool readable = reader.mapping().read([&](const std::byte* data) {
+        overflowed = convert_rows(piece, data + piece.source_offset, target_of(piece));
+      });
+      if (!readable) throw ReadError("it shrank during the load, or its disk failed");
+      if (overflowed) note_overflow(piece);
+    }
+    reader.mapping().release(task.begin, task.end);
   }
 
-  // Strided pieces are read as whole spans: a read for each row of a few KiB is far slower.
-  bool copy_read(const Piece& piece, std::byte* target, std::vector<std::byte>& scratch) const {
-    const int64_t span = piece.source_span();
-    if (piece.rows == 1 && piece.from == Element::kByte) {
-      read_fully(files_[piece.file], piece.source_offset, target, span);
-      return false;
-    }
-    if (std::ssize(scratch) < span) scratch.resize(span);
-    read_fully(files_[piece.file], piece.source_offset, scratch.data(), span);
-    return convert_rows(piece, scratch.data(), target);
+  std::byte* target_of(const Piece& piece) const {
+    return buffers_[piece.buffer].data() + piece.target_offset;
+  }
+
+  void note_overflow(const Piece& piece) {
+    const std::lock_guard lock(outcome_mutex_);
+    overflowed_.insert(piece.index);
   }
 
   const std::vector<Task> tasks_;
-  const std::span<const File> files_;
   const std::span<const Buffer> buffers_;
-  std::deque<Mapping> mappings_;
+  std::deque<Reader> readers_;
   std::atomic<size_t> next_task_ = 0;
   std::atomic<int64_t> bytes_done_ = 0;
   std::atomic<bool> stopped_ = false;
@@ -125,11 +128,11 @@ class Job {
   std::set<size_t> overflowed_;
 };
 
-void run_on_threads(Job& job, size_t threads, const Poll& poll) {
+void run_on_threads(Job& job, int threads, const Poll& poll) {
   std::vector<std::future<void>> workers;  // Their destructors join the threads.
   try {
-    while (workers.size() < threads)
-      workers.push_back(std::async(std::launch::async, [&job] { job.work(); }));
+    for (int thread = 0; thread < threads; ++thread)
+      workers.push_back(std::async(std::launch::async, [&job, thread] { job.work(thread); }));
     for (std::future<void>& worker : workers) {
       while (worker.wait_for(kPollInterval) != std::future_status::ready) poll(job.bytes_done());
       worker.get();
@@ -143,14 +146,17 @@ void run_on_threads(Job& job, size_t threads, const Poll& poll) {
 }  // namespace
 
 Outcome run(std::span<const Copy> table, std::span<const File> files,
-            std::span<const Buffer> buffers, int threads, ReadPath path, const Poll& poll) {
-  if (threads < 1) throw std::invalid_argument("the engine needs at least one thread");
+            std::span<const Buffer> buffers, const Options& options, const Poll& poll) {
+  if (options.threads < 1) throw std::invalid_argument("the engine needs at least one thread");
+  if (options.cold_paths.size() != files.size() ||
+      std::ranges::count(options.cold_paths, ReadPath::kCached) > 0)
+    throw std::invalid_argument("each file needs a path for its cold ranges");
   check_bounds(table, files, buffers);
-  Job job(table, files, buffers, path);
+  Job job(table, files, buffers, options);
   if (job.task_count() <= 1) {
-    job.work();
+    job.work(0);
   } else {
-    run_on_threads(job, std::min<size_t>(threads, job.task_count()), poll);
+    run_on_threads(job, job.useful_threads(options.threads), poll);
   }
   poll(job.bytes_done());
   return job.finish();

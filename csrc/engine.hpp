@@ -7,19 +7,30 @@
 #include <string>
 #include <vector>
 
+#include "reader.hpp"
 #include "table.hpp"
 
 namespace shardload {
 
-enum class ReadPath {
-  kMap,   // Copy from a memory map. A file that cannot be mapped is read instead.
-  kRead,  // pread, straight to the target where a piece is one run and needs no conversion.
+struct Options {
+  int threads;                       // For cached ranges. More are started to wait for a disk.
+  std::vector<ReadPath> cold_paths;  // For each file.
+  bool forced;                       // Whether cached ranges take those paths too.
+};
+
+// One task as it ran. Times are seconds of the monotonic clock.
+struct Read {
+  ReadPath path;
+  int thread = 0;
+  int64_t bytes = 0;
+  double start = 0, end = 0;
 };
 
 struct Outcome {
   int64_t failed_file = -1;  // The first file that could not be read; the run stopped there.
   std::string failure;
   std::vector<size_t> overflowed;  // Table rows in which a finite value became infinite.
+  std::vector<Read> reads;
 };
 
 // Called on the caller's thread, many times a second, with the source bytes copied so far. If it
@@ -27,6 +38,6 @@ struct Outcome {
 using Poll = std::function<void(int64_t)>;
 
 Outcome run(std::span<const Copy> table, std::span<const File> files,
-            std::span<const Buffer> buffers, int threads, ReadPath path, const Poll& poll);
+            std::span<const Buffer> buffers, const Options& options, const Poll& poll);
 
 }  // namespace shardload

@@ -3,13 +3,19 @@
 #include <setjmp.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
+#include <cerrno>
 #include <mutex>
 
 namespace shardload {
 namespace {
+
+const int64_t kPageSize = sysconf(_SC_PAGESIZE);
 
 struct GuardedRead {
   const std::byte *begin, *end;
@@ -50,18 +56,22 @@ void release_handler() {
 }
 
 void advise(std::byte* begin, std::byte* end, int advice) {
-  static const uintptr_t page_size = sysconf(_SC_PAGESIZE);
-  begin -= reinterpret_cast<uintptr_t>(begin) % page_size;
+  begin -= reinterpret_cast<uintptr_t>(begin) % kPageSize;
   madvise(begin, end - begin, advice);  // Advice that is turned down costs only speed.
 }
 
 }  // namespace
 
-Mapping::Mapping(const File& file) : size_(file.size) {
+Mapping::Mapping(const File& file) : size_(file.size), descriptor_(file.descriptor) {
   void* address = mmap(nullptr, size_, PROT_READ, MAP_SHARED, file.descriptor, 0);
   if (address == MAP_FAILED) return;
   data_ = static_cast<std::byte*>(address);
   retain_handler();
+  // Faults then read from the disk in huge pages, which later loads also map far more cheaply.
+  prefer_huge_pages({data_, static_cast<size_t>(size_)});
+  // For other people's files, mincore calls every page cached.
+  struct stat status;
+  mincore_is_truthful_ = fstat(descriptor_, &status) == 0 && status.st_uid == geteuid();
 }
 
 Mapping::~Mapping() {
@@ -84,16 +94,23 @@ bool Mapping::read(const std::function<void(const std::byte*)>& reader) const {
   return true;
 }
 
-void Mapping::prefetch(int64_t begin, int64_t end) const {
-  advise(data_ + begin, data_ + end, MADV_WILLNEED);
+bool Mapping::is_cached(int64_t offset) const {
+  unsigned char byte = 0;
+  if (mincore_is_truthful_)
+    return mincore(data_ + offset - offset % kPageSize, 1, &byte) == 0 && (byte & 1);
+  // This starts reading the page, so a range that was cold is taken for cached the next time.
+  const iovec one_byte{&byte, 1};
+  return preadv2(descriptor_, &one_byte, 1, offset, RWF_NOWAIT) >= 0 || errno != EAGAIN;
 }
 
 void Mapping::release(int64_t begin, int64_t end) const {
-  advise(data_ + begin, data_ + end, MADV_DONTNEED);
+  // A fault maps the pages around it too, as far as the next huge page's border.
+  constexpr int64_t kBorder = kHugePage;
+  const int64_t last = std::min(size_, (end + kBorder - 1) / kBorder * kBorder);
+  advise(data_ + begin / kBorder * kBorder, data_ + last, MADV_DONTNEED);
 }
 
 void prefer_huge_pages(Buffer buffer) {
-  constexpr size_t kHugePage = 2 << 20;
   if (buffer.size() >= kHugePage)
     advise(buffer.data(), buffer.data() + buffer.size(), MADV_HUGEPAGE);
 }

@@ -9,6 +9,8 @@
 
 namespace shardload {
 
+constexpr size_t kHugePage = 2 << 20;
+
 class Mapping {
  public:
   explicit Mapping(const File& file);
@@ -24,8 +26,8 @@ class Mapping {
   // it must own nothing that needs a destructor.
   bool read(const std::function<void(const std::byte*)>& reader) const;
 
-  // Starts reading a range from the disk, if it is not cached.
-  void prefetch(int64_t begin, int64_t end) const;
+  // Whether the page of this byte is in the page cache.
+  bool is_cached(int64_t offset) const;
 
   // Takes a range out of the resident set. It stays in the page cache.
   void release(int64_t begin, int64_t end) const;
@@ -33,6 +35,8 @@ class Mapping {
  private:
   std::byte* data_ = nullptr;
   int64_t size_;
+  int descriptor_;
+  bool mincore_is_truthful_ = false;
 };
 
 // Asks for huge pages under a buffer that is about to be filled. First touch of the target is most

@@ -8,6 +8,9 @@
 namespace shardload {
 namespace {
 
+// Reading across a gap this large costs about as much as another request.
+constexpr int64_t kLargestGap = 512 << 10;
+
 bool fits(const Copy& copy, int64_t offset, int64_t stride, Element element, int64_t size) {
   if (offset < 0 || stride < 0 || offset > size) return false;
   if (copy.rows == 0 || copy.run == 0) return true;
@@ -68,7 +71,8 @@ std::vector<Task> divide(std::span<const Copy> table) {
   std::vector<Task> tasks;
   for (const Piece& piece : pieces) {
     const int64_t end = piece.source_offset + piece.source_span();
-    if (tasks.empty() || tasks.back().file != piece.file || end - tasks.back().begin > kTaskBytes)
+    if (tasks.empty() || tasks.back().file != piece.file || end - tasks.back().begin > kTaskBytes ||
+        piece.source_offset - tasks.back().end > kLargestGap)
       tasks.push_back({piece.file, piece.source_offset, end, {}});
     tasks.back().end = std::max(tasks.back().end, end);
     tasks.back().pieces.push_back(piece);

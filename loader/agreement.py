@@ -100,9 +100,10 @@ class Agreement:
             self.poll()
             return False
 
-        if not _wait(all_arrived, store.timeout.total_seconds()):
+        timeout = store.timeout  # type: ignore[attr-defined]
+        if not _wait(all_arrived, timeout.total_seconds()):
             late = [rank for rank, key in enumerate(keys) if not store.check([key])]
-            raise CheckpointError(f"ranks {late} did not answer within {store.timeout}")
+            raise CheckpointError(f"ranks {late} did not answer within {timeout}")
         return [json.loads(store.get(key)) for key in keys]
 
 

@@ -31,13 +31,14 @@ class ByteSource(Protocol):
 class Identity(NamedTuple):
     """Tells an unchanged file from one that was replaced or rewritten under the same path."""
 
+    device: int
     inode: int
     size: int
     modified_ns: int
 
     @classmethod
     def of(cls, status: os.stat_result) -> Identity:
-        return cls(status.st_ino, status.st_size, status.st_mtime_ns)
+        return cls(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -2,27 +2,31 @@
 
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Unpack
 
 import torch
 from torch import nn
 
 from shardload.loader.agreement import Agreement, Ranks, SharedFailure
+from shardload.loader.changes import Opening, Stamp, take_stamps
 from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.devices import Device, FittingSize, choose_device, require_room
 from shardload.loader.errors import printable
 from shardload.loader.fingerprint import fingerprint
 from shardload.loader.formats import OpenOptions, Source, open_checkpoint
+from shardload.loader.patterns import as_patterns
 from shardload.loader.planning.plan import Plan, Target, make_plan
 from shardload.loader.planning.slots import Slots, find_slots
 from shardload.loader.planning.twins import find_differences, settle_twins
 from shardload.loader.prepare import Adapters, prepare
 from shardload.loader.report import LoadReport
 from shardload.loader.transfer import Piece, move
+from shardload.loader.transfer.engine import ranks_on_this_machine
 from shardload.loader.transfer.memory import allocate_like
+from shardload.loader.transfer.reading import reading
 
 Progress = Callable[[int, int], None]
 """Gets the bytes read so far, and the bytes to read in all."""
@@ -35,7 +39,22 @@ class Origin:
     base: Checkpoint
     adapters: Adapters
     prepared: Checkpoint
+    opening: Opening | None
     allow_missing: Collection[str] = ()
+    stamps: Mapping[str, Stamp] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        source: Source,
+        adapters: Adapters,
+        options: OpenOptions,
+        allow_missing: Collection[str] = (),
+        dequantize: bool = True,
+    ) -> "Origin":
+        base = open_checkpoint(source, **options)
+        prepared = prepare(base, adapters, dequantize=dequantize)
+        return cls(base, adapters, prepared, Opening.of(source, options, base), allow_missing)
 
 
 ORIGINS: weakref.WeakKeyDictionary[nn.Module, Origin] = weakref.WeakKeyDictionary()
@@ -60,15 +79,12 @@ def load_model(
     prefixes or globs of tensors that may keep their values. The other keywords are those of
     `open_checkpoint`.
     """
-    allowed = (allow_missing,) if isinstance(allow_missing, str) else tuple(allow_missing)
     with start_load(group or ranks_of(model), progress) as load:
         slots = find_slots(model)
         foreign = any(slot.is_foreign for slot in slots.by_name.values())
         with load.report.timing("open"):
-            base = open_checkpoint(source, **options)
-            prepared = prepare(base, adapters, dequantize=not foreign)
+            origin = Origin.of(source, adapters, options, as_patterns(allow_missing), not foreign)
         place = choose_device(device) if device else _device_of(model)
-        origin = Origin(base, adapters, prepared, allowed)
         if foreign:
             from shardload.loader.foreign import fill_foreign
 
@@ -126,7 +142,7 @@ class Load:
             self.agreement.exchange()
         for target in fresh:
             _install(target, tensors[target])
-        ORIGINS[model] = origin
+        ORIGINS[model] = replace(origin, stamps=take_stamps(slots))
 
     def checked_plan(self, model: nn.Module, slots: Slots, origin: Origin) -> Plan:
         """A plan that every rank has found sound. No parameter has changed."""
@@ -173,7 +189,10 @@ class Load:
                 if self.progress:
                     self.progress(min(done, total), total)
 
-            report.backends |= move(pieces, advance)
+            ranks = self.agreement.size if self.agreement.connected else 1
+            with reading(alone=ranks_on_this_machine(ranks) == 1) as reads:
+                report.backends |= move(pieces, advance)
+            report.backends["read path"] = reads.summary()
             # The engine writes behind torch's back; autograd must still learn of the change.
             torch.autograd.graph.increment_version(
                 [tensor for tensor in tensors.values() if not tensor.is_inference()]

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from shardload.loader import trace
+
 NoteKind = Literal["ignored_file", "skipped", "renamed", "cast", "warning"]
 
 
@@ -67,7 +69,8 @@ class LoadReport:
     def timing(self, phase: str) -> Iterator[None]:
         """Add the time of the `with` block to a phase."""
         start = time.perf_counter()
-        yield
+        with trace.span(phase, "phases"):
+            yield
         self.seconds[phase] = self.seconds.get(phase, 0.0) + time.perf_counter() - start
 
     def _reasons(self, kind: NoteKind) -> dict[str, str]:

@@ -6,10 +6,10 @@ from typing import Any, Unpack
 import torch
 
 from shardload.loader.devices import Device, choose_device
-from shardload.loader.formats import OpenOptions, Source, open_checkpoint
+from shardload.loader.formats import OpenOptions, Source
 from shardload.loader.load import Origin, Progress, start_load
 from shardload.loader.planning.slots import find_slots
-from shardload.loader.prepare import Adapters, prepare
+from shardload.loader.prepare import Adapters
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models import BuildOptions, build_model, choose_dtype
 from shardload.parallel.sizing import smallest_fitting_size
@@ -35,14 +35,14 @@ def from_pretrained(
     with start_load(group, progress) as load:
         place = choose_device(device)
         with load.report.timing("open"):
-            base = open_checkpoint(source, **options)
-            prepared = prepare(base, adapters)
+            origin = Origin.of(source, adapters, options)
+            prepared = origin.prepared
         with load.report.timing("build"):
             build = BuildOptions(group, choose_dtype(prepared, dtype), expert_parallel)
             model = build_model(prepared, build)
             slots = find_slots(model)
         fitting = functools.partial(smallest_fitting_size, prepared, build)
-        load.fill(model, slots, Origin(base, adapters, prepared), place, fitting)
+        load.fill(model, slots, origin, place, fitting)
         if place.type != "cpu":
             model.to(place)  # The buffers that it computed while it was built.
         load.report.backends |= getattr(model, "backends", {})

@@ -1,9 +1,8 @@
 """Matching the names in a checkpoint to those of a model."""
 
-import fnmatch
 import itertools
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -65,14 +64,6 @@ def absent_names(slot: Slot, received: Collection[ShardId]) -> list[str]:
     if not slot.parts:
         return [slot.name]
     return [name for name, shard_id in slot.parts.items() if shard_id not in received]
-
-
-def is_allowed(name: str, patterns: Iterable[str]) -> bool:
-    """Whether a pattern is the name, a prefix of whole dotted parts, or a glob that matches."""
-    return any(
-        f"{name}.".startswith(pattern.removesuffix(".") + ".") or fnmatch.fnmatchcase(name, pattern)
-        for pattern in patterns
-    )
 
 
 def _choose_prefix(

@@ -10,7 +10,8 @@ from torch import nn
 from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.dtypes import element_of
 from shardload.loader.errors import quote, refuse_if
-from shardload.loader.planning.names import absent_names, is_allowed, match_names
+from shardload.loader.patterns import matches
+from shardload.loader.planning.names import absent_names, match_names
 from shardload.loader.planning.regions import Misfit, Region, write
 from shardload.loader.planning.slots import ShardId, Slot, Slots
 from shardload.loader.report import Note
@@ -137,7 +138,7 @@ def _note_absent(
 ) -> list[str]:
     absent = absent_names(slot, received)
     for name in absent:
-        allowed = is_allowed(name, allow_missing) or is_allowed(slot.name, allow_missing)
+        allowed = matches(name, allow_missing) or matches(slot.name, allow_missing)
         if allowed and not slot.tensor.is_meta:
             plan.notes.append(Note("skipped", name, "missing, as allowed: it keeps its values"))
             continue

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from shardload.loader import trace
 from shardload.loader.dtypes import PLAIN_FLOATS, element_of, overflow_problem
 from shardload.loader.errors import CheckpointError
 from shardload.loader.transfer.pieces import Advance, Piece, Transfer
@@ -62,7 +63,8 @@ class _Batch:
         if self._reads:
             self._transfer.copy(self._reads, self._advance)
         for name, target, result in self._results:
-            store(name, target, result())
+            with trace.span("compute", "phases"):
+                store(name, target, result())
         self._reads, self._results, self._bytes = [], [], 0
         self._advance(0)
 

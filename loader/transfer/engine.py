@@ -4,7 +4,7 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from shardload.loader.dtypes import ElementType, overflow_problem
 from shardload.loader.errors import CheckpointError, refuse_if
 from shardload.loader.files import ByteSource
 from shardload.loader.transfer.pieces import Advance
+from shardload.loader.transfer.reading import current_reading
 from shardload.loader.values import Shape, Stored
 
 Buffer = tuple[int, int]
@@ -31,10 +32,13 @@ _FLOATS = {
 _BYTE = int(_engine.Element.BYTE)
 
 
+def ranks_on_this_machine(without_torchrun: int) -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", without_torchrun))
+
+
 def reader_threads() -> int:
     """This rank's share of the cores. torch's own count is no guide: torchrun sets it to 1."""
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    return max(1, min(MAX_THREADS, len(os.sched_getaffinity(0)) // neighbours))
+    return max(1, min(MAX_THREADS, len(os.sched_getaffinity(0)) // ranks_on_this_machine(1)))
 
 
 class CopyTable:
@@ -97,14 +101,17 @@ class CopyTable:
             advance(done - reported)
             reported = done
 
-        with ExitStack() as stack:
+        # `closing`: an OSError from `advance` must not reach the files and be blamed on one.
+        with closing(ExitStack()) as stack:
             opened = [(stack.enter_context(file.opened()), file.size) for file in files]
-            outcome = _engine.run(
-                table, opened, list(self._buffers), reader_threads(), _engine.ReadPath.MAP, poll
-            )
+            reading = current_reading()
+            paths = [reading.cold_path(f, fd) for f, (fd, _) in zip(files, opened, strict=True)]
+            buffers, forced = list(self._buffers), reading.forced is not None
+            outcome = _engine.run(table, opened, buffers, reader_threads(), paths, forced, poll)
             if outcome.failed_file >= 0:
                 failed = files[outcome.failed_file]
                 raise CheckpointError(f"{failed} cannot be read: {outcome.failure}")
+        reading.account(outcome.reads)
         firsts = [0, *itertools.accumulate(counts)]
         owners = ((int(table[row, 0]), row) for row in outcome.overflowed)
         return [self._casts[files[file], row - firsts[file]] for file, row in owners]

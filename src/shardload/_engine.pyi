@@ -1,4 +1,4 @@
-"""The native copy engine (csrc/). Private: loader/transfer/engine.py is its caller."""
+"""The native copy engine (csrc/). Private: loader/transfer/ is its caller."""
 
 import enum
 from collections.abc import Callable, Sequence
@@ -16,8 +16,17 @@ class Element(enum.IntEnum):
     FLOAT64 = 4
 
 class ReadPath(enum.Enum):
-    MAP = 0
-    READ = 1
+    CACHED = 0
+    MAP = 1
+    READ = 2
+    DIRECT = 3
+
+class Read:
+    path: ReadPath
+    thread: int
+    bytes: int
+    start: float
+    end: float
 
 class Outcome:
     failed_file: int
@@ -25,20 +34,24 @@ class Outcome:
     failure: str
     overflowed: list[int]
     """The table rows in which a finite value became infinite."""
+    reads: list[Read]
 
 def run(
     table: NDArray[np.int64],
     files: Sequence[tuple[int, int]],
     buffers: Sequence[tuple[int, int]],
     threads: int,
-    path: ReadPath,
+    cold_paths: Sequence[ReadPath],
+    forced: bool,
     poll: Callable[[int], object],
 ) -> Outcome:
     """Run a table of copies without the GIL.
 
     A row is `struct Copy` of csrc/table.hpp. `files` holds (descriptor, size) and `buffers`
     (address, size). A row that leaves either raises ValueError before anything is written.
+    Ranges that are not cached take their file's path in `cold_paths`; with `forced`, all do.
     `poll` gets the bytes copied so far; an exception from it, or Ctrl-C, stops the run.
     """
 
+def is_cached(descriptor: int, size: int, offset: int, /) -> bool: ...
 def prefer_huge_pages(address: int, size: int, /) -> None: ...

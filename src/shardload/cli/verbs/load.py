@@ -1,8 +1,17 @@
 """shardload load"""
 
+import json
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
 from shardload.cli import flags, output
 from shardload.cli.loading import load_with_progress, open_on_all_ranks
 from shardload.cli.ranks import start_ranks
+from shardload.loader import trace
+from shardload.loader.errors import UsageError
 from shardload.loader.report import Note
 
 
@@ -19,6 +28,10 @@ def command(
     prefix: flags.Prefix = None,
     ignore: flags.Ignore = None,
     verify: flags.Verify = False,
+    trace_file: Annotated[
+        Path | None,
+        typer.Option("--trace", dir_okay=False, help="Write a Perfetto timeline of every rank."),
+    ] = None,
     as_json: flags.Json = False,
 ) -> None:
     """Load a model, and print the report of each rank."""
@@ -27,12 +40,19 @@ def command(
     from shardload.parallel.group import ParallelGroup
 
     options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
-    checkpoint = open_on_all_ranks(source, device, verify, **options)
-    model = load_with_progress(checkpoint, device, dtype, adapter, expert_parallel)
+    with trace.recording() if trace_file else nullcontext([]) as events:
+        checkpoint = open_on_all_ranks(source, device, verify, **options)
+        model = load_with_progress(checkpoint, device, dtype, adapter, expert_parallel)
     with Agreement(ParallelGroup.from_env(device)) as agreement:
         reports = agreement.exchange(model.load_report.to_dict())
+        timelines = agreement.exchange(events)
     if not output.is_first_rank():
         return
+    if trace_file:
+        try:
+            trace_file.expanduser().write_text(json.dumps(trace.timeline(timelines)))
+        except OSError as error:
+            raise UsageError(f"{trace_file} cannot be written: {error.strerror}") from None
     if as_json:
         output.say_json({"source": source, "ranks": reports})
         return
