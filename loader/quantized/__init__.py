@@ -1,7 +1,100 @@
-"""Quantized checkpoints."""
+"""Quantized language models, as checkpoints of the floats that they stand for."""
+
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
 
 from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.dtypes import FLOAT32, PLAIN_FLOATS, ElementType
+from shardload.loader.errors import CheckpointError, refuse_if
+from shardload.loader.quantized.schemes import read_schemes, unsupported
+from shardload.loader.quantized.weight import FP8, INT8, PARTS, QuantizedWeight
+from shardload.loader.report import Note
+from shardload.loader.values import LazyTensor
+
+_CONFIG_KEYS = ("quantization_config", "compression_config")  # The second is an early name.
+_ACTIVATION_SCALE = re.compile(
+    r"(input|output|q|k|v|kv|prob)_(scale|zero_point)|input_scale_ub|(\w+_)?activation_scale"
+)
+# Some releases keep their settings in another file, or nowhere. Their tensors give them away.
+_TELLTALES = {
+    ".qweight": "GPTQ or AWQ",
+    ".weight.absmax": "bitsandbytes",
+    ".SCB": "bitsandbytes",
+    "_proj_blocks": "MXFP4",
+}
+_OF_QUANTIZED_LAYERS = ("weight_scale", "_scale_inv", "weight_packed", *_TELLTALES)
+
+
+def holds_quantized(names: Iterable[str]) -> bool:
+    """Whether a model with tensors of these names wants them as they are stored."""
+    return any(name.endswith(_OF_QUANTIZED_LAYERS) for name in names)
 
 
 def dequantized(checkpoint: Checkpoint) -> Checkpoint:
-    return checkpoint
+    """Each quantized weight and its scales become one lazy tensor of floats."""
+    config = checkpoint.config or {}
+    stated = next(filter(None, map(config.get, _CONFIG_KEYS)), None)
+    if stated is None:
+        if "model_type" in config:
+            _refuse_telltales(checkpoint)
+        return checkpoint
+    schemes = read_schemes(stated, checkpoint.source)
+    weights, rest = _sort_out(checkpoint.tensors)
+    element = _model_element(rest.values())
+
+    tensors, notes, problems = {}, [], []
+    for name, value in rest.items():
+        if _ACTIVATION_SCALE.fullmatch(name.rpartition(".")[2]):
+            notes.append(Note("skipped", name, "activations and the KV cache are not quantized"))
+        else:
+            tensors[name] = value
+    for weight in weights:
+        try:
+            tensors[weight.name], scheme = weight.dequantized(schemes, element, config)
+        except CheckpointError as error:
+            problems.append(str(error))
+        else:
+            notes.append(Note("cast", weight.name, f"dequantized from {scheme}"))
+    refuse_if(problems, f"{checkpoint.source} does not match its quantization_config")
+    plain = {key: value for key, value in config.items() if key not in _CONFIG_KEYS}
+    return dataclasses.replace(checkpoint._derive(tensors, notes), config=plain)
+
+
+def _refuse_telltales(checkpoint: Checkpoint) -> None:
+    endings = tuple(_TELLTALES)
+    for name in checkpoint:
+        if name.endswith(endings):
+            scheme = next(scheme for end, scheme in _TELLTALES.items() if name.endswith(end))
+            raise unsupported(checkpoint.source, scheme)
+
+
+def _sort_out(
+    tensors: Mapping[str, LazyTensor],
+) -> tuple[list[QuantizedWeight], dict[str, LazyTensor]]:
+    """The quantized weights, and every other tensor. Any scheme leaves some modules alone."""
+    names = {}
+    for name, value in tensors.items():
+        if name.endswith("_packed") and value.element not in PLAIN_FLOATS:
+            names[name.removesuffix("_packed")] = None
+        elif (
+            (value.element in (INT8, *FP8) and not name.endswith("_zero_point"))
+            or f"{name}_scale_inv" in tensors
+            or (name.endswith("weight") and f"{name}_scale" in tensors)
+        ):
+            names[name] = None
+    rest = dict(tensors)
+    weights = [
+        QuantizedWeight(name, {end: rest.pop(name + end) for end in PARTS if name + end in rest})
+        for name in names
+    ]
+    return weights, rest
+
+
+def _model_element(unquantized: Iterable[LazyTensor]) -> ElementType:
+    """The model's own dtype is that of the tensors that were left alone, such as embeddings."""
+    counts: Counter[ElementType] = Counter()
+    for value in unquantized:
+        counts[value.element] += value.numel()
+    return max((FLOAT32, *PLAIN_FLOATS), key=counts.__getitem__)

@@ -21,14 +21,18 @@ def packed_length(count: int, bits: int) -> int:
     return -(-count * bits // _WORD_BITS)
 
 
-def unpacked(words: LazyTensor, bits: int, count: int, dim: int = -1) -> LazyTensor:
+def unpacked(
+    words: LazyTensor, bits: int, count: int, dim: int = -1, *, signed: bool = False
+) -> LazyTensor:
     """The first `count` values of 1 to 8 `bits` along `dim` of 32-bit `words`, as uint8.
 
     The first value has the lowest bits of the first word, and a value may straddle two words.
+    `signed` values are stored with half their range added, and come as int8.
     """
     dim %= len(words.shape)
     shape = replaced(words.shape, dim, count)
-    return Computed.whole(_Unpacking(words, bits, dim), shape, BY_CODE["U8"])
+    element = BY_CODE["I8" if signed else "U8"]
+    return Computed.whole(_Unpacking(words, bits, dim, signed), shape, element)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +40,7 @@ class _Unpacking:
     words: LazyTensor
     bits: int
     dim: int
+    signed: bool
 
     def _lead(self, start: Shape) -> int:
         """How many values lie between the block and the last one that begins a word."""
@@ -56,6 +61,8 @@ class _Unpacking:
         # Flattening gives even a dimension of size 1 the unit stride that a view as bytes needs.
         stream = words.contiguous().view(-1).view(torch.uint8).view(*words.shape[:-1], -1)
         values = _split(stream, self.bits).narrow(-1, self._lead(start), shape[self.dim])
+        if self.signed:
+            values = values.sub_(1 << (self.bits - 1)).view(torch.int8)  # Bytes wrap around.
         return values.movedim(-1, self.dim)
 
 
