@@ -14,16 +14,19 @@ from shardload.loader.files import ByteSource, LocalFile, unreadable
 from shardload.loader.jsonfile import JsonObject, read_json
 
 _HUB_ID = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*(?:/\w[\w.-]*)?)/?", re.ASCII)
-_FILE_SUFFIX = re.compile(r".*\.(safetensors|json|bin|pt|pth|ckpt|tar)")
+_FILE_SUFFIX = re.compile(r".*\.(safetensors|json|bin|pt|pth|ckpt|tar|gguf)")
+_DESCRIPTION_SUFFIXES = (".json", ".yaml", ".yml", ".txt", ".jinja", ".model")
 
 
 class HubOptions(TypedDict, total=False):
-    """As in huggingface_hub. They have no effect on a local source."""
+    """The first four are huggingface_hub's. They have no effect on a local source."""
 
     revision: str | None
     cache_dir: str | os.PathLike[str] | None
     token: str | bool | None
     local_files_only: bool
+    headers_only: bool
+    """Fetch the headers of weights that are not cached by range, and do not download them."""
 
 
 class Folder(Protocol):
@@ -39,7 +42,7 @@ class Folder(Protocol):
     def subfolder(self, name: str) -> "Folder": ...
 
     def fetch(self, names: Sequence[str]) -> None:
-        """Make those of the files that exist appear under `path`."""
+        """Make those of the files that exist ready: for `weights`, and otherwise under `path`."""
 
     def weights(self, name: str) -> ByteSource:
         """A file of tensors, after `fetch`."""
@@ -66,6 +69,11 @@ class LocalFolder:
 
     def weights(self, name: str) -> LocalFile:
         return LocalFile.at(self.path / name)
+
+
+def is_description(name: str) -> bool:
+    """Whether it is a config, an index or part of a tokenizer, rather than a file of tensors."""
+    return name.lower().endswith(_DESCRIPTION_SUFFIXES)
 
 
 def open_file(folder: Folder, name: str) -> LocalFile:

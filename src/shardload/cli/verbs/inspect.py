@@ -25,7 +25,7 @@ def command(
 ) -> None:
     """Show what a checkpoint holds, from its headers."""
     options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
-    checkpoint = open_checkpoint(source, **options)
+    checkpoint = open_checkpoint(source, headers_only=True, **options)
     summary = _summarise(checkpoint)
     if as_json:
         output.say_json(summary)

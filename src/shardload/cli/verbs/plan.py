@@ -39,7 +39,7 @@ def command(
     from shardload.parallel.survey import survey
 
     options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
-    checkpoint = prepare(open_checkpoint(source, **options), adapter or ())
+    checkpoint = prepare(open_checkpoint(source, headers_only=True, **options), adapter or ())
     result = survey(checkpoint, tp or output.world_size(), rank, dtype, expert_parallel, budget)
     if as_json:
         output.say_json(result)
