@@ -1,0 +1,49 @@
+"""shardload verify"""
+
+import dataclasses
+import os
+
+from shardload.cli import flags, output
+from shardload.loader.errors import printable
+from shardload.loader.formats import open_checkpoint
+
+
+def command(
+    source: flags.Source,
+    revision: flags.Revision = None,
+    variant: flags.Variant = None,
+    key: flags.Key = None,
+    prefix: flags.Prefix = None,
+    ignore: flags.Ignore = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Check that a checkpoint is whole: its structure, its digests, and no NaN or infinity."""
+    if not output.is_first_rank():
+        return
+    from shardload.loader.verify import verify
+
+    options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
+    checkpoint = open_checkpoint(source, **options)
+    with output.progress_bar("Verifying") as progress:
+        verdict = verify(checkpoint, progress)
+    if as_json:
+        output.say_json({"ok": not verdict.problems, **dataclasses.asdict(verdict)})
+    else:
+        words = {True: "matches ", False: "DIFFERS from ", None: "none known"}
+        output.say_table(
+            ["file", "size", "digest"],
+            (
+                [
+                    os.path.relpath(file.path, checkpoint.folder.path),
+                    output.size_text(file.bytes),
+                    words[file.matches] + " and ".join(file.digests),
+                ]
+                for file in verdict.files
+            ),
+        )
+        output.say(f"tensors scanned for NaN and infinity: {verdict.tensors_scanned:,}")
+        for label, texts in (("warning", verdict.warnings), ("not checked", verdict.unchecked)):
+            for text in texts:
+                output.say(printable(f"{label}: {text}"))
+        output.say(f"problems found: {len(verdict.problems):,}")
+    verdict.require_whole()
