@@ -113,7 +113,7 @@ def _absent(names: Collection[str], checkpoint: Checkpoint) -> list[str]:
 def overlay(base: Checkpoint, top: Checkpoint, allow_new: bool) -> Checkpoint:
     new_names = [name for name in top if name not in base]
     problems = [
-        f"{problem}. Select or rename it, or pass allow_new=True"
+        f"{problem}. Ignore or rename it, or allow new names (allow_new, --allow-new)"
         for problem in _absent(() if allow_new else new_names, base)
     ]
     successors: dict[Hashable, str] = {}
@@ -137,7 +137,7 @@ def overlay(base: Checkpoint, top: Checkpoint, allow_new: bool) -> Checkpoint:
 
 def _replacement_problem(old: LazyTensor, new: LazyTensor) -> str | None:
     if new.shape != old.shape:
-        cure = "; for another vocabulary, call resize_vocab on the base first"
+        cure = "; for another vocabulary, resize the base first (resize_vocab, --vocab-size)"
         return f"has the shape {list(new.shape)}, but {list(old.shape)} in the base" + cure * (
             new.shape[1:] == old.shape[1:]
         )
@@ -149,7 +149,7 @@ def _replacement_problem(old: LazyTensor, new: LazyTensor) -> str | None:
 def _identity(value: LazyTensor) -> Hashable:
     """Equal for two names of one tensor."""
     if isinstance(value, Stored) and value.numel():
-        return value.file, value.offset, value.shape, value.strides
+        return value.file, value.offset, value.shape, value.strides, value.element
     return id(value)
 
 
@@ -239,7 +239,8 @@ def join(checkpoint: Checkpoint, name: str, parts: Sequence[str | LazyTensor]) -
     tensors = {other: value for other, value in checkpoint.items() if other not in consumed}
     tensors[name] = _concatenated(values)
     notes = [Note("renamed", part, f"joined into {name}") for part in consumed]
-    files = (stored.file for stored in tensors[name].stored_parts())
+    sources = (stored.file for stored in tensors[name].stored_parts())
+    files = (getattr(source, "container", source) for source in sources)  # Not a zip's members.
     return checkpoint._derive(tensors, notes, files)
 
 

@@ -1,17 +1,20 @@
 """Opening a checkpoint: from a source to names and lazy tensors, reading headers only."""
 
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Unpack, cast
 
 from shardload.loader import surgery
 from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.errors import CheckpointError, UsageError, quote, refuse_if
 from shardload.loader.files import ByteSource, refuse_placeholder
-from shardload.loader.formats import safetensors
+from shardload.loader.formats import safetensors, torch_file
+from shardload.loader.formats.cosyvoice import with_speech_config
 from shardload.loader.formats.folder import Folder, HubOptions, locate, read_optional_json
 from shardload.loader.formats.layout import Layout, choose_files
+from shardload.loader.formats.mflux import from_mflux
+from shardload.loader.formats.other import refuse_other_format
 from shardload.loader.formats.pipeline import open_pipeline
 from shardload.loader.limits import MAX_TENSORS
 from shardload.loader.patterns import as_patterns, dotted, matches
@@ -34,7 +37,8 @@ class OpenOptions(HubOptions, total=False):
 class _Shard:
     file: ByteSource
     tensors: Mapping[str, LazyTensor]
-    metadata: Mapping[str, str]
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    notes: Sequence[Note] = ()
 
 
 def open_checkpoint(source: Source, **options: Unpack[OpenOptions]) -> Checkpoint:
@@ -81,7 +85,7 @@ def open_folder(
     key: str | None = None,
 ) -> Checkpoint:
     """The checkpoint in `folder`, or in its file `named`. Messages call it `source`."""
-    layout = choose_files(folder, named)
+    layout = choose_files(folder, named, variant or None)
     folder.fetch(layout.files)
     shards, errors = {}, []
     try:
@@ -91,7 +95,7 @@ def open_folder(
     count = 0
     for name in layout.files:
         try:
-            shards[name] = _read_shard(folder.weights(name))
+            shards[name] = _read_shard(folder.weights(name), key)
         except CheckpointError as error:
             errors.append(error)
             continue
@@ -103,14 +107,24 @@ def open_folder(
     refuse_if([" ".join(str(error).split()) for error in errors], f"{source} cannot be opened")
 
     tensors, notes = _merge(shards, layout, source)
-    metadata = {key: value for shard in shards.values() for key, value in shard.metadata.items()}
+    metadata = {k: v for shard in shards.values() for k, v in shard.metadata.items()}
     files = tuple(shard.file for shard in shards.values())
-    return Checkpoint(tensors, source, folder, files, config, metadata, (*layout.notes, *notes))
+    notes = [*layout.notes, *(note for shard in shards.values() for note in shard.notes), *notes]
+    checkpoint = Checkpoint(tensors, source, folder, files, config, metadata, tuple(notes))
+    return with_speech_config(from_mflux(checkpoint))
 
 
-def _read_shard(file: ByteSource) -> _Shard:
-    refuse_placeholder(file, file.read(0, 64))
-    return _Shard(file, *safetensors.read_header(file))
+def _read_shard(file: ByteSource, key: str | None) -> _Shard:
+    """The format is told by content: names such as .tar and .bin say little."""
+    start = file.read(0, torch_file.SNIFFED_BYTES)
+    refuse_placeholder(file, start)
+    refuse_other_format(file, start)
+    if not safetensors.is_header(start) and (found := torch_file.read_weights(file, start, key)):
+        return _Shard(file, found[0], notes=found[1])
+    shard = _Shard(file, *safetensors.read_header(file))
+    if key is not None:
+        raise UsageError(f"{file} is a safetensors file, which has no keys; use a prefix instead")
+    return shard
 
 
 def _merge(
@@ -118,20 +132,19 @@ def _merge(
 ) -> tuple[dict[str, LazyTensor], list[Note]]:
     """One tensor for each name. Between two copies only an index can decide."""
     listed = layout.owners or {}
-    found_in: dict[str, str] = {}
-    tensors, notes, problems = {}, [], []
+    tensors: dict[str, LazyTensor] = {}
+    notes, problems = [], []
     for file_name, shard in shards.items():
         for name, value in shard.tensors.items():
             if listed.get(name, file_name) != file_name:
                 reason = f"the copy in {file_name}: the index names {listed[name]}"
                 notes.append(Note("skipped", name, reason))
-            elif name in tensors:
+            elif tensors.setdefault(name, value) is not value:
+                first = next(other for other in shards if name in shards[other].tensors)
                 problems.append(
-                    f"{quote(name)} is in both {quote(found_in[name])} and {quote(file_name)}, "
+                    f"{quote(name)} is in both {quote(first)} and {quote(file_name)}, "
                     "and no index decides; give the path of one file, or remove the other"
                 )
-            else:
-                tensors[name], found_in[name] = value, file_name
     problems += [
         f"{quote(name)} is not in {quote(file_name)}, where the index puts it; "
         "the files come from different saves"

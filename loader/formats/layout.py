@@ -5,21 +5,28 @@ import posixpath
 import re
 from dataclasses import dataclass
 
-from shardload.loader.errors import CheckpointError, quote, quote_some, refuse_if
+from shardload.loader.errors import CheckpointError, UsageError, quote, quote_some, refuse_if
 from shardload.loader.formats.folder import Folder, open_file
+from shardload.loader.formats.other import refuse_other_formats
+from shardload.loader.formats.variants import MODEL_STEMS, choose_variant, plain_name, variant_of
 from shardload.loader.jsonfile import read_json
 from shardload.loader.limits import MAX_INDEX_BYTES, MAX_TENSORS
 from shardload.loader.report import Note
 
-_MODEL_STEMS = ("model", "diffusion_pytorch_model")
+_TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".tar")
+WEIGHT_SUFFIXES = (".safetensors", *_TORCH_SUFFIXES, ".gguf", ".h5", ".msgpack")
+
 _INDEX = re.compile(r".+\.index(\.\w+)?\.json")
-_SAFETENSORS_INDEX_SUFFIX = ".safetensors.index.json"
-WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack")
-_NUMBERED = re.compile(r"(.+)-(\d{1,6})-of-(\d{1,6})(\.\w+)")
-# Files that tools save beside a model's own: other formats, adapters, variants, trainer state.
-_BYSTANDER = re.compile(
-    rf"(consolidated|adapter_model|optimizer|({'|'.join(_MODEL_STEMS)})\.(?!safetensors$)).*"
-)
+_INDEX_SUFFIX = ".index.json"
+_NUMBERED = re.compile(r"(.+)-(\d{1,6})-of-(\d{1,6})((?:\.\w+){1,2})")
+# What models call their own file, best first. llm.pt is CosyVoice's.
+_USUAL_NAMES = [
+    *(stem + suffix for suffix in (".safetensors", *_TORCH_SUFFIXES) for stem in MODEL_STEMS),
+    "llm.pt",
+]
+# Files that tools save beside a model's own: other formats and adapters, then trainer state.
+_BYSTANDER = re.compile(r"(consolidated|adapter_model|openvino_).*")
+_TRAINER_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state|training_args).*")
 
 
 @dataclass(frozen=True)
@@ -30,47 +37,92 @@ class Layout:
     notes: list[Note]
 
 
-def choose_files(folder: Folder, named: str | None) -> Layout:
+def choose_files(folder: Folder, named: str | None, variant: str | None = None) -> Layout:
     """`named` is a file that the user chose: weights, or an index."""
     if named is not None and named != "config.json":
+        if variant is not None and variant_of(named, variant) != variant:
+            raise UsageError(
+                f"{quote(named)} is not of the variant {quote(variant)}; give one only"
+            )
         return _read_index(folder, named) if _INDEX.fullmatch(named) else Layout([named], None, [])
     # Hidden files include the `._name` twins that macOS leaves on foreign file systems.
     names = [name for name in folder.names() if not name.startswith(".")]
-    if index := _choose_index(folder, names):
-        layout, reason = _read_index(folder, index), f"not named in {index}"
-        whole = index.removesuffix(".index.json")
-        if whole in names and whole not in layout.files:
+    candidates = _candidates(folder, names, variant)
+    if index := _choose_index(folder, candidates):
+        layout, reason = _read_index(folder, candidates[index]), f"not named in {candidates[index]}"
+        whole = candidates.get(index.removesuffix(_INDEX_SUFFIX))
+        if whole and whole not in layout.files:
             raise CheckpointError(
-                f"{folder} holds both {quote(whole)} and the shards of {quote(index)}, which may "
-                "be different models; give the path of one of those two files, or remove one"
+                f"{folder} holds both {quote(whole)} and the shards of {quote(candidates[index])}, "
+                "which may be different models; give the path of one of those two files, or "
+                "remove one"
             )
     else:
-        layout, reason = Layout(_unindexed(folder, names), None, []), "not part of the model"
+        layout, reason = Layout(_unindexed(folder, candidates), None, []), "not part of the model"
     chosen = set(layout.files)
     ignored = [name for name in names if name.endswith(WEIGHT_SUFFIXES) and name not in chosen]
     return Layout(layout.files, layout.owners, [Note("ignored_file", n, reason) for n in ignored])
 
 
-def _choose_index(folder: Folder, names: list[str]) -> str | None:
-    indexes = [name for name in names if name.endswith(_SAFETENSORS_INDEX_SUFFIX)]
-    for stem in _MODEL_STEMS:
-        if stem + _SAFETENSORS_INDEX_SUFFIX in indexes:
-            return stem + _SAFETENSORS_INDEX_SUFFIX
-        if f"{stem}.safetensors" in names:
+def _candidates(folder: Folder, names: list[str], asked: str | None) -> dict[str, str]:
+    """The weights and indexes of one variant and one format, by their names without the variant."""
+    plain = {name: plain_name(name, variant_of(name, asked)) for name in names}
+    stored = {name: plain[name].lower().removesuffix(_INDEX_SUFFIX) for name in names}
+    weights = [name for name in names if stored[name].endswith((".safetensors", *_TORCH_SUFFIXES))]
+    if not weights:
+        refuse_other_formats(folder, names)
+        content = f"it holds {quote_some(names)}" if names else "it has no files"
+        raise CheckpointError(
+            f"{folder} has no safetensors or torch weights: {content}; "
+            "give the folder that holds the model"
+        )
+    for unlikely in (_TRAINER_STATE, _BYSTANDER):
+        weights = [name for name in weights if not unlikely.fullmatch(name)] or weights
+    # Downloads of one variant or format often come with the indexes of all.
+    files = [name for name in weights if not _INDEX.fullmatch(name)] or weights
+    # A stray file without a variant must not pass for the plain files of a model that has none.
+    variant = choose_variant(folder, list(filter(_has_model_stem, files)) or files, asked)
+    weights = [name for name in weights if variant_of(name, asked) == variant]
+    if any(stored[name].endswith(".safetensors") for name in set(files).intersection(weights)):
+        weights = [name for name in weights if stored[name].endswith(".safetensors")]
+    else:
+        weights = [name for name in weights if stored[name].endswith(_TORCH_SUFFIXES)]
+    return {plain[name]: name for name in weights}
+
+
+def _has_model_stem(name: str) -> bool:
+    return re.split(r"[.-]", name)[0] in MODEL_STEMS
+
+
+def _choose_index(folder: Folder, candidates: dict[str, str]) -> str | None:
+    for name in _USUAL_NAMES:
+        if name + _INDEX_SUFFIX in candidates:
+            return name + _INDEX_SUFFIX
+        if name in candidates:
             return None
+    indexes = [name for name in candidates if name.endswith(_INDEX_SUFFIX)]
     if len(indexes) > 1:
-        raise CheckpointError(f"{folder} has the indexes {quote_some(indexes)}; give one's path")
+        found = quote_some([candidates[name] for name in indexes])
+        raise CheckpointError(f"{folder} has the indexes {found}; give one's path")
     return indexes[0] if indexes else None
 
 
-def _unindexed(folder: Folder, names: list[str]) -> list[str]:
-    candidates = [name for name in names if name.lower().endswith(".safetensors")]
-    if not candidates:
-        content = f"it holds {quote_some(names)}" if names else "it has no files"
-        raise CheckpointError(
-            f"{folder} has no safetensors weights: {content}; give the folder that holds the model"
-        )
-    files = [name for name in candidates if not _BYSTANDER.fullmatch(name)] or candidates
+def _unindexed(folder: Folder, candidates: dict[str, str]) -> list[str]:
+    files = [name for plain, name in candidates.items() if not plain.endswith(_INDEX_SUFFIX)]
+    if not files[0].lower().endswith(".safetensors"):
+        # Several torch files are several models, or one model at several times, unless numbered.
+        usual = [candidates[name] for name in _USUAL_NAMES if name in candidates]
+        numbered = [name for name in files if _NUMBERED.fullmatch(name)]
+        files = usual[:1] or numbered or files
+        if len(files) > 1 and not numbered:
+            raise CheckpointError(
+                f"{folder} holds the torch files {quote_some(files)}; give the path of one"
+            )
+    _require_whole_series(folder, files)
+    return files
+
+
+def _require_whole_series(folder: Folder, files: list[str]) -> None:
     series = {(m[1], len(m[2]), m[3], m[4]): m for m in map(_NUMBERED.fullmatch, files) if m}
     present = set(files)
     problems = []
@@ -80,7 +132,6 @@ def _unindexed(folder: Folder, names: list[str]) -> list[str]:
         expected = shards[:-1] if shards[0] in present else shards[1:]
         problems += [f"{quote(name)} is missing" for name in expected if name not in present]
     refuse_if(problems, f"{folder} lacks shards; download or copy them again")
-    return files
 
 
 def _read_index(folder: Folder, name: str) -> Layout:
@@ -92,7 +143,7 @@ def _read_index(folder: Folder, name: str) -> Layout:
         raise CheckpointError(
             f"{file} lists {len(weight_map):,} tensors; the limit is {MAX_TENSORS:,}"
         )
-    if not all(isinstance(entry, str) for entry in weight_map.values()):
+    if set(map(type, weight_map.values())) != {str}:
         raise CheckpointError(f'the "weight_map" of {file} must give a file name for each tensor')
     paths = {entry: _path_inside(folder, entry) for entry in set(weight_map.values())}
     refuse_if(

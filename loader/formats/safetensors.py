@@ -3,22 +3,29 @@
 import math
 from typing import Any, TypeGuard
 
-from shardload.loader.dtypes import BY_CODE
+from shardload.loader.dtypes import BY_CODE, ElementType
 from shardload.loader.errors import CheckpointError, quote, refuse_if
 from shardload.loader.files import ByteSource
 from shardload.loader.jsonfile import parse_object
 from shardload.loader.limits import MAX_DIMENSIONS, MAX_HEADER_BYTES
-from shardload.loader.values import Stored, row_major_strides
+from shardload.loader.values import Shape, Stored, row_major_strides
 
 LENGTH_BYTES = 8
 METADATA = "__metadata__"
+
+
+def is_header(start: bytes) -> bool:
+    """Ask this first: the length with which a file starts can spell another format's magic."""
+    return start[4 : LENGTH_BYTES + 1] == b"\0\0\0\0{"
 
 
 def read_header(file: ByteSource) -> tuple[dict[str, Stored], dict[str, str]]:
     """The tensors of a safetensors file, and its metadata."""
     start = file.read(0, LENGTH_BYTES + 1)
     if start[LENGTH_BYTES:].strip() not in (b"{", b"") or len(start) <= LENGTH_BYTES:
-        raise CheckpointError(f"{file} is not a safetensors file: it starts with {quote(start)}")
+        raise CheckpointError(
+            f"{file} is not a safetensors file, nor a torch file: it starts with {quote(start)}"
+        )
     length = int.from_bytes(start[:LENGTH_BYTES], "little")
     if length > MAX_HEADER_BYTES:
         raise CheckpointError(
@@ -36,17 +43,27 @@ def read_header(file: ByteSource) -> tuple[dict[str, Stored], dict[str, str]]:
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
         raise CheckpointError(f"the metadata of {file} must map strings to strings")
 
-    tensors, problems = {}, []
+    # Thousands of experts share a few shapes, so each shape is examined once.
+    forms: dict[tuple[Any, ...], tuple[Shape, Shape, ElementType]] = {}
+    tensors, spans, problems = {}, [], []
     for name, entry in header.items():
-        if problem := _entry_problem(entry):
-            problems.append(f"{quote(name)} {problem}")
-            continue
-        shape = tuple(entry["shape"])
-        offset = data_start + entry["data_offsets"][0]
-        element = BY_CODE[entry["dtype"]]
-        tensors[name] = Stored(file, offset, shape, row_major_strides(shape), element)
+        try:
+            begin, end = entry["data_offsets"]
+            shape = entry["shape"]
+            # The types count too, since 1, 1.0 and true are equal.
+            form = entry["dtype"], end - begin, type(begin), type(end), repr(shape)
+            known = form in forms
+        except (TypeError, LookupError, ValueError, OverflowError):
+            known = False
+        if not known:
+            if problem := _entry_problem(entry):
+                problems.append(f"{quote(name)} {problem}")
+                continue
+            forms[form] = tuple(shape), row_major_strides(shape), BY_CODE[entry["dtype"]]
+        tensors[name] = Stored(file, data_start + begin, *forms[form])
+        spans.append((begin, end, name))
     refuse_if(problems, f"the header of {file} is damaged")
-    _require_tiling(file, tensors, data_start)
+    _require_tiling(file, spans, data_start)
     return tensors, metadata
 
 
@@ -71,13 +88,14 @@ def _are_counts(values: Any) -> TypeGuard[list[int]]:
     return type(values) is list and all(type(v) is int and 0 <= v < 2**63 for v in values)
 
 
-def _require_tiling(file: ByteSource, tensors: dict[str, Stored], data_start: int) -> None:
-    position = data_start
-    for offset, size, name in sorted((t.offset, t.nbytes, name) for name, t in tensors.items()):
-        if offset != position:
-            fault = "overlaps the tensor" if offset < position else "leaves a gap after the data"
+def _require_tiling(file: ByteSource, spans: list[tuple[int, int, str]], data_start: int) -> None:
+    filled = 0
+    for begin, end, name in sorted(spans):
+        if begin != filled:
+            fault = "overlaps the tensor" if begin < filled else "leaves a gap after the data"
             raise CheckpointError(f"{file} is damaged: {quote(name)} {fault} before it")
-        position += size
+        filled = end
+    position = data_start + filled
     _require_bytes(file, position)
     if file.size > position:
         raise CheckpointError(

@@ -2,16 +2,21 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
 from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.dtypes import ElementType, float_element
 from shardload.loader.errors import CheckpointError
+from shardload.loader.formats import cosyvoice
+from shardload.loader.formats.folder import Folder, read_optional_json
+from shardload.loader.formats.pipeline import per_component
 from shardload.loader.jsonfile import JsonObject
 from shardload.loader.quantized import dequantized
 from shardload.loader.writing.companions import copy_companions
 from shardload.loader.writing.output import atomic_folder
+from shardload.loader.writing.pipeline import write_folders
 from shardload.loader.writing.safetensors import stored_bytes, write_shards
 
 
@@ -25,8 +30,8 @@ def save(
 ) -> list[str]:
     """See `Checkpoint.save`."""
     floats = None if dtype is None or str(dtype).strip().lower() == "auto" else float_element(dtype)
-    if floats:
-        checkpoint = dequantized(checkpoint)  # Casting its scales instead would change the model.
+    if floats:  # Casting the scales of a quantized model would change it.
+        checkpoint = per_component(checkpoint, dequantized)
     if not checkpoint:
         raise CheckpointError(f"no tensor of {checkpoint.source} is left to write")
     total, done = sum(stored_bytes(value, floats) for value in checkpoint.values()), 0
@@ -37,18 +42,32 @@ def save(
         if progress:
             progress(done, total)
 
-    inputs = checkpoint.files
-    with atomic_folder(output, overwrite=overwrite, inputs=inputs, needed_bytes=total) as draft:
-        copy_companions(checkpoint.folder, draft, _stating(checkpoint.config, floats))
+    def write_model(model: Checkpoint, folder: Path) -> None:
+        config = model.config or {}
+        copy_companions(model.folder, folder, _stating(model.config, floats))
+        if config.get("model_type") == cosyvoice.MODEL_TYPE:
+            _copy_text_model(model.folder, folder)
+        is_diffusers = "_class_name" in config and "model_type" not in config
         write_shards(
-            draft,
-            checkpoint,
+            folder,
+            model,
+            stem="diffusion_pytorch_model" if is_diffusers else "model",
             max_shard_bytes=max_shard_bytes,
-            metadata=checkpoint.metadata,
+            metadata=model.metadata,
             floats=floats,
             advance=advance,
         )
+
+    inputs = checkpoint.files
+    with atomic_folder(output, overwrite=overwrite, inputs=inputs, needed_bytes=total) as draft:
+        write_folders(checkpoint, draft, write_model)
         return sorted(str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
+
+
+def _copy_text_model(source: Folder, target: Path) -> None:
+    if text_model := cosyvoice.text_model_folder(source):
+        config = read_optional_json(text_model, "config.json")
+        copy_companions(text_model, target / cosyvoice.TEXT_MODEL_FOLDER, config)
 
 
 def _stating(config: JsonObject | None, floats: ElementType | None) -> JsonObject | None:

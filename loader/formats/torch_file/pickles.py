@@ -1,0 +1,211 @@
+"""Reads a pickle as plain data. Nothing is imported or called: a call becomes a record of itself.
+
+`pickle.Unpickler` is not used even with a `find_class` of our own, since it is not safe from
+data alone: a memo index makes it allocate gigabytes, and hashing a deep tuple overflows its stack.
+"""
+
+import io
+import pickletools
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardload.loader.errors import CheckpointError
+from shardload.loader.files import ByteSource
+
+MAX_PICKLE_BYTES = 256_000_000
+MAX_STEPS = 20_000_000  # A tensor takes about 50.
+_FREE_STEPS, _STEPS_PER_BYTE = 1_000_000, 8
+_MAX_NAME = 256
+
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_LITERALS = {
+    *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
+    *("STRING", "BINSTRING", "SHORT_BINSTRING", "BINBYTES", "SHORT_BINBYTES", "BINBYTES8"),
+    *("UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8", "BYTEARRAY8"),
+}
+
+
+class Damaged(Exception):
+    """Says what is wrong with a file, to someone who knows which file it is."""
+
+
+class EndedEarly(Damaged):
+    pass
+
+
+class Budget:
+    """The work that a file may cause. Shared references and compression multiply what it says."""
+
+    def __init__(self, file: ByteSource) -> None:
+        self._file = file
+        self.left = self._limit = min(MAX_STEPS, _FREE_STEPS + _STEPS_PER_BYTE * file.size)
+
+    def spend(self, steps: int) -> None:
+        self.left -= steps
+        if self.left < 0:
+            raise CheckpointError(
+                f"{self._file} takes more than the limit of {self._limit:,} steps to read; "
+                "save its state_dict alone"
+            )
+
+
+@dataclass(slots=True, eq=False)
+class Global:
+    name: str
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Persistent:
+    """A reference to something outside the pickle: in torch files, a storage."""
+
+    id: Any
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Call:
+    """An object that unpickling would have made, and all that it would have been given."""
+
+    name: str
+    arguments: tuple[Any, ...]
+    state: Any = None
+    items: dict[Any, Any] | None = None
+
+
+@dataclass
+class Pickle:
+    value: Any
+    end: int
+    references: list[Persistent] = field(repr=False)
+
+
+def read_pickle(data: bytes, start: int, budget: Budget) -> Pickle:
+    """Sets come back as lists, and keys other than strings and small integers as bare objects."""
+    stream = io.BytesIO(data)
+    stream.seek(start)
+    machine = _Machine()
+    try:
+        for opcode, argument, _ in pickletools.genops(stream):
+            budget.spend(1)
+            machine.step(opcode.name, argument)
+        return Pickle(machine.stack.pop(), stream.tell(), machine.references)
+    except (ValueError, LookupError, OverflowError, DeprecationWarning):
+        kind = EndedEarly if stream.tell() >= len(data) else Damaged
+        raise kind(f"its pickle is invalid at byte {stream.tell():,}") from None
+
+
+class _Machine:
+    def __init__(self) -> None:
+        self.stack: list[Any] = []
+        self.references: list[Persistent] = []
+        self._outer: list[list[Any]] = []
+        self._memo: dict[int, Any] = {}
+
+    def step(self, opcode: str, argument: Any) -> None:
+        stack = self.stack
+        if opcode in _LITERALS:
+            stack.append(argument)
+            return
+        match opcode:  # The most frequent come first.
+            case "LONG_BINPUT" | "BINPUT" | "PUT":
+                self._memo[_small(argument)] = stack[-1]
+            case "BINGET" | "LONG_BINGET" | "GET":
+                stack.append(self._memo[argument])
+            case "MARK":
+                self._outer.append(stack)
+                self.stack = []
+            case "TUPLE" | "LIST" | "FROZENSET" | "DICT" | "OBJ" | "INST":
+                made = _collected(opcode, argument, self._marked())
+                self.stack.append(made)
+            case "TUPLE1" | "TUPLE2" | "TUPLE3":
+                stack.append(tuple([stack.pop() for _ in range(int(opcode[-1]))][::-1]))
+            case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
+                if opcode == "NEWOBJ_EX":
+                    stack.pop()
+                arguments = stack.pop()
+                stack[-1] = _call(stack[-1], arguments)
+            case "NONE" | "NEWTRUE" | "NEWFALSE" | "EMPTY_TUPLE":
+                stack.append(_CONSTANTS[opcode])
+            case "BINPERSID":
+                stack[-1] = Persistent(stack[-1])
+                self.references.append(stack[-1])
+            case "MEMOIZE":
+                self._memo[len(self._memo)] = stack[-1]
+            case "EMPTY_LIST" | "EMPTY_SET":
+                stack.append([])
+            case "EMPTY_DICT":
+                stack.append({})
+            case "SETITEM" | "SETITEMS":
+                flat = self._marked() if opcode == "SETITEMS" else [stack.pop(-2), stack.pop()]
+                _set_items(self.stack[-1], flat)
+            case "APPEND" | "APPENDS" | "ADDITEMS":
+                added = [stack.pop()] if opcode == "APPEND" else self._marked()
+                if isinstance(self.stack[-1], list):
+                    self.stack[-1] += added
+            case "BUILD":
+                state = stack.pop()
+                if isinstance(stack[-1], Call):
+                    stack[-1].state = state
+            case "GLOBAL":
+                stack.append(_global(*argument.split(" ", 1)))
+            case "STACK_GLOBAL":
+                stack.append(_global(stack.pop(-2), stack.pop()))
+            case "POP" if stack:
+                stack.pop()
+            case "POP" | "POP_MARK":
+                self._marked()
+            case "DUP":
+                stack.append(stack[-1])
+            case "PROTO" | "FRAME" | "STOP":
+                pass
+            case _:
+                raise Damaged(f"its pickle uses {opcode}, which torch.save does not write")
+
+    def _marked(self) -> list[Any]:
+        marked, self.stack = self.stack, self._outer.pop()
+        return marked
+
+
+def _collected(opcode: str, argument: Any, values: list[Any]) -> Any:
+    match opcode:
+        case "TUPLE":
+            return tuple(values)
+        case "DICT":
+            return _set_items({}, values)
+        case "OBJ":
+            return _call(values[0], tuple(values[1:]))
+        case "INST":
+            return _call(_global(*argument.split(" ", 1)), tuple(values))
+    return values
+
+
+def _global(module: Any, name: Any) -> Global:
+    if not isinstance(module, str) or not isinstance(name, str):
+        raise ValueError
+    return Global(f"{module[:_MAX_NAME]}.{name[:_MAX_NAME]}")
+
+
+def _call(function: Any, arguments: Any) -> Call:
+    if not isinstance(arguments, tuple):
+        raise ValueError
+    return Call(function.name if isinstance(function, Global) else "object", arguments)
+
+
+def _set_items(target: Any, flat: list[Any]) -> dict[Any, Any]:
+    if isinstance(target, Call):
+        target.items = target.items or {}
+        target = target.items
+    if not isinstance(target, dict):
+        raise ValueError
+    target.update(zip(map(safe_key, flat[::2]), flat[1::2], strict=True))
+    return target
+
+
+def safe_key(key: Any) -> object:
+    """A key whose hash is cheap, and cannot be chosen to collide."""
+    return key if isinstance(key, str) or (type(key) is int and abs(key) < 2**32) else object()
+
+
+def _small(index: int) -> int:
+    if not 0 <= index < 2**32:
+        raise ValueError
+    return index

@@ -1,0 +1,134 @@
+"""From the calls that would rebuild a tensor to a view of a file, checked against its storage."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeGuard
+
+from shardload.loader.dtypes import BY_NAME, ElementType
+from shardload.loader.errors import quote
+from shardload.loader.files import ByteSource
+from shardload.loader.formats.torch_file.pickles import Call, Damaged, Global, Persistent
+from shardload.loader.limits import MAX_DIMENSIONS
+from shardload.loader.values import Shape, Stored, row_major_strides
+
+MAX_EXPANDED_BYTES = 1 << 30
+"""For a view that repeats its values: a file of a few bytes could otherwise fill any memory."""
+
+_STORAGE_TYPES = {
+    "Float": "float32",
+    "Double": "float64",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "Untyped": "uint8",
+    "Bool": "bool",
+    "ComplexFloat": "complex64",
+}
+_REBUILD = "torch._utils._rebuild_"
+_SUBCLASS = "torch._tensor._rebuild_from_type"
+# These take the tensor as their first argument.
+_WRAPPERS = ("parameter", "parameter_with_state", "device_tensor_from_cpu_tensor")
+_MAX_WRAPPERS = 4
+_UNSUPPORTED = {
+    "sparse_tensor": "is sparse; save it after .to_dense()",
+    "qtensor": "is quantized by torch.ao; save it after .dequantize()",
+    "meta_tensor_no_storage": "was saved from the meta device, and has no values",
+    "wrapper_subclass": "is a tensor subclass such as DTensor; save it as a plain, whole tensor",
+}
+
+
+class Unsupported(Exception):
+    """Continues a sentence about a tensor that is sound, but not plain."""
+
+
+class Storage(NamedTuple):
+    key: str
+    element: ElementType
+    nbytes: int
+
+
+Locate = Callable[[Storage], tuple[ByteSource, int]]
+"""Where the bytes of a storage start. It has checked that all of them are there."""
+
+
+def is_tensor(value: Any) -> TypeGuard[Call]:
+    return isinstance(value, Call) and value.name.startswith((_REBUILD, _SUBCLASS))
+
+
+def storage_of(reference: Any) -> Storage:
+    match reference:
+        case Persistent(("storage", Global(kind), str(key), _, int(count), *_)) if _is_count(count):
+            name = _STORAGE_TYPES.get(kind.rpartition(".")[2].removesuffix("Storage"))
+            if name is None:
+                raise Unsupported(f"is in a {quote(kind)}, which is not supported")
+            return Storage(key, BY_NAME[name], count * BY_NAME[name].size)
+    raise Damaged("a reference to a storage is invalid")
+
+
+def view_of(call: Call, locate: Locate) -> Stored:
+    kind, arguments = _unwrapped(call)
+    match kind, arguments:
+        case "tensor" | "tensor_v2", (reference, first, shape, strides, *rest):
+            storage = storage_of(reference)
+            element, flags = storage.element, rest[2:3]
+        case "tensor_v3", (reference, first, shape, strides, _, _, Global(dtype), *flags):
+            storage, element = storage_of(reference), _element_named(dtype)
+        case _:
+            raise Unsupported(_UNSUPPORTED.get(kind, f"is not a plain tensor, but a {quote(kind)}"))
+    if flags and flags[0]:
+        raise Unsupported("is a negated or conjugated view; save it after .clone()")
+    if not (_is_count(first) and _are_counts(shape) and _are_counts(strides)):
+        raise Damaged("its shape, strides or offset are invalid")
+    if len(shape) != len(strides) or math.prod(filter(None, shape)) >= 2**56:
+        raise Damaged(f"no tensor has the shape {list(shape)} and the strides {list(strides)}")
+    first += _window_start(reference)
+    file, start = locate(storage)
+    if 0 in shape:
+        return Stored(file, start, shape, row_major_strides(shape), element)
+    last = first + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if (last + 1) * element.size > storage.nbytes:
+        raise Damaged(f"it reaches past the {storage.nbytes:,} bytes of its storage")
+    value = Stored(file, start + first * element.size, shape, strides, element)
+    if value.nbytes > max(storage.nbytes, MAX_EXPANDED_BYTES):
+        raise Unsupported(f"is a view that expands past the limit of {MAX_EXPANDED_BYTES:,} bytes")
+    return value
+
+
+def _unwrapped(call: Call) -> tuple[str, tuple[Any, ...]]:
+    name, arguments = call.name, call.arguments
+    for _ in range(_MAX_WRAPPERS):
+        match arguments:
+            case (Global(inner), _, tuple(given), _) if name.startswith(_SUBCLASS):
+                name, arguments = inner, given
+            case (Call() as data, *_) if name.removeprefix(_REBUILD) in _WRAPPERS:
+                name, arguments = data.name, data.arguments
+    return name.removeprefix(_REBUILD), arguments[:8]
+
+
+def _window_start(reference: Persistent) -> int:
+    """Before torch 1.0, a storage could be a window on another."""
+    match reference.id[5:6]:
+        case () | (None,):
+            return 0
+        case ((_, int(start), _),) if _is_count(start):
+            return start
+    raise Damaged("a reference to a storage is invalid")
+
+
+def _element_named(dtype: str) -> ElementType:
+    element = BY_NAME.get(dtype.removeprefix("torch."))
+    if element is None or element.bits % 8:
+        raise Unsupported(f"has the dtype {quote(dtype)}, which is not supported")
+    return element
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**56
+
+
+def _are_counts(values: Any) -> TypeGuard[Shape]:
+    return type(values) is tuple and len(values) <= MAX_DIMENSIONS and all(map(_is_count, values))

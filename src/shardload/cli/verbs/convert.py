@@ -1,0 +1,113 @@
+"""shardload convert"""
+
+import re
+from typing import Annotated
+
+import typer
+
+from shardload.cli import flags, output
+from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.errors import UsageError, quote
+from shardload.loader.formats import open_checkpoint
+from shardload.loader.formats.folder import locate, open_file
+from shardload.loader.jsonfile import read_json
+from shardload.loader.patterns import matches
+
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,15})?) *(?:([kmgt])(i?))?b?", re.ASCII)
+
+
+def command(
+    source: flags.Source,
+    folder: Annotated[str, typer.Option("--output", help="The new folder.", show_default=False)],
+    dtype: Annotated[
+        str, typer.Option(help="bfloat16, float16 or float32; auto keeps what is stored.")
+    ] = "auto",
+    revision: flags.Revision = None,
+    variant: flags.Variant = None,
+    key: flags.Key = None,
+    prefix: flags.Prefix = None,
+    ignore: flags.Ignore = None,
+    rename: Annotated[
+        list[str] | None,
+        typer.Option(metavar="OLD=NEW", help="Rename a tensor or a prefix. Repeatable."),
+    ] = None,
+    vocab_size: Annotated[
+        int | None, typer.Option(min=1, help="Cut or pad the embedding and head to so many rows.")
+    ] = None,
+    base: Annotated[
+        str | None, typer.Option(help="Lay the source over this model, whose config is kept.")
+    ] = None,
+    allow_new: Annotated[
+        bool, typer.Option("--allow-new", help="The source may have tensors that the base lacks.")
+    ] = False,
+    config: Annotated[
+        str | None,
+        typer.Option(help="Take config and tokenizer from this folder, config file or Hub id."),
+    ] = None,
+    max_shard_size: Annotated[str, typer.Option(help="Such as 500MB or 2GiB.")] = "5GB",
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a checkpoint that is at the output.")
+    ] = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Write a checkpoint, or a part of it, as safetensors."""
+    renaming, max_shard_bytes = _parse_renaming(rename or []), _parse_size(max_shard_size)
+    options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
+    checkpoint = open_checkpoint(source, **options)
+    _warn_of_idle_patterns(checkpoint, ignore or [], prefix or "")
+    checkpoint = checkpoint.rename(renaming)
+    result = checkpoint if base is None else open_checkpoint(base)
+    if config is not None:
+        result = _with_companions_of(result, config)
+    if vocab_size is not None:
+        result = result.resize_vocab(vocab_size)
+    if base is not None:
+        result = result.overlay(checkpoint, allow_new=allow_new)
+    if not output.is_first_rank():
+        return
+    with output.progress_bar("Writing") as progress:
+        files = result.save(
+            folder,
+            dtype=dtype,
+            max_shard_bytes=max_shard_bytes,
+            overwrite=overwrite,
+            progress=progress,
+        )
+    if as_json:
+        notes = [note._asdict() for note in result.notes]
+        output.say_json({"output": folder, "files": files, "notes": notes})
+        return
+    output.say_notes(result.notes)
+    output.say(f"Wrote {len(files)} files to {folder}")
+
+
+def _with_companions_of(checkpoint: Checkpoint, source: str) -> Checkpoint:
+    folder, named = locate(source, {})
+    config = read_json(open_file(folder, named or "config.json"))
+    return checkpoint._replace(folder=folder, config=config)
+
+
+def _warn_of_idle_patterns(checkpoint: Checkpoint, patterns: list[str], prefix: str) -> None:
+    """A load would refuse what a mistyped pattern lets through. Here it would just be written."""
+    skipped = [note.name for note in checkpoint.notes if note.kind == "skipped"]
+    names = [*skipped, *(f"{prefix.removesuffix('.')}.{name}" for name in skipped)]
+    for pattern in patterns:
+        if not any(matches(name, [pattern]) for name in names):
+            output.log(f"warning: --ignore {quote(pattern)} matches no tensor")
+
+
+def _parse_renaming(pairs: list[str]) -> dict[str, str]:
+    renaming: dict[str, str] = {}
+    for pair in pairs:
+        old, equals, new = (part.strip() for part in pair.partition("="))
+        if not equals or renaming.setdefault(old, new) != new:
+            raise UsageError(f"--rename is {quote(pair)}; give OLD=NEW, once for each OLD")
+    return renaming
+
+
+def _parse_size(text: str) -> int:
+    found = _SIZE.fullmatch(text.strip().lower())
+    if not found or not float(found[1]):
+        raise UsageError(f"--max-shard-size is {quote(text)}; give a size such as 500MB or 2GiB")
+    unit: int = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+    return max(1, int(float(found[1]) * unit))
