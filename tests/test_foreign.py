@@ -1,0 +1,376 @@
+"""Models whose weight loaders are not ours."""
+
+import gc
+import os
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import save_file
+from torch import nn
+
+import shardload
+from foreign_engine import Engine, Sharded, expected_shard
+from shardload import CheckpointError, load_model
+from shardload._engine import is_cached
+from shardload.loader.foreign.extents import Extent, union_bytes
+from shardload.loader.foreign.lending import Lender
+from shardload.loader.foreign.watch import LARGE_BYTES
+from support import assert_close, tiny_model
+
+EVEN = {
+    "vocab_size": 40,
+    "intermediate_size": 48,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+}
+LARGE = (LARGE_BYTES // 1024, 1024)  # Half of it, in bfloat16, still goes through the engine.
+DOWN = "model.layers.1.mlp.down_proj.weight"
+
+
+@pytest.fixture(scope="module")
+def qwen():
+    return tiny_model("qwen2", **EVEN)
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(tensors):
+        path = tmp_path / "model.safetensors"
+        save_file({name: tensor.clone() for name, tensor in tensors.items()}, path)
+        return path
+
+    return save
+
+
+def assert_holds(model, expected):
+    torch.testing.assert_close(dict(model.state_dict()), dict(expected), atol=0, rtol=0)
+
+
+def holder(loader, *shape, dtype=torch.float32, names=("weight",)):
+    """A module whose parameters all have this loader."""
+    module = nn.Module()
+    for name in names:
+        setattr(module, name, nn.Parameter(torch.full(shape, torch.nan, dtype=dtype)))
+        getattr(module, name).weight_loader = loader
+    return module
+
+
+def copy(param, weight):
+    param.data.copy_(weight)
+
+
+def is_mapped(path):
+    gc.collect()
+    return str(path) in Path("/proc/self/maps").read_text()
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_each_rank_holds_its_slices(qwen, save, size, device):
+    path = save(qwen.state_dict())
+    for rank in range(size):
+        with torch.device(device):
+            model = Engine(qwen.config, rank, size)
+        steps = []
+        report = load_model(model, path, device="cpu", progress=lambda *s, to=steps: to.append(s))
+        assert_holds(model, expected_shard(qwen.state_dict(), rank, size))
+        assert report.bytes_read == report.bytes_held == sum(p.nbytes for p in model.parameters())
+        assert steps == sorted(steps) and steps[-1][0] == steps[-1][1] == steps[0][1]
+    assert not is_mapped(path)
+
+
+@pytest.mark.parametrize("stored", ["embedding", "head", "equal", "different"])
+def test_ties(save, stored, recwarn):
+    reference = tiny_model("qwen2", **EVEN, tie_word_embeddings=True)
+    weights = reference.state_dict()
+    if stored == "different":
+        weights["lm_head.weight"] = weights["lm_head.weight"] + 1
+    absent = {"embedding": "lm_head.weight", "head": "model.embed_tokens.weight"}.get(stored)
+    model = Engine(reference.config, 1, 2)
+    report = load_model(model, save({n: t for n, t in weights.items() if n != absent}))
+    assert_holds(model, expected_shard(weights, 1, 2))
+    shared = model.lm_head.weight.data_ptr() == model.model.embed_tokens.weight.data_ptr()
+    assert shared == (stored != "different") == (not report.warnings)
+
+
+def test_names_are_checked_before_the_first_write(qwen, save):
+    weights = qwen.state_dict()
+    key = "model.layers.0.self_attn.k_proj.weight"
+    del weights[DOWN], weights[key]
+    weights["model.layers.0.mlp.upp_proj.weight"] = torch.ones(1)
+    model = Engine(qwen.config)
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    with pytest.raises(CheckpointError) as error:
+        load_model(model, save(weights))
+    assert all(name in str(error.value) for name in (DOWN, key, "upp_proj"))
+    torch.testing.assert_close(dict(model.state_dict()), before, equal_nan=True)
+
+
+def test_what_is_allowed_to_be_missing_keeps_its_values(qwen, save):
+    weights = qwen.state_dict()
+    key = "model.layers.0.self_attn.k_proj.bias"
+    model = Engine(qwen.config)
+    path = save({name: tensor for name, tensor in weights.items() if name not in (DOWN, key)})
+    report = load_model(model, path, allow_missing=[DOWN, "*.k_proj.bias"])
+    weights |= {name: torch.full_like(weights[name], torch.nan) for name in (DOWN, key)}
+    expected = expected_shard(weights, 0, 1)
+    torch.testing.assert_close(dict(model.state_dict()), expected, equal_nan=True)
+    assert report.skipped.keys() == {DOWN, key}
+
+
+@pytest.mark.parametrize(
+    ("rank", "size", "width"),
+    [(0, 1, 40), (1, 2, 40), (0, 1, 49), (0, 2, 49), (1, 2, 49), (0, 2, 96), (3, 4, 96)],
+)
+def test_a_tensor_of_another_size_is_refused(qwen, save, rank, size, width):
+    weights = qwen.state_dict() | {DOWN: torch.ones(24, width)}
+    model = Engine(qwen.config, rank, size)
+    with pytest.raises(CheckpointError, match=rf"down_proj.weight.*\[24, {width}\]"):
+        load_model(model, save(weights))
+
+
+@pytest.mark.parametrize("bounds", [(0, 4, 7, 10), (0, 4, 8, 10), (0, 4, 8, 9), (0, 5, 9)])
+def test_uneven_shares_are_not_taken_for_cropping(save, bounds):
+    whole = torch.randn(bounds[-1], 3)
+    path = save({"weight": whole})
+    for rows in map(slice, bounds, bounds[1:]):
+        model = holder(lambda p, w, rows=rows: copy(p, w[rows]), *whole[rows].shape)
+        model.tp_size = len(bounds) - 1
+        load_model(model, path)
+        assert_holds(model, {"weight": whole[rows]})
+
+
+@pytest.mark.parametrize(
+    ("tensor", "message"),
+    [
+        (torch.ones(1), "repeat it"),
+        (torch.ones(8, dtype=torch.int8), "looks quantized"),
+        (torch.ones(8).to(torch.float8_e4m3fn), "looks quantized"),
+        (torch.full((8,), 1e5, dtype=torch.bfloat16), "too large for float16"),
+        (torch.full(LARGE, 1e5, dtype=torch.bfloat16), "too large for float16"),
+    ],
+)
+def test_copies_that_would_change_the_model_are_refused(save, tensor, message):
+    model = holder(copy, *(LARGE if tensor.dim() == 2 else (8,)), dtype=torch.float16)
+    with pytest.raises(CheckpointError, match=f"'weight'.*{message}"):
+        load_model(model, save({"weight": tensor}))
+
+
+def test_a_loader_that_writes_nothing(save):
+    model, path = holder(lambda param, weight: None, 4), save({"weight": torch.ones(4)})
+    with pytest.raises(CheckpointError, match="'weight' wrote nothing"):
+        load_model(model, path)
+    load_model(model, path, allow_missing="weight")
+
+
+def test_a_loader_that_drops_a_part(save):
+    def only_gate(param, weight, shard_id):
+        if shard_id == 0:
+            param.data[:2] = weight
+
+    model = nn.ModuleDict({"gate_up_proj": holder(only_gate, 4)})
+    path = save({"gate_proj.weight": torch.ones(2), "up_proj.weight": torch.ones(2)})
+    with pytest.raises(CheckpointError, match=r"left out 'up_proj\.weight'"):
+        load_model(model, path)
+
+
+def test_padding_is_reported_unless_the_loader_fills_it(save):
+    def pad(param, weight):
+        param.data[:, :3] = weight
+
+    def pad_with_zeros(param, weight):
+        pad(param, weight)
+        param.data[:, 3:].zero_()
+
+    path = save({"weight": torch.ones(2, 3)})
+    assert not load_model(holder(pad_with_zeros, 2, 5), path).warnings
+    with pytest.warns(UserWarning, match="4 elements unwritten"):
+        load_model(holder(pad, 2, 5), path)
+
+
+def read_back(param, weight):
+    param.data.copy_(weight)
+    param.data.copy_(param.data.exp())
+
+
+def write_twice(param, weight):
+    param.data.fill_(7)
+    param.data.copy_(weight)
+    param.data[3].copy_(weight[0])
+
+
+def change_in_place(param, weight):
+    param.data.copy_(weight.mul_(2))
+
+
+def change_through_numpy(param, weight):
+    weight.numpy()[-1, -1] = 42
+    param.data.copy_(weight)
+
+
+def change_in_a_thread(param, weight):
+    thread = threading.Thread(target=weight[500].zero_)
+    thread.start()
+    thread.join()
+    param.data.copy_(weight)
+
+
+def adopt(param, weight):
+    param.data = weight
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize(
+    "loader",
+    [
+        *(copy, read_back, write_twice, adopt),
+        *(change_in_place, change_through_numpy, change_in_a_thread),
+        lambda param, weight: copy(param, weight.flip(0) + 1),
+        lambda param, weight: copy(param, weight.t().reshape(param.shape)),
+        lambda param, weight: param.data.view(1024, -1).copy_(weight.t()),
+        lambda param, weight: param.data.view(1024, -1).t().copy_(weight),
+        lambda param, weight: param.data.view(torch.int32).copy_(weight.view(torch.int32)),
+        lambda param, weight: torch.neg(weight, out=param.data),
+        lambda param, weight: param.data.index_copy_(0, torch.arange(len(weight)), weight),
+    ],
+)
+def test_a_loader_gives_what_it_gives_in_a_plain_loop(save, loader, inference):
+    if inference and loader is change_in_a_thread:
+        pytest.skip("torch itself forbids it")
+    whole = torch.randn(LARGE)
+    path = save({"weight": whole})
+    stored = path.read_bytes()
+    expected = holder(loader, *LARGE)
+    loader(expected.weight, whole.clone())
+    with torch.inference_mode(inference):
+        model = holder(loader, *LARGE)
+        load_model(model, path)
+    assert_holds(model, expected.state_dict())
+    assert path.read_bytes() == stored
+    assert not is_mapped(path)
+
+
+@pytest.mark.parametrize("tp_dim", [0, 1])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_large_copies_run_on_the_engine(save, tp_dim, dtype):
+    whole = torch.randn(LARGE).to(dtype)
+    model = Sharded(*LARGE, tp_dim, 1, 2)
+    report = load_model(model, save({"weight": whole}))
+    assert report.backends["transfer"] == "native engine"
+    assert_holds(model, {"weight": whole.chunk(2, tp_dim)[1].float()})
+
+
+def test_a_consumer_may_keep_every_tensor(tmp_path):
+    kept, weights = [], {f"w{n}": torch.randn(100) for n in range(50)}
+    for name, tensor in weights.items():
+        save_file({name: tensor}, tmp_path / f"{name}.safetensors")
+
+    def keep(param, weight):
+        kept.append((param, weight))
+        copy(param, weight)
+
+    descriptors = len(os.listdir("/proc/self/fd"))
+    model = holder(keep, 100, names=weights)
+    load_model(model, tmp_path)
+    assert len(os.listdir("/proc/self/fd")) <= descriptors
+    for path in tmp_path.iterdir():
+        path.unlink()
+    gc.collect()
+    assert_holds(model, weights)
+    assert len(kept) == 50 and all(torch.equal(param, weight) for param, weight in kept)
+    kept.clear()
+    assert not is_mapped(tmp_path)
+
+
+def test_a_file_that_shrinks_between_tensors(save):
+    path = save({"a": torch.ones(50_000), "b": torch.ones(50_000)})
+
+    def truncate(param, weight):
+        copy(param, weight)
+        os.truncate(path, 100)
+
+    with pytest.raises(CheckpointError, match="changed after its header was read"):
+        load_model(holder(truncate, 50_000, names="ab"), path)
+
+
+def test_torch_files_with_views_and_ties(tmp_path):
+    base = torch.randn(6, 6)
+    weights = {"a": base, "b": base, "c": base.t(), "d": base.flatten()[6:].view(5, 6)}
+    torch.save(weights, tmp_path / "model.pt")
+    lent = {}
+    for name, tensor in Lender().lend(shardload.open_checkpoint(tmp_path / "model.pt").items()):
+        lent[name] = tensor.clone()
+        tensor.zero_()
+    torch.testing.assert_close(lent, weights)
+
+
+def test_parameter_subclasses_survive_the_meta_device(save):
+    class Doubling(nn.Parameter):
+        def fill(self, weight):
+            self.data.copy_(2 * weight)
+
+    model = nn.Module()
+    model.weight = Doubling(torch.empty(3, device="meta"))
+    model.weight.weight_loader = lambda param, weight: param.fill(weight)
+    load_model(model, save({"weight": torch.ones(3)}), device="cpu")
+    assert_holds(model, {"weight": torch.full((3,), 2.0)})
+
+
+def test_adapters_are_merged_first(qwen, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    reference = tiny_model("qwen2", **EVEN)
+    reference.save_pretrained(tmp_path / "base")
+    config = LoraConfig(target_modules=["k_proj", "down_proj"], init_lora_weights=False)
+    tuned = get_peft_model(reference, config)
+    tuned.save_pretrained(tmp_path / "lora")
+    model = Engine(qwen.config, 1, 2)
+    load_model(model, tmp_path / "base", adapters=[tmp_path / "lora"])
+    expected = expected_shard(tuned.merge_and_unload().state_dict(), 1, 2)
+    assert_close(dict(model.state_dict()), expected)
+
+
+def load_with_a_failing_rank(group, config, path):
+    model = Engine(config, group.rank, group.size)
+    if group.rank == 1:
+        model.lm_head.weight.weight_loader = lambda param, weight: None
+    with pytest.raises(CheckpointError) as error:
+        load_model(model, path, group=group)
+    return str(error.value)
+
+
+def test_a_failure_on_one_rank_reaches_all(qwen, save, ranks):
+    for message in ranks.run(2, load_with_a_failing_rank, qwen.config, save(qwen.state_dict())):
+        assert "rank 1" in message and "'lm_head.weight' wrote nothing" in message
+
+
+def test_reading_ahead_fills_the_cache(save):
+    path = save({"a": torch.ones(1), "b": torch.ones(4 << 20)})
+    checkpoint = shardload.open_checkpoint(path)
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        size = path.stat().st_size
+        if is_cached(file.fileno(), size, size - 1):
+            pytest.skip("this file system keeps its files in memory")
+        tensors = Lender().lend(checkpoint.items())
+        next(tensors)
+        deadline = time.monotonic() + 60
+        while not is_cached(file.fileno(), size, size - 1):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+
+slices = st.builds(slice, st.integers(0, 5), st.integers(0, 6), st.integers(1, 3))
+
+
+@given(st.lists(st.tuples(slices, slices, slices), max_size=5), st.permutations(range(3)))
+def test_written_bytes_equal_a_mask(boxes, order):
+    mask = torch.zeros(4, 5, 6, dtype=torch.int16)
+    views = [mask.permute(order)[box].fill_(1) for box in boxes]
+    assert union_bytes(map(Extent.of, views)) == 2 * mask.sum()
