@@ -1,6 +1,7 @@
 """One decoder for Llama, Mistral, Mixtral and Qwen. Its modules have transformers' names."""
 
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -19,6 +20,7 @@ from shardload.parallel.linear import (
 )
 from shardload.parallel.models import BuildOptions
 from shardload.parallel.models.decoder_config import (
+    FAMILIES,
     DecoderConfig,
     ExpertsConfig,
     read_decoder_config,
@@ -185,6 +187,14 @@ class CausalLM(nn.Module):
     def backends(self) -> dict[str, str]:
         dtype = self.lm_head.weight.dtype
         return {"attention": attention_backend(self.device, dtype, self.config.head_size)}
+
+    def attributes_from(self, checkpoint: Checkpoint) -> dict[str, object] | None:
+        """What `build` would make of another checkpoint. A reload refuses another `config`."""
+        if (checkpoint.config or {}).get("model_type") not in tuple(FAMILIES):
+            return None
+        config = replace(read_decoder_config(checkpoint), tied=self.config.tied)
+        limits = replace(self.text_limits, stop_tokens=read_stop_tokens(checkpoint))
+        return {"config": config, "text_limits": limits}
 
     def forward(self, token_ids: torch.Tensor) -> torch.Tensor:
         """Token ids of shape (length) or (batch, length) to logits, with one more dimension."""

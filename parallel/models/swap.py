@@ -33,30 +33,41 @@ MAX_LAYERS = 1024
 
 def column(rows: range | None = None) -> Rule:
     """A linear layer of which the rank computes `rows`, by default an even share."""
-    return lambda old, placement: ColumnParallelLinear(
-        old.in_features, old.out_features, old.bias is not None, rows=rows, **placement
-    )
+    return lambda old, placement: ColumnParallelLinear(*_sizes(old), rows=rows, **placement)
 
 
 def row(*columns: range) -> Rule:
     """A linear layer whose input is split: a range for each part of it, or an even share."""
     return lambda old, placement: RowParallelLinear(
-        old.in_features,
-        old.out_features,
-        old.bias is not None,
-        columns=columns or None,
-        **placement,
+        *_sizes(old), columns=columns or None, **placement
     )
-
-
-def embedding() -> Rule:
-    return lambda old, placement: VocabParallelEmbedding(*old.weight.shape, **placement)
 
 
 def lm_head() -> Rule:
-    return lambda old, placement: ParallelLMHead(
-        old.out_features, old.in_features, old.bias is not None, **placement
-    )
+    def swap(old: nn.Linear, placement: Placement) -> nn.Module:
+        width, vocabulary, bias = _sizes(old)
+        return ParallelLMHead(vocabulary, width, bias, **placement)
+
+    return swap
+
+
+def embedding() -> Rule:
+    def swap(old: nn.Embedding, placement: Placement) -> nn.Module:
+        _require_plain(old, nn.Embedding)
+        return VocabParallelEmbedding(old.num_embeddings, old.embedding_dim, **placement)
+
+    return swap
+
+
+def _sizes(linear: nn.Linear) -> tuple[int, int, bool]:
+    _require_plain(linear, nn.Linear)
+    return linear.in_features, linear.out_features, linear.bias is not None
+
+
+def _require_plain(module: nn.Module, kind: type[nn.Module]) -> None:
+    """A subclass may scale or offset its result, which a swap would silently drop."""
+    if type(module).forward is not kind.forward:
+        raise TypeError(f"{type(module).__name__} is not a plain {kind.__name__}; write a rule")
 
 
 def attributes(**values: object) -> Rule:
