@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shardload.loader.adapters import esft, lora
+from shardload.loader.adapters import esft, flux, lora
 from shardload.loader.adapters.apply import apply
 from shardload.loader.adapters.edits import Translation
 from shardload.loader.adapters.source import Adapter, AdapterLike, OpenAdapter, open_adapter
@@ -42,4 +42,4 @@ def adapted(base: Checkpoint, adapters: Sequence[OpenAdapter]) -> Checkpoint:
 def _translate(base: Checkpoint, adapter: OpenAdapter) -> Translation:
     if adapter.is_esft:
         return esft.translate(base, adapter)
-    return lora.translate(base, adapter)
+    return flux.translate(base, adapter) or lora.translate(base, adapter)

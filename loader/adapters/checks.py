@@ -65,7 +65,7 @@ def _fits(edit: Edit, shape: Shape) -> bool:
                 (outputs, *down.shape[1:]) == (shape[::-1] if transposed else shape)
                 and up.shape[1] == rank > 0
                 and up.numel() == outputs * rank
-                and (magnitude is None or _is_vector(magnitude, outputs))
+                and (magnitude is None or _has_one_per_output(magnitude, outputs))
             )
         case Replacement(value) if is_embedding(edit.target) or is_head(edit.target):
             return len(value.shape) == len(shape) and value.shape[1:] == shape[1:]
@@ -76,5 +76,7 @@ def _fits(edit: Edit, shape: Shape) -> bool:
             return inside and value.shape == (len(indices), *shape[1:])
 
 
-def _is_vector(value: LazyTensor, length: int) -> bool:
-    return value.numel() == length and length in value.shape
+def _has_one_per_output(magnitude: LazyTensor, outputs: int) -> bool:
+    """[1, n] is another kind of DoRA, with a length for each input. PEFT's convolutions differ."""
+    sizes = magnitude.shape[:2] if len(magnitude.shape) > 2 else magnitude.shape[:1]
+    return magnitude.numel() == outputs and outputs in sizes

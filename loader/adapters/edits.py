@@ -34,7 +34,7 @@ class Replacement:
 
     value: LazyTensor
     frozen: bool = False
-    """Whether it is the base as training saw it, which other adapters' changes then go on top of."""
+    """Whether it is the base as training saw it, so that other adapters' changes stay."""
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,11 @@ def _like(value: LazyTensor, recipe: Recipe) -> Computed:
     return Computed.whole(recipe, value.shape, value.element)
 
 
+def _entries(vector: LazyTensor, start: int, length: int) -> LazyTensor:
+    """A convolution's magnitudes come with further dimensions of size 1."""
+    return vector.narrow(vector.shape.index(vector.numel()), start, length)
+
+
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.element_size() >= 4 else tensor.float()
 
@@ -119,7 +124,7 @@ class _SetRows:
 
 @dataclass(frozen=True)
 class _RescaleRows:
-    """DoRA on [out, in]. Lengths need whole rows, which a rank reads rather than asks others for."""
+    """DoRA on [out, in]. Lengths need whole rows, so a rank reads more than its columns."""
 
     value: LazyTensor
     measured: LazyTensor
@@ -127,7 +132,7 @@ class _RescaleRows:
 
     def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
         rows = self.measured.narrow(0, start[0], shape[0])
-        inputs = [self.magnitude.narrow(0, start[0], shape[0]), rows]
+        inputs = [_entries(self.magnitude, start[0], shape[0]), rows]
         return inputs if self.value == self.measured else [*inputs, self.value.crop(start, shape)]
 
     def compute(
@@ -161,7 +166,7 @@ class _RescaleColumns:
         return squares.sqrt()
 
     def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
-        return [self.value.crop(start, shape), self.magnitude.narrow(0, start[1], shape[1])]
+        return [self.value.crop(start, shape), _entries(self.magnitude, start[1], shape[1])]
 
     def compute(
         self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device

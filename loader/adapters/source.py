@@ -27,6 +27,7 @@ _USUAL_FILES = (
 )
 _WEIGHT_SUFFIXES = ((".safetensors",), (".bin", ".pt", ".pth", ".ckpt"))
 _INSIDE_REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/([^/].*)", re.ASCII)
+_VOCABULARIES = {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"}
 _RANK_FOLDERS = "last_checkpoint_ep*"
 
 
@@ -119,6 +120,15 @@ def open_adapter(request: Adapter, hub: Mapping[str, Any]) -> OpenAdapter:
     files = (*(file for part in parts for file in part.files), *filter(None, [config_file]))
     tensors = _gather(parts, request)
     return OpenAdapter(request, tensors, parts[0].metadata, folder, files, config, is_esft)
+
+
+def tokenizer_folder(base: Checkpoint, adapters: Sequence[OpenAdapter]) -> Folder:
+    """Training may add tokens or a chat template, so a tokenizer saved with an adapter wins."""
+    for adapter in reversed(adapters):
+        names = set(adapter.folder.names())
+        if names & {PEFT_CONFIG, ESFT_CONFIG} and names & _VOCABULARIES:
+            return adapter.folder
+    return base.folder
 
 
 def _locate(
