@@ -1,14 +1,24 @@
 """Causal attention over a batch of sequences of different lengths."""
 
+from contextlib import nullcontext
+
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from shardload.parallel import flash
 from shardload.parallel.kv_cache import Batch
+
+# Not cuDNN, which builds a plan for each new length: in decoding, for every token.
+_CUDA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def attention_backend(device: torch.device, dtype: torch.dtype, head_size: int) -> str:
     """Which implementation `attend` uses, for the report."""
-    return "SDPA"
+    obstacle = flash.obstacle(device, dtype, head_size)
+    if obstacle is None:
+        return f"flash-attn {flash.version()}"
+    return f"SDPA, because {obstacle}" if device.type == "cuda" else "SDPA"
 
 
 def attend(
@@ -26,6 +36,8 @@ def attend(
     if batch.cache is not None:
         cached_keys, cached_values = batch.cache.storage[layer].flatten(1, 2)
         cached_keys[batch.new_slots], cached_values[batch.new_slots] = key, value
+    if flash.obstacle(query.device, query.dtype, query.shape[-1]) is None:
+        return flash.attend(query, key, value, batch, layer, window)
     outputs = []
     for index, (start, length) in enumerate(zip(batch.starts, batch.lengths, strict=False)):
         new = slice(start, start + length)
@@ -50,7 +62,13 @@ def _attend_one(
         distance = keys[total - new :, None] - keys
         mask = (distance >= 0) & (distance < (window or total))
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-    output = functional.scaled_dot_product_attention(
-        query, key, value, attn_mask=mask, is_causal=causal, enable_gqa=True
-    )
+    if query.is_cuda and (mask is not None or query.dtype is torch.float32):
+        # The one fused kernel for these cases wants equal head counts. Without it, torch would
+        # hold the scores of every pair of tokens.
+        group = query.shape[1] // key.shape[1]
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+    with sdpa_kernel(_CUDA_KERNELS) if query.is_cuda else nullcontext():
+        output = functional.scaled_dot_product_attention(
+            query, key, value, attn_mask=mask, is_causal=causal, enable_gqa=True
+        )
     return output[0].transpose(0, 1)

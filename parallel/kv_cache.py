@@ -98,5 +98,27 @@ class Batch:
             for first, total in zip(firsts, self.totals, strict=True)
         ]
 
+    @cached_property
+    def page_table(self) -> torch.Tensor:
+        """A row of pages for each sequence. Its padding lies past the sequence's end."""
+        width = pages_for(max(self.totals))
+        return self._int32([(pages + [0] * width)[:width] for pages in self.pages])
+
+    @cached_property
+    def query_bounds(self) -> torch.Tensor:
+        return self._int32(self.starts)
+
+    @cached_property
+    def key_bounds(self) -> torch.Tensor:
+        """Like `query_bounds`, as if the earlier tokens were packed too."""
+        return self._int32([0, *accumulate(self.totals)])
+
+    @cached_property
+    def key_lengths(self) -> torch.Tensor:
+        return self._int32(self.totals)
+
+    def _int32(self, values: Sequence[object]) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
     def _spans(self) -> list[range]:
         return [range(t - n, t) for t, n in zip(self.totals, self.lengths, strict=True)]

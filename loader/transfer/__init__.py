@@ -7,6 +7,7 @@ from typing import cast
 
 import torch
 
+from shardload.loader.devices import ring_bytes
 from shardload.loader.errors import UsageError
 from shardload.loader.transfer.compute import is_transposed, run_in_blocks
 from shardload.loader.transfer.cpu import CpuTransfer
@@ -16,10 +17,21 @@ from shardload.loader.values import Joined, LazyTensor, Stored, replaced
 __all__ = ["Piece", "move", "open_transfer", "read_tensor"]
 
 
-def open_transfer(device: torch.device) -> AbstractContextManager[Transfer]:
+def open_transfer(
+    device: torch.device, ring: int | None = None
+) -> AbstractContextManager[Transfer]:
+    """A GPU is reached through `ring` bytes of pinned memory, which the block's end releases."""
     if device.type == "cpu":
         return nullcontext(CpuTransfer())
-    raise UsageError(f"weights cannot be loaded to {device}; use cpu or cuda")
+    if device.type != "cuda":
+        raise UsageError(f"weights cannot be loaded to {device}; use cpu or cuda")
+    from shardload.loader.transfer.cuda.pipeline import RingTransfer
+    from shardload.loader.transfer.cuda.runtime import CudaRuntime
+    from shardload.loader.transfer.cuda.unpacking import unpacker_for
+
+    if device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    return RingTransfer(CudaRuntime(device), unpacker_for(device), ring or ring_bytes())
 
 
 def move(pieces: Iterable[Piece[LazyTensor]], advance: Advance = lambda _: None) -> dict[str, str]:

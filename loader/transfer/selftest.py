@@ -1,0 +1,95 @@
+"""A small generated checkpoint, loaded through the transfer path and checked bit for bit."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from shardload.loader.files import LocalFile
+from shardload.loader.formats.safetensors import read_header
+from shardload.loader.transfer import open_transfer
+from shardload.loader.transfer.pieces import Piece
+from shardload.loader.values import Stored
+
+_RING_BYTES = 1 << 20  # So small that every slot is used several times.
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+@dataclass(frozen=True)
+class SelfTest:
+    tensors: int
+    nbytes: int
+    wrong: list[str]
+    """The tensors that differ from a plain copy."""
+    backends: dict[str, str]
+
+
+@dataclass(frozen=True)
+class _Case:
+    """Columns `skip` and up of `values` go to a larger tensor, `margin` columns from its sides."""
+
+    values: torch.Tensor
+    dtype: torch.dtype
+    skip: int = 0
+    margin: int = 0
+
+    def blank(self, device: torch.device | str) -> torch.Tensor:
+        rows, columns = self.values.shape
+        shape = (rows + 2, columns - self.skip + 2 * self.margin)
+        return torch.full(shape, 7, dtype=self.dtype, device=device)
+
+    def piece(self, name: str, stored: Stored, device: torch.device) -> Piece[Stored]:
+        shape = (stored.shape[0], stored.shape[1] - self.skip)
+        offset = stored.offset + self.skip * stored.element.size
+        source = Stored(stored.file, offset, shape, stored.strides, stored.element)
+        return Piece(name, source, self.blank(device), (1, self.margin))
+
+    def plain_copy(self) -> torch.Tensor:
+        tensor = self.blank("cpu")
+        tensor[1:-1, self.margin : tensor.shape[1] - self.margin] = self.values[:, self.skip :]
+        return tensor
+
+
+def run_self_test(device: torch.device) -> SelfTest:
+    cases = dict(_cases())
+    with tempfile.TemporaryDirectory(prefix="shardload-") as folder:
+        path = Path(folder, "model.safetensors")
+        save_file({name: case.values for name, case in cases.items()}, path)
+        stored, _ = read_header(LocalFile.at(path))
+        pieces = [case.piece(name, stored[name], device) for name, case in cases.items()]
+        with open_transfer(device, _RING_BYTES) as transfer:
+            # Apart, because slots without casts have a kernel of their own.
+            for cast in (False, True):
+                chosen = [p for p in pieces if (p.source.dtype != p.tensor.dtype) == cast]
+                transfer.copy(chosen, lambda _: None)
+    wrong = [
+        piece.name
+        for piece in pieces
+        if not torch.equal(_bits(piece.tensor), _bits(cases[piece.name].plain_copy()))
+    ]
+    nbytes = sum(piece.source.nbytes for piece in pieces)
+    return SelfTest(len(pieces), nbytes, wrong, transfer.backends)
+
+
+def _cases() -> Iterator[tuple[str, _Case]]:
+    generator = torch.Generator().manual_seed(0)
+
+    def random(rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
+        values = torch.randn(rows, columns, generator=generator, dtype=torch.float64, device="cpu")
+        return values.to(dtype)
+
+    yield "larger than the ring", _Case(random(1024, 1024, torch.bfloat16), torch.bfloat16)
+    for source in _FLOATS:
+        for target in _FLOATS:
+            name = f"{source} to {target}".replace("torch.", "")
+            yield f"{name}, aligned", _Case(random(96, 256, source), target, skip=128, margin=16)
+            yield f"{name}, misaligned", _Case(random(37, 61, source), target, skip=2, margin=1)
+    for expert in range(200):
+        yield f"expert {expert}", _Case(random(8, 64, torch.bfloat16), torch.bfloat16)
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.cpu().view(torch.uint8)
