@@ -34,7 +34,8 @@ class Sampler:
         if self.temperature == 0:
             return int(logits.argmax())
         scores = (logits.cpu().double() - float(best)) / self.temperature
-        chances, tokens = scores.softmax(-1).sort(descending=True, stable=True)
+        chances = scores.softmax(-1)
         if self.top_p < 1:
-            chances[1:][chances.cumsum(0)[:-1] >= self.top_p] = 0
-        return int(tokens[torch.multinomial(chances, 1, generator=self._generator)])
+            ranked, tokens = chances.sort(descending=True, stable=True)
+            chances[tokens[1:][ranked.cumsum(0)[:-1] >= self.top_p]] = 0
+        return int(torch.multinomial(chances, 1, generator=self._generator))

@@ -14,9 +14,13 @@ TOKENIZER_FILES = (
 )
 
 
+def has_tokenizer(folder: Folder) -> bool:
+    return not set(_VOCABULARIES).isdisjoint(folder.names())
+
+
 class Tokenizer:
     def __init__(self, folder: Folder) -> None:
-        if not set(_VOCABULARIES).intersection(folder.names()):
+        if not has_tokenizer(folder):
             raise CheckpointError(
                 f"{folder} has no tokenizer files; copy them there, or give token ids instead"
             )
@@ -54,4 +58,6 @@ class Tokenizer:
         return self.encode(text, add_special_tokens=False)
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(token_ids, skip_special_tokens=True))
+        # Cleaning up would take spaces out of text that a stream has already sent.
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return str(self._tokenizer.decode(token_ids, **options))

@@ -1,0 +1,177 @@
+"""Other weights for a live model: staged in host memory, agreed on by all ranks, then committed."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+import torch
+from torch import nn
+
+from shardload.loader.adapters.vocabulary import find_tie, is_head
+from shardload.loader.agreement import Ranks
+from shardload.loader.changes import Opening, take_stamps
+from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.errors import CheckpointError, UsageError, quote
+from shardload.loader.formats import OpenOptions, Source, open_checkpoint
+from shardload.loader.load import ORIGINS, Load, Origin, Progress, ranks_of, start_load
+from shardload.loader.planning.plan import Target
+from shardload.loader.planning.slots import Slots, find_slots
+from shardload.loader.prepare import Adapters, prepare
+from shardload.loader.quantized import holds_quantized
+from shardload.loader.reload.config import attributes_to_follow
+from shardload.loader.reload.plan import Change, plan_changes
+from shardload.loader.report import LoadReport
+from shardload.loader.transfer import Piece
+from shardload.loader.transfer.memory import allocate_like
+
+
+def reload(
+    model: Any,
+    source: Source,
+    *,
+    adapters: Adapters = (),
+    group: Ranks | None = None,
+    force: bool = False,
+    progress: Progress | None = None,
+    **options: Unpack[OpenOptions],
+) -> LoadReport:
+    """Give a loaded model the weights of `source` and `adapters`, at the same addresses.
+
+    All ranks make this call. If it raises, every rank still has its old weights. Only tensors
+    that differ from the last load are read, unless `force` is set, and they are held twice until
+    it returns. The other keywords are those of `open_checkpoint`.
+    """
+    return stage_reload(
+        model, source, adapters=adapters, group=group, force=force, progress=progress, **options
+    ).commit()
+
+
+def stage_reload(
+    model: Any,
+    source: Source,
+    *,
+    adapters: Adapters = (),
+    group: Ranks | None = None,
+    force: bool = False,
+    progress: Progress | None = None,
+    **options: Unpack[OpenOptions],
+) -> "StagedReload":
+    """The part of `reload` that can fail. It succeeds on every rank or on none.
+
+    It writes no parameter and uses no collective, so it may run on a thread beside the model.
+    """
+    module = getattr(model, "loaded_module", model)
+    if not isinstance(module, nn.Module):
+        raise UsageError(f"a {type(model).__name__} is not a model that can be reloaded")
+    with start_load(group or ranks_of(module), progress) as load:
+        slots, old = _reloadable_slots(module), ORIGINS.get(module)
+        with load.report.timing("open"):
+            new = _open(source, adapters, options, slots, old)
+        with load.report.timing("check"):
+            attributes = attributes_to_follow(module, new.prepared, old and old.prepared.config)
+        if old and new.prepared.config is None:
+            # Bare weights: later reloads must still be compared with what the model was built from.
+            prepared = new.prepared._replace(config=old.prepared.config)
+            new = dataclasses.replace(new, prepared=prepared)
+        changes = plan_changes(load, module, slots, None if force else old, new)
+        copies = _stage(load, changes)
+        with load.report.timing("agree"):
+            load.agreement.exchange()
+    return StagedReload(new, load.report, model, module, slots, old, attributes, copies)
+
+
+@dataclass
+class StagedReload:
+    """Either all ranks commit it or none does. Dropping it gives its memory back."""
+
+    origin: Origin
+    report: LoadReport
+    _model: Any
+    _module: nn.Module
+    _slots: Slots
+    _replaces: Origin | None
+    _attributes: dict[str, object]
+    _copies: list[tuple[torch.Tensor, torch.Tensor]]
+    """Each block of a parameter, with its new values."""
+
+    def commit(self) -> LoadReport:
+        """Copy from memory to memory, while the model is not running."""
+        if ORIGINS.get(self._module) is not self._replaces:
+            raise UsageError("the model was loaded again after this reload was staged")
+        ORIGINS.pop(self._module, None)  # If this is interrupted, the next reload reads everything.
+        with self.report.timing("commit"), torch.inference_mode():
+            while self._copies:
+                block, values = self._copies.pop()
+                block.copy_(values)
+        for name, value in self._attributes.items():
+            setattr(self._module, name, value)
+        ORIGINS[self._module] = dataclasses.replace(self.origin, stamps=take_stamps(self._slots))
+        if hasattr(self._model, "load_report"):
+            self._model.load_report = self.report
+        return self.report
+
+
+def _reloadable_slots(model: nn.Module) -> Slots:
+    slots = find_slots(model)
+    for name, slot in slots.by_name.items():
+        if slot.is_foreign:
+            raise UsageError(
+                f"{quote(name)} has a weight_loader of its own, which writes at once, so a failed "
+                "reload could not keep the old weights; use load_model"
+            )
+        if slot.tensor.is_meta:
+            raise UsageError(f"{quote(name)} has no memory to reload into; use load_model")
+    return slots
+
+
+def _open(
+    source: Source, adapters: Adapters, options: OpenOptions, slots: Slots, old: Origin | None
+) -> Origin:
+    if old and old.opening and old.opening.repeats(source, options, old.base):
+        base, opening = old.base, old.opening
+    else:
+        base = open_checkpoint(source, **options)
+        opening = Opening.of(source, options, base)
+    prepared = prepare(base, adapters, dequantize=not holds_quantized(slots.by_name), hub=options)
+    allowed = old.allow_missing if old else ()
+    return Origin(base, adapters, _with_own_head(prepared, slots), opening, allowed)
+
+
+def _with_own_head(checkpoint: Checkpoint, slots: Slots) -> Checkpoint:
+    """A head that an adapter has untied keeps its memory, so a tied table must fill both."""
+    heads = [group[0].name for group in slots.ties() if len(group) == 1 and is_head(group[0].name)]
+    if all(name in checkpoint for name in heads):
+        return checkpoint
+    tie = find_tie(checkpoint)
+    if tie is None or tie.head not in heads:
+        return checkpoint
+    return checkpoint._derive({tie.head: tie.stored, **checkpoint.tensors})
+
+
+def _stage(load: Load, changes: list[Change]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Read each step into a tensor of its own: one expert costs one expert's memory."""
+    with load.report.timing("allocate"):
+        blocks = [
+            Piece(name, source, s.tensor, start).view() for s, (name, source, start) in changes
+        ]
+        _require_host_memory(sum(block.nbytes for block in blocks))
+        staged = allocate_like(blocks, torch.device("cpu"))
+    load.move(
+        {
+            Target([slot], {}, [step._replace(start=(0,) * tensor.dim())]): tensor
+            for (slot, step), tensor in zip(changes, staged, strict=True)
+        }
+    )
+    load.report.device = ", ".join(sorted({str(block.device) for block in blocks})) or "cpu"
+    return list(zip(blocks, staged, strict=True))
+
+
+def _require_host_memory(needed: int) -> None:
+    """The kernel would grant the memory, and then kill the process that holds the old weights."""
+    with open("/proc/meminfo") as lines:
+        free = [int(line.split()[1]) * 1024 for line in lines if line.startswith("MemAvailable:")]
+    if free and needed > free[0]:
+        raise CheckpointError(
+            f"staging the reload needs {needed / 1e9:,.1f} GB of host memory, and "
+            f"{free[0] / 1e9:,.1f} GB are available; free some, or load the model anew"
+        )

@@ -1,0 +1,129 @@
+"""The loop that every rank runs. Rank 0 gives the orders, and all ranks carry them out."""
+
+import json
+import queue
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from shardload.loader.reload import StagedReload, stage_reload
+from shardload.loader.report import LoadReport
+from shardload.parallel.kv_cache import CachedSequence, KVCache
+from shardload.parallel.models.decoder import CausalLM
+from shardload.serving.server.scheduler import Job, Scheduler
+from shardload.serving.server.settings import Weights
+
+IDLE_SECONDS = 0.5
+"""An idle server still gives an empty order this often, so that no collective ever times out."""
+
+Order = dict[str, Any]
+
+
+class Rank:
+    """What all ranks do alike. Only rank 0 keeps track of requests and of the cache's pages."""
+
+    def __init__(self, model: CausalLM, cache: KVCache) -> None:
+        self.model, self.cache = model, cache
+        self.signalled = False
+        """Whether this process was asked to stop."""
+        self.stopping = False
+        """Whether any rank was."""
+        self._stager = ThreadPoolExecutor(1, "stage")
+        self._staging: Future[StagedReload] | None = None
+
+    def follow(self) -> None:
+        """The whole life of a rank other than 0."""
+        while "exit" not in (order := self.share({})):
+            for name, arguments in order.items():
+                getattr(self, name)(*arguments)
+
+    def share(self, order: Order) -> Order:
+        """Rank 0's order. It goes through gloo on any device, which notices a dead peer at once."""
+        group = self.model.parallel_group
+        data = bytearray(json.dumps(order).encode() if order and group.size > 1 else b"")
+        size, signalled = group.all_reduce(torch.tensor([len(data), self.signalled])).tolist()
+        self.stopping = signalled > 0
+        if not size:
+            return order
+        data = data or bytearray(size)
+        group.broadcast(torch.frombuffer(data, dtype=torch.uint8))
+        return dict(json.loads(data))
+
+    def step(self, tokens: list[list[int]], cached: list[tuple[list[int], int]]) -> torch.Tensor:
+        sequences = [CachedSequence(list(pages), length) for pages, length in cached]
+        with torch.inference_mode():
+            return self.model.step(tokens, self.cache, sequences)
+
+    def stage(self, fields: dict[str, Any]) -> Future[StagedReload]:
+        weights = Weights(**fields)
+        self._staging = self._stager.submit(
+            stage_reload, self.model, weights.source, adapters=weights.adapters, **weights.options
+        )
+        return self._staging
+
+    def commit(self) -> LoadReport:
+        assert self._staging is not None
+        staging, self._staging = self._staging, None
+        return staging.result().commit()
+
+    def discard(self) -> None:
+        self._staging = None
+
+
+class Engine:
+    """Rank 0's side of the loop. `run` has the main thread; any thread may call the rest."""
+
+    def __init__(self, rank: Rank, max_batch: int) -> None:
+        self.rank = rank
+        self._scheduler = Scheduler(rank.cache, max_batch)
+        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._commit: Future[LoadReport] | None = None
+
+    def submit(self, job: Job) -> None:
+        self._inbox.put(lambda: self._scheduler.jobs.append(job))
+
+    def stage(self, weights: Weights) -> Future[Future[StagedReload]]:
+        """Start staging on every rank. `commit` or `discard` must follow, however it ends."""
+        started: Future[Future[StagedReload]] = Future()
+        self._inbox.put(lambda: started.set_result(self._order("stage", asdict(weights))))
+        return started
+
+    def commit(self) -> Future[LoadReport]:
+        """Commit once no job is left. The caller holds new ones back until then."""
+        done: Future[LoadReport] = Future()
+        self._inbox.put(lambda: setattr(self, "_commit", done))
+        return done
+
+    def discard(self) -> None:
+        self._inbox.put(lambda: self._order("discard"))
+
+    def run(self, carry_on: Callable[[], bool]) -> None:
+        while carry_on():
+            self._read_inbox(wait=not (self._scheduler.jobs or self._commit))
+            if step := self._scheduler.next_step():
+                cached = [(job.cached.pages, job.cached.length) for job in step]
+                logits = self._order("step", list(step.values()), cached)
+                self._scheduler.finish_step(step, logits)
+            elif self._commit:
+                done, self._commit = self._commit, None
+                report = self._order("commit")
+                self.rank.share({})  # Every rank has committed before the caller hears of it.
+                done.set_result(report)
+            else:
+                self.rank.share({})
+        self.rank.share({"exit": ()})
+
+    def _order(self, name: str, *arguments: object) -> Any:
+        self.rank.share({name: arguments})
+        return getattr(self.rank, name)(*arguments)
+
+    def _read_inbox(self, wait: bool) -> None:
+        try:
+            while True:
+                self._inbox.get(wait, IDLE_SECONDS)()
+                wait = False
+        except queue.Empty:
+            pass

@@ -1,0 +1,144 @@
+"""The requests that the server takes, and its errors, in OpenAI's shapes."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from shardload.loader.errors import CheckpointError, quote
+from shardload.loader.jsonfile import JsonObject, parse_object
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = "invalid_request_error" if status < 500 else "server_error"
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+# Clients send these at the values that turn them off. Any other value would be ignored.
+_TURNED_OFF: dict[str, list[object]] = {
+    **{name: [0] for name in ("presence_penalty", "frequency_penalty", "top_logprobs")},
+    **{name: [False] for name in ("echo", "logprobs", "store")},
+    **{name: [[]] for name in ("tools", "tool_calls", "annotations")},
+    "n": [1],
+    "best_of": [1],
+    "suffix": [""],
+    "logit_bias": [{}],
+    "tool_choice": ["none"],
+    "response_format": [{"type": "text"}],
+}
+
+
+class _Object(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_what_asks_for_nothing(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {key: value for key, value in given.items() if not _asks_for_nothing(key, value)}
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            return cls.model_validate(_read_object(body))
+        except ValidationError as error:
+            # Of the alternatives of a union, the one that got furthest says most.
+            worst = max(error.errors(), key=lambda problem: len(problem["loc"]))
+        param = str(worst["loc"][0])
+        if worst["type"] == "extra_forbidden":
+            message = f"{quote(worst['loc'][-1])} is not supported by this server; leave it out"
+            raise ApiError(400, "unsupported_parameter", message, param)
+        given = "" if worst["type"] == "missing" else f", got {quote(worst['input'])}"
+        raise ApiError(400, "invalid_value", f"{quote(param)}: {worst['msg']}{given}", param)
+
+
+def _asks_for_nothing(key: str, value: object) -> bool:
+    # `logprobs: 0` asks for the chosen token's, though Python finds it equal to False.
+    return value is None or any(
+        value == off and isinstance(value, bool) == isinstance(off, bool)
+        for off in _TURNED_OFF.get(key, ())
+    )
+
+
+def _read_object(body: bytes) -> JsonObject:
+    try:
+        return parse_object(body.decode("utf-8-sig"), "the request")
+    except UnicodeDecodeError:
+        raise ApiError(400, "invalid_json", "the request is not UTF-8") from None
+    except CheckpointError as error:
+        raise ApiError(400, "invalid_json", str(error)) from None
+
+
+Stop = Annotated[str, Field(min_length=1, max_length=1000)]
+Count = Annotated[int, Field(ge=1)]
+
+
+class StreamOptions(_Object):
+    include_usage: bool = False
+
+
+class GenerationRequest(_Object):
+    model: str | None = None
+    max_tokens: Count | None = None
+    temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    seed: int | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=16)] = []
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    user: str | None = None
+    """It names the end user for abuse reports, and has no bearing on the answer."""
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: (
+        str
+        | Annotated[list[int], Field(fail_fast=True)]
+        | Annotated[list[str | list[int]], Field(fail_fast=True)]
+    )
+    max_tokens: Count = 16
+
+    @property
+    def prompts(self) -> list[Any]:
+        """Each is text or token ids."""
+        prompt = self.prompt
+        if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int):
+            return [prompt]
+        return list(prompt)
+
+
+class TextPart(_Object):
+    type: Literal["text"]
+    text: str
+
+
+class Message(_Object):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[TextPart]
+    name: str | None = None
+
+    def for_template(self) -> dict[str, str]:
+        content = self.content
+        return {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": content if isinstance(content, str) else "\n".join(p.text for p in content),
+            **({"name": self.name} if self.name else {}),
+        }
+
+
+class ChatRequest(GenerationRequest):
+    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    max_completion_tokens: Count | None = None
+
+
+class ReloadRequest(_Object):
+    source: str | None = None
+    adapters: list[str] | None = None
+    revision: str | None = None

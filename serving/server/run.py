@@ -1,0 +1,132 @@
+"""The life of a server process: starting, draining on a signal, and ending when a rank is lost."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import uvicorn
+
+from shardload.loader.agreement import Agreement
+from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.errors import UsageError, printable
+from shardload.loader.formats.folder import locate
+from shardload.parallel.kv_cache import KVCache, pages_for
+from shardload.parallel.models.decoder import CausalLM
+from shardload.serving.server.app import build_app
+from shardload.serving.server.engine import Engine, Rank
+from shardload.serving.server.liveness import Liveness
+from shardload.serving.server.service import Service, Vocabulary
+from shardload.serving.server.settings import ServerSettings
+
+_LAST_WORDS_SECONDS = 2.0
+"""How long error answers get to reach their clients before the process ends."""
+
+
+def serve(
+    model: Any,
+    checkpoint: Checkpoint,
+    settings: ServerSettings,
+    listener: socket.socket | None,
+    on_ready: Callable[[], None],
+) -> int:
+    """Serve until a signal has drained the server. Rank 0 has the `listener`.
+
+    Returns the exit status. If a rank is lost, it ends the process itself.
+    """
+    if not isinstance(model, CausalLM):
+        raise UsageError(
+            f"{checkpoint.source} is a {type(model).__name__}, and only the decoder's "
+            "architectures are served; use the vLLM plugin for others"
+        )
+    with Agreement(model.parallel_group) as agreement:
+        rank = Rank(model, _new_cache(model, settings.limits.cache_tokens))
+        leader = _Leader(rank, checkpoint, settings, listener) if listener else None
+        agreement.exchange()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, lambda *_: setattr(rank, "signalled", True))
+
+    liveness = leader.liveness if leader else Liveness(model.parallel_group, _abort)
+    with liveness:
+        try:
+            leader.run(on_ready) if leader else rank.follow()
+        except Exception as error:  # The ranks are out of step now, so none can go on.
+            reason = f"a rank failed or was lost ({type(error).__name__}: {error})"
+            (leader.abort if leader else _abort)(reason)
+    # An agent whose ranks all succeed waits five minutes for the one that was stopped.
+    alone = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
+    return 0 if rank.signalled or alone else 128 + signal.SIGTERM
+
+
+def _new_cache(model: CausalLM, tokens: int) -> KVCache:
+    try:
+        return model.new_cache(pages_for(tokens))
+    except RuntimeError:
+        raise UsageError(
+            f"a KV cache of {tokens:,} tokens does not fit in memory; lower --cache-tokens"
+        ) from None
+
+
+def _abort(reason: str) -> NoReturn:
+    """Skip the exit handlers: they would wait for the lost rank, or for a reload's thread."""
+    with suppress(OSError):
+        print(printable(f"error: {reason}"), file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+class _Leader:
+    """Rank 0: the engine on the main thread, and uvicorn on another."""
+
+    def __init__(
+        self, rank: Rank, checkpoint: Checkpoint, settings: ServerSettings, listener: socket.socket
+    ) -> None:
+        folder = locate(settings.tokenizer, {})[0] if settings.tokenizer else checkpoint.folder
+        self._engine = Engine(rank, settings.limits.max_batch)
+        self._service = Service(self._engine, Vocabulary.load(folder), settings)
+        self._service.metrics.record_load(vars(rank.model)["load_report"])
+        self.liveness = Liveness(rank.model.parallel_group, self.abort)
+        app = build_app(self._service, self.liveness.silent_ranks)
+        self._server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="warning"))
+        self._loop = asyncio.new_event_loop()
+        self._http = threading.Thread(
+            target=lambda: self._loop.run_until_complete(self._server.serve([listener])),
+            name="http",
+            daemon=True,
+        )
+        self._deadline: float | None = None
+        try:
+            listener.listen(self._server.config.backlog)
+        except OSError as error:
+            raise UsageError(f"cannot listen: {error.strerror}; choose another --port") from None
+
+    def run(self, on_ready: Callable[[], None]) -> None:
+        self._http.start()
+        on_ready()
+        self._engine.run(self._carry_on)
+        if self._deadline is None:
+            raise RuntimeError("the HTTP server has ended")
+
+    def abort(self, reason: str) -> NoReturn:
+        self._close("the server has lost a rank and is ending; its log has the cause")
+        _abort(reason)
+
+    def _carry_on(self) -> bool:
+        if self._deadline is None and self._engine.rank.stopping:
+            self._deadline = time.monotonic() + self._service.settings.limits.drain_seconds
+            self._server.should_exit = True
+        elif self._deadline is not None and time.monotonic() > self._deadline:
+            self._close("the server was stopped before this request had finished")
+            return False
+        return self._http.is_alive()
+
+    def _close(self, message: str) -> None:
+        self._loop.call_soon_threadsafe(self._service.fail, message)
+        self._server.should_exit = True
+        self._http.join(_LAST_WORDS_SECONDS)

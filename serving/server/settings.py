@@ -1,0 +1,36 @@
+"""What the user chooses about a server. The command line imports this, so it stays light."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Weights:
+    """What is served, in the words of `reload`. It travels to the other ranks as JSON."""
+
+    source: str
+    adapters: Sequence[str] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Limits:
+    cache_tokens: int = 32768
+    max_context: int | None = None
+    max_batch: int = 64
+    max_queue: int = 256
+    max_body_bytes: int = 2_000_000
+    drain_seconds: float = 25.0
+    """torchrun kills the ranks 30 seconds after it has passed a signal on."""
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    name: str
+    weights: Weights
+    limits: Limits
+    tokenizer: str | None
+    """Where the tokenizer is, if not beside the weights."""
+    api_key: str | None = field(repr=False)
+    admin_key: str | None = field(repr=False)

@@ -1,0 +1,116 @@
+"""shardload serve"""
+
+import importlib.util
+import os
+import socket
+from typing import Annotated
+
+import typer
+
+from shardload.cli import flags, output
+from shardload.cli.loading import load_with_progress, open_on_all_ranks
+from shardload.cli.ranks import start_ranks
+from shardload.loader.errors import UsageError, quote
+from shardload.serving.server.settings import Limits, ServerSettings, Weights
+
+
+def command(
+    source: flags.Source,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    name: Annotated[
+        str | None,
+        typer.Option("--name", "--served-model-name", help="The model's name, if not SOURCE."),
+    ] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="A folder or Hub id, if SOURCE's tokenizer is not wanted.")
+    ] = None,
+    cache_tokens: Annotated[
+        int, typer.Option(min=1, max=2**30, help="The size of the KV cache, for all requests.")
+    ] = Limits.cache_tokens,
+    max_context: Annotated[
+        int | None, typer.Option(min=2, help="The most tokens of a prompt and its answer.")
+    ] = Limits.max_context,
+    max_batch: Annotated[
+        int, typer.Option(min=1, max=512, help="The most requests that run at once.")
+    ] = Limits.max_batch,
+    max_queue: Annotated[
+        int, typer.Option(min=0, help="The most requests that wait besides.")
+    ] = Limits.max_queue,
+    max_body_bytes: Annotated[
+        int, typer.Option(min=1, help="The size of the largest request.")
+    ] = Limits.max_body_bytes,
+    drain_seconds: Annotated[
+        float, typer.Option(min=0, help="How long open requests may go on after SIGTERM.")
+    ] = Limits.drain_seconds,
+    tp: flags.Tp = None,
+    expert_parallel: flags.ExpertParallel = False,
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+    adapter: flags.Adapters = None,
+    revision: flags.Revision = None,
+    variant: flags.Variant = None,
+    key: flags.Key = None,
+    prefix: flags.Prefix = None,
+    ignore: flags.Ignore = None,
+    verify: flags.Verify = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Serve a model over OpenAI's API.
+
+    SHARDLOAD_API_KEY guards /v1. SHARDLOAD_ADMIN_KEY turns /admin/reload on, and guards it.
+    """
+    _require_extra()
+    # torchrun would kill the ranks 30 seconds into a longer drain.
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", f"{min(drain_seconds, 1e6) + 5:.0f}")
+    start_ranks(tp)
+    listener = _bind(host, port) if output.is_first_rank() else None
+    from shardload.serving.server.run import serve
+
+    options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
+    settings = ServerSettings(
+        name or source,
+        Weights(source, adapter or (), options),
+        Limits(cache_tokens, max_context, max_batch, max_queue, max_body_bytes, drain_seconds),
+        tokenizer,
+        api_key=os.environ.get("SHARDLOAD_API_KEY", "").strip(),
+        admin_key=os.environ.get("SHARDLOAD_ADMIN_KEY", "").strip(),
+    )
+    checkpoint = open_on_all_ranks(source, device, verify, **options)
+    model = load_with_progress(checkpoint, device, dtype, adapter, expert_parallel)
+
+    def announce() -> None:
+        assert listener is not None
+        address, number = listener.getsockname()[:2]
+        url = f"http://[{address}]:{number}" if ":" in address else f"http://{address}:{number}"
+        seconds = model.load_report.total_seconds
+        output.log(f"Serving {settings.name} on {url} (loaded in {seconds:.2f} s)")
+        if as_json:
+            output.say_json({"model": settings.name, "url": url})
+
+    raise typer.Exit(serve(model, checkpoint, settings, listener, announce))
+
+
+def _require_extra() -> None:
+    needed = ("fastapi", "uvicorn", "prometheus_client")
+    if missing := [module for module in needed if importlib.util.find_spec(module) is None]:
+        raise UsageError(
+            f"the server needs {', '.join(missing)}; install shardload with its extra: "
+            "pip install 'shardload[serving]'"
+        )
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Before the load, so that a port in use is known at once. It listens only after the load."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host.strip("[]"), port, type=socket.SOCK_STREAM
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise UsageError(
+            f"cannot listen on {quote(host)}, port {port}: {error}; choose another --host or --port"
+        ) from None
+    return listener

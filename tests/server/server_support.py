@@ -1,0 +1,136 @@
+"""Tiny models that have a tokenizer, and real servers for them."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from contextlib import suppress
+
+import openai
+import psutil
+import torch
+from prometheus_client.parser import text_string_to_metric_families
+
+from support import tiny_model
+
+API_KEY, ADMIN_KEY = "for-clients", "for-admins"
+TEMPLATE = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+
+
+def byte_tokenizer(template=TEMPLATE):
+    """One token for each byte, so that random tokens split characters all the time."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({byte: n for n, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template)
+
+
+class TextModel:
+    """A saved checkpoint, and what transformers generates with it."""
+
+    def __init__(self, folder, seed, template=TEMPLATE):
+        self.folder, self.tokenizer = folder, byte_tokenizer(template)
+        self.model = tiny_model("llama", seed, vocab_size=256)
+        self.model.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+    def greedy(self, prompt, count):
+        ids = torch.tensor([self.tokenizer.encode(prompt)])
+        tokens = self.model.generate(ids, max_new_tokens=count, do_sample=False)
+        return self.tokenizer.decode(tokens[0, ids.shape[1] :])
+
+
+def launch(arguments, log, **environment):
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", **environment}
+    with log.open("w") as errors:
+        command = [sys.executable, *map(str, arguments)]
+        return psutil.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=errors)
+
+
+def kill_tree(*processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            for member in (*process.children(recursive=True), process):
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it did not happen"
+        time.sleep(0.02)
+
+
+def ranks_of(*launchers):
+    children = [child for launcher in launchers for child in launcher.children()]
+    return sorted(children, key=lambda child: int(child.environ()["RANK"]))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Server:
+    """`python ARGUMENTS`, which must start a server with `--port 0 --json`."""
+
+    def __init__(self, arguments, log, **environment):
+        self.log, self.process = log, launch(arguments, log, **environment)
+        line = self.process.stdout.readline()
+        assert line, log.read_text()
+        self.url, self.name = (json.loads(line)[key] for key in ("url", "model"))
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=API_KEY, max_retries=0, timeout=120
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        kill_tree(self.process)
+
+    def complete(self, prompt, max_tokens, **options):
+        options = {"model": self.name, "temperature": 0, **options}
+        return self.client.completions.create(prompt=prompt, max_tokens=max_tokens, **options)
+
+    def text(self, prompt, max_tokens, **options):
+        return self.complete(prompt, max_tokens, **options).choices[0].text
+
+    def http(self, path, body=None, key=None):
+        """The status and the body of the answer."""
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        try:
+            answer = urllib.request.urlopen(
+                urllib.request.Request(self.url + path, data, headers), timeout=120
+            )
+        except urllib.error.HTTPError as error:
+            answer = error
+        with answer:
+            is_json = answer.headers.get_content_type() == "application/json"
+            return answer.status, json.load(answer) if is_json else answer.read().decode()
+
+    def reload(self, **body):
+        return self.http("/admin/reload", json.dumps(body, default=str).encode(), ADMIN_KEY)
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http("/metrics")[1])
+        return sum(
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == f"shardload_{name}" and labels.items() <= sample.labels.items()
+        )

@@ -1,0 +1,298 @@
+"""One server of two ranks, as its clients and its operator meet it. The last test stops it."""
+
+import copy
+import http.client
+import json
+import shutil
+import signal
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
+
+import openai
+import pytest
+from server_support import (
+    ADMIN_KEY,
+    API_KEY,
+    TEMPLATE,
+    Server,
+    TextModel,
+    has_ended,
+    ranks_of,
+    wait_until,
+)
+
+from support import cli, edit_json, randomise
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai, on its completions route.
+
+CONTEXT, PLACES, BODY_BYTES = 700, 12, 20_000
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    return TextModel(tmp_path_factory.mktemp("first"), seed=0)
+
+
+@pytest.fixture(scope="module")
+def second(tmp_path_factory):
+    return TextModel(tmp_path_factory.mktemp("second"), seed=1, template="new" + TEMPLATE)
+
+
+@pytest.fixture(scope="module")
+def server(first, tmp_path_factory):
+    arguments = [
+        *("-m", "shardload", "serve", first.folder, "--tp", 2, "--port", 0, "--json"),
+        *("--device", "cpu", "--cache-tokens", 1024, "--max-context", CONTEXT),
+        *("--max-batch", 4, "--max-queue", PLACES - 4, "--max-body-bytes", BODY_BYTES),
+        *("--drain-seconds", 100),
+    ]
+    log = tmp_path_factory.mktemp("log") / "server"
+    with Server(arguments, log, SHARDLOAD_API_KEY=API_KEY, SHARDLOAD_ADMIN_KEY=ADMIN_KEY) as server:
+        yield server
+
+
+@pytest.fixture
+def restored(server, first):
+    yield
+    assert server.reload(source=first.folder, adapters=[])[0] == 200
+
+
+def chat(server, content, **options):
+    messages = [{"role": "user", "content": content}]
+    return server.client.chat.completions.create(
+        model=server.name, messages=messages, temperature=0, **options
+    )
+
+
+def joined(stream):
+    return "".join(chunk.choices[0].text for chunk in stream)
+
+
+def test_the_model_has_its_source_as_its_name(server, first):
+    assert server.url.startswith("http://127.0.0.1:")
+    assert [model.id for model in server.client.models.list()] == [str(first.folder)]
+    assert server.client.models.retrieve(server.name).max_model_len == CONTEXT
+    with pytest.raises(openai.NotFoundError, match="there is no model 'other'"):
+        server.complete("a", 1, model="other")
+
+
+def test_completions_equal_transformers(server, first):
+    answer = server.complete("Hello", 24)
+    assert answer.choices[0].text == first.greedy("Hello", 24)
+    assert answer.choices[0].finish_reason == "length"
+    assert answer.usage.to_dict() == {
+        "prompt_tokens": 5,
+        "completion_tokens": 24,
+        "total_tokens": 29,
+    }
+    several = server.complete(["ab", first.tokenizer.encode("cd")], 8).choices
+    assert [choice.text for choice in several] == [first.greedy(p, 8) for p in ("ab", "cd")]
+
+
+def test_chat_goes_through_the_template(server, first):
+    expected = first.greedy("<user>Hi<assistant>", 30)
+    assert chat(server, "Hi", max_tokens=30).choices[0].message.content == expected
+    parts = [{"type": "text", "text": "Hi"}]
+    usage = {"include_usage": True}
+    *chunks, last = chat(server, parts, max_completion_tokens=30, stream=True, stream_options=usage)
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert [c.choices[0].finish_reason for c in chunks] == [None] * (len(chunks) - 1) + ["length"]
+    assert last.usage.completion_tokens == 30
+
+
+def test_a_stop_string_ends_the_text_before_it(server, first):
+    whole = first.greedy("Hello", 24)
+    stop = whole[8:11]
+    answer = server.complete("Hello", 24, stop=["never", stop]).choices[0]
+    assert (answer.text, answer.finish_reason) == (whole[: whole.index(stop)], "stop")
+    assert joined(server.complete("Hello", 24, stop=stop, stream=True)) == answer.text
+
+
+def test_sampling_follows_the_seed_and_top_p(server):
+    texts = [server.text("a", 20, temperature=1.0, seed=seed) for seed in (1, 1, 2)]
+    assert texts[0] == texts[1] != texts[2]
+    assert server.text("a", 20, temperature=1.0, top_p=1e-9) == server.text("a", 20)
+
+
+def test_concurrent_requests_equal_lone_ones(server, first):
+    """They outgrow the cache's four pages, and one prompt takes more than a step."""
+    prompts = [chr(ord("a") + n) * length for n, length in enumerate([245, 250, 240, 600, 3, 1])]
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        texts = list(pool.map(lambda prompt: server.text(prompt, 30), prompts))
+    assert texts == [first.greedy(prompt, 30) for prompt in prompts]
+    assert server.metric("free_cache_tokens") == 1024
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "param"),
+    [
+        ({"n": 2}, "unsupported_parameter", "n"),
+        ({"logprobs": 0}, "unsupported_parameter", "logprobs"),
+        ({"presence_penalty": 0.5}, "unsupported_parameter", "presence_penalty"),
+        ({"extra_body": {"top_k": 4}}, "unsupported_parameter", "top_k"),
+        ({"temperature": -1}, "invalid_value", "temperature"),
+        ({"max_tokens": 0}, "invalid_value", "max_tokens"),
+        ({"stop": [""]}, "invalid_value", "stop"),
+        ({"prompt": ""}, "invalid_value", "prompt"),
+        ({"prompt": [256]}, "invalid_value", "prompt"),
+        ({"prompt": ["a"] * (PLACES + 1)}, "invalid_value", "prompt"),
+        ({"prompt": "a" * CONTEXT}, "context_length_exceeded", "prompt"),
+        ({"max_tokens": CONTEXT}, "context_length_exceeded", "prompt"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(server, options, code, param):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        server.complete(**{"prompt": "a", "max_tokens": 1, **options})
+    assert (refusal.value.code, refusal.value.param) == (code, param)
+
+
+def test_options_that_are_turned_off_are_accepted(server):
+    off = {"n": 1, "presence_penalty": 0.0, "echo": False, "logprobs": None, "user": "me"}
+    assert server.text("a", 3, **off) == server.text("a", 3)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status"),
+    [
+        ("/v1/completions", b"{", 400),
+        ("/v1/completions", b"\xff", 400),
+        ("/v1/completions", b"[" * 5000, 400),
+        ("/v1/completions", b'{"prompt": "\\ud800"}', 400),
+        ("/v1/completions", b'{"prompt": "a", "temperature": NaN}', 400),
+        ("/v1/chat/completions", b'{"messages": []}', 400),
+        ("/v1/completions", b" " * (BODY_BYTES + 1), 413),
+        ("/v1/completions", [b" " * (BODY_BYTES + 1)], 413),  # Chunked: no length is stated.
+        ("/v1/completions", None, 405),
+        ("/v1/embeddings", b"{}", 404),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_errors_have_the_shape_of_openai(server, path, body, status):
+    found, answer = server.http(path, body, API_KEY)
+    assert found == status
+    assert answer["error"].keys() == {"message", "type", "param", "code"}
+
+
+def test_each_key_opens_its_own_routes(server):
+    for key in (None, "wrong", ADMIN_KEY):
+        assert server.http("/v1/models", key=key)[0] == 401
+        assert server.http("/v1/completions", {"prompt": "a"}, key)[0] == 401
+    for key in (None, "wrong", API_KEY):
+        assert server.http("/admin/reload", {}, key)[0] == 401
+    assert server.http("/health") == (200, {"status": "ok"})
+
+
+def test_a_full_queue_refuses_and_leaving_frees_a_place(server):
+    before = server.metric("requests_total", outcome="cancelled")
+    streams = [server.complete("a", CONTEXT - 1, stream=True) for _ in range(PLACES - 1)]
+    plain = http.client.HTTPConnection(urlsplit(server.url).netloc)
+    body = json.dumps({"prompt": "a", "max_tokens": CONTEXT - 1})
+    plain.request("POST", "/v1/completions", body, {"Authorization": f"Bearer {API_KEY}"})
+    wait_until(lambda: server.metric("open_requests") == PLACES)
+    with pytest.raises(openai.RateLimitError, match="the queue is full"):
+        server.complete("a", 1)
+    for connection in (plain, *streams):
+        connection.close()
+    wait_until(lambda: server.metric("open_requests") == 0)
+    assert server.metric("requests_total", outcome="cancelled") == before + PLACES
+    assert server.metric("free_cache_tokens") == 1024
+
+
+def test_metrics_count_tokens_and_time_the_load(server):
+    names = ("prompt_tokens_total", "generated_tokens_total", "requests_total")
+    before = [server.metric(name) for name in names]
+    server.complete("abc", 7)
+    assert [server.metric(name) - old for name, old in zip(names, before, strict=True)] == [3, 7, 1]
+    assert all(server.metric("load_seconds", phase=p) > 0 for p in ("open", "plan", "move"))
+
+
+def test_running_requests_finish_on_the_old_weights(server, first, second, restored):
+    stream = server.complete("Hello", 150, stream=True)
+    start = next(stream).choices[0].text
+    status, answer = server.reload(source=second.folder)
+    assert (status, answer["source"]) == (200, str(second.folder))
+    assert start + joined(stream) == first.greedy("Hello", 150)
+    reply = chat(server, "Hi", max_tokens=20).choices[0].message.content
+    assert reply == second.greedy("new<user>Hi<assistant>", 20)
+
+
+def test_requests_during_reloads_get_one_model_or_the_other(server, first, second, restored):
+    with ThreadPoolExecutor(4) as pool:
+        texts = pool.map(lambda _: server.text("Hello", 12), range(24))
+        for model in (second, first, second):
+            assert server.reload(source=model.folder)[0] == 200
+        assert set(texts) <= {model.greedy("Hello", 12) for model in (first, second)}
+
+
+def test_what_a_reload_leaves_out_stays(server, first, second, tmp_path, restored):
+    import peft
+
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"])
+    tuned = peft.get_peft_model(copy.deepcopy(first.model), config)
+    for name, module in tuned.named_modules():
+        if name.endswith("lora_B"):
+            randomise(module)
+    tuned.save_pretrained(tmp_path)
+    reference = copy.copy(first)
+    reference.model = tuned.merge_and_unload()
+
+    assert server.reload(adapters=[tmp_path])[1]["source"] == str(first.folder)
+    assert server.text("Hello", 20) == reference.greedy("Hello", 20) != first.greedy("Hello", 20)
+    assert server.reload(source=second.folder)[1]["adapters"] == [str(tmp_path)]
+    assert server.text("Hello", 20) != second.greedy("Hello", 20)
+    assert server.reload(adapters=[])[0] == 200
+    assert server.text("Hello", 20) == second.greedy("Hello", 20)
+
+
+def test_a_reload_brings_its_stop_tokens(server, first, tmp_path, restored):
+    folder = shutil.copytree(first.folder, tmp_path / "model")
+    edit_json(folder / "generation_config.json", eos_token_id=list(range(256)))
+    assert server.reload(source=folder)[0] == 200
+    answer = server.complete("Hello", 20)
+    assert (answer.choices[0].text, answer.choices[0].finish_reason) == ("", "stop")
+
+
+@pytest.mark.parametrize("broken", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_a_bad_checkpoint_changes_nothing(server, first, second, tmp_path, broken):
+    folder = shutil.copytree(second.folder, tmp_path / "model")
+    (folder / broken).write_bytes((folder / broken).read_bytes()[:-20])
+    status, answer = server.reload(source=folder)
+    assert status == 422
+    assert str(folder) in answer["error"]["message"]
+    assert server.text("Hello", 12) == first.greedy("Hello", 12)
+
+
+def test_health_fails_while_a_rank_is_frozen(server):
+    rank = ranks_of(server.process)[1]
+    rank.suspend()
+    try:
+        wait_until(lambda: server.http("/health")[0] == 503)
+    finally:
+        rank.resume()
+    wait_until(lambda: server.http("/health")[0] == 200)
+
+
+def test_a_port_in_use_is_named(first):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        result = cli("serve", first.folder, "--port", taken.getsockname()[1])
+    assert result.returncode == 1
+    assert "choose another --host or --port" in result.stderr
+
+
+def test_a_missing_extra_is_named(first, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fastapi", None)
+    assert "pip install 'shardload[serving]'" in cli("serve", first.folder).stderr
+
+
+def test_sigterm_drains_and_leaves_no_process(server, first):
+    ranks = ranks_of(server.process)
+    stream = server.complete("Hello", 150, stream=True)
+    start = next(stream).choices[0].text
+    server.process.send_signal(signal.SIGTERM)
+    assert start + joined(stream) == first.greedy("Hello", 150)
+    assert server.process.wait(60) == 128 + signal.SIGTERM
+    assert all(map(has_ended, ranks))
+    assert server.log.read_text().splitlines()[-1].startswith("Serving")
