@@ -14,6 +14,7 @@ ZIP_MAGIC = b"PK\x03\x04"
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # The magic, and the lengths of name and extra field.
 _ENCRYPTED = 1
+_ZIP_ERRORS = (zipfile.BadZipFile, NotImplementedError, ValueError, OSError, struct.error)
 
 
 class Archive:
@@ -23,7 +24,7 @@ class Archive:
             with zipfile.ZipFile(_Stream(file)) as directory:
                 entries = directory.infolist()
                 self._end = directory.start_dir
-        except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, struct.error):
+        except _ZIP_ERRORS:
             raise Damaged("its zip directory is missing or invalid, as if truncated") from None
         # Some Windows tools write backslashes. macOS adds a folder of file attributes.
         named = [(entry.filename.replace("\\", "/"), entry) for entry in entries]

@@ -1,0 +1,144 @@
+"""Any bytes give a checkpoint or a `CheckpointError`, in bounded work and memory.
+
+SHARDLOAD_FUZZ_ROUNDS sets the length of a run, and SHARDLOAD_FUZZ_SEED its seed.
+"""
+
+import os
+import pickletools
+import random
+import struct
+import tracemalloc
+import zipfile
+from contextlib import suppress
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from shardload import CheckpointError, open_checkpoint
+from torch_files import rezip, save, views, with_pickle
+
+ROUNDS = int(os.environ.get("SHARDLOAD_FUZZ_ROUNDS", "200"))
+SEED = int(os.environ.get("SHARDLOAD_FUZZ_SEED", "0"))
+
+EDGES = [0, 1, 2, 7, 255, 2**16 - 1, 2**31 - 1, 2**32 - 1, 2**55, 2**63 - 1, 2**64 - 1]
+# Opcodes without an argument, and operands of each kind.
+TOKENS = [opcode.code.encode("latin-1") for opcode in pickletools.opcodes if opcode.arg is None]
+TOKENS += [b"\x8a\x09" + struct.pack("<Q", edge) + b"\0" for edge in EDGES]
+TOKENS += [b"J\xff\xff\xff\xff", b"G" + bytes(8), b"X\x01\0\0\x000", b"h\x01", b"h\x05", b"h\x09"]
+
+
+def trainer_file():
+    module = torch.nn.Sequential(torch.nn.BatchNorm1d(2))
+    fp8 = torch.ones(3).to(torch.float8_e4m3fn)
+    return {"model": {**views(), "fp8": fp8}, "module_copy": module, "epoch": [1, {2: 3.0}]}
+
+
+def with_bytes_changed(data, generator):
+    data = bytearray(data)
+    for _ in range(generator.choice([1, 1, 2, 8])):
+        at = generator.randrange(len(data) + 1)
+        match generator.randrange(8):
+            case 0:
+                del data[at : at + generator.choice([1, 8, len(data)])]
+            case 1:
+                data[at:at] = generator.randbytes(generator.randint(1, 4))
+            case 2 | 3:
+                width = generator.choice([2, 4, 8])
+                data[at : at + width] = struct.pack("<Q", generator.choice(EDGES))[:width]
+            case _:
+                data[at : at + 1] = generator.randbytes(1)
+    return bytes(data)
+
+
+def with_opcodes_changed(data, generator):
+    """Mostly well-formed pickles, which reach the code that interprets them."""
+    starts = [position for _, _, position in pickletools.genops(data)]
+    tokens = [data[a:b] for a, b in zip(starts, [*starts[1:], len(data)], strict=True)]
+    for _ in range(generator.choice([1, 1, 2, 4])):
+        at = generator.randrange(len(tokens))
+        new = generator.choice(generator.choice([TOKENS, tokens]))
+        # Popping a value and pushing another keeps the stack in step.
+        tokens[at] = generator.choice([new, tokens[at] + b"0" + new, tokens[at] + b"0" + new])
+    return b"".join(tokens)
+
+
+def opens(path):
+    try:
+        checkpoint = open_checkpoint(path)
+    except CheckpointError:
+        return False
+    for value in checkpoint.values():
+        assert value.nbytes <= 1 << 30
+        if value.nbytes < 1 << 16:
+            with suppress(CheckpointError):  # A compressed member is checked when it is read.
+                assert value.read().shape == value.shape
+    return True
+
+
+@pytest.mark.parametrize(
+    "kind", ["zip", "deflate", "bzip2", "lzma", "legacy", "pickle", "opcodes", "safetensors"]
+)
+def test_mutated_files(kind, tmp_path):
+    path, generator = tmp_path / "w.pt", random.Random(f"{kind} {SEED}")
+    methods = {
+        "deflate": zipfile.ZIP_DEFLATED,
+        "bzip2": zipfile.ZIP_BZIP2,
+        "lzma": zipfile.ZIP_LZMA,
+    }
+    if kind == "safetensors":
+        save_file({"a": torch.ones(2, 3), "b": torch.ones(2, 3), "c": torch.ones(0)}, path)
+    elif kind in methods:
+        rezip(save({"a": torch.arange(60.0), "b": torch.ones(2, 3).T}, path), methods[kind])
+    else:
+        save(trainer_file(), path, legacy=kind == "legacy")
+    original, opened = path.read_bytes(), 0
+    assert opens(path)
+    if kind in ("pickle", "opcodes"):  # Within a sound zip, or its checksum would stop them all.
+        with zipfile.ZipFile(path) as archive:
+            original = archive.read("w/data.pkl")
+    for _ in range(ROUNDS):
+        mutate = with_opcodes_changed if kind == "opcodes" else with_bytes_changed
+        data = mutate(original, generator)
+        with_pickle(path, data) if kind in ("pickle", "opcodes") else path.write_bytes(data)
+        opened += opens(path)
+    assert 0 < opened < ROUNDS
+
+
+def doubling(levels):
+    """A list that holds the one before it twice, so that walking it takes 2**levels steps."""
+    return b"]q\x000" + b"(h\x00h\x00lq\x000" * levels + b"h\x00"
+
+
+COSTLY_PICKLES = {
+    "a memo index of four billion": (b"}r\xff\xff\xff\xff.", "no named tensors"),
+    "a string longer than the file": (b"\x8d" + struct.pack("<Q", 2**62) + b"a.", "invalid"),
+    "a deep tuple as a key": (b"})" + b"\x85" * 200_000 + b"Ns.", "no named tensors"),
+    "deep lists": (b"]" * 50_000 + b"a" * 49_999 + b".", "nests deeper"),
+    "shared lists": (doubling(60) + b".", "steps"),
+    "a shared tuple as a key": (b"})" + b"2\x86" * 200 + b"Ns.", "no named tensors"),
+    "millions of opcodes": (b"N" + b"20" * 4_000_000 + b".", "steps"),
+}
+
+
+@pytest.mark.parametrize("name", COSTLY_PICKLES)
+def test_small_files_that_would_cost_much(name, tmp_path):
+    data, cause = COSTLY_PICKLES[name]
+    path = with_pickle(save({}, tmp_path / "w.pt"), data, zipfile.ZIP_DEFLATED)
+    with pytest.raises(CheckpointError, match=cause):
+        open_checkpoint(path)
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2])
+def test_a_member_that_unpacks_to_more_than_it_declares(method, tmp_path):
+    path = tmp_path / "w.pt"
+    with zipfile.ZipFile(path, "w", method) as archive:
+        archive.writestr("w/data.pkl", bytes(40_000_000))
+    path.write_bytes(path.read_bytes().replace(struct.pack("<I", 40_000_000), struct.pack("<I", 9)))
+    tracemalloc.start()
+    try:
+        with pytest.raises(CheckpointError, match="damaged"):
+            open_checkpoint(path)
+        assert tracemalloc.get_traced_memory()[1] < 10_000_000
+    finally:
+        tracemalloc.stop()
