@@ -30,7 +30,9 @@ def apply(base: Checkpoint, adapters: Sequence[tuple[OpenAdapter, Translation]])
     """Tensors that no edit touches stay the same objects."""
     tie = vocabulary.find_tie(base)
     # A file stores a tied table once, but the adapter may change it under any of its names.
-    before = dict.fromkeys(tie.names, tie.stored) | dict(base) if tie else dict(base.tensors)
+    before = dict(base.tensors)
+    if tie:
+        before |= {name: tie.stored for name in tie.names if name not in base}
     histories: dict[str, _History] = {}
     notes: list[Note] = []
     breaks_tie = False

@@ -11,19 +11,21 @@ from shardload.loader.errors import quote
 from shardload.loader.jsonfile import JsonObject
 from shardload.loader.values import LazyTensor
 
-_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|wte|shared|word_embeddings|embed_in)\.weight$")
-_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.(weight|bias)$")
+_EMBEDDINGS = tuple(
+    f".{name}.weight" for name in ("embed_tokens", "wte", "shared", "word_embeddings", "embed_in")
+)
+_HEADS = (".lm_head.weight", ".lm_head.bias", ".embed_out.weight")
 _WITH_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-_WRAPPER_PREFIX = re.compile(r"((module|_orig_mod)\.)*")
+_WRAPPER_PREFIX = re.compile(r"^((module|_orig_mod)\.)+")
 _HEAD_NAME = "lm_head.weight"
 
 
 def is_embedding(name: str) -> bool:
-    return bool(_EMBEDDING.search(name))
+    return f".{name}".endswith(_EMBEDDINGS)
 
 
 def is_head(name: str) -> bool:
-    return bool(_HEAD.search(name))
+    return f".{name}".endswith(_HEADS)
 
 
 @dataclass(frozen=True)
@@ -94,14 +96,14 @@ def _is_encoder_decoder(inputs: Iterable[str]) -> bool:
 def find_tie(base: Checkpoint) -> Tie | None:
     """None if the base has no such table, or several, as a pipeline does."""
     config = base.config or {}
-    tables = [name for name in base if name.endswith("weight") and _is_table(name)]
+    tables = [name for name in base if _is_table(name) and name.endswith("weight")]
     inputs = [name for name in tables if is_embedding(name)]
     heads = [name for name in tables if is_head(name)]
     is_t5 = _is_encoder_decoder(inputs)
     if len(heads) > 1 or (len(inputs) > 1 and not _are_aliases(inputs)) or not tables:
         return None
     stored, said = base[(inputs or heads)[0]], config.get("tie_word_embeddings")
-    wrapper = _WRAPPER_PREFIX.match(tables[0])[0]  # type: ignore[index]
+    wrapper = tables[0].removesuffix(_WRAPPER_PREFIX.sub("", tables[0]))
     if not inputs:
         usual = said is not False and f"{wrapper}model.norm.weight" in base
         return Tie((f"{wrapper}model.embed_tokens.weight",), heads[0], stored) if usual else None

@@ -1,0 +1,111 @@
+"""Writing a state dict as torch.save does. That function needs every tensor in memory at once."""
+
+import io
+import pickle
+import struct
+import zipfile
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import torch
+
+from shardload.loader.values import LazyTensor, Stored, row_major_strides
+from shardload.loader.writing.safetensors import Advance
+from shardload.loader.writing.stream import stream_bytes
+
+_ALIGNMENT = 64  # torch.load(mmap=True) uses the data where it lies.
+_LOCAL_HEADER_BYTES, _ZIP64_FIELD_BYTES = 30, 20
+_PADDING_FIELD = struct.Struct("<2sH")
+_ZIP64_FROM_BYTES = 1 << 30
+_TYPED_STORAGES = {
+    "float64": "DoubleStorage",
+    "float32": "FloatStorage",
+    "float16": "HalfStorage",
+    "bfloat16": "BFloat16Storage",
+    "int64": "LongStorage",
+    "int32": "IntStorage",
+    "int16": "ShortStorage",
+    "int8": "CharStorage",
+    "uint8": "ByteStorage",
+    "bool": "BoolStorage",
+    "complex64": "ComplexFloatStorage",
+}
+
+
+def write_state_dict(
+    path: Path, tensors: Mapping[str, LazyTensor], advance: Advance = lambda _: None
+) -> None:
+    """Write one new file. Tied tensors, which are the same view of a file, stay tied."""
+    storages: dict[object, _Storage] = {}
+    state = {}
+    for name, value in tensors.items():
+        storage = storages.setdefault(_identity(value), _Storage(str(len(storages)), name, value))
+        state[name] = _Tensor(storage)
+    pickled = io.BytesIO()
+    _Pickler(pickled, protocol=2).dump(state)
+
+    with path.open("xb") as file, zipfile.ZipFile(file, "w") as archive:
+        for name, data in ("data.pkl", pickled.getvalue()), ("byteorder", b"little"):
+            _add(archive, file, name, len(data), [data], lambda _: None)
+        for storage in storages.values():
+            value = storage.value
+            chunks = stream_bytes([(storage.name, value, value.element)])
+            _add(archive, file, f"data/{storage.key}", value.nbytes, chunks, advance)
+        _add(archive, file, "version", 2, [b"3\n"], lambda _: None)
+
+
+def _identity(value: LazyTensor) -> object:
+    if isinstance(value, Stored):
+        return value.file, value.offset, value.shape, value.strides, value.element
+    return id(value)
+
+
+def _add(
+    archive: zipfile.ZipFile,
+    file: IO[bytes],
+    name: str,
+    size: int,
+    chunks: Iterable[bytes | memoryview],
+    advance: Advance,
+) -> None:
+    entry, large = zipfile.ZipInfo(f"archive/{name}"), size >= _ZIP64_FROM_BYTES
+    header = _LOCAL_HEADER_BYTES + len(entry.filename) + _PADDING_FIELD.size
+    padding = -(file.tell() + header + large * _ZIP64_FIELD_BYTES) % _ALIGNMENT
+    entry.extra = _PADDING_FIELD.pack(b"FB", padding) + bytes(padding)
+    with archive.open(entry, "w", force_zip64=large) as member:
+        for chunk in chunks:
+            advance(member.write(chunk))
+
+
+@dataclass(frozen=True)
+class _Storage:
+    key: str
+    name: str
+    value: LazyTensor
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    """Pickles as the tensor that fills its storage."""
+
+    storage: _Storage
+
+    def __reduce__(self) -> tuple[object, ...]:
+        value = self.storage.value
+        hooks: OrderedDict[int, object] = OrderedDict()
+        view = (self.storage, 0, value.shape, row_major_strides(value.shape), False, hooks)
+        if value.element.name in _TYPED_STORAGES:
+            return torch._utils._rebuild_tensor_v2, view
+        return torch._utils._rebuild_tensor_v3, (*view, value.dtype)
+
+
+class _Pickler(pickle.Pickler):
+    def persistent_id(self, item: object) -> tuple[object, ...] | None:
+        if not isinstance(item, _Storage):
+            return None
+        if typed := _TYPED_STORAGES.get(item.value.element.name):
+            return "storage", getattr(torch, typed), item.key, "cpu", item.value.numel()
+        return "storage", torch.UntypedStorage, item.key, "cpu", item.value.nbytes
