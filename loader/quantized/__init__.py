@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.dtypes import FLOAT32, PLAIN_FLOATS, ElementType
 from shardload.loader.errors import CheckpointError, refuse_if
-from shardload.loader.quantized.schemes import read_schemes, unsupported
+from shardload.loader.quantized.schemes import method_of, read_schemes, unsupported
 from shardload.loader.quantized.weight import FP8, INT8, PARTS, QuantizedWeight
 from shardload.loader.report import Note
 from shardload.loader.values import LazyTensor
@@ -32,10 +32,16 @@ def holds_quantized(names: Iterable[str]) -> bool:
     return any(name.endswith(_OF_QUANTIZED_LAYERS) for name in names)
 
 
+def quantization_method(config: Mapping[str, object]) -> str | None:
+    """What a model's config names, whether or not it is supported."""
+    stated = _stated_in(config)
+    return method_of(stated) if isinstance(stated, Mapping) else None
+
+
 def dequantized(checkpoint: Checkpoint) -> Checkpoint:
     """Each quantized weight and its scales become one lazy tensor of floats."""
     config = checkpoint.config or {}
-    stated = next(filter(None, map(config.get, _CONFIG_KEYS)), None)
+    stated = _stated_in(config)
     if stated is None:
         if "model_type" in config:
             _refuse_telltales(checkpoint)
@@ -62,6 +68,10 @@ def dequantized(checkpoint: Checkpoint) -> Checkpoint:
     return dataclasses.replace(checkpoint._derive(tensors, notes), config=plain)
 
 
+def _stated_in(config: Mapping[str, object]) -> object:
+    return next(filter(None, map(config.get, _CONFIG_KEYS)), None)
+
+
 def _refuse_telltales(checkpoint: Checkpoint) -> None:
     endings = tuple(_TELLTALES)
     for name in checkpoint:
@@ -74,12 +84,12 @@ def _sort_out(
     tensors: Mapping[str, LazyTensor],
 ) -> tuple[list[QuantizedWeight], dict[str, LazyTensor]]:
     """The quantized weights, and every other tensor. Any scheme leaves some modules alone."""
-    names = {}
+    names: dict[str, None] = {}
     for name, value in tensors.items():
         if name.endswith("_packed") and value.element not in PLAIN_FLOATS:
             names[name.removesuffix("_packed")] = None
         elif (
-            (value.element in (INT8, *FP8) and not name.endswith("_zero_point"))
+            (value.element in (INT8, *FP8) and len(value.shape) > 1 and "_zero_point" not in name)
             or f"{name}_scale_inv" in tensors
             or (name.endswith("weight") and f"{name}_scale" in tensors)
         ):

@@ -62,7 +62,7 @@ class _Affine:
     def compute(
         self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device
     ) -> torch.Tensor:
-        values = inputs[0].float()
+        values = _as_floats(inputs[0])
         scale, *others = (self._spread(grid, start, shape) for grid in inputs[1:])
         if self.zero is not None:
             values -= others[0]
@@ -88,6 +88,20 @@ class _Affine:
                 positions = torch.arange(skipped, skipped + shape[dim], device=grid.device)
                 grid = grid.index_select(dim, positions // step)
         return grid
+
+
+def _as_floats(codes: torch.Tensor) -> torch.Tensor:
+    """`codes.float()`. On a CPU torch converts FP8 one value at a time, but float16 in vectors."""
+    import torch
+
+    if codes.dtype is not torch.float8_e4m3fn or not codes.is_cpu:
+        return codes.float()
+    bits = codes.view(torch.int8)
+    if (bits & 0x7F).max() == 0x7F:  # NaN, which would become a number.
+        return codes.float()
+    # The fields move to their places in a float16, whose exponent has a bias that is 8 larger.
+    halves = bits.short().bitwise_left_shift_(7).bitwise_and_(~0x4000).view(torch.float16)
+    return halves.float().mul_(2**8)
 
 
 @dataclass(frozen=True, slots=True)

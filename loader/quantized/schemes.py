@@ -67,12 +67,12 @@ def read_schemes(stated: object, source: str) -> list[Scheme]:
     if not isinstance(stated, Mapping):
         raise CheckpointError(f"{origin} must be an object, not {quote(stated)}")
     settings = Settings(stated)
-    method = _word(settings.get("quant_method", _unstated_method(stated)))
-    if method == "compressed-tensors":
+    method = method_of(stated)
+    if _word(method) == "compressed-tensors":
         schemes = _compressed_tensors(settings, source)
     elif method == "fp8" and settings.get("weight_block_size") is not None:
         schemes = [Scheme(True, 8, _block(settings, "weight_block_size"))]
-    elif method in ("fp8", "fbgemm-fp8"):
+    elif method in ("fp8", "fbgemm_fp8"):
         schemes = [Scheme(True, 8, PER_TENSOR), Scheme(True, 8, _PER_CHANNEL)]
     else:
         raise unsupported(source, _REFUSED.get(method) or f"the quant_method {quote(method)}")
@@ -84,8 +84,10 @@ def _word(value: object) -> str:
     return str(value).strip().lower().replace("_", "-")
 
 
-def _unstated_method(stated: Mapping[str, Any]) -> str:
-    """Early releases of some writers left `quant_method` out, and MLX still does."""
+def method_of(stated: Mapping[str, Any]) -> str:
+    if method := stated.get("quant_method"):
+        return str(method).strip().lower()
+    # Early releases of some writers left it out, and MLX still does.
     if "config_groups" in stated:
         return "compressed-tensors"
     if "load_in_4bit" in stated or "load_in_8bit" in stated:

@@ -9,6 +9,7 @@ from shardload.cli import flags, output
 from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.errors import pattern_of, printable
 from shardload.loader.formats import open_checkpoint
+from shardload.loader.quantized import quantization_method
 
 
 def command(
@@ -30,10 +31,12 @@ def command(
     if as_json:
         output.say_json(summary)
         return
+    # A packed word holds several parameters, and a scale is not one.
+    counted = f"stored values ({method})" if (method := summary["quantization"]) else "parameters"
     output.say(
         printable(
             f"{source}: {summary['model_type'] or 'no model type'}, {len(checkpoint):,} tensors, "
-            f"{summary['parameters']:,} parameters, {output.size_text(summary['bytes'])} "
+            f"{summary['parameters']:,} {counted}, {output.size_text(summary['bytes'])} "
             f"in {len(checkpoint.files)} file{'s' * (len(checkpoint.files) != 1)}"
         )
     )
@@ -56,6 +59,7 @@ def _summarise(checkpoint: Checkpoint) -> dict[str, Any]:
     return {
         "source": checkpoint.source,
         "model_type": config.get("model_type") or config.get("_class_name"),
+        "quantization": quantization_method(config),
         "parameters": sum(value.numel() for value in checkpoint.values()),
         "bytes": sum(value.nbytes for value in checkpoint.values()),
         "files": [{"path": str(file), "bytes": file.size} for file in checkpoint.files],
