@@ -5,7 +5,11 @@ from contextlib import AbstractContextManager
 
 import huggingface_hub
 from huggingface_hub import constants
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    http_stream_backoff,
+)
 
 from shardload.loader.errors import CheckpointError
 from shardload.loader.formats.hub_errors import explained
