@@ -141,10 +141,21 @@ def test_a_flan_config_of_transformers_4_needs_its_head(saved):
     reference, folder = saved["flan"]
     checkpoint = shardload.open_checkpoint(folder)
     config = {key: value for key, value in checkpoint.config.items() if "scale_" not in key}
-    checkpoint = checkpoint.with_config(config | FLAN)
+    checkpoint = checkpoint.with_config(config | FLAN | {"pad_token_id": 0.0, "d_kv": 4.0})
     assert_close(logits(shardload.from_pretrained(checkpoint)), logits(reference))
     with pytest.raises(CheckpointError, match=r"'lm_head\.weight' is missing"):
         shardload.from_pretrained(checkpoint.ignore("lm_head"))
+
+
+def test_the_files_decide_where_the_config_says_tied(saved):
+    flan = shardload.open_checkpoint(saved["flan"][1])
+    model = shardload.from_pretrained(flan.ignore("lm_head"))
+    assert model.lm_head.weight is model.shared.weight
+    with pytest.warns(UserWarning, match="both are kept"):
+        model = shardload.from_pretrained(
+            flan.with_config({**flan.config, "scale_decoder_outputs": True})
+        )
+    assert_close(logits(model), logits(saved["flan"][0]) * 16**-0.5)
 
 
 def test_input_tables_that_differ_are_refused(saved):

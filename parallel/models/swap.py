@@ -132,14 +132,18 @@ def transformers_config(
     for key in ("quantization_config", "per_layer_config"):
         if settings.get(key):
             settings.reject(key, "this architecture does not support the setting")
-    own = config_class().to_dict().keys() - PreTrainedConfig().to_dict().keys()
+    defaults = config_class().to_dict()
+    own = defaults.keys() - PreTrainedConfig().to_dict().keys()
     own |= {"is_encoder_decoder", "tie_word_embeddings", *also}
-    for key in sorted(own & stated.keys()):
+    values = {key: value for key, value in stated.items() if key in own}
+    for key, value in values.items():
+        if type(defaults.get(key)) is int and type(value) is float and value.is_integer():
+            values[key] = int(value)  # Some JSON writers have one kind of number.
         if key.endswith("_layers") and settings.size(key, 1) > MAX_LAYERS:
             settings.reject(key, f"at most {MAX_LAYERS} layers are built")
     settings.check(f"the config of {source}")
     with _blaming_config(source):
-        return config_class(**{key: value for key, value in stated.items() if key in own})
+        return config_class(**values)
 
 
 @contextlib.contextmanager
