@@ -160,7 +160,7 @@ def _classes(index: Mapping[str, Any], source: str) -> dict[str, str]:
         # Other entries are settings of the pipeline.
         if name.startswith("_") or not isinstance(entry, list) or len(entry) != 2:
             continue
-        if isinstance(entry[1], str) and re.fullmatch(r"\w{1,100}", name):
+        if isinstance(entry[1], str) and re.fullmatch(r"\w{1,100}", name, re.ASCII):
             classes[name] = entry[1].strip()
         elif any(isinstance(part, str) for part in entry):
             problems.append(f'{quote(name)}: {quote(entry)} is not "folder": [library, class]')
