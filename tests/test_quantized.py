@@ -375,6 +375,7 @@ def test_a_value_too_large_for_the_dtype_is_refused(tmp_path):
         (compressed({"type": "codebook"}), "'type' is 'codebook'"),
         (compressed(config_groups={"W4A16": ["Linear"]}), "'W4A16' is .* an object"),
         (FP8_BLOCKS | {"weight_block_size": 128}, "rows and columns of a block"),
+        (compressed(*(INT4 | groups_of(n + 1) for n in range(65))), "the limit of 64"),
         ("fp8", "must be an object"),
     ],
 )

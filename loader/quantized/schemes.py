@@ -8,6 +8,7 @@ from shardload.loader.errors import CheckpointError, quote
 from shardload.loader.settings import Settings
 from shardload.loader.values import Shape
 
+_MAX_SCHEMES = 64  # Each is tried on every weight.
 _WHOLE = 0  # In a scheme's block: all rows, or all columns.
 PER_TENSOR, _PER_CHANNEL = (_WHOLE, _WHOLE), (1, _WHOLE)
 
@@ -77,7 +78,12 @@ def read_schemes(stated: object, source: str) -> list[Scheme]:
     else:
         raise unsupported(source, _REFUSED.get(method) or f"the quant_method {quote(method)}")
     settings.check(origin)
-    return list(dict.fromkeys(schemes))
+    distinct = list(dict.fromkeys(schemes))
+    if len(distinct) > _MAX_SCHEMES:
+        raise CheckpointError(
+            f"{origin} has more different schemes than the limit of {_MAX_SCHEMES}"
+        )
+    return distinct
 
 
 def _word(value: object) -> str:
