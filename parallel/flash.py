@@ -58,17 +58,16 @@ def attend(
         "causal": True,
         "window_size": (window - 1, 0) if window else (-1, -1),
     }
-    output: torch.Tensor
     if batch.cache is not None and batch.totals != batch.lengths:
         key, value = batch.cache.storage[layer]
         options["block_table"] = batch.page_table
         if set(batch.lengths) == {1}:  # This function spreads one token's keys over the GPU.
-            output = _library().flash_attn_with_kvcache(
+            decoded: torch.Tensor = _library().flash_attn_with_kvcache(
                 query[:, None], key, value, cache_seqlens=batch.key_lengths, **options
             )
-            return output[:, 0]
+            return decoded[:, 0]
     bounds = (batch.query_bounds, batch.key_bounds, max(batch.lengths), max(batch.totals))
-    output = _library().flash_attn_varlen_func(query, key, value, *bounds, **options)
+    output: torch.Tensor = _library().flash_attn_varlen_func(query, key, value, *bounds, **options)
     return output
 
 

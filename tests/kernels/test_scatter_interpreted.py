@@ -36,15 +36,16 @@ def interpreter():
 
 def scatter(pieces, ring=1 << 20):
     """Returns how many launches it took."""
+    unpacker = unpacking.Unpacker()
     with (
         mock.patch("shardload.loader.transfer.cuda.packing.Cargo.is_direct", False),
         LateRuntime() as runtime,
-        runtime.transfer(ring, unpacking.Unpacker()) as transfer,
+        runtime.transfer(ring, unpacker) as transfer,
     ):
         try:
             transfer.copy(pieces, lambda _: None)
         finally:
-            assert transfer.backends["unpack"] == "Triton"
+            assert unpacker.name == "Triton"
     return runtime.streams["kernels"].submitted
 
 

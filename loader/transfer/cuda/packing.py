@@ -77,7 +77,8 @@ class Cargo:
 
     def describe(self) -> tuple[list[tuple[int, ...]], int]:
         """The rows of its descriptor table, and how many tiles they make."""
-        table, tiles = [], 0
+        table: list[tuple[int, ...]] = []
+        tiles = 0
         for part in self.parts:
             element = element_of(part.tensor.dtype)
             size = element.size

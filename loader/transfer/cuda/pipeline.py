@@ -54,6 +54,7 @@ class RingTransfer:
 
     def __init__(self, runtime: Runtime, unpacker: Unpacker, ring_bytes: int) -> None:
         self.device = runtime.device
+        self.backends: dict[str, str] = {}
         self._runtime, self._unpacker = runtime, unpacker
         self._slot_bytes = ring_bytes // SLOTS
         self._slots = [Slot(runtime, self._slot_bytes) for _ in range(SLOTS)]
@@ -61,7 +62,7 @@ class RingTransfer:
         self._copies, self._kernels = runtime.new_stream(), runtime.new_stream()
         self._fillers = ThreadPoolExecutor(FILLERS, "shardload-filler", runtime.adopt_thread)
         self._timed: list[tuple[str, str, Event, Event]] = []
-        self._sent_bytes, self._started, self._seconds = 0, time.perf_counter(), 0.0
+        self._sent_bytes, self._started = 0, time.perf_counter()
 
     def __enter__(self) -> Self:
         return self
@@ -72,21 +73,10 @@ class RingTransfer:
                 cleanup.callback(slot.release)
             cleanup.callback(self._drain)
             cleanup.callback(self._fillers.shutdown)
-        self._seconds = time.perf_counter() - self._started
+        if kind is None and self._sent_bytes:
+            self._report()
         if kind is None and self._timed:
             self._record_trace()
-
-    @property
-    def backends(self) -> dict[str, str]:
-        pageable = any(slot.is_pageable for slot in self._slots)
-        ring = "pageable ring, because pinning was refused" if pageable else "pinned ring"
-        backends = {"transfer": f"{ring}; a copy stream and an unpack stream"}
-        if self._sent_bytes:
-            backends["unpack"] = self._unpacker.name
-        if self._sent_bytes and self._seconds:
-            rate = f"{self._sent_bytes / self._seconds / 1e9:.1f} GB/s to {self.device}"
-            backends["link"] = f"{rate} over {self._runtime.link}" if self._runtime.link else rate
-        return backends
 
     def copy(self, pieces: Sequence[Piece[Stored]], advance: Advance) -> None:
         if not pieces:
@@ -111,6 +101,7 @@ class RingTransfer:
             self._drain()
             memory.untyped_storage().resize_(0)  # The traceback would keep it.
             raise
+        self._report()
 
     def _run(
         self,
@@ -180,6 +171,17 @@ class RingTransfer:
         # Both, since Ctrl-C can come between a copy and the wait for it.
         for stream in (self._copies, self._kernels):
             stream.record().synchronize()
+
+    def _report(self) -> None:
+        pageable = any(slot.is_pageable for slot in self._slots)
+        ring = "pageable ring (pinning was refused)" if pageable else "pinned ring"
+        rate = self._sent_bytes / (time.perf_counter() - self._started)
+        link = f" over {self._runtime.link}" if self._runtime.link else ""
+        self.backends = {
+            "transfer": f"{ring}, with a copy stream and an unpack stream",
+            "unpack": self._unpacker.name,
+            "link": f"{rate / 1e9:.1f} GB/s to {self.device}{link}",
+        }
 
     def _record_trace(self) -> None:
         """Events know only the time between them, so count back from one that passes now."""
