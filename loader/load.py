@@ -13,6 +13,7 @@ from torch import nn
 from shardload.loader.agreement import Agreement, Ranks, SharedFailure
 from shardload.loader.changes import Opening, Stamp, take_stamps
 from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.collector import collector_paused
 from shardload.loader.devices import Device, FittingSize, choose_device, require_room
 from shardload.loader.errors import printable
 from shardload.loader.fingerprint import fingerprint
@@ -22,6 +23,7 @@ from shardload.loader.planning.plan import Plan, Target, make_plan
 from shardload.loader.planning.slots import Slots, find_slots
 from shardload.loader.planning.twins import find_differences, settle_twins
 from shardload.loader.prepare import Adapters, prepare
+from shardload.loader.quantized import holds_quantized
 from shardload.loader.report import LoadReport
 from shardload.loader.transfer import Piece, move
 from shardload.loader.transfer.engine import ranks_on_this_machine
@@ -53,7 +55,7 @@ class Origin:
         dequantize: bool = True,
     ) -> "Origin":
         base = open_checkpoint(source, **options)
-        prepared = prepare(base, adapters, dequantize=dequantize)
+        prepared = prepare(base, adapters, dequantize=dequantize, hub=options)
         return cls(base, adapters, prepared, Opening.of(source, options, base), allow_missing)
 
 
@@ -83,7 +85,8 @@ def load_model(
         slots = find_slots(model)
         foreign = any(slot.is_foreign for slot in slots.by_name.values())
         with load.report.timing("open"):
-            origin = Origin.of(source, adapters, options, as_patterns(allow_missing), not foreign)
+            dequantize = not foreign and not holds_quantized(slots.by_name)
+            origin = Origin.of(source, adapters, options, as_patterns(allow_missing), dequantize)
         place = choose_device(device) if device else _device_of(model)
         if foreign:
             from shardload.loader.foreign import fill_foreign
@@ -122,6 +125,7 @@ class Load:
     report: LoadReport
     progress: Progress | None
 
+    @collector_paused()
     def fill(
         self,
         model: nn.Module,

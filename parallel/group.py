@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
-from shardload.loader.devices import Device, choose_device
+from shardload.loader.devices import Device, choose_device, require_own_gpus
 from shardload.loader.errors import UsageError
 from shardload.parallel.splits import share
 
@@ -49,6 +49,8 @@ class ParallelGroup:
             # NCCL connects at its first collective, which keeps its set-up out of the load.
             dist.init_process_group("cpu:gloo,cuda:nccl" if place.type == "cuda" else "gloo")
             atexit.register(_leave_world)
+            if place.type == "cuda":
+                require_own_gpus(cls.from_process_group(), place)
         return cls.from_process_group()
 
     @property

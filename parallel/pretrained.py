@@ -5,6 +5,7 @@ from typing import Any, Unpack
 
 import torch
 
+from shardload.loader.collector import collector_paused
 from shardload.loader.devices import Device, choose_device
 from shardload.loader.formats import OpenOptions, Source
 from shardload.loader.load import Origin, Progress, start_load
@@ -15,6 +16,7 @@ from shardload.parallel.models import BuildOptions, build_model, choose_dtype
 from shardload.parallel.sizing import smallest_fitting_size
 
 
+@collector_paused()
 def from_pretrained(
     source: Source,
     *,

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.collector import collector_paused
 from shardload.loader.dtypes import element_of
 from shardload.loader.load import as_model_names_it
 from shardload.loader.planning.plan import make_plan
@@ -14,6 +15,7 @@ from shardload.parallel.models import BuildOptions, build_model, choose_dtype
 from shardload.parallel.sizing import largest_size, smallest_fitting_size
 
 
+@collector_paused()
 def survey(
     checkpoint: Checkpoint,
     size: int,

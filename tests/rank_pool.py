@@ -18,7 +18,9 @@ TIMEOUT_SECONDS = 300
 class RankPool:
     def __init__(self):
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["torch", "shardload.parallel.pretrained"])
+        self._context.set_forkserver_preload(
+            ["shardload.parallel.pretrained", "transformers.modeling_utils"]
+        )
         self._workers = []
 
     def run(self, size, function, *args, **kwargs):

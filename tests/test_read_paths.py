@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from safetensors.torch import save_file
 
 import shardload
 from shardload import CheckpointError, ParallelGroup
+from shardload.loader.read_ahead import reading_ahead
 from shardload.loader.transfer.reading import OVERRIDE
 from shardload.parallel import RowParallelLinear
 
@@ -93,3 +95,12 @@ def test_file_systems_that_are_slow_limited_or_give_short_reads(weights, tmp_pat
     requests = log.read_text().split()
     assert 8 <= requests.count("read") <= 16
     assert requests.count("map") <= 1  # To look for the mark of an earlier load; it is not read.
+
+
+def test_reading_ahead_fills_the_cache(weights):
+    evict(weights)
+    threads = set(threading.enumerate())
+    with reading_ahead(shardload.open_checkpoint(weights), 0, 1):
+        for reader in set(threading.enumerate()) - threads:
+            reader.join()
+    assert read_path(ParallelGroup(), weights) == "cached 100%"

@@ -25,11 +25,18 @@ def allocate_like(templates: Sequence[torch.Tensor], device: torch.device) -> li
     *offsets, total = 0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)
     arena = _map_arena(total) if total else None
     return [
-        _carve(arena, offset, template)
-        if arena is not None and size
-        else torch.empty(template.shape, dtype=template.dtype, device=device)
+        _carve(arena, offset, template) if arena is not None and size else _empty(template, device)
         for template, offset, size in zip(templates, offsets, sizes, strict=True)
     ]
+
+
+def _empty(template: torch.Tensor, device: torch.device) -> torch.Tensor:
+    try:
+        return torch.empty(template.shape, dtype=template.dtype, device=device)
+    except torch.OutOfMemoryError:
+        raise CheckpointError(
+            f"the weights do not fit in the memory of {device}; use more ranks or a narrower dtype"
+        ) from None
 
 
 def _map_arena(size: int) -> mmap.mmap:

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -34,22 +35,27 @@ class Reading:
     forced: ReadPath | None = field(default_factory=forced_path)
     _paths: dict[ByteSource, ReadPath] = field(default_factory=dict)
     _bytes: Counter[ReadPath] = field(default_factory=Counter)
+    _lock: threading.Lock = field(default_factory=threading.Lock)  # A GPU's slots fill in parallel.
 
     def cold_path(self, file: ByteSource, descriptor: int) -> ReadPath:
         """Direct reads are the fastest, but share nothing with other ranks or with a restart."""
         if self.forced is not None:
             return self.forced
-        if file not in self._paths:
-            direct = self.alone and not _was_loaded_before(file, descriptor)
-            self._paths[file] = ReadPath.DIRECT if direct else ReadPath.MAP
-        return self._paths[file]
+        with self._lock:
+            if file not in self._paths:
+                direct = self.alone and not _was_loaded_before(file, descriptor)
+                self._paths[file] = ReadPath.DIRECT if direct else ReadPath.MAP
+            return self._paths[file]
 
     def account(self, reads: Sequence[_engine.Read]) -> None:
-        for read in reads:
-            self._bytes[read.path] += read.bytes
+        with self._lock:
+            for read in reads:
+                self._bytes[read.path] += read.bytes
+        caller = threading.current_thread()
+        owner = "" if caller is threading.main_thread() else f" of {caller.name}"
         for read in reads if trace.active() else ():
             name = f"read ({read.path.name.lower()})"
-            trace.record(name, f"reader {read.thread}", read.start, read.end)
+            trace.record(name, f"reader {read.thread}{owner}", read.start, read.end)
 
     def summary(self) -> str:
         total = self._bytes.total()

@@ -9,7 +9,7 @@ from shardload.loader.formats import open_checkpoint
 from shardload.loader.report import LoadReport
 
 if TYPE_CHECKING:
-    from shardload.loader.adapters import Adapter
+    from shardload.loader.adapters import Adapter, mark_trainable
     from shardload.loader.load import load_model
     from shardload.loader.reload import reload
     from shardload.parallel import ParallelGroup
@@ -25,6 +25,7 @@ __all__ = [
     "from_pretrained",
     "generate",
     "load_model",
+    "mark_trainable",
     "open_checkpoint",
     "reload",
 ]
@@ -36,6 +37,7 @@ _LAZY_NAMES = {
     "from_pretrained": "shardload.parallel.pretrained",
     "generate": "shardload.serving.generation",
     "load_model": "shardload.loader.load",
+    "mark_trainable": "shardload.loader.adapters",
     "reload": "shardload.loader.reload",
 }
 

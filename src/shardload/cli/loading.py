@@ -1,23 +1,46 @@
 """Loading the model of a verb."""
 
+import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from shardload.cli import output
 from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.errors import CheckpointError
 from shardload.loader.formats import open_checkpoint
 
 
-def open_on_all_ranks(source: str, device: str, verify: bool, **options: Any) -> Checkpoint:
-    from shardload.loader.agreement import Agreement
-    from shardload.parallel.group import ParallelGroup
+def open_on_all_ranks(
+    source: str, device: str, verify: bool, read_ahead: bool = False, **options: Any
+) -> Checkpoint:
+    """Open the source, and meet the other ranks. Call it before importing torch.
 
-    with Agreement(ParallelGroup.from_env(device)) as agreement:
-        checkpoint = open_checkpoint(source, **options)
+    With `read_ahead`, the disk works during that import and the meeting. It reads every tensor,
+    so it is not for loads in which adapters may replace some.
+    """
+    share = int(os.environ.get("LOCAL_RANK", "0")), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    failure = None
+    with ExitStack() as stack:
+        try:
+            checkpoint = open_checkpoint(source, **options)
+        except CheckpointError as error:
+            failure = error  # The other ranks must hear of it.
+        if read_ahead and not failure and share[1] == output.world_size():
+            from shardload.loader.read_ahead import reading_ahead
+
+            stack.enter_context(reading_ahead(checkpoint, *share))
+        from shardload.loader.agreement import Agreement
+        from shardload.parallel.group import ParallelGroup
+
+        group = ParallelGroup.from_env(device)
+    with Agreement(group) as agreement:
+        if failure:
+            raise failure
         if verify:
             from shardload.loader.verify import require_whole
 
-            require_whole(checkpoint, agreement.poll)
+            require_whole(checkpoint, agreement.poll, share)
         agreement.exchange()
     return checkpoint
 

@@ -43,14 +43,16 @@ def command(
         raise UsageError("give either --prompt or --token-ids")
     ids = [] if token_ids is None else _parse_token_ids(token_ids)
     start_ranks(tp)
+    options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
+    checkpoint = open_on_all_ranks(source, device, verify, not adapter, **options)
+    from shardload.loader.adapters.source import tokenizer_folder
+    from shardload.loader.prepare import open_adapters
     from shardload.serving.generation import generate
     from shardload.serving.tokenizer import Tokenizer
 
-    options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
-    checkpoint = open_on_all_ranks(source, device, verify, **options)
     tokenizer = None
     if prompt is not None:
-        tokenizer = Tokenizer(checkpoint.folder)
+        tokenizer = Tokenizer(tokenizer_folder(checkpoint, open_adapters(adapter or ())))
         chat = tokenizer.has_chat_template and not raw
         message = {"role": "user", "content": prompt}
         ids = tokenizer.encode_chat([message]) if chat else tokenizer.encode(prompt)

@@ -12,7 +12,7 @@ from shardload.cli.loading import load_with_progress, open_on_all_ranks
 from shardload.cli.ranks import start_ranks
 from shardload.loader import trace
 from shardload.loader.errors import UsageError
-from shardload.loader.report import Note
+from shardload.loader.report import LoadReport, Note
 
 
 def command(
@@ -36,13 +36,15 @@ def command(
 ) -> None:
     """Load a model, and print the report of each rank."""
     start_ranks(tp)
+    options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
+    with trace.recording() if trace_file else nullcontext([]) as events:
+        with (before := LoadReport()).timing("start"):
+            checkpoint = open_on_all_ranks(source, device, verify, not adapter, **options)
+        model = load_with_progress(checkpoint, device, dtype, adapter, expert_parallel)
+    model.load_report.seconds = before.seconds | model.load_report.seconds
     from shardload.loader.agreement import Agreement
     from shardload.parallel.group import ParallelGroup
 
-    options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
-    with trace.recording() if trace_file else nullcontext([]) as events:
-        checkpoint = open_on_all_ranks(source, device, verify, **options)
-        model = load_with_progress(checkpoint, device, dtype, adapter, expert_parallel)
     with Agreement(ParallelGroup.from_env(device)) as agreement:
         reports = agreement.exchange(model.load_report.to_dict())
         timelines = agreement.exchange(events)

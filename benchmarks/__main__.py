@@ -1,0 +1,84 @@
+"""`make bench`: load time beside the peers, then planning, start-up and, with a GPU, transfer."""
+
+import argparse
+import importlib.util
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+import torch
+
+from benchmarks import checkpoints, machine, planning, startup
+from benchmarks.loading import chart
+from benchmarks.loading.cases import CASES, run_case, start_workers
+from benchmarks.loading.contenders import CONTENDERS, OURS, PLAIN, TUNED
+from benchmarks.loading.slices import Layout
+
+CONFIGS = {"dense": checkpoints.DENSE, "experts": checkpoints.EXPERTS}
+TINY = {"hidden_size": 64, "vocab_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--checkpoint", type=Path, help="a Llama-like folder, for the dense cases")
+    parser.add_argument("--folder", type=Path, default=Path("build/bench"), help="for all output")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--cases", default="", help="a regular expression, such as 'TP 1|plan'")
+    parser.add_argument("--no-peers", action="store_true", help="only the two loops")
+    return parser.parse_args()
+
+
+def show(case: dict) -> None:
+    results = case["results"]
+    print(f"\n{case['case']} (target {case['target']}x)")
+    for name, result in results.items():
+        print(
+            f"  {name:16}{result['seconds']:7.3f} s"
+            f"{results[PLAIN]['seconds'] / result['seconds']:7.2f}x"
+            f"{result['disk_bytes'] / case['checkpoint_bytes']:7.2f}x the files from disk"
+            f"{result['extra_bytes'] / 1e6:7.0f} MB beside the weights",
+            flush=True,
+        )
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    if torch.cuda.is_available() and not arguments.cases:
+        from benchmarks import gpu
+
+        return gpu.main(sys.argv[1:])
+    root, repeats, wanted = arguments.folder, arguments.repeats, re.compile(arguments.cases).search
+    dense = arguments.checkpoint or checkpoints.write_checkpoint(root / "dense", CONFIGS["dense"])
+    layout = Layout(dense)
+    ceilings = {
+        "direct_read_bytes_per_second": machine.direct_read_rate(layout.files, repeats),
+        "memcpy_bytes_per_second": machine.memcpy_rate(repeats),
+    }
+    report = {"machine": machine.describe(), "torch": torch.__version__, **ceilings, "cases": []}
+    print(f"{sum(map(os.path.getsize, layout.files)) / 1e9:.2f} GB; {json.dumps(report)}")
+
+    with start_workers([OURS, PLAIN, TUNED] if arguments.no_peers else CONTENDERS) as workers:
+        for case in CASES:
+            kind, config = case.checkpoint, CONFIGS[case.checkpoint]
+            splits = case.size <= layout.config["num_attention_heads"]
+            if wanted(case.name) and splits and (kind == "dense" or not arguments.checkpoint):
+                folder = (
+                    dense if kind == "dense" else checkpoints.write_checkpoint(root / kind, config)
+                )
+                warm_up = checkpoints.write_checkpoint(root / f"tiny-{kind}", config | TINY)
+                report["cases"].append(run_case(case, folder, warm_up, workers, repeats))
+                show(report["cases"][-1])
+    if wanted("plan"):
+        report["plan"] = planning.measure(root, repeats)
+    if wanted("first token"):
+        report["first_token"] = startup.measure(dense, repeats)
+
+    (root / "results.json").write_text(json.dumps(report, indent=1) + "\n")
+    if report["cases"] and importlib.util.find_spec("matplotlib"):
+        chart.draw(report["cases"], root / "results.svg")
+    print(f"\nThe results are in {root}")
+
+
+main()

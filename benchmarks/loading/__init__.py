@@ -1,0 +1,1 @@
+"""Load time beside other loaders."""

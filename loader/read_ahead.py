@@ -1,0 +1,65 @@
+"""Filling the page cache while a process is busy with something else, such as importing torch."""
+
+import re
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+
+from shardload import _engine
+from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.errors import CheckpointError
+from shardload.loader.files import ByteSource, LocalFile
+
+_BLOCK = 2 << 20  # What one fault of the engine's map reads.
+
+
+class _Stopped(Exception):
+    pass
+
+
+@contextmanager
+def reading_ahead(checkpoint: Checkpoint, part: int, parts: int) -> Iterator[None]:
+    """Read one of `parts` shares of the tensors until the block ends. Errors wait for the load."""
+    stop = threading.Event()
+    thread = threading.Thread(target=_read, args=(checkpoint, part, parts, stop))
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+def _read(checkpoint: Checkpoint, part: int, parts: int, stop: threading.Event) -> None:
+    def poll(_: int) -> None:
+        if stop.is_set():
+            raise _Stopped
+
+    blocks: dict[ByteSource, set[int]] = defaultdict(set)
+    for value in checkpoint.tensors.values():
+        for stored in value.stored_parts():
+            if isinstance(stored.file, LocalFile):
+                end = min(stored.offset + stored.nbytes, stored.file.size)
+                blocks[stored.file].update(range(stored.offset // _BLOCK, -(-end // _BLOCK)))
+    if sum(map(len, blocks.values())) * _BLOCK > _available_memory() // 2:
+        return  # The last blocks would push the first ones out again.
+    with suppress(_Stopped, CheckpointError):
+        for file, needed in blocks.items():
+            # Copying one byte of a block brings all of it in. Its first may be the cached header's.
+            ours = np.array_split(np.array(sorted(needed), dtype=np.int64), parts)[part]
+            offsets = np.minimum((ours + 1) * _BLOCK, file.size) - 1
+            sink = np.empty(len(offsets), dtype=np.uint8)
+            rows = [(0, offset, 0, 0, at, 0, 1, 1, 0, 0) for at, offset in enumerate(offsets)]
+            table = np.array(rows, dtype=np.int64).reshape(-1, _engine.TABLE_COLUMNS)
+            with file.opened() as descriptor:
+                files, buffers = [(descriptor, file.size)], [(sink.ctypes.data, sink.size)]
+                _engine.run(table, files, buffers, 1, [_engine.ReadPath.MAP], False, poll)
+
+
+def _available_memory() -> int:
+    found = re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
+    return int(found[1]) * 1024 if found else 0
