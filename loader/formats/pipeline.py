@@ -113,6 +113,8 @@ def open_pipeline(
     classes = _classes(index, source)
     unwanted = _unwanted(classes, options, source)
     weighted = [n for n in classes if n not in unwanted and not _WEIGHTLESS.search(classes[n])]
+    if not weighted:
+        raise CheckpointError(f"no component of {source} that has weights is left to load")
     parts = _open_components(folder, weighted, source, options)
 
     notes = [Note("skipped", name, reason) for name, reason in unwanted.items()]
@@ -174,10 +176,8 @@ def _unwanted(
     classes: Mapping[str, str], options: Mapping[str, Any], source: str
 ) -> dict[str, str]:
     """The components that the user leaves out, with the reason."""
-    weighted = [name for name, kind in classes.items() if not _WEIGHTLESS.search(kind)]
-    if not weighted:
-        raise CheckpointError(f"the {INDEX} of {source} names no component that has weights")
     if prefix := options.get("prefix"):
+        weighted = [name for name, kind in classes.items() if not _WEIGHTLESS.search(kind)]
         chosen = prefix.partition(".")[0]
         if chosen not in weighted:
             raise CheckpointError(
@@ -221,7 +221,8 @@ def _open_components(
         if falls_back:
             note = Note("skipped", "*", f"it has no {variant} variant, so its plain files are read")
             part = part._derive(part.tensors, [note])
-        parts[name] = pipeline_config.with_inferred_config(part) if part.config is None else part
+        names_its_class = not {"model_type", "_class_name"}.isdisjoint(part.config or ())
+        parts[name] = part if names_its_class else pipeline_config.with_inferred_config(part)
     return parts
 
 

@@ -80,6 +80,17 @@ def test_an_ignored_component_is_not_opened(flux):
     pipeline = shardload.from_pretrained(flux, ignore=["vae", "tokenizer_2"])
     assert pipeline.vae is None and pipeline.tokenizer_2 is None
     assert {"vae", "tokenizer_2"} <= pipeline.load_report.skipped.keys()
+    with pytest.raises(CheckpointError, match="no component"):
+        shardload.open_checkpoint(flux, ignore="*")
+
+
+def test_a_lost_config_needs_only_what_the_shapes_do_not_show(flux):
+    for name in "model_index.json", "transformer/config.json", "text_encoder_2/config.json":
+        (flux / name).unlink()
+    with pytest.raises(CheckpointError, match=r"axes_dims_rope.*transformer/config\.json"):
+        shardload.from_pretrained(flux)
+    (flux / "transformer/config.json").write_text('{"axes_dims_rope": [4, 6, 6]}')
+    assert_close(our_image(None, flux), draw(reference_pipeline()))
 
 
 def test_each_component_has_one_variant(flux):
@@ -213,3 +224,14 @@ def test_convert_writes_one_component_or_leaves_one_out(flux_original, tmp_path)
     cli("convert", flux_original, "--output", tmp_path / "rest", "--ignore", "vae")
     assert json.loads((tmp_path / "rest/model_index.json").read_text())["vae"] == [None, None]
     assert shardload.from_pretrained(tmp_path / "rest").vae is None
+
+
+def test_convert_takes_other_pipelines_too(tmp_path):
+    unet = diffusers.UNet2DModel(
+        block_out_channels=(4, 4, 4, 4), norm_num_groups=2, attention_head_dim=2
+    )
+    diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler(7)).save_pretrained(tmp_path / "ddpm")
+    cli("convert", tmp_path / "ddpm", "--output", tmp_path / "out")
+    written = diffusers.DDPMPipeline.from_pretrained(tmp_path / "out")
+    assert_same_weights(written.unet.state_dict(), unet.state_dict())
+    assert written.scheduler.config.num_train_timesteps == 7
