@@ -183,7 +183,7 @@ class Load:
                 for target, tensor in tensors.items()
                 for name, source, start in target.steps
             ]
-            total = sum(part.nbytes for piece in pieces for part in piece.source.stored_parts())
+            total = sum(piece.source.stored_bytes() for piece in pieces)
             done = 0
 
             def advance(count: int) -> None:

@@ -7,7 +7,7 @@ There are three kinds. `Stored` is a view of bytes in a file, `Joined` is a conc
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
@@ -43,7 +43,7 @@ def row_major_strides(shape: Shape) -> Shape:
     return tuple(reversed(strides))
 
 
-class LazyTensor(ABC):
+class LazyTensor:  # Not an ABC, whose `isinstance` is slow enough to show in a plan.
     """A tensor whose shape and dtype are known. Only `read` does any I/O."""
 
     __slots__ = ()
@@ -79,6 +79,9 @@ class LazyTensor(ABC):
 
         return read_tensor(self)
 
+    def stored_bytes(self) -> int:
+        return sum(part.nbytes for part in self.stored_parts())
+
     def __repr__(self) -> str:
         return f"<lazy {self.element.name} tensor of shape {list(self.shape)}>"
 
@@ -107,6 +110,9 @@ class Stored(LazyTensor):
 
     def stored_parts(self) -> Iterator[Stored]:
         yield self
+
+    def stored_bytes(self) -> int:
+        return math.prod(self.shape) * self.element.bits // 8
 
     def _narrow(self, dim: int, start: int, length: int) -> Stored:
         offset = self.offset + start * self.strides[dim] * self.element.size

@@ -1,6 +1,7 @@
 """The plan of one rank: plain data that says where every element of every parameter comes from."""
 
 import math
+import operator
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -28,7 +29,7 @@ class Step(NamedTuple):
     @property
     def stop(self) -> Shape:
         extent = (1,) * (len(self.start) - len(self.source.shape)) + self.source.shape
-        return tuple(map(int.__add__, self.start, extent))
+        return tuple(map(operator.add, self.start, extent))
 
 
 @dataclass(eq=False)
@@ -63,8 +64,7 @@ class Plan:
 
     @property
     def bytes_read(self) -> int:
-        steps = (step for target in self.targets for step in target.steps)
-        return sum(part.nbytes for step in steps for part in step.source.stored_parts())
+        return sum(step.source.stored_bytes() for target in self.targets for step in target.steps)
 
     @property
     def bytes_held(self) -> int:
@@ -122,7 +122,9 @@ def _plan_slot(
             plan.problems.append(f"{quote(name)} {misfit.predicate}")
         if whole.writes and value.element is not element:
             plan.notes.append(Note("cast", name, f"{value.element.name} to {element.name}"))
-        steps += [Step(name, source, start) for start, source in whole.writes if all(source.shape)]
+        for start, source in whole.writes:
+            if all(source.shape):
+                steps.append(Step(name, source, start))
         whole.writes.clear()
     if None in sources and len(sources) > 1:
         part = next(name for shard_id, name in sources.items() if shard_id is not None)
@@ -151,11 +153,11 @@ def _note_absent(
 def _coverage_problems(name: str, shape: Shape, steps: list[Step], complete: bool) -> list[str]:
     """Blocks that lie inside a tensor, do not overlap and have its volume cover it exactly."""
     reaching: list[tuple[Step, Shape]] = []
-    for step in sorted(steps, key=lambda step: step.start) if len(steps) > 1 else ():
+    for step in sorted(steps, key=operator.attrgetter("start")) if len(steps) > 1 else ():
         stop = step.stop
         reaching = [(other, end) for other, end in reaching if not shape or end[0] > step.start[0]]
         for other, end in reaching:
-            if all(map(int.__lt__, step.start, end)) and all(map(int.__lt__, other.start, stop)):
+            if all(map(operator.lt, step.start, end)) and all(map(operator.lt, other.start, stop)):
                 return [f"{quote(step.name)} and {quote(other.name)} overlap in {quote(name)}"]
         reaching.append((step, stop))
     unwritten = math.prod(shape) - sum(step.source.numel() for step in steps)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -35,15 +36,19 @@ class Region:
     writes: list[tuple[Shape, LazyTensor]]
 
     def narrow(self, dim: int, start: int, length: int) -> Region:
-        dim = checked_dim(self.shape, dim, start, length)
-        axis = dim - len(self.shape) + len(self.start)
-        first = replaced(self.start, axis, self.start[axis] + start)
-        return Region(first, replaced(self.shape, dim, length), self.element, self.writes)
+        first, shape = _narrowed(self.start, self.shape, dim, start, length)
+        return Region(first, shape, self.element, self.writes)
 
     def __getitem__(self, index: int) -> Region:
-        row = self.narrow(0, index, 1)
-        row.shape = row.shape[1:]
-        return row
+        first, shape = _narrowed(self.start, self.shape, 0, index, 1)
+        return Region(first, shape[1:], self.element, self.writes)
+
+
+@functools.lru_cache(maxsize=4096)  # Every layer of experts is cut in the same places.
+def _narrowed(first: Shape, shape: Shape, dim: int, start: int, length: int) -> tuple[Shape, Shape]:
+    dim = checked_dim(shape, dim, start, length)
+    axis = dim - len(shape) + len(first)
+    return replaced(first, axis, first[axis] + start), replaced(shape, dim, length)
 
 
 Destination = torch.Tensor | Region
@@ -69,13 +74,13 @@ def expect_shape(weight: Weight, shape: Sequence[int]) -> None:
 def write(destination: Destination, weight: Weight) -> None:
     """Copy exactly: never broadcast, and cast only between plain floats."""
     expect_shape(weight, destination.shape)
-    source, target = (
-        element_of(side.dtype) if isinstance(side, torch.Tensor) else side.element
-        for side in (weight, destination)
+    source = weight.element if isinstance(weight, LazyTensor) else element_of(weight.dtype)
+    target = (
+        destination.element if isinstance(destination, Region) else element_of(destination.dtype)
     )
     if problem := cast_problem(source, target):
         raise Misfit(problem)
-    if isinstance(destination, torch.Tensor):
+    if not isinstance(destination, Region):
         values = weight if isinstance(weight, torch.Tensor) else weight.read()
         store("the loaded weight", destination, values)
     elif isinstance(weight, LazyTensor):

@@ -1,5 +1,6 @@
 """Compute steps: their inputs go to bounded scratch on the device, where torch makes the result."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -17,8 +18,13 @@ SCRATCH_BYTES = 16 << 20
 
 def is_transposed(value: Stored) -> bool:
     """Whether walking it in order would jump about in its file."""
-    strides = [stride for stride, size in zip(value.strides, value.shape, strict=True) if size > 1]
-    return strides != sorted(strides, reverse=True)
+    return _is_transposed(value.shape, value.strides)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_transposed(shape: Shape, strides: Shape) -> bool:
+    steps = [stride for stride, size in zip(strides, shape, strict=True) if size > 1]
+    return steps != sorted(steps, reverse=True)
 
 
 def store(name: str, target: torch.Tensor, values: torch.Tensor) -> None:

@@ -18,13 +18,12 @@ class CpuTransfer:
 
     def copy(self, pieces: Sequence[Piece[Stored]], advance: Advance) -> None:
         table = CopyTable()
-        buffers = set()
+        tensor = None
         for piece in pieces:
-            element = element_of(piece.tensor.dtype)
-            buffer = (piece.tensor.data_ptr(), piece.tensor.nbytes)
-            buffers.add(buffer)
+            if piece.tensor is not tensor:  # The pieces of a tensor follow each other.
+                tensor = piece.tensor
+                element, buffer = element_of(tensor.dtype), (tensor.data_ptr(), tensor.nbytes)
+                _engine.prefer_huge_pages(*buffer)
             offset = piece.offset() * element.size
             table.add(piece.name, piece.source, buffer, offset, piece.strides(), element)
-        for buffer in buffers:
-            _engine.prefer_huge_pages(*buffer)
         table.run(advance)

@@ -1,5 +1,6 @@
 """The native engine's caller: turns strided views of files into its table, and runs it."""
 
+import functools
 import itertools
 import os
 from collections import defaultdict
@@ -46,7 +47,7 @@ class CopyTable:
 
     def __init__(self) -> None:
         self._rows: dict[ByteSource, list[tuple[int, ...]]] = defaultdict(list)
-        self._casts: dict[tuple[ByteSource, int], str] = {}
+        self._casts: dict[tuple[ByteSource, int], tuple[str, ElementType, ElementType]] = {}
         self._buffers: dict[Buffer, int] = {}
 
     def add(
@@ -59,28 +60,16 @@ class CopyTable:
         element: ElementType,
     ) -> None:
         """Put `source` at byte `offset` of `buffer`, as `element`s that lie `strides` apart."""
-        source_size, target_size = source.element.size, element.size
-        axes = _merged_axes(source.shape, source.strides, strides)
-        run = axes.pop()[0] if axes and axes[-1][1:] == (1, 1) else 1
-        count, source_step, target_step = axes.pop() if axes else (1, 0, 0)
-        cast = element is not source.element
-        extent = (
-            (count, run, _FLOATS[source.element], _FLOATS[element])
-            if cast
-            else (count, run * source_size, _BYTE, _BYTE)
+        starts, source_step, target_step, extent = _geometry(
+            source.shape, source.strides, source.element, strides, element
         )
         rows = self._rows[source.file]
         index = self._buffers.setdefault(buffer, len(self._buffers))
-        for position in itertools.product(*(range(axis[0]) for axis in axes)):
-            read_at, write_at = source.offset, offset
-            for step, (_, source_stride, target_stride) in zip(position, axes, strict=True):
-                read_at += step * source_stride * source_size
-                write_at += step * target_stride * target_size
-            if cast:
-                problem = overflow_problem(name, source.element, element)
-                self._casts[source.file, len(rows)] = problem
-            reads, writes = source_step * source_size, target_step * target_size
-            rows.append((0, read_at, reads, index, write_at, writes, *extent))
+        for read_at, write_at in starts:
+            if element is not source.element:
+                self._casts[source.file, len(rows)] = name, source.element, element
+            read_at, write_at = source.offset + read_at, offset + write_at
+            rows.append((0, read_at, source_step, index, write_at, target_step, *extent))
 
     def run(self, advance: Advance) -> None:
         """Make the copies, on threads that inherit the calling thread's CPU affinity."""
@@ -114,7 +103,29 @@ class CopyTable:
         reading.account(outcome.reads)
         firsts = [0, *itertools.accumulate(counts)]
         owners = ((int(table[row, 0]), row) for row in outcome.overflowed)
-        return [self._casts[files[file], row - firsts[file]] for file, row in owners]
+        return [
+            overflow_problem(*self._casts[files[file], row - firsts[file]]) for file, row in owners
+        ]
+
+
+@functools.lru_cache(maxsize=256)  # Thousands of experts share a few shapes.
+def _geometry(
+    shape: Shape, source: Shape, stored: ElementType, target: Shape, held: ElementType
+) -> tuple[list[tuple[int, int]], int, int, tuple[int, ...]]:
+    """A row of the table has two dimensions, so a copy takes one for each index of any others.
+
+    Returns the source and target offset of each row, then the strides and extent that they share.
+    """
+    axes = _merged_axes(shape, source, target)
+    run = axes.pop()[0] if axes and axes[-1][1:] == (1, 1) else 1
+    count, source_step, target_step = axes.pop() if axes else (1, 0, 0)
+    starts = [(0, 0)]
+    for size, source_stride, target_stride in axes:
+        read_step, write_step = source_stride * stored.size, target_stride * held.size
+        starts = [(r + n * read_step, w + n * write_step) for r, w in starts for n in range(size)]
+    as_bytes = (count, run * stored.size, _BYTE, _BYTE)
+    extent = as_bytes if held is stored else (count, run, _FLOATS[stored], _FLOATS[held])
+    return starts, source_step * stored.size, target_step * held.size, extent
 
 
 def _merged_axes(shape: Shape, source: Shape, target: Shape) -> list[tuple[int, int, int]]:

@@ -1,5 +1,6 @@
 """What a transfer is asked to do, and what a back end offers."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
@@ -14,7 +15,7 @@ Advance = Callable[[int], None]
 """Gets the stored bytes read since its last call, many times a second. Raising stops the move."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Piece(Generic[Value]):
     """`source` goes to the block of `tensor` that begins at index `start`.
 
@@ -33,7 +34,7 @@ class Piece(Generic[Value]):
 
     def offset(self) -> int:
         """Elements from the tensor's first to the block's first."""
-        return sum(map(int.__mul__, self.start, self.tensor.stride()))
+        return sum(map(operator.mul, self.start, self.tensor.stride()))
 
     def strides(self) -> Shape:
         """The tensor's strides along the source's dimensions."""
