@@ -81,6 +81,7 @@ def load_model(
     prefixes or globs of tensors that may keep their values. The other keywords are those of
     `open_checkpoint`.
     """
+    model = getattr(model, "loaded_module", model)  # A pipeline is no module itself.
     with start_load(group or ranks_of(model), progress) as load:
         slots = find_slots(model)
         foreign = any(slot.is_foreign for slot in slots.by_name.values())
