@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -116,7 +116,7 @@ def overlay(base: Checkpoint, top: Checkpoint, allow_new: bool) -> Checkpoint:
         f"{problem}. Ignore or rename it, or allow new names (allow_new, --allow-new)"
         for problem in _absent(() if allow_new else new_names, base)
     ]
-    successors: dict[Hashable, str] = {}
+    successors: dict[object, str] = {}
     for name, value in top.tensors.items():
         if name in base:
             successors.setdefault(_identity(base[name]), name)
@@ -146,7 +146,7 @@ def _replacement_problem(old: LazyTensor, new: LazyTensor) -> str | None:
     return None
 
 
-def _identity(value: LazyTensor) -> Hashable:
+def _identity(value: LazyTensor) -> object:
     """Equal for two names of one tensor."""
     if isinstance(value, Stored) and value.numel():
         return value.file, value.offset, value.shape, value.strides, value.element
@@ -164,7 +164,7 @@ def resize_vocab(
         raise CheckpointError(f"{quote(names[0])} has {rows} rows, so {keep} cannot be kept")
     kept = min(rows, size) if keep is None else keep
     tensors, notes = dict(checkpoint.tensors), []
-    resized: dict[Hashable, LazyTensor] = {}  # Tied names stay one tensor.
+    resized: dict[object, LazyTensor] = {}  # Tied names stay one tensor.
     for name in names:
         value = checkpoint[name]
         parts = [value.narrow(0, 0, kept)]

@@ -123,6 +123,7 @@ def test_overwriting_must_be_asked_for(can_exchange, llama, tmp_path, monkeypatc
 def test_refusals_change_nothing(output, flags, cause, llama, tmp_path):
     (tmp_path / "thesis").mkdir()
     (tmp_path / "thesis" / "draft.tex").write_text("years of work")
+    (tmp_path / "thesis" / "figures.tar").write_text("not weights")
     before = contents(tmp_path)
     result = cli("convert", llama, "--output", tmp_path / output, "--overwrite", *flags)
     assert result.returncode == 1 and cause in result.stderr

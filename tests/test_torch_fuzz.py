@@ -110,6 +110,7 @@ def doubling(levels):
     return b"]q\x000" + b"(h\x00h\x00lq\x000" * levels + b"h\x00"
 
 
+LONG_KEY = b"X" + struct.pack("<I", 10_000_000) + b"k" * 10_000_000
 COSTLY_PICKLES = {
     "a memo index of four billion": (b"}r\xff\xff\xff\xff.", "no named tensors"),
     "a string longer than the file": (b"\x8d" + struct.pack("<Q", 2**62) + b"a.", "invalid"),
@@ -117,6 +118,10 @@ COSTLY_PICKLES = {
     "deep lists": (b"]" * 50_000 + b"a" * 49_999 + b".", "nests deeper"),
     "shared lists": (doubling(60) + b".", "steps"),
     "a shared tuple as a key": (b"})" + b"2\x86" * 200 + b"Ns.", "no named tensors"),
+    "long keys, compared again and again": (
+        b"}" + LONG_KEY + b"Ns" + LONG_KEY + b"q\x00Ns" + b"h\x00Ns" * 30_000 + b".",
+        "no named tensors",
+    ),
     "millions of opcodes": (b"N" + b"20" * 4_000_000 + b".", "steps"),
 }
 

@@ -81,7 +81,7 @@ def _candidates(folder: Folder, names: list[str], asked: str | None) -> dict[str
     # Downloads of one variant or format often come with the indexes of all.
     files = [name for name in weights if not _INDEX.fullmatch(name)] or weights
     # A stray file without a variant must not pass for the plain files of a model that has none.
-    variant = choose_variant(folder, list(filter(_has_model_stem, files)) or files, asked)
+    variant = choose_variant(folder, list(filter(has_model_stem, files)) or files, asked)
     weights = [name for name in weights if variant_of(name, asked) == variant]
     if any(stored[name].endswith(".safetensors") for name in set(files).intersection(weights)):
         weights = [name for name in weights if stored[name].endswith(".safetensors")]
@@ -90,7 +90,7 @@ def _candidates(folder: Folder, names: list[str], asked: str | None) -> dict[str
     return {plain[name]: name for name in weights}
 
 
-def _has_model_stem(name: str) -> bool:
+def has_model_stem(name: str) -> bool:
     return re.split(r"[.-]", name)[0] in MODEL_STEMS
 
 

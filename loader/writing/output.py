@@ -13,7 +13,7 @@ from pathlib import Path
 
 from shardload.loader.errors import CheckpointError, UsageError
 from shardload.loader.files import ByteSource
-from shardload.loader.formats.layout import WEIGHT_SUFFIXES
+from shardload.loader.formats.layout import WEIGHT_SUFFIXES, has_model_stem
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _MAX_STEM = 48  # In UTF-8, a draft's name then fits the 255 bytes that file systems allow.
@@ -72,9 +72,15 @@ def check_output(target: Path, *, overwrite: bool, inputs: Iterable[ByteSource] 
         places = (path.parent.resolve(), path.resolve())  # It may be a link, as in the Hub cache.
         if any(place.is_relative_to(target) for place in places):
             raise UsageError(f"{target} holds the input {path.name}; give another output")
-    holds_weights = any(path.name.endswith(WEIGHT_SUFFIXES) for path in target.iterdir())
-    if not holds_weights and not (target / "model_index.json").exists():
+    if not _is_model_folder(os.listdir(target)):
         raise UsageError(f"{target} holds no checkpoint, so it is not replaced; remove it yourself")
+
+
+def _is_model_folder(names: list[str]) -> bool:
+    """A lone .tar or .bin, as in a folder of downloads, is not enough to have it all deleted."""
+    weights = [name for name in names if name.endswith(WEIGHT_SUFFIXES)]
+    is_described = "config.json" in names or any(map(has_model_stem, weights))
+    return "model_index.json" in names or (bool(weights) and is_described)
 
 
 @contextmanager

@@ -44,7 +44,6 @@ def read_zip(file: ByteSource, budget: Budget) -> tuple[Any, Locate]:
 
     @functools.cache
     def locate(storage: Storage) -> tuple[ByteSource, int]:
-        budget.spend(len(storage.key) // 16)
         name = f"{top}data/{storage.key}"
         if name not in archive.members:
             raise Damaged(f"its storage {quote(name)} is missing")

@@ -13,9 +13,10 @@ from shardload.loader.errors import CheckpointError
 from shardload.loader.files import ByteSource
 
 MAX_PICKLE_BYTES = 256_000_000
-MAX_STEPS = 20_000_000  # A tensor takes about 50.
-_FREE_STEPS, _STEPS_PER_BYTE = 1_000_000, 8
-_MAX_NAME = 256
+MAX_STEPS = 10_000_000  # A tensor takes about 50.
+_FREE_STEPS, _STEPS_PER_BYTE = 1_000_000, 2
+MAX_KEY_CHARACTERS = 1024
+_MAX_NAME = 64
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LITERALS = {
@@ -79,7 +80,7 @@ class Pickle:
 
 
 def read_pickle(data: bytes, start: int, budget: Budget) -> Pickle:
-    """Sets come back as lists, and keys other than strings and small integers as bare objects."""
+    """Sets come back as lists, and keys other than short strings or small ints as bare objects."""
     stream = io.BytesIO(data)
     stream.seek(start)
     machine = _Machine()
@@ -107,7 +108,7 @@ class _Machine:
             return
         match opcode:  # The most frequent come first.
             case "LONG_BINPUT" | "BINPUT" | "PUT":
-                self._memo[_small(argument)] = stack[-1]
+                self._memo[_memo_index(argument)] = stack[-1]
             case "BINGET" | "LONG_BINGET" | "GET":
                 stack.append(self._memo[argument])
             case "MARK":
@@ -201,11 +202,13 @@ def _set_items(target: Any, flat: list[Any]) -> dict[Any, Any]:
 
 
 def safe_key(key: Any) -> object:
-    """A key whose hash is cheap, and cannot be chosen to collide."""
-    return key if isinstance(key, str) or (type(key) is int and abs(key) < 2**32) else object()
+    """A key that is cheap to hash and compare, and cannot be chosen to collide."""
+    if isinstance(key, str):
+        return key if len(key) <= MAX_KEY_CHARACTERS else object()
+    return key if type(key) is int and -(2**32) < key < 2**32 else object()
 
 
-def _small(index: int) -> int:
+def _memo_index(index: int) -> int:
     if not 0 <= index < 2**32:
         raise ValueError
     return index

@@ -7,7 +7,13 @@ from typing import Any, NamedTuple, TypeGuard
 from shardload.loader.dtypes import BY_NAME, ElementType
 from shardload.loader.errors import quote
 from shardload.loader.files import ByteSource
-from shardload.loader.formats.torch_file.pickles import Call, Damaged, Global, Persistent
+from shardload.loader.formats.torch_file.pickles import (
+    MAX_KEY_CHARACTERS,
+    Call,
+    Damaged,
+    Global,
+    Persistent,
+)
 from shardload.loader.limits import MAX_DIMENSIONS
 from shardload.loader.values import Shape, Stored, row_major_strides
 
@@ -61,7 +67,9 @@ def is_tensor(value: Any) -> TypeGuard[Call]:
 
 def storage_of(reference: Any) -> Storage:
     match reference:
-        case Persistent(("storage", Global(kind), str(key), _, int(count), *_)) if _is_count(count):
+        case Persistent(("storage", Global(kind), str(key), _, count, *_)) if (
+            _is_count(count) and len(key) <= MAX_KEY_CHARACTERS
+        ):
             name = _STORAGE_TYPES.get(kind.rpartition(".")[2].removesuffix("Storage"))
             if name is None:
                 raise Unsupported(f"is in a {quote(kind)}, which is not supported")
@@ -110,7 +118,7 @@ def _unwrapped(call: Call) -> tuple[str, tuple[Any, ...]]:
 
 
 def _window_start(reference: Persistent) -> int:
-    """Before torch 1.0, a storage could be a window on another."""
+    """In the oldest files, a storage could be a window on another."""
     match reference.id[5:6]:
         case () | (None,):
             return 0

@@ -6,7 +6,13 @@ from typing import Any
 
 from shardload.loader.errors import CheckpointError, quote, quote_some
 from shardload.loader.files import ByteSource
-from shardload.loader.formats.torch_file.pickles import Budget, Call, Damaged, safe_key
+from shardload.loader.formats.torch_file.pickles import (
+    MAX_KEY_CHARACTERS,
+    Budget,
+    Call,
+    Damaged,
+    safe_key,
+)
 from shardload.loader.formats.torch_file.tensors import is_tensor
 from shardload.loader.report import Note
 
@@ -20,6 +26,7 @@ _TRAINER_STATE = re.compile(
 )
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _MAX_DEPTH = 64
+_NAMELESS = "<entry "
 
 Path = tuple[str, ...]
 
@@ -34,11 +41,16 @@ def find_weights(
     place = _choose(tensors, (), file) if key is None else _look_up(tensors, key, file)
     weights: dict[str, Call] = {}
     for path, call in _under(tensors, place).items():
+        if any(part.startswith(_NAMELESS) for part in path):
+            raise CheckpointError(
+                f"{quote('.'.join(path))} in {file} has no usable name; "
+                f"keys must be strings of at most {MAX_KEY_CHARACTERS} characters"
+            )
         if weights.setdefault(".".join(path), call) is not call:
             raise Damaged(f"two of its tensors are called {quote('.'.join(path))}")
 
     reasons = {path: f"not under {'.'.join(place)}, which holds the weights" for path in tensors}
-    skipped = {}
+    skipped: dict[str, str] = {}
     for path, reason in (reasons | others).items():
         # Outside the weights, one note serves a whole entry.
         forks = (at + 1 for at, (a, b) in enumerate(zip(path, place, strict=False)) if a != b)
@@ -125,8 +137,8 @@ class _Walk:
         found, others = len(self._tensors), {}
         # Later steps spend time and memory on each part of a path, for each of its ancestors.
         cost = (len(path) + 1) * (1 + sum(map(len, path)) // 32)
-        for key, value in self._entries(container):
-            inner = (*path, _as_name(key))
+        for position, (key, value) in enumerate(self._entries(container)):
+            inner = (*path, _as_name(key, position))
             self._budget.spend(1 + len(inner[-1]) // 16)
             before = len(self._tensors)
             if is_tensor(value):
@@ -158,8 +170,8 @@ class _Walk:
         self._budget.spend(len(transient))
         left_out = set(map(safe_key, transient))
         for table in _MODULE_TABLES:
-            for key, member in _items(module.state[table]):
-                name = prefix + _as_name(key)
+            for position, (key, member) in enumerate(_items(module.state[table])):
+                name = prefix + _as_name(key, position)
                 self._budget.spend(1 + depth + len(name) // 16)
                 if _is_module(member):
                     yield from self._state_dict(member, f"{name}.", depth + 1)
@@ -172,8 +184,8 @@ def _is_module(value: Any) -> bool:
     return isinstance(state, dict) and all(table in state for table in _MODULE_TABLES)
 
 
-def _as_name(key: Any) -> str:
-    return str(key) if isinstance(key, str | int) else "?"
+def _as_name(key: Any, position: int) -> str:
+    return str(key) if isinstance(key, str | int) else f"{_NAMELESS}{position}>"
 
 
 def _require_shallow(depth: int) -> None:

@@ -63,7 +63,7 @@ def command(
         result = result.resize_vocab(vocab_size)
     if base is not None:
         result = result.overlay(checkpoint, allow_new=allow_new)
-    if not output.is_first_rank():
+    if not output.is_first_rank():  # Under torchrun, one writer is enough.
         return
     with output.progress_bar("Writing") as progress:
         files = result.save(
