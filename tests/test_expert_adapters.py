@@ -10,8 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import shardload
 from adapter_support import adapted, edit_tensors, logits_of, saved, train
-from shardload import Adapter, CheckpointError, ParallelGroup
-from shardload.loader.adapters import mark_trainable
+from shardload import Adapter, CheckpointError, ParallelGroup, mark_trainable
 from support import TOKENS, assert_close, cli, edit_json, tiny_model
 
 MODELS = {

@@ -18,6 +18,7 @@ from adapter_support import LINEARS, adapted, edit_tensors, logits_of, saved, tr
 from doc_blocks import run_doc
 from shardload import Adapter, CheckpointError, ParallelGroup
 from support import TOKENS, assert_close, cli, edit_json, our_logits, randomise, tiny_model
+from test_hub import cache, hub  # noqa: F401
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 EMBED, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -202,8 +203,18 @@ def test_t5_keeps_one_input_table(tmp_path):
     with torch.no_grad():
         assert_close(ours(**inputs).logits, reference(**inputs).logits)
     train(model, tmp_path / "one", target_modules=["shared"])
-    with pytest.raises(CheckpointError, match="only one of the input tables"):
+    with pytest.raises(CheckpointError, match="untied from the other input tables"):
         adapted(base, tmp_path / "one")
+
+
+def test_a_tied_head_of_another_name_is_not_changed_unawares(tmp_path):
+    from transformers import BertConfig, BertForMaskedLM
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    model = BertForMaskedLM(BertConfig(vocab_size=37, num_attention_heads=2, **sizes))
+    train(model, tmp_path / "lora", target_modules=["word_embeddings"])
+    with pytest.raises(CheckpointError, match="untied from this model's head"):
+        adapted(saved(model, tmp_path / "base"), tmp_path / "lora")
 
 
 @pytest.fixture(scope="module")
@@ -336,9 +347,11 @@ def test_a_later_replacement_warns_about_what_it_undoes(llama_reference, llama_o
         ({"next_years_option": 1}, "next_years_option.*unknown"),
         ({"r": 4}, "rank 3, but .* says 4"),
         ({"lora_alpha": "many"}, "lora_alpha"),
+        ({"lora_alpha": 1e60}, "check alpha"),
         ({"use_dora": True}, "lacks its DoRA magnitude"),
         ({"rank_pattern": {"q_proj(": 2}}, "not a valid regular expression"),
         ({"alpha_pattern": {"((a{999}){999}){999}": 2}}, "takes too long"),
+        ({"alpha_pattern": {r"(.|.|..)*\d\d\d": 2}}, "takes too long"),
         ({"fan_in_fan_out": True}, "does not fit"),
     ],
 )
@@ -424,3 +437,23 @@ def test_the_example_in_the_docs(trained, llama_original, lora):
     )
     expected = our_logits(None, llama_original, adapters=[Adapter(lora, 1.5)])
     assert_close(names["model"](torch.tensor(TOKENS)), expected)
+
+
+def test_adapters_from_the_hub(hub, trained, llama_original, lora, tmp_path):  # noqa: F811
+    expected = logits_of(trained[0])
+    shutil.copytree(lora, tmp_path / "many/runs/first")
+    hub.push("someone/base", llama_original)
+    hub.push("someone/lora", lora)
+    hub.push("someone/many", tmp_path / "many", revision="v2")
+    hub.repositories["someone/lora"].token = "secret"
+    for adapter in (
+        "someone/lora:1",
+        Adapter("someone/many/runs/first", revision="v2"),
+        Adapter("someone/many/runs/first/adapter_model.safetensors", revision="v2"),
+    ):
+        assert_close(our_logits(None, "someone/base", adapters=[adapter], token="secret"), expected)
+    with pytest.raises(CheckpointError, match="no adapter weights"):
+        adapted(llama_original, Adapter("someone/many/runs/second", revision="v2"))
+    result = cli("merge", "someone/base", "--adapter", lora, "--output", tmp_path / "out")
+    assert result.returncode == 0, result.stderr
+    assert_close(our_logits(None, tmp_path / "out"), expected)

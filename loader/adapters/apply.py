@@ -15,6 +15,8 @@ from shardload.loader.errors import Speller, quote, refuse_if
 from shardload.loader.report import Note
 from shardload.loader.values import Joined, LazyTensor, Stored
 
+_MAX_SCALE = 1e38  # It must be a float32.
+
 
 @dataclass
 class _History:
@@ -88,6 +90,8 @@ def _record(
             problems.append(problem)
         elif isinstance(change, LowRank | Delta):
             scaled = dataclasses.replace(change, scale=change.scale * adapter.request.scale)
+            if abs(scaled.scale) > _MAX_SCALE:
+                problems.append(f"{quote(edit.key)} gets the scale {scaled.scale:g}; check alpha")
             history.edits.append(dataclasses.replace(edit, change=scaled))
         elif not isinstance(change, Replacement):
             history.edits.append(edit)

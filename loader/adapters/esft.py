@@ -21,7 +21,7 @@ from shardload.loader.settings import Settings
 if TYPE_CHECKING:
     from torch import nn
 
-_ROUTED = re.compile(r"(?:^|\.)layers\.(\d{1,9})\.\w+\.experts\.(\d{1,9})\.")
+_ROUTED = re.compile(r"layers\.(\d{1,9})\.\w+\.experts\.(\d{1,9})\.")
 _STACKED = re.compile(r"(.*\blayers\.\d{1,9}\.\w+\.experts)\.((?:gate_up|gate|up|down)_proj)")
 _SHARED = re.compile(r"\.shared_experts?\.")
 _FIRST_GENERATION = ("layers.", "embed_tokens.", "norm.")
@@ -78,9 +78,9 @@ def translate(base: Checkpoint, adapter: OpenAdapter) -> Translation:
     if adapter.request.scale != 1 or adapter.request.alpha is not None:
         raise UsageError(f"{adapter} is ESFT, which replaces weights; it takes no scale or alpha")
     selection = Selection.parse(adapter.config or {}, f"the {ESFT_CONFIG} of {adapter}")
-    names, known = BaseNames(base), list(_unstacked_names(base))
-    result = Translation(problems=selection.unknown_experts(known))
-    wanted = {names.place(name): name for name in known if selection.selects(name)}
+    names, selected = BaseNames(base), list(filter(selection.selects, _unstacked_names(base)))
+    result = Translation(problems=selection.unknown_experts(selected))
+    wanted = {names.place(name): name for name in selected}
     found: dict[object, str] = {}
     for key, value in adapter.tensors.items():
         name = f"model.{key}" if key.startswith(_FIRST_GENERATION) else key

@@ -13,7 +13,6 @@ from typing import Any
 from shardload.loader.adapters.source import PEFT_CONFIG, OpenAdapter
 from shardload.loader.errors import CheckpointError, quote
 from shardload.loader.files import LocalFile
-from shardload.loader.limits import MAX_TENSORS
 from shardload.loader.settings import Settings
 
 MAX_YAML_BYTES = 64_000
@@ -171,8 +170,7 @@ def _token_indices(settings: Settings) -> dict[str, list[int]]:
     value = settings.get("trainable_token_indices", {})
     by_module = value if isinstance(value, dict) else {"": value}
     if all(
-        isinstance(ids, list) and len(ids) <= MAX_TENSORS and all(type(i) is int for i in ids)
-        for ids in by_module.values()
+        isinstance(ids, list) and all(type(i) is int for i in ids) for ids in by_module.values()
     ):
         return by_module
     settings.reject("trainable_token_indices", "it must be a list of ids, or one for each module")

@@ -139,7 +139,7 @@ class _RescaleRows:
         self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device
     ) -> torch.Tensor:
         magnitude, rows, *other = inputs
-        factor = magnitude.flatten() / rows.flatten(1).norm(dim=1)
+        factor: torch.Tensor = magnitude.flatten() / rows.flatten(1).norm(dim=1)
         columns = (slice(a, a + n) for a, n in zip(start[1:], shape[1:], strict=True))
         block = other[0] if other else rows[:, *columns]
         return block * factor.reshape(-1, *(1,) * (len(shape) - 1))

@@ -15,7 +15,10 @@ _EMBEDDINGS = tuple(
     f".{name}.weight" for name in ("embed_tokens", "wte", "shared", "word_embeddings", "embed_in")
 )
 _HEADS = (".lm_head.weight", ".lm_head.bias", ".embed_out.weight")
-_WITH_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_TABLES = _EMBEDDINGS + _HEADS
+_WITH_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMaskedLM")
+# Embeddings of models whose head is not called lm_head.
+_WITH_ANOTHER_HEAD = ("embeddings.word_embeddings.weight", "embed_in.weight")
 _WRAPPER_PREFIX = re.compile(r"^((module|_orig_mod)\.)+")
 _HEAD_NAME = "lm_head.weight"
 
@@ -37,6 +40,8 @@ class Tie:
     head: str | None
     """None if the model has no head, or one of its own."""
     stored: LazyTensor
+    inseparable: str | None = None
+    """In words, what else uses the table and cannot be given one of its own."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -52,10 +57,10 @@ class Tie:
                 inputs.append(edit)
             else:
                 others.append(edit)
-        if _is_encoder_decoder(self.inputs):
+        if self.inseparable:
             problems += [
-                f"{quote(edit.key)} changes only one of the input tables, which the model keeps "
-                "as one tensor; train with ensure_weight_tying"
+                f"{quote(edit.key)} changes only one use of a table that cannot be untied from "
+                f"{self.inseparable}; train with ensure_weight_tying"
                 for edit in inputs
                 if not edit.tied
             ]
@@ -107,16 +112,20 @@ def find_tie(base: Checkpoint) -> Tie | None:
     if not inputs:
         usual = said is not False and f"{wrapper}model.norm.weight" in base
         return Tie((f"{wrapper}model.embed_tokens.weight",), heads[0], stored) if usual else None
+    others = "the other input tables" if is_t5 else None
     if heads:
         # transformers 5 calls every T5 tied, also one with a head of its own.
         tied = said is not False and (base[heads[0]] == stored or (said is True and not is_t5))
-        return Tie(tuple(inputs), heads[0] if tied else None, stored)
-    tied = said is not False and _has_head(config, inputs[0].removeprefix(wrapper))
-    return Tie(tuple(inputs), wrapper + _HEAD_NAME if tied else None, stored)
+        return Tie(tuple(inputs), heads[0] if tied else None, stored, others)
+    if said is False or not _has_head(config, inputs[0].removeprefix(wrapper)):
+        return Tie(tuple(inputs), None, stored, others)
+    if inputs[0].endswith(_WITH_ANOTHER_HEAD) or config.get("model_type") == "whisper":
+        return Tie(tuple(inputs), None, stored, "this model's head")
+    return Tie(tuple(inputs), wrapper + _HEAD_NAME, stored, others)
 
 
 def _is_table(name: str) -> bool:
-    return is_embedding(name) or is_head(name)
+    return f".{name}".endswith(_TABLES)
 
 
 def _are_aliases(inputs: list[str]) -> bool:

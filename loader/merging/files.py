@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.errors import CheckpointError
 from shardload.loader.files import ByteSource
 from shardload.loader.formats import cosyvoice, safetensors, torch_file
 from shardload.loader.formats.folder import Folder, open_file, read_optional_json
@@ -46,12 +47,12 @@ def write_weights(base: Checkpoint, merged: Checkpoint, target: Path, advance: A
     index_name, index = _index_of(base.folder, set(names.values()))
     if index_name is None:
         return path if len(shards) == 1 else target
-    stated = index.get("metadata") if isinstance(index.get("metadata"), dict) else {}
+    stated = index["metadata"] if isinstance(index.get("metadata"), dict) else {}
     sizes = {"total_size": sum(value.nbytes for value in merged.values())}
-    if "total_parameters" in (stated or {}):
+    if "total_parameters" in stated:
         sizes["total_parameters"] = sum(value.numel() for value in merged.values())
     owners = {name: names[file] for file, tensors in shards.items() for name in tensors}
-    write_json(target / index_name, {"metadata": {**(stated or {}), **sizes}, "weight_map": owners})
+    write_json(target / index_name, {"metadata": {**stated, **sizes}, "weight_map": owners})
     return target / index_name
 
 
@@ -68,7 +69,10 @@ def _index_of(folder: Folder, files: set[str]) -> tuple[str | None, JsonObject]:
     """Among the indexes of a folder's formats and variants, the one that lists `files`."""
     wanted = {Path(name).name for name in files}
     for name in filter(_INDEX.fullmatch, folder.names()):
-        index = read_json(open_file(folder, name), MAX_INDEX_BYTES)
+        try:
+            index = read_json(open_file(folder, name), MAX_INDEX_BYTES)
+        except CheckpointError:
+            continue  # The base was opened, so this is not its index.
         listed = index.get("weight_map")
         entries = set(map(str, listed.values())) if isinstance(listed, dict) else ()
         if {Path(entry.strip().replace("\\", "/")).name for entry in entries} == wanted:
