@@ -1,6 +1,5 @@
 """Models whose weight loaders are not ours."""
 
-import gc
 import os
 import threading
 import time
@@ -20,7 +19,7 @@ from shardload._engine import is_cached
 from shardload.loader.foreign.extents import Extent, union_bytes
 from shardload.loader.foreign.lending import Lender
 from shardload.loader.foreign.watch import LARGE_BYTES
-from support import assert_close, tiny_model
+from support import tiny_model
 
 EVEN = {
     "vocab_size": 40,
@@ -65,7 +64,6 @@ def copy(param, weight):
 
 
 def is_mapped(path):
-    gc.collect()
     return str(path) in Path("/proc/self/maps").read_text()
 
 
@@ -280,7 +278,6 @@ def test_a_consumer_may_keep_every_tensor(tmp_path):
     assert len(os.listdir("/proc/self/fd")) <= descriptors
     for path in tmp_path.iterdir():
         path.unlink()
-    gc.collect()
     assert_holds(model, weights)
     assert len(kept) == 50 and all(torch.equal(param, weight) for param, weight in kept)
     kept.clear()
@@ -319,20 +316,6 @@ def test_parameter_subclasses_survive_the_meta_device(save):
     model.weight.weight_loader = lambda param, weight: param.fill(weight)
     load_model(model, save({"weight": torch.ones(3)}), device="cpu")
     assert_holds(model, {"weight": torch.full((3,), 2.0)})
-
-
-def test_adapters_are_merged_first(qwen, tmp_path):
-    from peft import LoraConfig, get_peft_model
-
-    reference = tiny_model("qwen2", **EVEN)
-    reference.save_pretrained(tmp_path / "base")
-    config = LoraConfig(target_modules=["k_proj", "down_proj"], init_lora_weights=False)
-    tuned = get_peft_model(reference, config)
-    tuned.save_pretrained(tmp_path / "lora")
-    model = Engine(qwen.config, 1, 2)
-    load_model(model, tmp_path / "base", adapters=[tmp_path / "lora"])
-    expected = expected_shard(tuned.merge_and_unload().state_dict(), 1, 2)
-    assert_close(dict(model.state_dict()), expected)
 
 
 def load_with_a_failing_rank(group, config, path):

@@ -6,6 +6,7 @@ import os
 import weakref
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 import torch
@@ -117,7 +118,7 @@ class _Files:
         if self._mapping is None or not self._claim(start, stop):
             return None
         empty = torch.empty(0, dtype=value.dtype, device="cpu")
-        return empty.set_(self._mapping[start:stop], 0, value.shape)
+        return empty.set_(self._mapping[start:stop], 0, value.shape, value.strides)
 
     def _claim(self, start: int, stop: int) -> bool:
         """Lend each byte once: tensors of a torch file may overlap, and a holder may write."""
@@ -137,11 +138,10 @@ class _Files:
 def _map(descriptor: int, size: int) -> torch.UntypedStorage | None:
     """A copy-on-write mapping. Unlike one from `mmap.mmap`, it keeps no descriptor open."""
     try:
-        mapping: torch.UntypedStorage
         mapping = torch.UntypedStorage.from_file(f"/proc/self/fd/{descriptor}", False, size)
     except RuntimeError:  # The file system or the overcommit policy refuses; reading still works.
         return None
-    return mapping
+    return cast(torch.UntypedStorage, mapping)
 
 
 _PRESENT_OR_SWAPPED, _FILE_PAGE = np.uint64(3 << 62), np.uint64(1 << 61)

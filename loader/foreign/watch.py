@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch._ops import OpOverload
@@ -46,7 +46,7 @@ class Watch(TorchDispatchMode):
         *,
         quantized: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.lender = Lender()
         self.backends: dict[str, str] = {}
         self._poll, self._quantized = poll, quantized
@@ -110,7 +110,7 @@ class Watch(TorchDispatchMode):
             if _has_memory(tensor) and (loan := self.lender.loan_of(tensor)) and loan.mapped:
                 storage = tensor.untyped_storage()
                 if storage not in copies:
-                    copies[storage] = storage.clone()  # type: ignore[no-untyped-call]
+                    copies[storage] = storage.clone()
                 place = tensor.storage_offset(), tensor.shape, tensor.stride()
                 tensor.data = tensor.new_empty(0).set_(copies[storage], *place)
 
@@ -135,7 +135,7 @@ class Watch(TorchDispatchMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if not func.is_view or (
-            func.overloadpacket in _VIEW_OR_COPY and not torch._C._is_alias_of(result, args[0])
+            func.overloadpacket in _VIEW_OR_COPY and not _shares_memory(result, args[0])
         ):
             self._note(func, args, kwargs)
         return result
@@ -208,7 +208,11 @@ class Watch(TorchDispatchMode):
 _COMPLAINTS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
-def _has_memory(value: Any) -> bool:
+def _shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return _has_memory(a) and _has_memory(b) and a.untyped_storage() is b.untyped_storage()
+
+
+def _has_memory(value: object) -> TypeGuard[torch.Tensor]:
     """Whether it is an ordinary dense tensor, and no subclass that dispatches for itself."""
     return (
         isinstance(value, torch.Tensor)
