@@ -16,7 +16,7 @@ Device = str | torch.device
 FittingSize = Callable[[int], int | None]
 """Given the free bytes of a device, the smallest number of ranks whose weights fit, if any."""
 
-_RING_VARIABLE = "SHARDLOAD_RING_MIB"
+RING_VARIABLE = "SHARDLOAD_RING_MIB"
 _DEFAULT_RING_MIB = 256
 _MAX_RING_MIB = 16384
 
@@ -82,10 +82,10 @@ def require_own_gpus(ranks: Ranks, device: torch.device) -> None:
 
 def ring_bytes() -> int:
     """The most pinned memory that a load to a GPU holds, and the most scratch on the GPU."""
-    text = os.environ.get(_RING_VARIABLE, "").strip() or str(_DEFAULT_RING_MIB)
+    text = os.environ.get(RING_VARIABLE, "").strip() or str(_DEFAULT_RING_MIB)
     if not re.fullmatch(r"[0-9]{1,9}", text) or not 1 <= int(text) <= _MAX_RING_MIB:
         raise UsageError(
-            f"{_RING_VARIABLE} is {quote(text)}; "
+            f"{RING_VARIABLE} is {quote(text)}; "
             f"it must be a whole number of MiB from 1 to {_MAX_RING_MIB}"
         )
     return int(text) << 20

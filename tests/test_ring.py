@@ -232,6 +232,17 @@ def test_a_failure_leaves_nothing_running_or_held(tmp_path, mishap, error, stall
     assert scratch.untyped_storage().nbytes() == 0
 
 
+def test_a_full_device_gets_a_message(tmp_path):
+    pieces = many_slots(tmp_path / "data").pieces()
+    with (
+        LateRuntime() as runtime,
+        runtime.transfer(RING) as transfer,
+        mock.patch("torch.empty", side_effect=torch.OutOfMemoryError),
+        pytest.raises(CheckpointError, match=r"no room .* SHARDLOAD_RING_MIB"),
+    ):
+        transfer.copy(pieces, ignore)
+
+
 def test_an_infinity_in_the_file_is_no_overflow(tmp_path):
     cases = Cases(tmp_path / "data").add(torch.tensor([torch.inf, -torch.inf, 1]), torch.float16)
     pieces = cases.pieces()

@@ -18,7 +18,7 @@ GPU = torch.device("cuda", 0)
 
 @pytest.fixture(scope="module", params=["llama", "qwen3_moe"])
 def saved(request, tmp_path_factory):
-    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 13}
+    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
     reference = tiny_model(request.param, **(experts if "moe" in request.param else {}))
     folder = tmp_path_factory.mktemp(request.param)
     reference.save_pretrained(folder)

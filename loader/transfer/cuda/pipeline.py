@@ -18,8 +18,9 @@ from typing import Self
 import torch
 
 from shardload.loader import trace
+from shardload.loader.devices import RING_VARIABLE
 from shardload.loader.dtypes import element_of, overflow_problem
-from shardload.loader.errors import refuse_if
+from shardload.loader.errors import CheckpointError, refuse_if
 from shardload.loader.transfer.cuda.descriptors import ALIGNED_BYTES, ROW_BYTES
 from shardload.loader.transfer.cuda.packing import Cargo, pack
 from shardload.loader.transfer.cuda.runtime import Event, Runtime, Stream
@@ -84,8 +85,14 @@ class RingTransfer:
         # These belong to the caller's stream, which is made to wait before they are dropped.
         most = sum(piece.source.nbytes + ALIGNED_BYTES + ROW_BYTES for piece in pieces)
         size = min(self._slot_bytes, most + -most % ALIGNED_BYTES)
-        memory = torch.empty(STAGES, size, dtype=torch.uint8, device=self.device)
-        flags = torch.zeros(len(pieces), dtype=torch.int32, device=self.device)
+        try:
+            memory = torch.empty(STAGES, size, dtype=torch.uint8, device=self.device)
+            flags = torch.zeros(len(pieces), dtype=torch.int32, device=self.device)
+        except torch.OutOfMemoryError:
+            raise CheckpointError(
+                f"{self.device} has no room for {STAGES * size / 1e6:,.0f} MB of staging; "
+                f"free some memory, or set {RING_VARIABLE} lower"
+            ) from None
         stages = itertools.cycle([_Stage(row) for row in memory])
         caller = self._runtime.current_stream()
         # It may have work pending on the targets, or on what their memory held before.
