@@ -214,6 +214,23 @@ def test_configs_are_compared_by_meaning(llama, llama_reference, other, ours):
         shardload.reload(model, other)
 
 
+def test_t5_reloads_unless_its_config_computes_something_else(tmp_path):
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    sizes = {"vocab_size": 37, "d_model": 16, "d_kv": 4, "d_ff": 20, "num_heads": 3}
+    config = T5Config(**sizes, num_layers=1, decoder_start_token_id=0)
+    for seed in (0, 1):
+        randomise(T5ForConditionalGeneration(config), seed).save_pretrained(tmp_path / str(seed))
+    group = ParallelGroup(1, 2)
+    model = load(tmp_path / "0", group=group)
+    before = snapshot(model)
+    shardload.reload(model, tmp_path / "1")
+    assert_holds(model, before, snapshot(load(tmp_path / "1", group=group)))
+    edit_json(tmp_path / "0" / "config.json", scale_decoder_outputs=False)
+    with pytest.raises(CheckpointError, match="scale_decoder_outputs"):
+        shardload.reload(model, tmp_path / "0")
+
+
 def test_weights_without_a_config_do_not_lift_the_check(llama_reference, llama, other):
     model = copy.deepcopy(llama_reference)
     shardload.load_model(model, llama)
@@ -236,7 +253,10 @@ def test_models_that_cannot_be_staged_for_are_refused(llama):
 def test_staging_changes_nothing_and_the_commit_needs_no_file(llama, other, retrained):
     model = load(llama)
     before = snapshot(model)
-    staged, overtaken = (stage_reload(model, other) for _ in range(2))
+    staged, overtaken, discarded = (stage_reload(model, other) for _ in range(3))
+    discarded.discard()
+    with pytest.raises(CheckpointError, match="discarded"):
+        discarded.commit()
     assert_holds(model, before)
     shutil.rmtree(other)
     staged.commit()

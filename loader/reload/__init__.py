@@ -68,10 +68,11 @@ def stage_reload(
         with load.report.timing("open"):
             new = _open(source, adapters, options, slots, old)
         with load.report.timing("check"):
-            attributes = attributes_to_follow(module, new.prepared, old and old.prepared.config)
-        if old and new.prepared.config is None:
+            built_from = old.prepared.config if old else None
+            attributes = attributes_to_follow(module, new.prepared, built_from)
+        if built_from and new.prepared.config is None:
             # Bare weights: later reloads must still be compared with what the model was built from.
-            prepared = new.prepared._replace(config=old.prepared.config)
+            prepared = new.prepared._replace(config=built_from)
             new = dataclasses.replace(new, prepared=prepared)
         changes = plan_changes(load, module, slots, None if force else old, new)
         copies = _stage(load, changes)
@@ -82,7 +83,7 @@ def stage_reload(
 
 @dataclass
 class StagedReload:
-    """Either all ranks commit it or none does. Dropping it gives its memory back."""
+    """Either all ranks commit it, or all discard it."""
 
     origin: Origin
     report: LoadReport
@@ -93,15 +94,24 @@ class StagedReload:
     _attributes: dict[str, object]
     _copies: list[tuple[torch.Tensor, torch.Tensor]]
     """Each block of a parameter, with its new values."""
+    _spent: bool = False
+
+    def discard(self) -> None:
+        """Give the memory back now, whoever still refers to this."""
+        self._copies, self._spent = [], True
 
     def commit(self) -> LoadReport:
         """Copy from memory to memory, while the model is not running."""
+        if self._spent:
+            raise UsageError("this reload was already committed or discarded; stage it again")
         if ORIGINS.get(self._module) is not self._replaces:
             raise UsageError("the model was loaded again after this reload was staged")
         ORIGINS.pop(self._module, None)  # If this is interrupted, the next reload reads everything.
+        copies = self._copies
+        self.discard()
         with self.report.timing("commit"), torch.inference_mode():
-            while self._copies:
-                block, values = self._copies.pop()
+            while copies:
+                block, values = copies.pop()
                 block.copy_(values)
         for name, value in self._attributes.items():
             setattr(self._module, name, value)
@@ -127,6 +137,7 @@ def _reloadable_slots(model: nn.Module) -> Slots:
 def _open(
     source: Source, adapters: Adapters, options: OpenOptions, slots: Slots, old: Origin | None
 ) -> Origin:
+    opening: Opening | None
     if old and old.opening and old.opening.repeats(source, options, old.base):
         base, opening = old.base, old.opening
     else:

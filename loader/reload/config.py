@@ -41,7 +41,7 @@ def attributes_to_follow(
         differ = all(sides) and sides[0] != sides[1]
         sides = [_with_defaults(side) for side in sides] if differ else []
     refuse_if(
-        list(_differences(*sides)) if sides else [],
+        list(_differences(sides[0], sides[1])) if sides else [],
         f"the config of {checkpoint.source} describes another model, and a reload can neither "
         "resize parameters nor change what is computed; load it as a new model",
     )

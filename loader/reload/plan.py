@@ -7,6 +7,7 @@ from torch import nn
 
 from shardload.loader.changes import is_same, stamp
 from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.collector import collector_paused
 from shardload.loader.dtypes import element_of
 from shardload.loader.errors import quote, refuse_if
 from shardload.loader.fingerprint import fingerprint
@@ -19,6 +20,7 @@ from shardload.loader.values import Joined, LazyTensor, Shape, replaced
 Change = tuple[Slot, Step]
 
 
+@collector_paused()
 def plan_changes(
     load: Load, model: nn.Module, slots: Slots, old: Origin | None, new: Origin
 ) -> list[Change]:

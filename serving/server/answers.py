@@ -13,7 +13,7 @@ from shardload.serving.server.service import Running
 class Answer:
     def __init__(self, running: Running, model: str, chat: bool) -> None:
         self._running, self._chat = running, chat
-        self._head = {
+        self._head: dict[str, Any] = {
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": "chat.completion" if chat else "text_completion",
             "created": int(time.time()),

@@ -2,6 +2,7 @@
 
 import json
 import queue
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
@@ -58,10 +59,7 @@ class Rank:
             return self.model.step(tokens, self.cache, sequences)
 
     def stage(self, fields: dict[str, Any]) -> Future[StagedReload]:
-        weights = Weights(**fields)
-        self._staging = self._stager.submit(
-            stage_reload, self.model, weights.source, adapters=weights.adapters, **weights.options
-        )
+        self._staging = self._stager.submit(_stage, self.model, Weights(**fields))
         return self._staging
 
     def commit(self) -> LoadReport:
@@ -70,7 +68,18 @@ class Rank:
         return staging.result().commit()
 
     def discard(self) -> None:
-        self._staging = None
+        staging, self._staging = self._staging, None
+        if staging:
+            staging.add_done_callback(lambda done: done.exception() or done.result().discard())
+
+
+def _stage(model: CausalLM, weights: Weights) -> StagedReload:
+    try:
+        return stage_reload(model, weights.source, adapters=weights.adapters, **weights.options)
+    except Exception as error:
+        # Its frames hold the staging memory, and futures keep it until a garbage collection.
+        traceback.clear_frames(error.__traceback__)
+        raise
 
 
 class Engine:

@@ -22,8 +22,10 @@ from shardload.parallel.models.decoder import CausalLM
 from shardload.serving.server.app import build_app
 from shardload.serving.server.engine import Engine, Rank
 from shardload.serving.server.liveness import Liveness
-from shardload.serving.server.service import Service, Vocabulary
+from shardload.serving.server.service import Service
 from shardload.serving.server.settings import ServerSettings
+from shardload.serving.server.vocabulary import Vocabulary
+from shardload.serving.tokenizer import Tokenizer
 
 _LAST_WORDS_SECONDS = 2.0
 """How long error answers get to reach their clients before the process ends."""
@@ -87,9 +89,12 @@ class _Leader:
     def __init__(
         self, rank: Rank, checkpoint: Checkpoint, settings: ServerSettings, listener: socket.socket
     ) -> None:
-        folder = locate(settings.tokenizer, {})[0] if settings.tokenizer else checkpoint.folder
+        if settings.tokenizer is None:
+            vocabulary = Vocabulary.of(checkpoint, settings.weights)
+        else:
+            vocabulary = Vocabulary(Tokenizer(locate(settings.tokenizer, {})[0]))
         self._engine = Engine(rank, settings.limits.max_batch)
-        self._service = Service(self._engine, Vocabulary.load(folder), settings)
+        self._service = Service(self._engine, vocabulary, settings)
         self._service.metrics.record_load(vars(rank.model)["load_report"])
         self.liveness = Liveness(rank.model.parallel_group, self.abort)
         app = build_app(self._service, self.liveness.silent_ranks)

@@ -6,12 +6,10 @@ All of it runs on the event loop's thread.
 import asyncio
 from collections.abc import AsyncIterator, Awaitable
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeVar
 
-from shardload.loader.changes import identities_in
 from shardload.loader.errors import CheckpointError, UsageError
-from shardload.loader.formats.folder import Folder
 from shardload.loader.report import LoadReport
 from shardload.parallel.kv_cache import PAGE_TOKENS
 from shardload.serving.generation import checked_prompt
@@ -26,26 +24,11 @@ from shardload.serving.server.protocol import (
 )
 from shardload.serving.server.scheduler import Job, Update
 from shardload.serving.server.settings import ServerSettings, Weights
+from shardload.serving.server.vocabulary import Vocabulary
 from shardload.serving.text_stream import TextStream
-from shardload.serving.tokenizer import TOKENIZER_FILES, Tokenizer, has_tokenizer
+from shardload.serving.tokenizer import Tokenizer
 
 Result = TypeVar("Result")
-
-
-@dataclass(frozen=True)
-class Vocabulary:
-    """A tokenizer, with the files it came from: loading one takes longer than an adapter swap."""
-
-    tokenizer: Tokenizer
-    files: object
-
-    @classmethod
-    def load(cls, folder: Folder, current: "Vocabulary | None" = None) -> "Vocabulary":
-        if current and not has_tokenizer(folder):
-            return current
-        folder.fetch(TOKENIZER_FILES)
-        files = {n: file for n, file in identities_in(folder.path).items() if n in TOKENIZER_FILES}
-        return current if current and current.files == files else cls(Tokenizer(folder), files)
 
 
 class Running:
@@ -210,8 +193,8 @@ class Service:
         staged = await self._result(await self._result(self._engine.stage(weights)))
         vocabulary = self._vocabulary
         if self.settings.tokenizer is None:
-            folder = staged.origin.base.folder
-            vocabulary = await asyncio.to_thread(Vocabulary.load, folder, vocabulary)
+            base = staged.origin.base
+            vocabulary = await asyncio.to_thread(Vocabulary.of, base, weights, vocabulary)
         self._admitting.clear()
         report = await self._result(self._engine.commit())
         self.weights, self._vocabulary = weights, vocabulary

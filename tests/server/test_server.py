@@ -227,6 +227,14 @@ def test_requests_during_reloads_get_one_model_or_the_other(server, first, secon
         assert set(texts) <= {model.greedy("Hello", 12) for model in (first, second)}
 
 
+def test_one_reload_at_a_time(server):
+    with ThreadPoolExecutor(2) as pool, server.complete("a", CONTEXT - 1, stream=True):
+        # The open request keeps the first reload from committing.
+        reloads = [pool.submit(server.reload) for _ in range(2)]
+        wait_until(lambda: any(reload.done() for reload in reloads))
+    assert sorted(reload.result()[0] for reload in reloads) == [200, 409]
+
+
 def test_what_a_reload_leaves_out_stays(server, first, second, tmp_path, restored):
     import peft
 

@@ -65,8 +65,6 @@ def command(
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", f"{min(drain_seconds, 1e6) + 5:.0f}")
     start_ranks(tp)
     listener = _bind(host, port) if output.is_first_rank() else None
-    from shardload.serving.server.run import serve
-
     options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
     settings = ServerSettings(
         name or source,
@@ -76,7 +74,9 @@ def command(
         api_key=os.environ.get("SHARDLOAD_API_KEY", "").strip(),
         admin_key=os.environ.get("SHARDLOAD_ADMIN_KEY", "").strip(),
     )
-    checkpoint = open_on_all_ranks(source, device, verify, **options)
+    checkpoint = open_on_all_ranks(source, device, verify, not adapter, **options)
+    from shardload.serving.server.run import serve
+
     model = load_with_progress(checkpoint, device, dtype, adapter, expert_parallel)
 
     def announce() -> None:
