@@ -70,7 +70,12 @@ class Rank:
     def discard(self) -> None:
         staging, self._staging = self._staging, None
         if staging:
-            staging.add_done_callback(lambda done: done.exception() or done.result().discard())
+            staging.add_done_callback(_discard)
+
+
+def _discard(staging: Future[StagedReload]) -> None:
+    if staging.exception() is None:
+        staging.result().discard()
 
 
 def _stage(model: CausalLM, weights: Weights) -> StagedReload:

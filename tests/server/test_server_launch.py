@@ -18,6 +18,7 @@ SERVE = ("-m", "shardload", "serve", "--port", 0, "--json", "--device", "cpu")
 def test_two_agents_serve_reload_and_end_when_a_rank_is_killed(tmp_path, monkeypatch):
     machines = [tmp_path / "a", tmp_path / "b"]
     first, second = (TextModel(machines[0] / f"v{seed}", seed) for seed in (0, 1))
+    (first.folder / "tokenizer.json").unlink()
     shutil.copytree(*machines)
     TextModel(machines[0] / "only-here", seed=2)
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -27,7 +28,7 @@ def test_two_agents_serve_reload_and_end_when_a_rank_is_killed(tmp_path, monkeyp
         monkeypatch.chdir(machines[node])
         nodes = ("--nnodes", 2, "--node-rank", node, "--nproc-per-node", 1)
         master = ("--master-addr", "127.0.0.1", "--master-port", port)
-        return ["-m", "torch.distributed.run", *nodes, *master, *SERVE, "v0"]
+        return ["-m", "torch.distributed.run", *nodes, *master, *SERVE, "v0", "--tokenizer", "v1"]
 
     other = launch(agent(1), tmp_path / "other.log")
     try:
