@@ -18,6 +18,7 @@ from shardload.loader.errors import CheckpointError
 
 _POLL_SECONDS = 0.1
 _FAREWELL_SECONDS = 5.0
+_MESSAGE_BYTES = 4 << 20  # A TCPStore drops the connection of whoever sends it more than 8 MiB.
 
 
 class Ranks(Protocol):
@@ -76,6 +77,11 @@ class Agreement:
             store.add("left", 1)
             if self.rank == 0:  # It may host the store, which ends with its process.
                 _wait(lambda: store.add("left", 0) == self.size, _FAREWELL_SECONDS)
+        if isinstance(error, dist.DistNetworkError):
+            raise SharedFailure(
+                f"rank {self.rank} lost its connection to the other ranks; "
+                "the log of rank 0, or of its launcher, has the cause"
+            ) from error
 
     def poll(self) -> None:
         """Raise if another rank has failed. Cheap enough to call in any loop."""
@@ -91,7 +97,10 @@ class Agreement:
             return [json.loads(json.dumps(value))]
         self._rounds += 1
         keys = [f"{self._rounds}/{rank}" for rank in range(self.size)]
-        store.set(keys[self.rank], json.dumps(value))
+        text = json.dumps(value)
+        for start in range(0, len(text), _MESSAGE_BYTES):
+            store.set(f"{keys[self.rank]}/{start}", text[start : start + _MESSAGE_BYTES])
+        store.set(keys[self.rank], str(len(text)))
 
         def all_arrived() -> bool:
             # Arrival comes first: a round that all completed must succeed for all.
@@ -104,7 +113,12 @@ class Agreement:
         if not _wait(all_arrived, timeout.total_seconds()):
             late = [rank for rank, key in enumerate(keys) if not store.check([key])]
             raise CheckpointError(f"ranks {late} did not answer within {timeout}")
-        return [json.loads(store.get(key)) for key in keys]
+        return [_received(store, key) for key in keys]
+
+
+def _received(store: Store, key: str) -> Any:
+    starts = range(0, int(store.get(key)), _MESSAGE_BYTES)
+    return json.loads(b"".join(store.get(f"{key}/{start}") for start in starts))
 
 
 def _wait(done: Callable[[], bool], seconds: float) -> bool:

@@ -12,6 +12,8 @@ from typing import NamedTuple, Protocol
 
 from shardload.loader.errors import CheckpointError
 
+READ_PATH_VARIABLE = "SHARDLOAD_READ_PATH"
+
 _LFS_POINTER = b"version https://git-lfs"
 
 

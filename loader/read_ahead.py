@@ -1,5 +1,6 @@
 """Filling the page cache while a process is busy with something else, such as importing torch."""
 
+import os
 import re
 import threading
 from collections import defaultdict
@@ -12,7 +13,7 @@ import numpy as np
 from shardload import _engine
 from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.errors import CheckpointError
-from shardload.loader.files import ByteSource, LocalFile
+from shardload.loader.files import READ_PATH_VARIABLE, ByteSource, LocalFile
 
 _BLOCK = 2 << 20  # What one fault of the engine's map reads.
 
@@ -39,6 +40,8 @@ def _read(checkpoint: Checkpoint, part: int, parts: int, stop: threading.Event) 
         if stop.is_set():
             raise _Stopped
 
+    if os.environ.get(READ_PATH_VARIABLE, "").strip().lower() not in ("", "auto"):
+        return  # The user has said how every byte is to be read.
     blocks: dict[ByteSource, set[int]] = defaultdict(set)
     for value in checkpoint.tensors.values():
         for stored in value.stored_parts():
@@ -49,11 +52,13 @@ def _read(checkpoint: Checkpoint, part: int, parts: int, stop: threading.Event) 
         return  # The last blocks would push the first ones out again.
     with suppress(_Stopped, CheckpointError):
         for file, needed in blocks.items():
-            # Copying one byte of a block brings all of it in. Its first may be the cached header's.
+            # Copying a block's two ends brings all of it in: by a fault, or as the span of a read.
             ours = np.array_split(np.array(sorted(needed), dtype=np.int64), parts)[part]
-            offsets = np.minimum((ours + 1) * _BLOCK, file.size) - 1
-            sink = np.empty(len(offsets), dtype=np.uint8)
-            rows = [(0, offset, 0, 0, at, 0, 1, 1, 0, 0) for at, offset in enumerate(offsets)]
+            sink = np.empty(2 * len(ours), dtype=np.uint8)
+            rows = [
+                (0, start, min(_BLOCK, file.size - start) - 1, 0, 2 * at, 1, 2, 1, 0, 0)
+                for at, start in enumerate(ours * _BLOCK)
+            ]
             table = np.array(rows, dtype=np.int64).reshape(-1, _engine.TABLE_COLUMNS)
             with file.opened() as descriptor:
                 files, buffers = [(descriptor, file.size)], [(sink.ctypes.data, sink.size)]

@@ -47,7 +47,13 @@ class ParallelGroup:
             if place.type == "cuda":
                 torch.cuda.set_device(place)
             # NCCL connects at its first collective, which keeps its set-up out of the load.
-            dist.init_process_group("cpu:gloo,cuda:nccl" if place.type == "cuda" else "gloo")
+            try:
+                dist.init_process_group("cpu:gloo,cuda:nccl" if place.type == "cuda" else "gloo")
+            except ValueError as error:  # Some schedulers set WORLD_SIZE, and not the rest.
+                raise UsageError(
+                    f"WORLD_SIZE is set, but the ranks cannot meet: {error}; "
+                    "start them with torchrun, or unset it"
+                ) from None
             atexit.register(_leave_world)
             if place.type == "cuda":
                 require_own_gpus(cls.from_process_group(), place)

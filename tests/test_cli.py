@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from shardload.cli import output
 from support import DEMO_MODEL, TOKENS, cli, cli_process, edit_json
 
 IDS = ",".join(map(str, TOKENS))
@@ -100,6 +101,23 @@ def test_wrong_arguments_name_their_cause(llama, arguments, message):
 def test_names_from_a_checkpoint_stay_text(tmp_path):
     save_file({"[bold]a\x1b[2J\n": torch.ones(2, 3)}, tmp_path / "model.safetensors")
     assert "[bold]a\\x1b[2J\\n" in cli("inspect", tmp_path, "--all").stdout
+
+
+def test_generated_text_keeps_its_spaces_and_joiners_but_not_its_controls(capsys):
+    ordinary = "Oui\xa0!\u3000\u0645\u200c\u062e \U0001f469\u200d\U0001f4bb\tend\n"
+    output.say(ordinary + "\x1b[2J\r\x9b\u202e")
+    assert capsys.readouterr().out == ordinary + r"\x1b[2J\r\x9b\u202e" + "\n"
+
+
+def test_a_trace_with_no_folder_is_refused_before_the_load(tmp_path):
+    done = cli("load", tmp_path, "--trace", tmp_path / "absent" / "trace.json")
+    assert done.returncode == 1 and "its folder does not exist" in done.stderr
+
+
+def test_a_world_size_without_torchrun_is_explained(llama, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    done = cli("load", llama, "--device=cpu")
+    assert done.returncode == 1 and "torchrun" in done.stderr
 
 
 def test_help_and_inspect_do_not_import_torch(llama):

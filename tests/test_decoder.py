@@ -84,6 +84,12 @@ def test_rope_in_both_config_generations(tmp_path, rope):
     assert_close(our_logits(None, tmp_path, tokens), expected)
 
 
+def test_yarn_extends_the_stated_context(llama):
+    edit_json(llama / "config.json", max_position_embeddings=4, rope_scaling=ROPES[3])
+    assert len(generated(None, llama, TOKENS, max_tokens=2).token_ids) == 2
+    assert shardload.from_pretrained(llama).text_limits.max_length == 64 * 16
+
+
 def test_a_window_that_an_older_qwen_config_does_not_use_is_ignored(tmp_path):
     reference = tiny_model("qwen2")
     reference.save_pretrained(tmp_path)
@@ -97,11 +103,16 @@ def test_a_window_that_an_older_qwen_config_does_not_use_is_ignored(tmp_path):
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
         ({"rope_parameters": {"rope_type": "linear"}}, "'factor' is missing"),
         ({"rope_parameters": {"mrope_section": [1, 2]}}, "mrope_section"),
+        (
+            {"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": ROPES[3]},
+            "hides rope_parameters",
+        ),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
         ({"layer_types": ["linear_attention"] * 2}, "layer_types"),
         ({"num_key_value_heads": 2}, "must divide"),
+        ({"head_dim": 2**30, "num_attention_heads": 3 * 2**28}, "no weight can hold"),
         ({"num_hidden_layers": 10**8}, "num_hidden_layers"),
         ({"hidden_size": "wide", "vocab_size": -1}, "(?s)hidden_size.*vocab_size"),
         ({"model_type": "gemma"}, "gemma"),

@@ -2,12 +2,15 @@
 
 import shutil
 import time
+from types import SimpleNamespace
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import shardload
 from shardload import CheckpointError, ParallelGroup
+from shardload.loader.agreement import Agreement
 from support import TOKENS, assert_close, edit_json, our_logits, reference_logits, tiny_model
 
 
@@ -68,3 +71,21 @@ def test_subgroups_load_different_models_side_by_side(ranks, llama, llama_refere
     for (logits, tokens), reference in zip(results, [llama_reference, other] * 2, strict=True):
         assert_close(logits, reference_logits(reference))
         assert tokens == [logits[-1].argmax()]
+
+
+def exchange_lengths(group, lengths):
+    with Agreement(group) as agreement:
+        return [len(text) for text in agreement.exchange("x" * lengths[group.rank])]
+
+
+def test_reports_and_traces_may_exceed_one_message_of_the_store(ranks):
+    lengths = [0, 9_000_000]
+    assert ranks.run(2, exchange_lengths, lengths) == [lengths] * 2
+
+
+def test_a_store_that_ends_with_its_rank_gives_a_message():
+    host = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    second = SimpleNamespace(rank=1, size=2, store=dist.TCPStore("127.0.0.1", host.port))
+    with pytest.raises(CheckpointError, match="rank 1 lost"), Agreement(second) as agreement:
+        del host
+        agreement.exchange()

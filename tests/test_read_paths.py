@@ -72,14 +72,17 @@ def test_an_unknown_override_is_refused(weights, monkeypatch):
 
 UNDER_THE_SHIM = """
 import json, os, sys
+from pathlib import Path
 from shardload import ParallelGroup
-from test_read_paths import OVERRIDE, read_path
+from test_read_paths import OVERRIDE, evict, read_ahead, read_path
 
 paths = {}
 for case in sys.argv[2:]:
     os.environ["SHIM_MODE"], os.environ[OVERRIDE] = case.split()
     paths[case] = read_path(ParallelGroup(1, 4), sys.argv[1])
-print(json.dumps(paths))
+os.environ["SHIM_LOG"] += "-ahead"
+evict(Path(sys.argv[1]))
+print(json.dumps([paths, read_ahead(sys.argv[1])]))
 """
 
 
@@ -89,18 +92,32 @@ def test_file_systems_that_are_slow_limited_or_give_short_reads(weights, tmp_pat
     cases = ["short read", "short direct", "limited auto", "limited direct", "remote auto"]
     environment = {"LD_PRELOAD": str(shim), "SHIM_LOG": str(log), "PYTHONPATH": str(tests)}
     command = [sys.executable, "-c", UNDER_THE_SHIM, weights, *cases]
-    paths = json.loads(subprocess.check_output(command, env=os.environ | environment))
+    evict(weights)
+    paths, cached = json.loads(subprocess.check_output(command, env=os.environ | environment))
     assert {paths[case] for case in cases if case != "short direct"} == {"read 100%"}
     # The slice is 4,096 runs of 2 KiB across 32 MiB: eight spans, and a few reads of the header.
     requests = log.read_text().split()
     assert 8 <= requests.count("read") <= 16
     assert requests.count("map") <= 1  # To look for the mark of an earlier load; it is not read.
+    assert cached == 1 and Path(f"{log}-ahead").read_text().count("read") <= 16
 
 
-def test_reading_ahead_fills_the_cache(weights):
-    evict(weights)
-    threads = set(threading.enumerate())
-    with reading_ahead(shardload.open_checkpoint(weights), 0, 1):
+def read_ahead(path):
+    """How much of the file is cached afterwards."""
+    checkpoint, threads = shardload.open_checkpoint(path), set(threading.enumerate())
+    with reading_ahead(checkpoint, 0, 1):
         for reader in set(threading.enumerate()) - threads:
             reader.join()
-    assert read_path(ParallelGroup(), weights) == "cached 100%"
+    size = os.path.getsize(path)
+    with open(path, "rb") as file:
+        offsets = range(0, size, 1 << 16)
+        cached = sum(shardload._engine.is_cached(file.fileno(), size, at) for at in offsets)
+    return cached / len(offsets)
+
+
+def test_reading_ahead_fills_the_cache_unless_a_path_is_forced(weights, monkeypatch):
+    evict(weights)
+    with monkeypatch.context() as forced:
+        forced.setenv(OVERRIDE, "direct")
+        assert read_ahead(weights) < 0.5
+    assert read_ahead(weights) == 1

@@ -11,6 +11,7 @@ from shardload.parallel.experts import PART_NAMES
 from shardload.parallel.models.rope import Rope, read_rope
 
 FULL, SLIDING = "full_attention", "sliding_attention"
+_MAX_ATTENTION_WIDTH = 2**28  # Past it, torch cannot count the bytes of the fused weight.
 
 
 @dataclass(frozen=True)
@@ -131,11 +132,14 @@ def read_decoder_config(checkpoint: Checkpoint) -> DecoderConfig:
         config.reject("num_key_value_heads", f"it must divide the {heads} attention heads")
     if head_size % 2 and not config.problems:
         config.reject("head_dim", f"rotary embeddings need an even head size, not {head_size}")
+    if heads * head_size > _MAX_ATTENTION_WIDTH and not config.problems:
+        config.reject("head_dim", f"no weight can hold {heads} heads of that size")
     layers, vocab_size = config.size("num_hidden_layers"), config.size("vocab_size")
     if layers > len(checkpoint):  # Refused before a wild number of layers is built.
         config.reject("num_hidden_layers", f"the files have only {len(checkpoint)} tensors")
         layers = 1
     length = config.size("max_position_embeddings", family.defaults["max_position_embeddings"])
+    attention = _read_layers(config, layers, head_size, length, theta)
     result = DecoderConfig(
         vocab_size=vocab_size,
         output_size=vocab_size,
@@ -144,10 +148,8 @@ def read_decoder_config(checkpoint: Checkpoint) -> DecoderConfig:
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        layers=_with_experts(
-            config, family, _read_layers(config, layers, head_size, length, theta)
-        ),
-        max_length=length,
+        layers=_with_experts(config, family, attention),
+        max_length=max(length, min(layer.rope.reach for layer in attention)),
         norm_eps=config.number("rms_norm_eps", family.defaults.get("rms_norm_eps", 1e-6)),
         tied=config.flag("tie_word_embeddings"),
         qkv_bias=family.qkv_bias or config.flag("attention_bias"),

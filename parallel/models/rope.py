@@ -36,6 +36,11 @@ class Rope:
     amplitude: float = 1.0
     _on_device: dict[torch.device, torch.Tensor] = field(default_factory=dict, compare=False)
 
+    @property
+    def reach(self) -> int:
+        """The context that YaRN gives. Qwen's users add it and leave the stated length as it is."""
+        return int(min(self.original_length * self.factor, 2**30)) if self.kind == "yarn" else 0
+
     def angles(self, positions: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
         """Cosines and sines, as (tokens, 1, head size)."""
         if positions.device not in self._on_device:
@@ -90,6 +95,10 @@ def read_rope(config: Settings, layer_type: str, head_size: int, length: int, th
         rope.reject("partial_rotary_factor", "only whole heads are rotated")
     if (theta := rope.number("rope_theta")) <= 1:
         rope.reject("rope_theta", "it must be more than 1")
+    hidden = config.section("rope_parameters") if config.section("rope_scaling") else {}
+    if hidden.get("rope_theta") not in (None, theta):
+        # transformers would drop the stated theta, and run a model that nobody trained.
+        config.reject("rope_scaling", "it hides rope_parameters and its rope_theta; merge the two")
     if kind == "default":
         return Rope(head_size, theta)
     if kind == "linear":

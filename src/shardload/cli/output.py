@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import sys
 import warnings
 from collections import Counter
@@ -12,6 +13,10 @@ from typing import Any
 
 from shardload.loader.errors import pattern_of, printable
 from shardload.loader.report import Note
+
+# Controls but tab and newline, line separators, and changes of direction. `printable` escapes more:
+# also the wide and no-break spaces and the joiners, which belong to ordinary text in many scripts.
+_ACTIVE = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def is_first_rank() -> bool:
@@ -42,7 +47,7 @@ def say(text: str) -> None:
 
 
 def _as_text(text: str) -> str:
-    return "\n".join("\t".join(map(printable, line.split("\t"))) for line in text.split("\n"))
+    return _ACTIVE.sub(lambda found: printable(found[0]), text.replace("\r\n", "\n"))
 
 
 def say_json(value: dict[str, Any]) -> None:

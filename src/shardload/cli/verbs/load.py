@@ -35,6 +35,8 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Load a model, and print the report of each rank."""
+    if trace_file and output.is_first_rank() and not trace_file.expanduser().parent.is_dir():
+        raise UsageError(f"{trace_file} cannot be written: its folder does not exist")
     start_ranks(tp)
     options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
     with trace.recording() if trace_file else nullcontext([]) as events:
