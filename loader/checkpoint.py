@@ -61,9 +61,10 @@ class Checkpoint(Mapping[str, LazyTensor]):
         """The sub-model whose names start with `prefix`, in whole dotted parts, without it."""
         return surgery.select(self, prefix)
 
-    def ignore(self, *patterns: str) -> Checkpoint:
+    def ignore(self, *patterns: str | Iterable[str]) -> Checkpoint:
         """Without the tensors that a name, a prefix of whole dotted parts or a glob matches."""
-        return surgery.without(self, {name for name in self if matches(name, patterns)})
+        listed = [pattern for given in patterns for pattern in as_patterns(given)]
+        return surgery.without(self, {name for name in self if matches(name, listed)})
 
     def rename(self, renaming: surgery.Renaming) -> Checkpoint:
         """Map names or prefixes to new ones, the longest first. The prefix "" fits every name.

@@ -116,18 +116,24 @@ def overlay(base: Checkpoint, top: Checkpoint, allow_new: bool) -> Checkpoint:
         f"{problem}. Ignore or rename it, or allow new names (allow_new, --allow-new)"
         for problem in _absent(() if allow_new else new_names, base)
     ]
-    successors: dict[object, str] = {}
+    successors: dict[object, dict[object, str]] = {}
     for name, value in top.tensors.items():
         if name in base:
-            successors.setdefault(_identity(base[name]), name)
+            successors.setdefault(_identity(base[name]), {}).setdefault(_identity(value), name)
             if problem := _replacement_problem(base[name], value):
                 problems.append(f"{quote(name)} {problem}")
+    taken = {name: name for name in top}
+    # Names that share their bytes in the base were one parameter, so they change together.
+    for name, value in base.tensors.items():
+        if name not in top and (sources := [*successors.get(_identity(value), {}).values()]):
+            taken[name] = sources[0]
+            if len(sources) > 1:
+                problems.append(
+                    f"{quote(name)} is tied in the base to {quote_some(sources)}, which the "
+                    "overlay stores apart, so it could follow either; ignore it in the base"
+                )
     refuse_if(problems, f"{top.source} does not fit on {base.source}")
 
-    # Names that share their bytes in the base were one parameter, so they change together.
-    sources = {name: successors.get(_identity(value)) for name, value in base.tensors.items()}
-    taken = {name: source for name, source in sources.items() if source is not None}
-    taken |= {name: name for name in top}
     reason = f"the copy in {base.source}: {top.source} replaces it"
     notes = [*top.notes, *(Note("skipped", name, reason) for name in taken if name in base)]
     standing = [n for n in base.notes if not (n.name in taken and n.reason.startswith(_PADDED))]
@@ -156,7 +162,9 @@ def _identity(value: LazyTensor) -> object:
 def resize_vocab(
     checkpoint: Checkpoint, size: int, patterns: Sequence[str], keep: int | None
 ) -> Checkpoint:
-    if size < 1 or (keep is not None and not 0 <= keep <= size):
+    if size < 1:
+        raise UsageError(f"a vocabulary cannot have {size} rows")
+    if keep is not None and not 0 <= keep <= size:
         raise UsageError(f"a vocabulary cannot have {size} rows, of which {keep} are kept")
     names = _vocabulary_tables(checkpoint, patterns)
     rows = checkpoint[names[0]].shape[0]
@@ -177,7 +185,8 @@ def resize_vocab(
             notes.append(Note("warning", name, reason))
         tensors[name] = resized.setdefault(_identity(value), _concatenated(parts))
     config = checkpoint.config
-    if config is not None and config.get("vocab_size") == rows:
+    # A config borrowed from a base model has that model's size. Named tables may be other ones.
+    if config and "vocab_size" in config and (not patterns or config["vocab_size"] == rows):
         config = {**config, "vocab_size": size}
     return checkpoint._replace(config=config)._derive(tensors, notes)
 

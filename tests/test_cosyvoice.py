@@ -94,7 +94,8 @@ def test_a_fine_tuned_file_of_row_slices_and_its_conversion(folder, upstream, tm
     slices = {"llm_embedding.weight": merged[:2], "speech_embedding.weight": merged[2:]}
     change(folder, {**slices, "llm.model.lm_head.weight": None})
     tuned = (folder / "llm.pt").rename(folder / "epoch_5_whole.pt")
-    assert cli("convert", tuned, "--output", tmp_path / "out").returncode == 0
+    for flags in ([], ["--overwrite"]):
+        assert cli("convert", tuned, "--output", tmp_path / "out", *flags).returncode == 0
     assert (tmp_path / "out" / "CosyVoice-BlankEN" / "vocab.json").exists()
     for source in (tuned, tmp_path / "out"):
         assert_close(our_logits(None, source, PROMPT), upstream(SPEECH_TOKENS))

@@ -45,6 +45,7 @@ def test_an_absent_prefix_is_refused_with_those_there_are(stored):
 def test_ignore_takes_names_prefixes_and_globs(stored):
     checkpoint = stored(PARTS)
     assert list(checkpoint.ignore("vae", "*.head.*", "absent.")) == ["vae2.w", "ref_model.vae.w"]
+    assert list(checkpoint.ignore(["vae", "vae2"], "*.head.*")) == ["ref_model.vae.w"]
     for pattern in ("loss", "vae.loss.", ["loss.w"]):
         assert list(open_checkpoint(checkpoint, prefix="vae", ignore=pattern)) == ["w"]
 
@@ -73,6 +74,17 @@ def test_an_overlay_replaces_a_tensor_under_all_its_names(stored):
     assert not [note for note in result.notes if note.kind == "warning"]
 
 
+def test_an_overlay_does_not_guess_which_half_of_a_broken_tie_a_name_follows(stored):
+    base = stored(dict.fromkeys(["shared", "encoder.embed", "head"], table(4)))
+    apart = {"head": table(4, 20), "shared": table(4, 40)}
+    top = stored(apart, "top.pt")
+    with pytest.raises(CheckpointError, match=r"'encoder\.embed' is tied .* 'head', 'shared'"):
+        base.overlay(top)
+    assert_holds(base.ignore("encoder").overlay(top), apart)
+    together = stored(dict.fromkeys(apart, table(4, 60)), "tied.pt")
+    assert_holds(base.overlay(together), dict.fromkeys(base, table(4, 60)))
+
+
 @pytest.mark.parametrize(
     ("top", "cause"),
     [
@@ -99,6 +111,13 @@ def test_resizing_touches_only_the_vocabulary(stored):
     assert_holds(result, {**tensors, "wte.weight": padded, "lm_head.bias": bias})
     assert result.config == {"vocab_size": 5}
     assert {n.name for n in result.notes if n.kind == "warning"} == {"wte.weight", "lm_head.bias"}
+
+
+def test_a_borrowed_config_takes_the_new_size_unless_another_table_is_meant(stored):
+    tensors = {"shared.weight": table(6), "codes.weight": table(2)}
+    checkpoint = stored(tensors).with_config({"vocab_size": 4})
+    assert checkpoint.resize_vocab(6).config == {"vocab_size": 6}
+    assert checkpoint.resize_vocab(3, names="codes").config == {"vocab_size": 4}
 
 
 def test_resizing_does_not_guess(stored):

@@ -10,7 +10,6 @@ import weakref
 import numpy
 import pytest
 import torch
-from omegaconf import OmegaConf
 from torch import nn
 
 import shardload
@@ -74,8 +73,8 @@ def greedy_tokens(reference, inputs=INPUTS):
     return tokens[0, 1:].tolist()
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 4])
-@pytest.mark.parametrize("name", ["t5", "flan"])
+# The command line's test has Flan on one rank, and the recipes have it on four.
+@pytest.mark.parametrize(("name", "size"), [("t5", 1), ("t5", 4), ("flan", 2), ("flan", 3)])
 def test_logits_and_tokens_equal_transformers(ranks, saved, name, size):
     reference, folder = saved[name]
     for ours, tokens, tied in ranks.run(size, logits_and_tokens, folder):
@@ -268,6 +267,8 @@ def recipe_for_motion_gpt(group, folder):
 
 
 def test_motion_gpt_recipe(ranks, tmp_path):
+    from omegaconf import OmegaConf  # Every rank imports this module.
+
     t5_config(**FLAN).save_pretrained(tmp_path / "google/flan-t5-base")
     edit_json(tmp_path / "google/flan-t5-base/config.json", tie_word_embeddings=False)
     policy, older = (motion_gpt(seed, tiny_t5(seed, vocab_size=45, **FLAN)) for seed in (1, 2))

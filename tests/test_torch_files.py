@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import json
 import os
 import pathlib
 import pickle
@@ -142,6 +143,7 @@ def optimizer_state():
         {"model": WEIGHTS, "criterion": {"class_weights": torch.ones(2)}},
         {"model": WEIGHTS, "confusion": {(0, 1): torch.ones(1), (1, 0): torch.ones(1)}},
         {"generator": WEIGHTS, "opt_g": optimizer_state(), "best_loss": torch.tensor(1.0)},
+        {"net": WEIGHTS, "opt": collections.OrderedDict(optimizer_state())},
         [WEIGHTS, optimizer_state(), 7],
     ],
 )
@@ -171,6 +173,15 @@ def test_nested_keys(tmp_path):
         open_checkpoint(path)
     assert_holds(open_checkpoint(path, key="model.decoder"), OTHER)
     assert_holds(open_checkpoint(path, key="model", prefix="encoder"), WEIGHTS)
+
+
+def test_a_key_takes_an_entry_that_is_named_like_trainer_state(tmp_path):
+    content = {"model": WEIGHTS, "feature_scaler": OTHER, "optimizer": optimizer_state()}
+    path = save(content, tmp_path / "w.pt")
+    assert_holds(open_checkpoint(path), WEIGHTS)
+    assert_holds(open_checkpoint(path, key="feature_scaler"), OTHER)
+    with pytest.raises(CheckpointError, match="no weights under the key 'optimizer'"):
+        open_checkpoint(path, key="optimizer")
 
 
 def test_weights_beside_a_wrapper_are_not_dropped(tmp_path):
@@ -252,6 +263,21 @@ def test_tensors_that_are_not_plain_are_refused_by_name(tensor, cause, tmp_path)
         open_checkpoint(save({**WEIGHTS, "odd": tensor()}, tmp_path / "w.pt"))
     outside = save({"model": WEIGHTS, "extra": {"odd": tensor()}}, tmp_path / "w.pt")
     assert_holds(open_checkpoint(outside), WEIGHTS)
+
+
+def test_a_tensor_that_is_not_plain_can_be_left_out(tmp_path):
+    weights = {**WEIGHTS, "graph.w": torch.ones(1), "graph.edges": torch.eye(2).to_sparse()}
+    save(weights, tmp_path / "shard.bin")
+    index = {"weight_map": dict.fromkeys(weights, "shard.bin")}
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+    assert_holds(open_checkpoint(tmp_path, ignore="graph"), WEIGHTS)
+    assert list(open_checkpoint(tmp_path, prefix="a.")) == ["weight", "bias"]
+    with pytest.raises(CheckpointError, match=r"(?s)--ignore.*'graph\.edges' is sparse"):
+        open_checkpoint(tmp_path, prefix="graph", ignore="w")
+    flags = ["--prefix", "graph", "--ignore", "edges"]
+    result = cli("convert", tmp_path, "--output", tmp_path / "out", *flags)
+    assert "graph.edges" in result.stdout and not result.stderr
+    assert_holds(open_checkpoint(tmp_path / "out"), {"w": torch.ones(1)})
 
 
 def changing(suffix, change):

@@ -1,7 +1,7 @@
 """Opening a checkpoint: from a source to names and lazy tensors, reading headers only."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Unpack, cast
 
@@ -39,6 +39,8 @@ class _Shard:
     tensors: Mapping[str, LazyTensor]
     metadata: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[Note] = ()
+    unreadable: Mapping[str, str] = field(default_factory=dict)
+    """Why each tensor that is not plain, such as a sparse one, is not among `tensors`."""
 
 
 def open_checkpoint(source: Source, **options: Unpack[OpenOptions]) -> Checkpoint:
@@ -50,30 +52,37 @@ def open_checkpoint(source: Source, **options: Unpack[OpenOptions]) -> Checkpoin
     """
     if unknown := options.keys() - OpenOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    prefix, patterns = options.get("prefix") or "", as_patterns(options.get("ignore") or ())
+    stored = dotted(prefix) if prefix else ""
+
+    def is_wanted(name: str) -> bool:
+        # People copy names from `inspect`, with the prefix or without it.
+        spellings = (name, name.removeprefix(stored))
+        return name.startswith(stored) and not any(matches(n, patterns) for n in spellings)
+
     if not isinstance(source, Checkpoint):
-        checkpoint = _open_files(source, options)
+        checkpoint = _open_files(source, options, is_wanted)
     elif options.get("variant") or options.get("key"):
         raise UsageError("an open checkpoint has no variant or key; give them to open_checkpoint")
     else:
         checkpoint = source
-    prefix, patterns = options.get("prefix") or "", as_patterns(options.get("ignore") or ())
     selected = checkpoint.select(prefix)
     if not patterns:
         return selected
-    # People copy names from `inspect`, with the prefix or without it.
-    stored = dotted(prefix) if prefix else ""
-    dropped = {n for n in selected if matches(n, patterns) or matches(stored + n, patterns)}
-    return surgery.without(selected, dropped)
+    return surgery.without(selected, {name for name in selected if not is_wanted(stored + name)})
 
 
-def _open_files(source: str | os.PathLike[str], options: OpenOptions) -> Checkpoint:
+def _open_files(
+    source: str | os.PathLike[str], options: OpenOptions, is_wanted: Callable[[str], bool]
+) -> Checkpoint:
     hub = {key: value for key, value in options.items() if key in HubOptions.__annotations__}
     folder, named = locate(source, cast(HubOptions, hub))
     name = os.fspath(source)
     pipeline = open_pipeline(folder, named, name, options)
     if pipeline is not None:
         return pipeline
-    return open_folder(folder, named, name, variant=options.get("variant"), key=options.get("key"))
+    variant, key = options.get("variant"), options.get("key")
+    return open_folder(folder, named, name, variant=variant, key=key, is_wanted=is_wanted)
 
 
 def open_folder(
@@ -83,8 +92,12 @@ def open_folder(
     *,
     variant: str | None = None,
     key: str | None = None,
+    is_wanted: Callable[[str], bool] = lambda _: True,
 ) -> Checkpoint:
-    """The checkpoint in `folder`, or in its file `named`. Messages call it `source`."""
+    """The checkpoint in `folder`, or in its file `named`. Messages call it `source`.
+
+    A tensor that cannot be read is refused if its name `is_wanted`, and is else left out.
+    """
     layout = choose_files(folder, named, variant or None)
     folder.fetch(layout.files)
     shards, errors = {}, []
@@ -95,7 +108,7 @@ def open_folder(
     count = 0
     for name in layout.files:
         try:
-            shards[name] = _read_shard(folder.weights(name), key)
+            shards[name] = _read_shard(folder.weights(name), key, is_wanted)
         except CheckpointError as error:
             errors.append(error)
             continue
@@ -114,13 +127,20 @@ def open_folder(
     return with_speech_config(from_mflux(checkpoint))
 
 
-def _read_shard(file: ByteSource, key: str | None) -> _Shard:
+def _read_shard(file: ByteSource, key: str | None, is_wanted: Callable[[str], bool]) -> _Shard:
     """The format is told by content: names such as .tar and .bin say little."""
     start = file.read(0, torch_file.SNIFFED_BYTES)
     refuse_placeholder(file, start)
     refuse_other_format(file, start)
     if not safetensors.is_header(start) and (found := torch_file.read_weights(file, start, key)):
-        return _Shard(file, found[0], notes=found[1])
+        tensors, notes, unreadable = found
+        refuse_if(
+            [f"{quote(name)} {cause}" for name, cause in unreadable.items() if is_wanted(name)],
+            f"{file} has tensors that cannot be read; to go without them, open it with "
+            "--ignore or --prefix (ignore= or prefix= in Python)",
+        )
+        notes += [Note("skipped", name, f"it {cause}") for name, cause in unreadable.items()]
+        return _Shard(file, tensors, notes=notes, unreadable=unreadable)
     shard = _Shard(file, *safetensors.read_header(file))
     if key is not None:
         raise UsageError(f"{file} is a safetensors file, which has no keys; use a prefix instead")
@@ -149,7 +169,7 @@ def _merge(
         f"{quote(name)} is not in {quote(file_name)}, where the index puts it; "
         "the files come from different saves"
         for name, file_name in listed.items()
-        if name not in tensors
+        if name not in tensors and name not in shards[file_name].unreadable
     ]
     refuse_if(problems, f"the files of {source} disagree")
     return tensors, notes

@@ -11,9 +11,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from shardload.loader.errors import CheckpointError, UsageError
-from shardload.loader.files import ByteSource
+from shardload.loader.errors import CheckpointError, UsageError, quote_some
+from shardload.loader.files import ByteSource, LocalFile
+from shardload.loader.formats.cosyvoice import TEXT_MODEL_FOLDER
 from shardload.loader.formats.layout import WEIGHT_SUFFIXES, has_model_stem
+from shardload.loader.formats.pipeline import INDEX
+from shardload.loader.jsonfile import read_json
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _MAX_STEM = 48  # In UTF-8, a draft's name then fits the 255 bytes that file systems allow.
@@ -74,13 +77,26 @@ def check_output(target: Path, *, overwrite: bool, inputs: Iterable[ByteSource] 
             raise UsageError(f"{target} holds the input {path.name}; give another output")
     if not _is_model_folder(os.listdir(target)):
         raise UsageError(f"{target} holds no checkpoint, so it is not replaced; remove it yourself")
+    if others := _other_folders(target):
+        raise UsageError(
+            f"{target} also holds {quote_some(others)}, which replacing it would delete; "
+            "give another output, or move those folders away"
+        )
+
+
+def _other_folders(target: Path) -> list[str]:
+    """Those that are no part of the model, such as a training run's logs and earlier saves."""
+    own = {".cache", TEXT_MODEL_FOLDER}  # The first is huggingface_hub's.
+    if (target / INDEX).is_file():
+        own.update(read_json(LocalFile.at(target / INDEX)))
+    return sorted(path.name for path in target.iterdir() if path.is_dir() and path.name not in own)
 
 
 def _is_model_folder(names: list[str]) -> bool:
     """A lone .tar or .bin, as in a folder of downloads, is not enough to have it all deleted."""
     weights = [name for name in names if name.endswith(WEIGHT_SUFFIXES)]
     is_described = "config.json" in names or any(map(has_model_stem, weights))
-    return "model_index.json" in names or (bool(weights) and is_described)
+    return INDEX in names or (bool(weights) and is_described)
 
 
 @contextmanager

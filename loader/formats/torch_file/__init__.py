@@ -1,6 +1,6 @@
 """Files of torch.save, read without torch and without running anything that they name."""
 
-from shardload.loader.errors import CheckpointError, quote, refuse_if
+from shardload.loader.errors import CheckpointError, quote
 from shardload.loader.files import ByteSource
 from shardload.loader.formats.torch_file.archive import ZIP_MAGIC
 from shardload.loader.formats.torch_file.containers import LEGACY_MAGIC, read_legacy, read_zip
@@ -20,8 +20,11 @@ _TAR_MAGIC_AT = 257
 
 def read_weights(
     file: ByteSource, start: bytes, key: str | None
-) -> tuple[dict[str, Stored], list[Note]] | None:
-    """The weights and what was left out, or None if `start` is not that of a torch file."""
+) -> tuple[dict[str, Stored], list[Note], dict[str, str]] | None:
+    """The weights, what lay beside them, and why each weight that is not plain cannot be read.
+
+    None if `start` is not that of a torch file.
+    """
     if start.startswith(ZIP_MAGIC):
         read_container = read_zip
     elif any(magic in start[:32] for magic in _LEGACY_MAGICS):
@@ -36,16 +39,15 @@ def read_weights(
         calls, notes = find_weights(root, key, file, budget)
     except Damaged as fault:
         raise CheckpointError(f"{file} is damaged: {fault}; {cure}") from None
-    tensors, problems = {}, []
+    tensors, unreadable = {}, {}
     for name, call in calls.items():
         try:
             tensors[name] = view_of(call, locate)
         except Unsupported as problem:
-            problems.append(f"{quote(name)} {problem}")
+            unreadable[name] = str(problem)
         except Damaged as fault:
             raise CheckpointError(f"{quote(name)} in {file} is damaged: {fault}; {cure}") from None
-    refuse_if(problems, f"{file} has tensors that cannot be read")
-    return tensors, notes
+    return tensors, notes, unreadable
 
 
 def _refuse_lookalike(file: ByteSource, start: bytes) -> None:

@@ -35,7 +35,7 @@ def find_weights(
     root: Any, key: str | None, file: ByteSource, budget: Budget
 ) -> tuple[dict[str, Call], list[Note]]:
     """The tensors under `key`, or under the one entry that can be meant, by dotted names."""
-    tensors, others = _Walk(budget).split(root)
+    tensors, others = _Walk(budget, (key or "").partition(".")[0]).split(root)
     if not tensors:
         raise CheckpointError(f"{file} holds no named tensors; give the file with the state_dict")
     place = _choose(tensors, (), file) if key is None else _look_up(tensors, key, file)
@@ -118,8 +118,9 @@ def _look_up(tensors: Collection[Path], key: str, file: ByteSource) -> Path:
 
 
 class _Walk:
-    def __init__(self, budget: Budget) -> None:
-        self._budget = budget
+    def __init__(self, budget: Budget, asked: str) -> None:
+        """The entry that is `asked` for holds weights, even if it is named like trainer state."""
+        self._budget, self._asked = budget, (asked,)
         self._tensors: dict[Path, Call] = {}
         self._others: dict[Path, str] = {}
         self._ancestors: set[int] = set()
@@ -145,7 +146,7 @@ class _Walk:
                 self._budget.spend(10 + cost)
                 if self._tensors.setdefault(inner, value) is not value:
                     raise Damaged(f"two of its tensors are called {quote('.'.join(inner))}")
-            elif _is_trainer_state(inner, value):
+            elif _is_optimizer(value) or (_is_named_as_state(inner) and inner != self._asked):
                 others[inner] = "trainer state, which is never read"
             else:
                 if isinstance(value, dict | list | tuple | Call):
@@ -213,7 +214,10 @@ def _set_members(value: Any) -> list[Any]:
     return []
 
 
-def _is_trainer_state(path: Path, value: Any) -> bool:
-    is_optimizer = isinstance(value, dict) and "param_groups" in value
-    is_named_so = len(path) == 1 and len(path[0]) < 64 and _TRAINER_STATE.fullmatch(path[0])
-    return is_optimizer or bool(is_named_so)
+def _is_optimizer(value: Any) -> bool:
+    items = value.items if isinstance(value, Call) else value
+    return isinstance(items, dict) and "param_groups" in items
+
+
+def _is_named_as_state(path: Path) -> bool:
+    return len(path) == 1 and len(path[0]) < 64 and bool(_TRAINER_STATE.fullmatch(path[0]))

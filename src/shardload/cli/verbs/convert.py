@@ -11,7 +11,7 @@ from shardload.loader.errors import UsageError, quote
 from shardload.loader.formats import open_checkpoint
 from shardload.loader.formats.folder import locate, open_file
 from shardload.loader.jsonfile import read_json
-from shardload.loader.patterns import matches
+from shardload.loader.patterns import dotted, matches
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,15})?) *(?:([kmgt])(i?))?b?", re.ASCII)
 
@@ -90,7 +90,8 @@ def _with_companions_of(checkpoint: Checkpoint, source: str) -> Checkpoint:
 def _warn_of_idle_patterns(checkpoint: Checkpoint, patterns: list[str], prefix: str) -> None:
     """A load would refuse what a mistyped pattern lets through. Here it would just be written."""
     skipped = [note.name for note in checkpoint.notes if note.kind == "skipped"]
-    names = [*skipped, *(f"{prefix.removesuffix('.')}.{name}" for name in skipped)]
+    stored = dotted(prefix)
+    names = [form for name in skipped for form in (name, stored + name, name.removeprefix(stored))]
     for pattern in patterns:
         if not any(matches(name, [pattern]) for name in names):
             output.log(f"warning: --ignore {quote(pattern)} matches no tensor")
