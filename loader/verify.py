@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from shardload.loader import scan
 from shardload.loader.checkpoint import Checkpoint
@@ -15,6 +16,8 @@ from shardload.loader.digests import SUMS_NAME, Digest, hub_digest, path_key, re
 from shardload.loader.errors import CheckpointError, printable, quote, quote_some, refuse_if
 from shardload.loader.files import ByteSource, LocalFile, read_range
 from shardload.loader.formats.folder import LocalFolder, is_description
+from shardload.loader.formats.pipeline import INDEX, Pipeline
+from shardload.loader.formats.pipeline_config import FLUX_INDEX
 from shardload.loader.values import Stored
 
 _MAX_THREADS = 16
@@ -124,7 +127,9 @@ class _Check:
             raise CheckpointError(f"{checkpoint.source} was opened with headers_only")
         checkpoint.folder.fetch([SUMS_NAME])
         folders = list(dict.fromkeys([root, *(file.path.parent for file in weights)]))
-        sums = [read_sums(folder) for folder in folders]
+        if isinstance(checkpoint, Pipeline):
+            folders += [root / name for name in checkpoint.weightless if (root / name).is_dir()]
+        sums = [*map(read_sums, folders), _sums_of_its_pipeline(root)]
         beside = [f / name for f in folders for name in LocalFolder(f).names()]
         others = [path for path in beside if is_description(path.name)]
         files = {file.path: file for file in weights}
@@ -209,6 +214,14 @@ class _Check:
                 if count := scan.count_not_finite(chunk, descriptor):
                     self._not_finite.append((name, count))
                 yield scan.span(chunk)
+
+
+def _sums_of_its_pipeline(folder: Path) -> dict[str, Digest]:
+    """If `folder` is a component, what the list in the pipeline's root says of its files."""
+    if folder.name not in FLUX_INDEX and not (folder.parent / INDEX).is_file():
+        return {}
+    inside = path_key(folder) + os.sep
+    return {key: value for key, value in read_sums(folder.parent).items() if key.startswith(inside)}
 
 
 def _batches(chunks: Sequence[_Named]) -> Iterator[tuple[int, list[_Named]]]:

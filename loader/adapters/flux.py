@@ -96,7 +96,8 @@ class _Reader:
             reason = f"its keys for the {component} are skipped: {self._base.source} has none"
             result.notes.append(Note("warning", str(adapter), reason))
         if not result.edits and not result.problems:
-            result.problems.append(f"it changes only {quote_some(self._absent) or 'unused parts'}")
+            parts = quote_some(self._absent) or "unused parts"
+            result.problems.append(f"it changes only {parts}, and so nothing that is loaded")
         if adapter.request.alpha is not None and any("alpha" in r for r in modules.values()):
             reason = "the given alpha does not apply to the modules that have one in the file"
             result.notes.append(Note("warning", str(adapter), reason))

@@ -15,12 +15,14 @@ from shardload.loader.formats.pipeline_config import flux_component, with_inferr
 from shardload.loader.quantized.affine import affine
 from shardload.loader.quantized.bits import unpacked
 from shardload.loader.report import Note
+from shardload.loader.surgery import _Zeros
 from shardload.loader.values import Computed, LazyTensor, Shape, Stored
 
 if TYPE_CHECKING:
     import torch
 
 _LEVEL = "quantization_level"
+_EXPORTED = f"read from an mflux export with {_LEVEL} "
 _BITS = ("2", "3", "4", "5", "6", "8")
 _GROUP_SIZES = (32, 64, 128)
 
@@ -46,8 +48,9 @@ def from_mflux(checkpoint: Checkpoint) -> Checkpoint:
     """`checkpoint` itself, unless its metadata marks it as one component of an mflux export."""
     if _LEVEL not in checkpoint.metadata:
         return checkpoint
-    notes: list[Note] = []
-    tensors = _renamed(_dequantized(checkpoint, notes), checkpoint.source, notes)
+    level = checkpoint.metadata[_LEVEL].strip()
+    notes = [Note("renamed", "*", _EXPORTED + level)]
+    tensors = _renamed(_dequantized(checkpoint, level, notes), checkpoint.source, notes)
     for name, value in tensors.items():
         if isinstance(value, Stored) and len(value.shape) == 4:
             tensors[name] = value.permute((0, 3, 1, 2))  # MLX convolves with the channels last.
@@ -59,9 +62,17 @@ def from_mflux(checkpoint: Checkpoint) -> Checkpoint:
     return with_inferred_config(result)
 
 
-def _dequantized(checkpoint: Checkpoint, notes: list[Note]) -> _Tensors:
+def export_levels(checkpoint: Checkpoint) -> set[str]:
+    """The quantization levels of the exports that it was read from, if any.
+
+    The notes tell, and not the metadata, which outlives a conversion.
+    """
+    reasons = (note.reason for note in checkpoint.notes)
+    return {reason.removeprefix(_EXPORTED) for reason in reasons if reason.startswith(_EXPORTED)}
+
+
+def _dequantized(checkpoint: Checkpoint, level: str, notes: list[Note]) -> _Tensors:
     """Releases of mflux differ in which modules they quantize, so each module's tensors decide."""
-    level = checkpoint.metadata[_LEVEL].strip()
     if level not in (*_BITS, "None"):
         raise CheckpointError(
             f"{checkpoint.source} has the {_LEVEL} {quote(level)}; supported are "
@@ -138,7 +149,7 @@ def _keep_one_relative_bias(tensors: _Tensors, notes: list[Note]) -> None:
 def _restore_output_bias(tensors: _Tensors, notes: list[Note]) -> None:
     weight, name = tensors.get("norm_out.linear.weight"), "norm_out.linear.bias"
     if weight is not None and name not in tensors and flux_component(tensors) == "transformer":
-        tensors[name] = Computed.whole(_Zeros(), weight.shape[:1], weight.element)
+        tensors[name] = Computed.whole(_Zeros(weight.element), weight.shape[:1], weight.element)
         reason = "mflux 0.16 to 0.21 leave it out of exports; it is zero here, as it is in mflux"
         notes.append(Note("warning", name, reason))
 
@@ -162,15 +173,3 @@ class _EqualCopies:
                     "blocks; export the model again"
                 )
         return inputs[0]
-
-
-class _Zeros:
-    def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
-        return ()
-
-    def compute(
-        self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device
-    ) -> torch.Tensor:
-        import torch
-
-        return torch.zeros(shape, device=device)

@@ -1,10 +1,12 @@
 """Laying a checkpoint out in folders: one for a model, or one for each component of a pipeline."""
 
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.errors import quote, refuse_if
+from shardload.loader.formats.mflux import export_levels
 from shardload.loader.formats.pipeline import INDEX, SCHEDULER_CONFIG, Pipeline, files_in
 from shardload.loader.formats.pipeline_config import require_decided
 from shardload.loader.writing.companions import copy_companions
@@ -15,6 +17,12 @@ def write_folders(
     checkpoint: Checkpoint, target: Path, write_model: Callable[[Checkpoint, Path], None]
 ) -> None:
     """`write_model` writes one model, with its config, into a folder that exists."""
+    if export_levels(checkpoint):
+        warnings.warn(
+            f"{checkpoint.source} is an mflux export, but the output is not: it has diffusers' "
+            "names and layout, and unquantized weights",
+            stacklevel=2,
+        )
     if not isinstance(checkpoint, Pipeline):
         require_decided(checkpoint)
         write_model(checkpoint, target)

@@ -60,6 +60,11 @@ class FluxComponents(nn.Module):
         parts.update(self.named_children(), scheduler=self._scheduler)
         for name, folder in self._tokenizer_folders.items():
             parts[name] = _load_tokenizer(_TOKENIZERS[name], folder)
+        tokenizer, clip = parts["tokenizer"], parts["text_encoder"]
+        if tokenizer is not None and clip is not None:
+            # The pipeline pads prompts to this length, which only tokenizer_config.json states.
+            positions = clip.config.max_position_embeddings
+            tokenizer.model_max_length = min(tokenizer.model_max_length, positions)
         if parts["transformer"] is not None and self._group.size > 1:
             hook = functools.partial(_share_latents, self._group)
             parts["transformer"].register_forward_pre_hook(hook, with_kwargs=True)

@@ -87,6 +87,7 @@ def test_an_ignored_component_is_not_opened(flux):
 def test_a_lost_config_needs_only_what_the_shapes_do_not_show(flux):
     for name in "model_index.json", "transformer/config.json", "text_encoder_2/config.json":
         (flux / name).unlink()
+    (flux / "tokenizer/tokenizer_config.json").unlink()
     with pytest.raises(CheckpointError, match=r"axes_dims_rope.*transformer/config\.json"):
         shardload.from_pretrained(flux)
     (flux / "transformer/config.json").write_text('{"axes_dims_rope": [4, 6, 6]}')
@@ -206,6 +207,28 @@ def test_inspect_lists_every_component_without_torch(flux_original):
     assert summary["model_type"] == "FluxPipeline"
     assert {name.partition(".")[0] for name in summary["tensors"]} == set(MODELS)
     assert result.stderr.strip() == "False"
+
+
+def test_inspect_names_the_quantization_of_a_component(flux):
+    edit_json(flux / "transformer/config.json", quantization_config={"quant_method": "gguf"})
+    assert json.loads(cli("inspect", flux, "--json").stdout)["quantization"] == "gguf"
+
+
+def test_verify_takes_the_digests_of_every_folder_from_the_root(flux):
+    names = [path.relative_to(flux) for path in flux.rglob("*") if path.is_file()]
+    (flux / "SHA256SUMS").write_bytes(subprocess.check_output(["sha256sum", *names], cwd=flux))
+    edit_json(flux / "scheduler/scheduler_config.json", shift=9.0)
+    verdict = json.loads(cli("verify", flux, "--json").stdout)
+    assert (len(verdict["files"]), verdict["unchecked"]) == (len(names), [])
+    assert [text.split()[0] for text in verdict["problems"]] == [
+        str(flux / "scheduler/scheduler_config.json")
+    ]
+    for arguments in [flux / "vae"], [flux, "--prefix", "vae"]:
+        verdict = json.loads(cli("verify", *arguments, "--json").stdout)
+        assert ([file["matches"] for file in verdict["files"]], verdict["unchecked"]) == (
+            [True, True],
+            [],
+        )
 
 
 def test_convert_writes_a_folder_that_diffusers_loads(flux_original, tmp_path):

@@ -144,6 +144,15 @@ def test_convert_gives_a_diffusers_folder(exported, tmp_path):
     assert result.returncode == 0, result.stderr
     assert_close(draw(diffusers.FluxPipeline.from_pretrained(tmp_path / "out")), draw(reference))
     assert_close(our_image(None, tmp_path / "out"), draw(reference))
+    assert "the output is not" in result.stderr
+    assert json.loads(cli("inspect", tmp_path / "out", "--json").stdout)["quantization"] is None
+
+
+def test_inspect_gives_the_level_and_the_bytes_on_disk(exported):
+    summary = json.loads(cli("inspect", exported[0], "--json").stdout)
+    arrays = (a for file in exported[0].rglob("*.safetensors") for a in mx.load(file).values())
+    assert summary["bytes"] == sum(array.nbytes for array in arrays)
+    assert summary["quantization"] == "mflux 4-bit"
 
 
 @pytest.mark.parametrize("part", ["", "transformer"])
@@ -155,6 +164,7 @@ def test_a_lora_merges_after_unpacking(exported, tmp_path, part):
     save_file({f"{module}.lora_A": down, f"{module}.lora_B": up}, lora)
     result = cli("merge", folder / part, "--adapter", lora, "--output", tmp_path / "out")
     assert result.returncode == 0, result.stderr
+    assert "is an mflux export, but the output is not" in result.stderr
     written = diffusers.FluxTransformer2DModel.from_pretrained(
         tmp_path / "out" / ("" if part else "transformer")
     )

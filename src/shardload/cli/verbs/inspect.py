@@ -9,6 +9,8 @@ from shardload.cli import flags, output
 from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.errors import pattern_of, printable
 from shardload.loader.formats import open_checkpoint
+from shardload.loader.formats.mflux import export_levels
+from shardload.loader.formats.pipeline import Pipeline
 from shardload.loader.quantized import quantization_method
 
 
@@ -31,8 +33,10 @@ def command(
     if as_json:
         output.say_json(summary)
         return
-    # A packed word holds several parameters, and a scale is not one.
-    counted = f"stored values ({method})" if (method := summary["quantization"]) else "parameters"
+    # A packed word holds several parameters, and a scale is not one. Exports come unpacked.
+    method = summary["quantization"]
+    counted = "stored values" if method and not export_levels(checkpoint) else "parameters"
+    counted += f" ({method})" if method else ""
     output.say(
         printable(
             f"{source}: {summary['model_type'] or 'no model type'}, {len(checkpoint):,} tensors, "
@@ -41,7 +45,7 @@ def command(
         )
     )
     lines = Counter(
-        (name if every else pattern_of(name), value.element.name, value.shape, value.nbytes)
+        (name if every else pattern_of(name), value.element.name, value.shape, value.stored_bytes())
         for name, value in sorted(checkpoint.items())
     )
     output.say_table(
@@ -54,14 +58,23 @@ def command(
     output.say_notes(checkpoint.notes)
 
 
+def _quantization(checkpoint: Checkpoint) -> str | None:
+    configs = [checkpoint.config]
+    if isinstance(checkpoint, Pipeline):
+        configs += checkpoint.configs.values()
+    methods = {quantization_method(config or {}) for config in configs}
+    methods |= {f"mflux {level}-bit" for level in export_levels(checkpoint) - {"None"}}
+    return ", ".join(sorted(filter(None, methods))) or None
+
+
 def _summarise(checkpoint: Checkpoint) -> dict[str, Any]:
     config = checkpoint.config or {}
     return {
         "source": checkpoint.source,
         "model_type": config.get("model_type") or config.get("_class_name"),
-        "quantization": quantization_method(config),
+        "quantization": _quantization(checkpoint),
         "parameters": sum(value.numel() for value in checkpoint.values()),
-        "bytes": sum(value.nbytes for value in checkpoint.values()),
+        "bytes": sum(value.stored_bytes() for value in checkpoint.values()),
         "files": [{"path": str(file), "bytes": file.size} for file in checkpoint.files],
         "metadata": dict(checkpoint.metadata),
         "tensors": {
