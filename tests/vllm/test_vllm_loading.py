@@ -189,7 +189,11 @@ QUANTIZED = {
 
 
 @pytest.mark.parametrize("scheme", QUANTIZED)
-def test_quantized_models_load_unless_a_scale_is_missing(tmp_path, models, scheme):
+def test_quantized_models_load_unless_a_scale_is_missing(tmp_path, models, scheme, monkeypatch):
+    from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUFp8BlockScaledMMKernel
+
+    # vLLM builds such a layer only on a CPU that could run it, but loading runs nothing.
+    monkeypatch.setattr(CPUFp8BlockScaledMMKernel, "is_supported", lambda *_: (True, None))
     quantize, config = QUANTIZED[scheme]
     write_model(tmp_path / "plain", "qwen3", num_key_value_heads=4, head_dim=64)
     tensors = {
@@ -216,6 +220,13 @@ def test_our_choice_of_files(models, tmp_path):
     for source in (crowded, pickled):
         on_ranks(compare, original, source)
     assert "git lfs pull" in on_ranks(refusals, original, [pointer])[0][0]
+
+
+def test_mistral_params_choose_the_consolidated_file(models, tmp_path):
+    folder = changed(models / "mistral", tmp_path / "both", {DOWN: torch.zeros(128, 256)})
+    shutil.copy(models / "mistral/model.safetensors", folder / "consolidated.safetensors")
+    (folder / "params.json").write_text("{}")
+    on_ranks(compare, models / "mistral", folder)
 
 
 def check_further_sources(config, split):

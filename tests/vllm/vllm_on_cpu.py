@@ -21,7 +21,11 @@ os.environ.update(
 
 import cpu_shim  # noqa: F401
 from vllm.config import set_current_vllm_config
-from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
+from vllm.distributed import (
+    destroy_model_parallel,
+    ensure_model_parallel_initialized,
+    init_distributed_environment,
+)
 from vllm.model_executor.models import registry
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.executor import multiproc_executor
@@ -90,7 +94,10 @@ def _as_rank(rank, function, arguments, model, settings, rendezvous):
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         init_distributed_environment(size, rank, rendezvous, rank, "gloo")
         ensure_model_parallel_initialized(size, 1)
-        return function(config, *arguments)
+        try:
+            return function(config, *arguments)
+        finally:
+            destroy_model_parallel()  # It frees shared memory, which a fork's exit does not.
 
 
 if __name__ == "__main__":  # vLLM's own command line. Its processes import this file again.
