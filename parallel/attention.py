@@ -62,9 +62,7 @@ def _attend_one(
         distance = keys[total - new :, None] - keys
         mask = (distance >= 0) & (distance < (window or total))
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
-    if query.is_cuda and (mask is not None or query.dtype is torch.float32):
-        # The one fused kernel for these cases wants equal head counts. Without it, torch would
-        # hold the scores of every pair of tokens.
+    if query.is_cuda and _needs_equal_heads(query, mask is not None):
         group = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
     with sdpa_kernel(_CUDA_KERNELS) if query.is_cuda else nullcontext():
@@ -72,3 +70,12 @@ def _attend_one(
             query, key, value, attn_mask=mask, is_causal=causal, enable_gqa=True
         )
     return output[0].transpose(0, 1)
+
+
+def _needs_equal_heads(query: torch.Tensor, masked: bool) -> bool:
+    """Whether SDPA's flash kernel is out. Its other fused kernel takes no grouped heads.
+
+    With neither, torch would hold the scores of every pair of tokens.
+    """
+    before_ampere = torch.cuda.get_device_capability(query.device) < (8, 0)
+    return masked or before_ampere or query.dtype is torch.float32

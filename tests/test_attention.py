@@ -10,14 +10,13 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import flash_stand_in
 import shardload
+from meta_device import OneDevice, require_one_device
 from shardload.parallel import flash
-from shardload.parallel.attention import attention_backend
-from shardload.parallel.kv_cache import CachedSequence
+from shardload.parallel.attention import attend, attention_backend
+from shardload.parallel.kv_cache import Batch, CachedSequence
 from support import assert_close, reference_logits, tiny_model
 
 GPU = torch.device("cuda", 0)
@@ -124,17 +123,28 @@ def test_an_unusable_flash_attn_means_sdpa(gpu, monkeypatch, library, reason):
     assert attention_backend(GPU, torch.bfloat16, 64) == f"SDPA, because {reason}"
 
 
-class OneDevice(TorchDispatchMode):
-    """Stricter than the meta device alone, which lets CPU indices and token ids pass."""
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        require_one_device(function, *args, **(kwargs or {}))
-        return function(*args, **(kwargs or {}))
-
-
-def require_one_device(function, *args, **kwargs):
-    tensors = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
-    assert len({tensor.device for tensor in tensors if tensor.dim()}) <= 1, function
+@pytest.mark.parametrize(
+    ("capability", "dtype", "window", "key_heads"),
+    [
+        ((8, 0), torch.float16, None, 2),
+        ((7, 5), torch.float16, None, 6),
+        ((8, 0), torch.float32, None, 6),
+        ((8, 0), torch.float16, 3, 6),
+    ],
+)
+def test_sdpa_on_a_gpu_gets_heads_that_a_fused_kernel_takes(
+    gpu, capability, dtype, window, key_heads
+):
+    gpu.return_value = capability
+    fused = torch.randn(5, 10, 8, generator=torch.Generator().manual_seed(0)).to(dtype)
+    arguments = (*fused.split([6, 2, 2], dim=1), Batch([5], fused.device), 0, window)
+    expected, sdpa = attend(*arguments), torch.nn.functional.scaled_dot_product_attention
+    with (
+        mock.patch.object(torch.Tensor, "is_cuda", True),
+        mock.patch("torch.nn.functional.scaled_dot_product_attention", wraps=sdpa) as spy,
+    ):
+        torch.testing.assert_close(attend(*arguments), expected)
+    assert spy.call_args.args[1].shape[1] == key_heads
 
 
 @pytest.mark.parametrize("backend", ["SDPA", "flash-attn"])

@@ -1,14 +1,13 @@
 """Compute steps: their inputs go to bounded scratch on the device, where torch makes the result."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from shardload.loader import trace
-from shardload.loader.dtypes import PLAIN_FLOATS, element_of, overflow_problem
-from shardload.loader.errors import CheckpointError
+from shardload.loader.transfer.overflow import Cast, overflow_flag, refuse_overflows
 from shardload.loader.transfer.pieces import Advance, Piece, Transfer
 from shardload.loader.values import Computed, Joined, LazyTensor, Shape, Stored, blocks
 
@@ -29,50 +28,59 @@ def _is_transposed(shape: Shape, strides: Shape) -> bool:
 
 def store(name: str, target: torch.Tensor, values: torch.Tensor) -> None:
     """`target.copy_(values)`, but a finite value must not become infinite."""
-    target.detach().copy_(values.detach())
-    source, element = element_of(values.dtype), element_of(target.dtype)
-    if source is element or source not in PLAIN_FLOATS or not values.numel():
-        return
-    limit = torch.finfo(target.dtype).max
-    if torch.finfo(values.dtype).max <= limit:
-        return
-    low, high = (bound.item() for bound in torch.aminmax(values))
-    if not -limit <= low <= high <= limit and (target.isinf().sum() > values.isinf().sum()).item():
-        raise CheckpointError(overflow_problem(name, source, element))
+    target, values = target.detach(), values.detach()
+    if overflow_flag(values, target.copy_(values)):
+        refuse_overflows([(name, values.dtype, target.dtype)])
 
 
 def run_in_blocks(
-    pieces: Iterable[Piece[LazyTensor]], transfer: Transfer, advance: Advance
+    pieces: Sequence[Piece[LazyTensor]], transfer: Transfer, advance: Advance
 ) -> None:
-    batch = _Batch(transfer, advance)
-    for piece in pieces:
+    if not pieces:
+        return
+    batch = _Batch(transfer, advance, len(pieces))
+    for number, piece in enumerate(pieces):
         target = piece.view()
         for start, shape in blocks(piece.source.shape):
             block = target[tuple(slice(a, a + n) for a, n in zip(start, shape, strict=True))]
-            batch.add(piece.name, piece.source.crop(start, shape), block)
-    batch.flush()
+            batch.add(number, piece.name, piece.source.crop(start, shape), block)
+    batch.finish()
 
 
 class _Batch:
-    def __init__(self, transfer: Transfer, advance: Advance) -> None:
+    def __init__(self, transfer: Transfer, advance: Advance, pieces: int) -> None:
         self._transfer, self._advance = transfer, advance
         self._reads: list[Piece[Stored]] = []
-        self._results: list[tuple[str, torch.Tensor, Callable[[], torch.Tensor]]] = []
+        self._results: list[tuple[int, str, torch.Tensor, Callable[[], torch.Tensor]]] = []
         self._bytes = 0
+        # Read only at the end: until then a GPU computes while the next inputs are read.
+        self._overflowed = torch.zeros(pieces, dtype=torch.bool, device=transfer.device)
+        self._suspects: dict[int, Cast] = {}
 
-    def add(self, name: str, value: LazyTensor, target: torch.Tensor) -> None:
-        self._results.append((name, target, self._request(name, value)))
+    def add(self, number: int, name: str, value: LazyTensor, target: torch.Tensor) -> None:
+        self._results.append((number, name, target, self._request(name, value)))
         if self._bytes >= SCRATCH_BYTES:
-            self.flush()
+            self._flush()
 
-    def flush(self) -> None:
+    def finish(self) -> None:
+        self._flush()
+        if self._suspects:
+            overflowed = self._overflowed.tolist()
+            refuse_overflows(cast for n, cast in self._suspects.items() if overflowed[n])
+
+    def _flush(self) -> None:
         if self._reads:
             self._transfer.copy(self._reads, self._advance)
-        for name, target, result in self._results:
+        for number, name, target, result in self._results:
             with trace.span("compute", "phases"):
-                store(name, target, result())
+                self._store(number, name, target, result())
         self._reads, self._results, self._bytes = [], [], 0
         self._advance(0)
+
+    def _store(self, number: int, name: str, target: torch.Tensor, values: torch.Tensor) -> None:
+        if (flag := overflow_flag(values, target.copy_(values))) is not None:
+            self._overflowed[number].logical_or_(flag)
+            self._suspects[number] = name, values.dtype, target.dtype
 
     def _request(self, name: str, value: LazyTensor) -> Callable[[], torch.Tensor]:
         """Queue the reads that `value` needs. After them, the returned function gives it."""

@@ -19,13 +19,13 @@ import torch
 
 from shardload.loader import trace
 from shardload.loader.devices import RING_VARIABLE
-from shardload.loader.dtypes import element_of, overflow_problem
-from shardload.loader.errors import CheckpointError, refuse_if
+from shardload.loader.errors import CheckpointError
 from shardload.loader.transfer.cuda.descriptors import ALIGNED_BYTES, ROW_BYTES
 from shardload.loader.transfer.cuda.packing import Cargo, pack
 from shardload.loader.transfer.cuda.runtime import Event, Runtime, Stream
 from shardload.loader.transfer.cuda.slot import Slot
-from shardload.loader.transfer.cuda.unpacking import Unpacker, can_overflow
+from shardload.loader.transfer.cuda.unpacking import Unpacker
+from shardload.loader.transfer.overflow import can_overflow, refuse_overflows
 from shardload.loader.transfer.pieces import Advance, Piece
 from shardload.loader.values import Stored
 
@@ -103,7 +103,8 @@ class RingTransfer:
             caller.wait(done)
             if any(can_overflow(piece.source.dtype, piece.tensor.dtype) for piece in pieces):
                 done.synchronize()
-                _refuse_overflows([pieces[n] for n, flag in enumerate(flags.tolist()) if flag])
+                flagged = itertools.compress(pieces, flags.tolist())
+                refuse_overflows((p.name, p.source.dtype, p.tensor.dtype) for p in flagged)
         except BaseException:
             self._drain()
             memory.untyped_storage().resize_(0)  # The traceback would keep it.
@@ -198,11 +199,3 @@ class RingTransfer:
         for name, track, *events in self._timed:
             start, end = (now - event.elapsed_time(last) / 1000 for event in events)
             trace.record(name, track, start, end)
-
-
-def _refuse_overflows(pieces: Sequence[Piece[Stored]]) -> None:
-    problems = (
-        overflow_problem(piece.name, piece.source.element, element_of(piece.tensor.dtype))
-        for piece in pieces
-    )
-    refuse_if(list(dict.fromkeys(problems)), "a cast would change the model")

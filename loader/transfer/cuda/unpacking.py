@@ -7,6 +7,7 @@ import torch
 
 from shardload.loader.devices import failure_text
 from shardload.loader.transfer.cuda.packing import Cargo
+from shardload.loader.transfer.overflow import overflow_flag
 
 LAUNCH_OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
 
@@ -50,15 +51,8 @@ def unpack_with_triton(
 def unpack_with_torch(cargo: Cargo, slot: torch.Tensor, flags: torch.Tensor) -> None:
     for part in cargo.parts:
         source, target = part.views(slot)
-        target.copy_(source)
-        if can_overflow(source.dtype, target.dtype):
-            # An infinity stays one, so any difference is a finite value that became infinite.
-            flags[part.number].bitwise_or_((target.isinf() != source.isinf()).any())
-
-
-@functools.cache
-def can_overflow(source: torch.dtype, target: torch.dtype) -> bool:
-    return source != target and torch.finfo(source).max > torch.finfo(target).max
+        if (flag := overflow_flag(source, target.copy_(source))) is not None:
+            flags[part.number].bitwise_or_(flag)
 
 
 def _kernel() -> Any:
