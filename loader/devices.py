@@ -52,9 +52,10 @@ def why_no_gpu() -> str | None:
 
 
 def _own_gpu(count: int) -> int:
-    if "LOCAL_RANK" not in os.environ:
+    stated = os.environ.get("LOCAL_RANK", "").strip()
+    if not stated.isdecimal():  # Training scripts set -1 where there is no launcher.
         return torch.cuda.current_device()
-    rank = int(os.environ["LOCAL_RANK"])
+    rank = int(stated)
     # Ranks that have a GPU must fail too, or they would wait for those that have none.
     ranks = max(rank + 1, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
     if ranks > count:
@@ -81,7 +82,7 @@ def require_own_gpus(ranks: Ranks, device: torch.device) -> None:
 
 
 def ring_bytes() -> int:
-    """The most pinned memory that a load to a GPU holds, and the most scratch on the GPU."""
+    """The most pinned memory that a load to a GPU holds. Staging on the GPU takes half as much."""
     text = os.environ.get(RING_VARIABLE, "").strip() or str(_DEFAULT_RING_MIB)
     if not re.fullmatch(r"[0-9]{1,9}", text) or not 1 <= int(text) <= _MAX_RING_MIB:
         raise UsageError(

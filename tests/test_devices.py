@@ -100,6 +100,9 @@ def driver(cuda, monkeypatch):
 
 def test_the_gpu_is_chosen_by_local_rank(cuda, monkeypatch):
     assert choose_device() == GPU  # The caller's current one.
+    for no_launcher in ("-1", ""):
+        monkeypatch.setenv("LOCAL_RANK", no_launcher)
+        assert choose_device() == GPU
     monkeypatch.setenv("LOCAL_RANK", "0")
     assert choose_device("auto") == choose_device(" CUDA") == torch.device("cuda", 0)
     assert choose_device("cuda:1") == choose_device(GPU) == GPU

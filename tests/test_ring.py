@@ -7,6 +7,7 @@ import re
 import signal
 import threading
 from collections import Counter
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -230,6 +231,15 @@ def test_a_failure_leaves_nothing_running_or_held(tmp_path, mishap, error, stall
     assert not any(thread.is_alive() for thread in runtime.adopted)
     scratch = next(entry.locals["memory"] for entry in raised.traceback if entry.name == "copy")
     assert scratch.untyped_storage().nbytes() == 0
+
+
+def test_a_fork_does_not_share_the_ring(tmp_path):
+    with LateRuntime() as runtime, runtime.transfer(RING) as transfer:
+        transfer.copy(many_slots(tmp_path / "data").pieces(), ignore)
+        address, maps = transfer._slots[0].memory.data_ptr(), Path("/proc/self/smaps").read_text()
+    regions = re.findall(r"^([0-9a-f]+)-([0-9a-f]+) .*?^VmFlags:(.*?)$", maps, re.M | re.S)
+    (flags,) = (flags for a, b, flags in regions if int(a, 16) <= address < int(b, 16))
+    assert "dc" in flags.split()
 
 
 def test_a_full_device_gets_a_message(tmp_path):

@@ -50,6 +50,8 @@ class Slot:
         # Pinning costs by the page. It also touches the pages first, on this thread's NUMA node.
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         with suppress(OSError):
+            # Before Linux 5.9, a write after a fork would leave the page that the GPU reads.
+            pages.madvise(mmap.MADV_DONTFORK)
             pages.madvise(mmap.MADV_HUGEPAGE)
         self.memory = torch.frombuffer(pages, dtype=torch.uint8)
         self.is_pageable |= not self._pin.enter_context(self._runtime.pinned(self.memory))
