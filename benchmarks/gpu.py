@@ -60,7 +60,7 @@ def with_runai(files: list[str], device: torch.device) -> Tensors:
 def with_instanttensor(files: list[str], device: torch.device) -> Tensors:
     from instanttensor import safe_open
 
-    with safe_open(files, framework="pt", device=device) as opened:
+    with safe_open(files, framework="pt", device=device, copy=True) as opened:
         return dict(opened.tensors())
 
 

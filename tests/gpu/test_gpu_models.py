@@ -5,12 +5,16 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import shardload
+from adapter_support import logits_of, train
+from quantized_models import ASYMMETRIC, FP8, INT4, groups_of, save_quantized, scheme
+from shardload.loader.foreign.watch import LARGE_BYTES
 from shardload.parallel import flash
 from shardload.parallel.attention import attend
 from shardload.parallel.kv_cache import Batch, CachedSequence, KVCache
-from support import TOKENS, assert_close, cli_process, reference_logits, tiny_model
+from support import TOKENS, assert_close, cli_process, randomise, reference_logits, tiny_model
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda", 0)
@@ -46,6 +50,77 @@ def test_logits(saved):
 def test_two_gloo_ranks_share_one_gpu(saved, ranks):
     for logits in ranks.run(2, gpu_logits, saved[0]):
         assert_close(logits, reference_logits(saved[1]))
+
+
+@pytest.mark.parametrize("precision", ["highest", "high"], ids=["float32", "TF32"])
+def test_dequantizing_and_merging(tmp_path, precision):
+    blocks = FP8 | {"strategy": "block", "block_structure": [7, 12]}
+    dense = save_quantized(
+        tiny_model("qwen3", intermediate_size=48),
+        tmp_path / "base",
+        scheme(INT4 | groups_of(12) | ASYMMETRIC, "pack-quantized", ["re:.*self_attn.*_proj"]),
+        scheme(blocks, "naive-quantized", ["re:.*mlp.*_proj"]),
+    )
+    reference = train(dense, tmp_path / "dora", use_dora=True)
+    torch.set_float32_matmul_precision(precision)
+    try:
+        model = shardload.from_pretrained(
+            tmp_path / "base", adapters=[tmp_path / "dora"], device=GPU
+        )
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert_close(model(torch.tensor(TOKENS)).cpu(), logits_of(reference))
+
+
+def test_a_merge_that_overflows_is_refused(llama_original, llama_reference, tmp_path):
+    train(llama_reference, tmp_path, lora_alpha=10**8)
+    with pytest.raises(shardload.CheckpointError, match="too large for float16"):
+        shardload.from_pretrained(llama_original, adapters=[tmp_path], device=GPU, dtype="float16")
+
+
+def test_a_reload(llama_original, llama_reference, tmp_path):
+    reference = train(llama_reference, tmp_path)
+    model = shardload.from_pretrained(llama_original, device=GPU)
+    assert shardload.reload(model, llama_original).bytes_read == 0
+    shardload.reload(model, llama_original, adapters=[tmp_path])
+    assert_close(model(torch.tensor(TOKENS)).cpu(), logits_of(reference))
+
+
+@pytest.mark.parametrize("rows", [2, LARGE_BYTES // 1024], ids=["by torch", "through the ring"])
+def test_a_foreign_loader_keeps_its_order(tmp_path, rows):
+    def loader(param, weight):
+        param.data.fill_(7)
+        param.data.copy_(weight[:, 512:])
+        param.data.mul_(2)
+
+    values, module = torch.randn(rows, 1024), torch.nn.Module()
+    save_file({"weight": values}, tmp_path / "model.safetensors")
+    module.weight = torch.nn.Parameter(torch.empty(rows, 512, dtype=torch.half, device=GPU))
+    module.weight.weight_loader = loader
+    shardload.load_model(module, tmp_path / "model.safetensors")
+    assert torch.equal(module.weight.cpu(), values[:, 512:].half() * 2)
+
+
+@pytest.mark.parametrize("kind", ["t5", "deepseek_v2"])
+def test_models_with_the_code_of_transformers(tmp_path, kind):
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    if kind == "t5":
+        sizes = {"vocab_size": 37, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2}
+        config = T5Config(**sizes, num_heads=3, decoder_start_token_id=0)
+        reference = randomise(T5ForConditionalGeneration(config))
+    else:
+        sizes = {"kv_lora_rank": 8, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8}
+        experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+        heads = {"num_attention_heads": 3, "num_key_value_heads": 3, "q_lora_rank": None}
+        reference = tiny_model(kind, **sizes, **experts, **heads)
+    reference.save_pretrained(tmp_path)
+    actual, expected = (
+        shardload.generate(shardload.from_pretrained(tmp_path, device=place), TOKENS, max_tokens=4)
+        for place in (GPU, "cpu")
+    )
+    assert actual.token_ids == expected.token_ids
+    assert actual.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
 
 
 @pytest.mark.parametrize("tp", [1, 2], ids=["alone", "NCCL"])
