@@ -30,10 +30,11 @@ def span(name: str, track: str) -> Iterator[None]:
 
 
 @contextmanager
-def recording() -> Iterator[list[Event]]:
+def recording(wanted: bool = True) -> Iterator[list[Event]]:
     """Gather events. When the block ends their times are the wall clock's, which ranks share."""
     global _events
-    _events = events = []
+    events: list[Event] = []
+    _events = events if wanted else None
     try:
         yield events
     finally:

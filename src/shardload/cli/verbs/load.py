@@ -1,7 +1,6 @@
 """shardload load"""
 
 import json
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -39,7 +38,7 @@ def command(
         raise UsageError(f"{trace_file} cannot be written: its folder does not exist")
     start_ranks(tp)
     options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
-    with trace.recording() if trace_file else nullcontext([]) as events:
+    with trace.recording(trace_file is not None) as events:
         with (before := LoadReport()).timing("start"):
             checkpoint = open_on_all_ranks(source, device, verify, not adapter, **options)
         model = load_with_progress(checkpoint, device, dtype, adapter, expert_parallel)
