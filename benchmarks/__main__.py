@@ -1,4 +1,7 @@
-"""`make bench`: load time beside the peers, then planning, start-up and, with a GPU, transfer."""
+"""`make bench`: load time beside the peers, then planning and start-up.
+
+With a GPU it runs benchmarks.gpu, to stay within five minutes; `--cases .` gives these instead.
+"""
 
 import argparse
 import importlib.util

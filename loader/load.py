@@ -117,7 +117,7 @@ def start_load(ranks: Ranks | None, progress: Progress | None = None) -> Iterato
         load = Load(agreement, LoadReport(rank=agreement.rank, ranks=agreement.size), progress)
         yield load
     for name, reason in load.report.warnings.items():
-        warnings.warn(printable(f"{name}: {reason}"), stacklevel=4)
+        warnings.warn(printable(f"{name}: {reason}"), stacklevel=1)
 
 
 @dataclass

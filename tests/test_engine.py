@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 
 from shardload import CheckpointError, _engine
 from shardload.loader.dtypes import element_of
-from shardload.loader.files import LocalFile
+from shardload.loader.files import READ_PATH_VARIABLE, LocalFile
 from shardload.loader.transfer import Piece, move
-from shardload.loader.transfer.reading import OVERRIDE
 from shardload.loader.values import Stored
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -45,7 +44,7 @@ def test_any_block_lands_where_torch_slicing_puts_it(tmp_path, monkeypatch, data
     def number(low, high):
         return data.draw(st.integers(low, high))
 
-    monkeypatch.setenv(OVERRIDE, data.draw(st.sampled_from(PATHS)))
+    monkeypatch.setenv(READ_PATH_VARIABLE, data.draw(st.sampled_from(PATHS)))
     shape = data.draw(st.lists(st.integers(1, 9), max_size=4))
     dtype = data.draw(st.sampled_from([*FLOATS, torch.int8, torch.int64]))
     target_dtype = data.draw(st.sampled_from(FLOATS)) if dtype in FLOATS else dtype
@@ -72,7 +71,7 @@ def test_any_block_lands_where_torch_slicing_puts_it(tmp_path, monkeypatch, data
 
 @pytest.mark.parametrize("path", PATHS)
 def test_tensors_larger_than_a_task(tmp_path, monkeypatch, path):
-    monkeypatch.setenv(OVERRIDE, path)
+    monkeypatch.setenv(READ_PATH_VARIABLE, path)
     source = torch.randn(3, 1_200_001, generator=torch.manual_seed(0))
     value = stored(tmp_path / "data", source, misalignment=3)
     tall = Stored(value.file, 3, (1_200_001, 3), (3, 1), value.element)

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 import shardload
 from shardload import CheckpointError, open_checkpoint
 from shardload.loader import limits
-from shardload.loader.transfer.reading import OVERRIDE
+from shardload.loader.files import READ_PATH_VARIABLE
 from support import assert_close, edit_json, our_logits, reference_logits
 
 INDEX = "model.safetensors.index.json"
@@ -119,7 +119,7 @@ def test_links_as_in_the_hub_cache_work(sharded, tmp_path, llama_reference):
 
 @pytest.mark.parametrize("path", ["map", "read", "direct"])
 def test_misaligned_empty_and_scalar_tensors(tmp_path, monkeypatch, path):
-    monkeypatch.setenv(OVERRIDE, path)
+    monkeypatch.setenv(READ_PATH_VARIABLE, path)
     tensors = {
         "flag": ("BOOL", torch.tensor([True])),
         "scalar": ("F64", torch.tensor(2.5, dtype=torch.float64)),

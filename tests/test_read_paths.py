@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 
 import shardload
 from shardload import CheckpointError, ParallelGroup
+from shardload.loader.files import READ_PATH_VARIABLE
 from shardload.loader.read_ahead import reading_ahead
-from shardload.loader.transfer.reading import OVERRIDE
 from shardload.parallel import RowParallelLinear
 
 ROWS, COLUMNS = 4096, 2048
@@ -60,12 +60,12 @@ def test_ranks_on_one_machine_share_the_page_cache(ranks, weights):
 
 @pytest.mark.parametrize("path", ["map", "read"])
 def test_the_override_is_obeyed_and_reported(weights, monkeypatch, path):
-    monkeypatch.setenv(OVERRIDE, path.upper())
+    monkeypatch.setenv(READ_PATH_VARIABLE, path.upper())
     assert read_path(ParallelGroup(1, 2), weights) == f"{path} 100%"
 
 
 def test_an_unknown_override_is_refused(weights, monkeypatch):
-    monkeypatch.setenv(OVERRIDE, "fast")
+    monkeypatch.setenv(READ_PATH_VARIABLE, "fast")
     with pytest.raises(CheckpointError, match="map, read, direct"):
         read_path(ParallelGroup(), weights)
 
@@ -74,11 +74,11 @@ UNDER_THE_SHIM = """
 import json, os, sys
 from pathlib import Path
 from shardload import ParallelGroup
-from test_read_paths import OVERRIDE, evict, read_ahead, read_path
+from test_read_paths import READ_PATH_VARIABLE, evict, read_ahead, read_path
 
 paths = {}
 for case in sys.argv[2:]:
-    os.environ["SHIM_MODE"], os.environ[OVERRIDE] = case.split()
+    os.environ["SHIM_MODE"], os.environ[READ_PATH_VARIABLE] = case.split()
     paths[case] = read_path(ParallelGroup(1, 4), sys.argv[1])
 os.environ["SHIM_LOG"] += "-ahead"
 evict(Path(sys.argv[1]))
@@ -118,6 +118,6 @@ def read_ahead(path):
 def test_reading_ahead_fills_the_cache_unless_a_path_is_forced(weights, monkeypatch):
     evict(weights)
     with monkeypatch.context() as forced:
-        forced.setenv(OVERRIDE, "direct")
+        forced.setenv(READ_PATH_VARIABLE, "direct")
         assert read_ahead(weights) < 0.5
     assert read_ahead(weights) == 1

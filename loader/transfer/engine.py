@@ -39,7 +39,8 @@ def ranks_on_this_machine(without_torchrun: int) -> int:
 
 def reader_threads() -> int:
     """This rank's share of the cores. torch's own count is no guide: torchrun sets it to 1."""
-    return max(1, min(MAX_THREADS, len(os.sched_getaffinity(0)) // ranks_on_this_machine(1)))
+    cores = len(os.sched_getaffinity(os.getpid()))  # Not this thread's: it may be bound to a node.
+    return max(1, min(MAX_THREADS, cores // ranks_on_this_machine(1)))
 
 
 class CopyTable:

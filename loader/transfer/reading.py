@@ -13,16 +13,17 @@ from shardload import _engine
 from shardload._engine import ReadPath
 from shardload.loader import trace
 from shardload.loader.errors import UsageError, quote
-from shardload.loader.files import ByteSource
+from shardload.loader.files import READ_PATH_VARIABLE, ByteSource
 
-OVERRIDE = "SHARDLOAD_READ_PATH"
 _CHOICES = {"auto": None, "map": ReadPath.MAP, "read": ReadPath.READ, "direct": ReadPath.DIRECT}
 
 
 def forced_path() -> ReadPath | None:
-    choice = os.environ.get(OVERRIDE, "").strip().lower() or "auto"
+    choice = os.environ.get(READ_PATH_VARIABLE, "").strip().lower() or "auto"
     if choice not in _CHOICES:
-        raise UsageError(f"{OVERRIDE} is {quote(choice)}; use one of {', '.join(_CHOICES)}")
+        raise UsageError(
+            f"{READ_PATH_VARIABLE} is {quote(choice)}; use one of {', '.join(_CHOICES)}"
+        )
     return _CHOICES[choice]
 
 

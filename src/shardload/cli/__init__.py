@@ -31,3 +31,13 @@ def main() -> None:
     except CheckpointError as error:
         report_once(error)
         sys.exit(1)
+    except RuntimeError as error:
+        torch = sys.modules.get("torch")
+        if torch is None or not isinstance(error, torch.OutOfMemoryError):
+            raise
+        report_once(
+            CheckpointError(
+                "the GPU is full; free some memory, ask for fewer tokens, or raise --tp"
+            )
+        )
+        sys.exit(1)

@@ -10,6 +10,8 @@ from shardload.cli import flags, output
 from shardload.cli.loading import load_with_progress, open_on_all_ranks
 from shardload.cli.ranks import start_ranks
 from shardload.loader.errors import UsageError, quote
+from shardload.loader.formats import cosyvoice
+from shardload.loader.formats.pipeline import Pipeline
 
 
 def command(
@@ -51,7 +53,14 @@ def command(
     from shardload.serving.tokenizer import Tokenizer
 
     tokenizer = None
+    if isinstance(checkpoint, Pipeline):
+        raise UsageError(f"{source} is a pipeline, not a language model; use from_pretrained")
     if prompt is not None:
+        if (checkpoint.config or {}).get("model_type") == cosyvoice.MODEL_TYPE:
+            raise UsageError(
+                f"{source} is a speech model, whose ids are not its tokenizer's; "
+                "give token ids of its merged embedding with --token-ids"
+            )
         tokenizer = Tokenizer(tokenizer_folder(checkpoint, open_adapters(adapter or ())))
         chat = tokenizer.has_chat_template and not raw
         message = {"role": "user", "content": prompt}
