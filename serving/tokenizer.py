@@ -40,6 +40,12 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self._tokenizer.chat_template)
 
+    @property
+    def stop_tokens(self) -> frozenset[int]:
+        """A tuning for chat often names its end of turn here, and not in the model's config."""
+        token = self._tokenizer.eos_token_id
+        return frozenset(() if token is None else [token])
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
             text.encode()

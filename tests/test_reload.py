@@ -2,6 +2,7 @@ import copy
 import json
 import os
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -9,8 +10,9 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import shardload
+from quantized_models import ASYMMETRIC, CHANNEL, FP8, INT4, groups_of, save_quantized, scheme
 from shardload import CheckpointError, ParallelGroup
-from shardload.loader.reload import stage_reload
+from shardload.loader.reload import room, stage_reload
 from support import TOKENS, assert_close, edit_json, randomise, reference_logits, tiny_model
 
 NORM = "model.norm.weight"
@@ -186,6 +188,68 @@ def bytes_reloaded(group, sources):
 def test_only_the_rank_whose_copy_was_touched_reads(ranks, llama, tmp_path):
     read = ranks.run(2, bytes_reloaded, [llama, shutil.copytree(llama, tmp_path / "copy")])
     assert read[0] == 0 < read[1]
+
+
+def refusal_with_room(group, source, other, meminfo):
+    model = load(source, group=group)
+    before = snapshot(model)
+    with mock.patch.object(room, "_MEMINFO", meminfo):
+        assert shardload.reload(model, source).bytes_held == 0
+        with pytest.raises(CheckpointError) as refusal:
+            shardload.reload(model, other)
+    assert_holds(model, before)
+    return str(refusal.value)
+
+
+def test_ranks_that_each_have_room_but_not_together_are_refused(ranks, llama, other, tmp_path):
+    one_rank = load(llama, group=ParallelGroup(0, 2)).load_report.bytes_held
+    (tmp_path / "meminfo").write_text(f"MemTotal: 9999 kB\nMemAvailable: {one_rank // 900} kB\n")
+    for message in ranks.run(2, refusal_with_room, llama, other, tmp_path / "meminfo"):
+        assert "host memory on the machine of rank 0" in message
+
+
+@pytest.mark.parametrize(
+    ("limit", "usage", "unlimited"),
+    [
+        ("memory.max", "memory.current", "max"),
+        ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", str(2**63 - 4096)),
+    ],
+)
+def test_a_container_has_its_own_room(llama, other, tmp_path, monkeypatch, limit, usage, unlimited):
+    monkeypatch.setattr(room, "_CGROUP", tmp_path)
+    model, stat = load(llama), (tmp_path / limit).with_name("memory.stat")
+    stat.parent.mkdir(exist_ok=True)
+    for name in (limit, usage):
+        (tmp_path / name).write_text("9000000\n")
+    stat.write_text("active_file 10\ninactive_file 10\n")
+    with pytest.raises(CheckpointError, match="host memory"):
+        shardload.reload(model, other)
+    stat.write_text("active_file 10\ninactive_file 8000000\n")
+    assert shardload.reload(model, other).bytes_held > 0
+    stat.write_text("active_file 0\ninactive_file 0\n")
+    (tmp_path / limit).write_text(unlimited)
+    assert shardload.reload(model, llama).bytes_held > 0
+
+
+def test_quantized_bases_reload_as_they_load(tmp_path):
+    models = [tiny_model("qwen2", seed, hidden_size=36, intermediate_size=60) for seed in (0, 1)]
+    int4, fp8, plain = (tmp_path / name for name in ("int4", "fp8", "plain"))
+    packed = scheme(INT4 | groups_of(12) | ASYMMETRIC, "pack-quantized")
+    save_quantized(models[0], int4, packed)
+    save_quantized(models[1], fp8, scheme(FP8 | CHANNEL, "float-quantized"))
+    models[1].save_pretrained(plain)
+    lora, group = save_lora(models[0], tmp_path / "lora", ["k_proj"], 1), ParallelGroup(1, 2)
+    model = load(int4, group=group)
+    before = snapshot(model)
+
+    def bytes_staged(source, *adapters):
+        report = shardload.reload(model, source, adapters=adapters)
+        assert_holds(model, before, snapshot(load(source, adapters=adapters, group=group)))
+        return report.bytes_held
+
+    keys = 2 * 8 * 36 * 4  # This rank has one KV head in each of two layers.
+    assert [bytes_staged(int4, lora), bytes_staged(int4), bytes_staged(int4)] == [keys, keys, 0]
+    assert all([bytes_staged(fp8), bytes_staged(plain), bytes_staged(int4, lora)])
 
 
 def test_ties_are_kept_and_never_broken(tmp_path):

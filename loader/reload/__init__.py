@@ -11,7 +11,7 @@ from shardload.loader.adapters.vocabulary import find_tie, is_head
 from shardload.loader.agreement import Ranks
 from shardload.loader.changes import Opening, take_stamps
 from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.errors import CheckpointError, UsageError, quote
+from shardload.loader.errors import UsageError, quote
 from shardload.loader.formats import OpenOptions, Source, open_checkpoint
 from shardload.loader.load import ORIGINS, Load, Origin, Progress, ranks_of, start_load
 from shardload.loader.planning.plan import Target
@@ -20,6 +20,7 @@ from shardload.loader.prepare import Adapters, prepare
 from shardload.loader.quantized import holds_quantized
 from shardload.loader.reload.config import attributes_to_follow
 from shardload.loader.reload.plan import Change, plan_changes
+from shardload.loader.reload.room import require_host_memory
 from shardload.loader.report import LoadReport
 from shardload.loader.transfer import Piece
 from shardload.loader.transfer.memory import allocate_like
@@ -165,7 +166,7 @@ def _stage(load: Load, changes: list[Change]) -> list[tuple[torch.Tensor, torch.
         blocks = [
             Piece(name, source, s.tensor, start).view() for s, (name, source, start) in changes
         ]
-        _require_host_memory(sum(block.nbytes for block in blocks))
+        require_host_memory(sum(block.nbytes for block in blocks), load.agreement)
         staged = allocate_like(blocks, torch.device("cpu"))
     load.move(
         {
@@ -175,14 +176,3 @@ def _stage(load: Load, changes: list[Change]) -> list[tuple[torch.Tensor, torch.
     )
     load.report.device = ", ".join(sorted({str(block.device) for block in blocks})) or "cpu"
     return list(zip(blocks, staged, strict=True))
-
-
-def _require_host_memory(needed: int) -> None:
-    """The kernel would grant the memory, and then kill the process that holds the old weights."""
-    with open("/proc/meminfo") as lines:
-        free = [int(line.split()[1]) * 1024 for line in lines if line.startswith("MemAvailable:")]
-    if free and needed > free[0]:
-        raise CheckpointError(
-            f"staging the reload needs {needed / 1e9:,.1f} GB of host memory, and "
-            f"{free[0] / 1e9:,.1f} GB are available; free some, or load the model anew"
-        )

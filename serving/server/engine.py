@@ -35,6 +35,10 @@ class Rank:
         self._stager = ThreadPoolExecutor(1, "stage")
         self._staging: Future[StagedReload] | None = None
 
+    @property
+    def is_staging(self) -> bool:
+        return self._staging is not None and not self._staging.done()
+
     def follow(self) -> None:
         """The whole life of a rank other than 0."""
         while "exit" not in (order := self.share({})):

@@ -1,5 +1,6 @@
 """Noticing a rank that has died or frozen, even while this one waits for it in a collective."""
 
+import os
 import threading
 from collections.abc import Callable
 
@@ -33,8 +34,13 @@ class Liveness:
         return [rank for rank, silence in enumerate(self._silence) if silence >= beats]
 
     def _watch(self) -> None:
-        store, counts = self._group.store, [0] * self._group.size
-        while store is not None and not self._done.wait(BEAT_SECONDS):
+        store, counts, parent = self._group.store, [0] * self._group.size, os.getppid()
+        while not self._done.wait(BEAT_SECONDS):
+            # Only one machine's torchrun holds the store, and a lone rank has no use for it.
+            if dist.is_torchelastic_launched() and os.getppid() != parent:
+                self._on_loss("torchrun has gone")
+            if store is None:
+                continue
             try:
                 for rank, before in enumerate(counts):
                     counts[rank] = store.add(f"shardload/beat/{rank}", rank == self._group.rank)

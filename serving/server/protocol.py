@@ -141,4 +141,4 @@ class ChatRequest(GenerationRequest):
 class ReloadRequest(_Object):
     source: str | None = None
     adapters: list[str] | None = None
-    revision: str | None = None
+    revision: Annotated[str, Field(min_length=1)] | None = None

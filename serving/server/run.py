@@ -9,31 +9,48 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import uvicorn
 
 from shardload.loader.agreement import Agreement
 from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.errors import UsageError, printable
-from shardload.loader.formats.folder import locate
+from shardload.loader.errors import UsageError, printable, quote
+from shardload.parallel.group import ParallelGroup
 from shardload.parallel.kv_cache import KVCache, pages_for
 from shardload.parallel.models.decoder import CausalLM
+from shardload.parallel.models.decoder_config import FAMILIES
 from shardload.serving.server.app import build_app
 from shardload.serving.server.engine import Engine, Rank
 from shardload.serving.server.liveness import Liveness
 from shardload.serving.server.service import Service
 from shardload.serving.server.settings import ServerSettings
 from shardload.serving.server.vocabulary import Vocabulary
-from shardload.serving.tokenizer import Tokenizer
 
-_LAST_WORDS_SECONDS = 2.0
+_LAST_WORDS_SECONDS = 4.0
 """How long error answers get to reach their clients before the process ends."""
 
 
+def prepare_to_serve(
+    checkpoint: Checkpoint, settings: ServerSettings, group: ParallelGroup
+) -> Vocabulary | None:
+    """Refuse what cannot be served, before the load takes its time. Rank 0 gets the vocabulary."""
+    with Agreement(group) as agreement:
+        config = checkpoint.config or {}
+        kind = config.get("model_type") or config.get("_class_name")
+        if config and kind not in tuple(FAMILIES):
+            raise UsageError(
+                f"{checkpoint.source} has the model_type {quote(kind)}, and the server runs only "
+                f"{', '.join(FAMILIES)}; use the vLLM plugin for other language models"
+            )
+        vocabulary = Vocabulary.at_start(checkpoint, settings) if group.rank == 0 else None
+        agreement.exchange()
+    return vocabulary
+
+
 def serve(
-    model: Any,
-    checkpoint: Checkpoint,
+    model: CausalLM,
+    vocabulary: Vocabulary | None,
     settings: ServerSettings,
     listener: socket.socket | None,
     on_ready: Callable[[], None],
@@ -42,14 +59,9 @@ def serve(
 
     Returns the exit status. If a rank is lost, it ends the process itself.
     """
-    if not isinstance(model, CausalLM):
-        raise UsageError(
-            f"{checkpoint.source} is a {type(model).__name__}, and only the decoder's "
-            "architectures are served; use the vLLM plugin for others"
-        )
     with Agreement(model.parallel_group) as agreement:
         rank = Rank(model, _new_cache(model, settings.limits.cache_tokens))
-        leader = _Leader(rank, checkpoint, settings, listener) if listener else None
+        leader = _Leader(rank, vocabulary, settings, listener) if vocabulary and listener else None
         agreement.exchange()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
@@ -64,7 +76,10 @@ def serve(
             (leader.abort if leader else _abort)(reason)
     # An agent whose ranks all succeed waits five minutes for the one that was stopped.
     alone = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
-    return 0 if rank.signalled or alone else 128 + signal.SIGTERM
+    status = 0 if rank.signalled or alone else 128 + signal.SIGTERM
+    if rank.is_staging:  # Python would wait for that thread, and a download can take hours.
+        os._exit(status)
+    return status
 
 
 def _new_cache(model: CausalLM, tokens: int) -> KVCache:
@@ -87,12 +102,8 @@ class _Leader:
     """Rank 0: the engine on the main thread, and uvicorn on another."""
 
     def __init__(
-        self, rank: Rank, checkpoint: Checkpoint, settings: ServerSettings, listener: socket.socket
+        self, rank: Rank, vocabulary: Vocabulary, settings: ServerSettings, listener: socket.socket
     ) -> None:
-        if settings.tokenizer is None:
-            vocabulary = Vocabulary.of(checkpoint, settings.weights)
-        else:
-            vocabulary = Vocabulary(Tokenizer(locate(settings.tokenizer, {})[0]))
         self._engine = Engine(rank, settings.limits.max_batch)
         self._service = Service(self._engine, vocabulary, settings)
         self._service.metrics.record_load(vars(rank.model)["load_report"])

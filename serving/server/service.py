@@ -4,12 +4,13 @@ All of it runs on the event loop's thread.
 """
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Awaitable
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import TypeVar
 
-from shardload.loader.errors import CheckpointError, UsageError
+from shardload.loader.errors import CheckpointError, UsageError, quote
 from shardload.loader.report import LoadReport
 from shardload.parallel.kv_cache import PAGE_TOKENS
 from shardload.serving.generation import checked_prompt
@@ -157,13 +158,13 @@ class Service:
             )
             raise ApiError(400, "context_length_exceeded", message, _prompt_field(request))
         continues = prompt if isinstance(request, CompletionRequest) else ()
-        loop = asyncio.get_running_loop()
+        loop, tokenizer = asyncio.get_running_loop(), self._vocabulary.tokenizer
         return Job(
             prompt,
             asked or self.context - len(prompt),
             Sampler(request.temperature, request.top_p, request.seed),
-            TextStream(self._vocabulary.tokenizer.decode, request.stops, continues),
-            self._model.text_limits.stop_tokens,
+            TextStream(tokenizer.decode, request.stops, continues),
+            self._model.text_limits.stop_tokens | tokenizer.stop_tokens,
             lambda update: loop.call_soon_threadsafe(self._receive, running, n, update),
         )
 
@@ -185,6 +186,8 @@ class Service:
         if source != now.source:
             options.pop("revision", None)  # It named a commit of the old repository.
         if request.revision is not None:
+            if os.path.lexists(os.path.expanduser(source)):
+                raise UsageError(f"{quote(source)} is a local path, which has no revisions")
             options["revision"] = request.revision
         adapters = now.adapters if request.adapters is None else request.adapters
         return Weights(source, adapters, options)
@@ -194,7 +197,7 @@ class Service:
         vocabulary = self._vocabulary
         if self.settings.tokenizer is None:
             base = staged.origin.base
-            vocabulary = await asyncio.to_thread(Vocabulary.of, base, weights, vocabulary)
+            vocabulary = await asyncio.to_thread(vocabulary.after_reload, base, weights)
         self._admitting.clear()
         report = await self._result(self._engine.commit())
         self.weights, self._vocabulary = weights, vocabulary

@@ -8,23 +8,45 @@ from dataclasses import dataclass
 from shardload.loader.adapters.source import tokenizer_folder
 from shardload.loader.changes import identities_in
 from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.errors import UsageError
 from shardload.loader.files import Identity
+from shardload.loader.formats.folder import Folder, locate
 from shardload.loader.prepare import open_adapters
-from shardload.serving.server.settings import Weights
+from shardload.serving.server.settings import ServerSettings, Weights
 from shardload.serving.tokenizer import TOKENIZER_FILES, Tokenizer, has_tokenizer
 
 
 @dataclass(frozen=True)
 class Vocabulary:
     tokenizer: Tokenizer
-    files: Mapping[str, Identity] | None = None
+    files: Mapping[str, Identity]
     """Kept because loading a tokenizer again would take longer than an adapter swap."""
 
     @classmethod
-    def of(cls, base: Checkpoint, weights: Weights, now: Vocabulary | None = None) -> Vocabulary:
-        folder = tokenizer_folder(base, open_adapters(weights.adapters, weights.options))
-        if now and not has_tokenizer(folder):
-            return now
-        folder.fetch(TOKENIZER_FILES)
-        files = {n: file for n, file in identities_in(folder.path).items() if n in TOKENIZER_FILES}
-        return now if now and now.files == files else cls(Tokenizer(folder), files)
+    def at_start(cls, base: Checkpoint, settings: ServerSettings) -> Vocabulary:
+        if settings.tokenizer is None:
+            folder = _folder_of(base, settings.weights)
+        else:
+            folder, _ = locate(settings.tokenizer, {})
+        if not has_tokenizer(folder):
+            raise UsageError(
+                f"{folder} has no tokenizer files; name a folder or Hub id that has them "
+                "with --tokenizer"
+            )
+        files = _identities(folder)
+        return cls(Tokenizer(folder), files)
+
+    def after_reload(self, base: Checkpoint, weights: Weights) -> Vocabulary:
+        folder = _folder_of(base, weights)
+        if not has_tokenizer(folder) or (files := _identities(folder)) == self.files:
+            return self
+        return Vocabulary(Tokenizer(folder), files)
+
+
+def _folder_of(base: Checkpoint, weights: Weights) -> Folder:
+    return tokenizer_folder(base, open_adapters(weights.adapters, weights.options))
+
+
+def _identities(folder: Folder) -> dict[str, Identity]:
+    folder.fetch(TOKENIZER_FILES)
+    return {n: file for n, file in identities_in(folder.path).items() if n in TOKENIZER_FILES}

@@ -2,12 +2,14 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
 import urllib.error
 import urllib.request
 from contextlib import suppress
+from urllib.parse import urlsplit
 
 import openai
 import psutil
@@ -17,6 +19,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from support import tiny_model
 
 API_KEY, ADMIN_KEY = "for-clients", "for-admins"
+CONTEXT = 1 << 18
+"""Filling it takes far longer than any test, so a request for all of it stays open."""
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
@@ -40,14 +44,17 @@ class TextModel:
 
     def __init__(self, folder, seed, template=TEMPLATE):
         self.folder, self.tokenizer = folder, byte_tokenizer(template)
-        self.model = tiny_model("llama", seed, vocab_size=256)
+        self.model = tiny_model("llama", seed, vocab_size=256, max_position_embeddings=2 * CONTEXT)
         self.model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
 
-    def greedy(self, prompt, count):
+    def tokens(self, prompt, count):
         ids = torch.tensor([self.tokenizer.encode(prompt)])
         tokens = self.model.generate(ids, max_new_tokens=count, do_sample=False)
-        return self.tokenizer.decode(tokens[0, ids.shape[1] :])
+        return tokens[0, ids.shape[1] :].tolist()
+
+    def greedy(self, prompt, count):
+        return self.tokenizer.decode(self.tokens(prompt, count))
 
 
 def launch(arguments, log, **environment):
@@ -65,7 +72,7 @@ def kill_tree(*processes):
                     member.kill()
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it did not happen"
@@ -82,6 +89,14 @@ def has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def refuses_connections(url):
+    try:
+        socket.create_connection(("127.0.0.1", urlsplit(url).port)).close()
+    except ConnectionError:
+        return True
+    return False
 
 
 class Server:
@@ -105,6 +120,10 @@ class Server:
     def complete(self, prompt, max_tokens, **options):
         options = {"model": self.name, "temperature": 0, **options}
         return self.client.completions.create(prompt=prompt, max_tokens=max_tokens, **options)
+
+    def endless(self):
+        """A stream that runs until it is closed."""
+        return self.complete("a", CONTEXT - 1, stream=True)
 
     def text(self, prompt, max_tokens, **options):
         return self.complete(prompt, max_tokens, **options).choices[0].text

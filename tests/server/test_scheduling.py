@@ -1,5 +1,8 @@
-"""The scheduler and the text stream, without a server."""
+"""The parts of the server, without HTTP."""
 
+import itertools
+import os
+import queue
 import random
 from unittest import mock
 
@@ -12,8 +15,11 @@ import shardload
 from shardload.parallel.kv_cache import CachedSequence
 from shardload.serving.sampling import Sampler
 from shardload.serving.server.engine import Engine, Rank
+from shardload.serving.server.liveness import Liveness
 from shardload.serving.server.scheduler import STEP_TOKENS, Job, Scheduler
+from shardload.serving.server.settings import Weights
 from shardload.serving.text_stream import TextStream
+from support import TOKENS, tiny_model
 
 
 def decode_bytes(tokens):
@@ -90,6 +96,33 @@ def test_logits_that_are_not_finite_fail_only_their_job(model):
     scheduler.jobs += [new_job([1], 1, updates.append) for _ in range(2)]
     scheduler.finish_step(scheduler.next_step(), torch.tensor([[torch.nan, 0], [0, 1]]))
     assert [update.ending for update in updates] == ["failed", "length"]
+
+
+def test_a_commit_waits_for_the_jobs_that_were_accepted(llama, tmp_path):
+    tiny_model("llama", seed=1).save_pretrained(tmp_path / "other")
+    model = shardload.from_pretrained(llama, device="cpu")
+    old = shardload.generate(model, TOKENS, max_tokens=10).token_ids
+    engine = Engine(Rank(model, model.new_cache(1)), max_batch=1)
+    started = engine.stage(Weights(str(tmp_path / "other")))
+    engine.run(lambda: not started.done())
+    started.result().result()
+
+    running, waiting = jobs = [new_job(TOKENS, 10, lambda _: None) for _ in range(2)]
+    for job in jobs:
+        engine.submit(job)
+    engine.run(lambda: not running.output)
+    committed = engine.commit()
+    engine.run(lambda: not committed.done())
+    assert running.output == waiting.output == old
+    assert shardload.generate(model, TOKENS, max_tokens=10).token_ids != old
+
+
+def test_a_rank_notices_that_its_torchrun_has_gone(monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")
+    monkeypatch.setattr(os, "getppid", itertools.chain([2], itertools.repeat(1)).__next__)
+    reasons = queue.SimpleQueue()
+    with Liveness(shardload.ParallelGroup(), reasons.put):
+        assert reasons.get(timeout=120) == "torchrun has gone"
 
 
 def orders_while_idle(group, source):

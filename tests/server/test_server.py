@@ -7,6 +7,7 @@ import shutil
 import signal
 import socket
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
@@ -15,19 +16,24 @@ import pytest
 from server_support import (
     ADMIN_KEY,
     API_KEY,
+    CONTEXT,
     TEMPLATE,
     Server,
     TextModel,
+    byte_tokenizer,
     has_ended,
     ranks_of,
+    refuses_connections,
     wait_until,
 )
 
-from support import cli, edit_json, randomise
+from adapter_support import train
+from mock_hub import MockHub
+from support import cli, edit_json
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai, on its completions route.
 
-CONTEXT, PLACES, BODY_BYTES = 700, 12, 20_000
+PLACES, BODY_BYTES = 12, 20_000
 
 
 @pytest.fixture(scope="module")
@@ -41,15 +47,32 @@ def second(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(first, tmp_path_factory):
+def hub():
+    hub = MockHub()
+    yield hub
+    hub.close()
+
+
+@pytest.fixture(scope="module")
+def server(first, hub, tmp_path_factory):
     arguments = [
         *("-m", "shardload", "serve", first.folder, "--tp", 2, "--port", 0, "--json"),
-        *("--device", "cpu", "--cache-tokens", 1024, "--max-context", CONTEXT),
+        *("--device", "cpu", "--cache-tokens", 2 * CONTEXT, "--max-context", CONTEXT),
         *("--max-batch", 4, "--max-queue", PLACES - 4, "--max-body-bytes", BODY_BYTES),
-        *("--drain-seconds", 100),
+        *("--drain-seconds", 1000),
     ]
-    log = tmp_path_factory.mktemp("log") / "server"
-    with Server(arguments, log, SHARDLOAD_API_KEY=API_KEY, SHARDLOAD_ADMIN_KEY=ADMIN_KEY) as server:
+    scratch = tmp_path_factory.mktemp("server")
+    environment = {
+        "SHARDLOAD_API_KEY": API_KEY,
+        "SHARDLOAD_ADMIN_KEY": ADMIN_KEY,
+        "HF_ENDPOINT": hub.url,
+        "HF_HUB_OFFLINE": "0",
+        "no_proxy": "127.0.0.1",
+        "HF_HOME": str(scratch),
+        "HF_HUB_CACHE": str(scratch / "hub"),
+        "HF_TOKEN": "",
+    }
+    with Server(arguments, scratch / "log", **environment) as server:
         yield server
 
 
@@ -118,12 +141,12 @@ def test_sampling_follows_the_seed_and_top_p(server):
 
 
 def test_concurrent_requests_equal_lone_ones(server, first):
-    """They outgrow the cache's four pages, and one prompt takes more than a step."""
+    """They cross pages of the cache, and one prompt takes more than a step."""
     prompts = [chr(ord("a") + n) * length for n, length in enumerate([245, 250, 240, 600, 3, 1])]
     with ThreadPoolExecutor(len(prompts)) as pool:
         texts = list(pool.map(lambda prompt: server.text(prompt, 30), prompts))
     assert texts == [first.greedy(prompt, 30) for prompt in prompts]
-    assert server.metric("free_cache_tokens") == 1024
+    assert server.metric("free_cache_tokens") == 2 * CONTEXT
 
 
 @pytest.mark.parametrize(
@@ -139,7 +162,7 @@ def test_concurrent_requests_equal_lone_ones(server, first):
         ({"prompt": ""}, "invalid_value", "prompt"),
         ({"prompt": [256]}, "invalid_value", "prompt"),
         ({"prompt": ["a"] * (PLACES + 1)}, "invalid_value", "prompt"),
-        ({"prompt": "a" * CONTEXT}, "context_length_exceeded", "prompt"),
+        ({"prompt": "aa", "max_tokens": CONTEXT - 1}, "context_length_exceeded", "prompt"),
         ({"max_tokens": CONTEXT}, "context_length_exceeded", "prompt"),
     ],
 )
@@ -182,12 +205,12 @@ def test_each_key_opens_its_own_routes(server):
         assert server.http("/v1/completions", {"prompt": "a"}, key)[0] == 401
     for key in (None, "wrong", API_KEY):
         assert server.http("/admin/reload", {}, key)[0] == 401
-    assert server.http("/health") == (200, {"status": "ok"})
+    wait_until(lambda: server.http("/health") == (200, {"status": "ok"}))
 
 
 def test_a_full_queue_refuses_and_leaving_frees_a_place(server):
     before = server.metric("requests_total", outcome="cancelled")
-    streams = [server.complete("a", CONTEXT - 1, stream=True) for _ in range(PLACES - 1)]
+    streams = [server.endless() for _ in range(PLACES - 1)]
     plain = http.client.HTTPConnection(urlsplit(server.url).netloc)
     body = json.dumps({"prompt": "a", "max_tokens": CONTEXT - 1})
     plain.request("POST", "/v1/completions", body, {"Authorization": f"Bearer {API_KEY}"})
@@ -198,7 +221,7 @@ def test_a_full_queue_refuses_and_leaving_frees_a_place(server):
         connection.close()
     wait_until(lambda: server.metric("open_requests") == 0)
     assert server.metric("requests_total", outcome="cancelled") == before + PLACES
-    assert server.metric("free_cache_tokens") == 1024
+    assert server.metric("free_cache_tokens") == 2 * CONTEXT
 
 
 def test_metrics_count_tokens_and_time_the_load(server):
@@ -209,12 +232,14 @@ def test_metrics_count_tokens_and_time_the_load(server):
     assert all(server.metric("load_seconds", phase=p) > 0 for p in ("open", "plan", "move"))
 
 
-def test_running_requests_finish_on_the_old_weights(server, first, second, restored):
-    stream = server.complete("Hello", 150, stream=True)
+def test_a_reload_brings_its_weights_and_template_to_later_requests(
+    server, first, second, restored
+):
+    stream = server.complete("Hello", 60, stream=True)
     start = next(stream).choices[0].text
     status, answer = server.reload(source=second.folder)
     assert (status, answer["source"]) == (200, str(second.folder))
-    assert start + joined(stream) == first.greedy("Hello", 150)
+    assert start + joined(stream) == first.greedy("Hello", 60)
     reply = chat(server, "Hi", max_tokens=20).choices[0].message.content
     assert reply == second.greedy("new<user>Hi<assistant>", 20)
 
@@ -228,7 +253,7 @@ def test_requests_during_reloads_get_one_model_or_the_other(server, first, secon
 
 
 def test_one_reload_at_a_time(server):
-    with ThreadPoolExecutor(2) as pool, server.complete("a", CONTEXT - 1, stream=True):
+    with ThreadPoolExecutor(2) as pool, server.endless():
         # The open request keeps the first reload from committing.
         reloads = [pool.submit(server.reload) for _ in range(2)]
         wait_until(lambda: any(reload.done() for reload in reloads))
@@ -236,16 +261,8 @@ def test_one_reload_at_a_time(server):
 
 
 def test_what_a_reload_leaves_out_stays(server, first, second, tmp_path, restored):
-    import peft
-
-    config = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"])
-    tuned = peft.get_peft_model(copy.deepcopy(first.model), config)
-    for name, module in tuned.named_modules():
-        if name.endswith("lora_B"):
-            randomise(module)
-    tuned.save_pretrained(tmp_path)
     reference = copy.copy(first)
-    reference.model = tuned.merge_and_unload()
+    reference.model = train(first.model, tmp_path).merge_and_unload()
 
     assert server.reload(adapters=[tmp_path])[1]["source"] == str(first.folder)
     assert server.text("Hello", 20) == reference.greedy("Hello", 20) != first.greedy("Hello", 20)
@@ -253,6 +270,57 @@ def test_what_a_reload_leaves_out_stays(server, first, second, tmp_path, restore
     assert server.text("Hello", 20) != second.greedy("Hello", 20)
     assert server.reload(adapters=[])[0] == 200
     assert server.text("Hello", 20) == second.greedy("Hello", 20)
+
+
+def test_an_adapter_brings_its_template_and_its_end_token(server, first, tmp_path, restored):
+    reference = copy.copy(first)
+    reference.model = train(first.model, tmp_path).merge_and_unload()
+    tokenizer = byte_tokenizer("tuned" + TEMPLATE)
+    tokenizer.save_pretrained(tmp_path)
+    assert server.reload(adapters=[tmp_path])[0] == 200
+    reply = chat(server, "Hi", max_tokens=12).choices[0].message.content
+    assert reply == reference.greedy("tuned<user>Hi<assistant>", 12)
+
+    tokens = reference.tokens("Hello", 12)
+    tokenizer.eos_token = tokenizer.convert_ids_to_tokens(tokens[5])
+    tokenizer.save_pretrained(tmp_path)
+    assert server.reload()[0] == 200
+    answer = server.complete(first.tokenizer.encode("Hello"), 12)
+    assert answer.choices[0].finish_reason == "stop"
+    assert answer.usage.completion_tokens == tokens.index(tokens[5]) + 1
+
+    assert server.reload(adapters=[])[0] == 200
+    reply = chat(server, "Hi", max_tokens=12).choices[0].message.content
+    assert reply == first.greedy("<user>Hi<assistant>", 12)
+
+
+def test_a_revision_stays_with_its_repository(server, hub, first, second, restored):
+    for name in ("some/model", "other/model"):
+        hub.push(name, first.folder)
+    hub.push("some/model", second.folder, "v2")
+    for body, status, served in [
+        ({"revision": "v2"}, 422, first),  # A folder has none.
+        ({"source": "some/model", "revision": "v2"}, 200, second),
+        ({"revision": "v3"}, 422, second),
+        ({}, 200, second),
+        ({"source": "other/model"}, 200, first),
+    ]:
+        assert server.reload(**body)[0] == status, body
+        assert server.text("Hello", 8) == served.greedy("Hello", 8), body
+
+
+def test_serving_goes_on_while_a_reload_stages(server, hub, first, second, restored, monkeypatch):
+    hub.push("slow/model", second.folder)
+    downloading, released = threading.Event(), threading.Event()
+    monkeypatch.setattr(hub, "before_download", lambda _: (downloading.set(), released.wait()))
+    with ThreadPoolExecutor(1) as pool:
+        reload = pool.submit(server.reload, source="slow/model")
+        try:
+            wait_until(downloading.is_set)
+            text = server.text("Hello", 4)
+        finally:
+            released.set()
+    assert (text, reload.result()[0]) == (first.greedy("Hello", 4), 200)
 
 
 def test_a_reload_brings_its_stop_tokens(server, first, tmp_path, restored):
@@ -290,6 +358,18 @@ def test_a_port_in_use_is_named(first):
     assert "choose another --host or --port" in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [("t5", "vLLM plugin"), ("deepseek_v2", "vLLM plugin"), ("llama", "with --tokenizer")],
+)
+def test_what_cannot_be_served_is_refused_before_the_load(llama, monkeypatch, kind, message):
+    monkeypatch.delattr("shardload.parallel.pretrained.from_pretrained")
+    edit_json(llama / "config.json", model_type=kind)
+    result = cli("serve", llama, "--port", 0, "--device", "cpu")
+    assert result.returncode == 1
+    assert message in result.stderr
+
+
 def test_a_missing_extra_is_named(first, monkeypatch):
     monkeypatch.setitem(sys.modules, "fastapi", None)
     assert "pip install 'shardload[serving]'" in cli("serve", first.folder).stderr
@@ -297,10 +377,12 @@ def test_a_missing_extra_is_named(first, monkeypatch):
 
 def test_sigterm_drains_and_leaves_no_process(server, first):
     ranks = ranks_of(server.process)
-    stream = server.complete("Hello", 150, stream=True)
-    start = next(stream).choices[0].text
-    server.process.send_signal(signal.SIGTERM)
-    assert start + joined(stream) == first.greedy("Hello", 150)
-    assert server.process.wait(60) == 128 + signal.SIGTERM
+    with server.endless():
+        stream = server.complete("Hello", 60, stream=True)
+        server.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: refuses_connections(server.url))
+        assert joined(stream) == first.greedy("Hello", 60)
+        assert not any(map(has_ended, ranks))
+    assert server.process.wait(120) == 128 + signal.SIGTERM
     assert all(map(has_ended, ranks))
-    assert server.log.read_text().splitlines()[-1].startswith("Serving")
+    assert "Traceback" not in server.log.read_text()

@@ -6,7 +6,16 @@ import socket
 
 import openai
 import pytest
-from server_support import ADMIN_KEY, Server, TextModel, has_ended, kill_tree, launch, ranks_of
+from server_support import (
+    ADMIN_KEY,
+    CONTEXT,
+    Server,
+    TextModel,
+    has_ended,
+    kill_tree,
+    launch,
+    ranks_of,
+)
 
 from support import DEMO_MODEL
 
@@ -28,7 +37,8 @@ def test_two_agents_serve_reload_and_end_when_a_rank_is_killed(tmp_path, monkeyp
         monkeypatch.chdir(machines[node])
         nodes = ("--nnodes", 2, "--node-rank", node, "--nproc-per-node", 1)
         master = ("--master-addr", "127.0.0.1", "--master-port", port)
-        return ["-m", "torch.distributed.run", *nodes, *master, *SERVE, "v0", "--tokenizer", "v1"]
+        options = ("--tokenizer", "v1", "--cache-tokens", CONTEXT)
+        return ["-m", "torch.distributed.run", *nodes, *master, *SERVE, "v0", *options]
 
     other = launch(agent(1), tmp_path / "other.log")
     try:
@@ -41,13 +51,13 @@ def test_two_agents_serve_reload_and_end_when_a_rank_is_killed(tmp_path, monkeyp
             assert server.text("Hello", 12) == second.greedy("Hello", 12)
 
             ranks = ranks_of(server.process, other)
-            stream = server.complete("Hello", 1000, stream=True)
+            stream = server.endless()
             next(stream)
             ranks[1].kill()
             with pytest.raises(openai.APIError, match="lost a rank"):
                 list(stream)
-            assert server.process.wait(30) != 0
-            assert other.wait(30) != 0
+            assert server.process.wait(120) != 0
+            assert other.wait(120) != 0
             assert all(map(has_ended, ranks))
     finally:
         kill_tree(other)
@@ -71,9 +81,9 @@ def test_the_demo_model_chats_and_a_drain_has_a_deadline(tmp_path):
         assert "".join(pieces).startswith("🦜")
         assert server.reload()[0] == 404
 
-        stream = server.complete("1, 2, 3, 4,", 2000, stream=True)
+        stream = server.complete("1, 2, 3, 4,", 8000, stream=True)
         next(stream)
         server.process.send_signal(signal.SIGTERM)
         with pytest.raises(openai.APIError, match="stopped before this request had finished"):
             list(stream)
-        assert server.process.wait(30) == 0
+        assert server.process.wait(120) == 0

@@ -75,8 +75,10 @@ def command(
         admin_key=os.environ.get("SHARDLOAD_ADMIN_KEY", "").strip(),
     )
     checkpoint = open_on_all_ranks(source, device, verify, not adapter, **options)
-    from shardload.serving.server.run import serve
+    from shardload.parallel.group import ParallelGroup
+    from shardload.serving.server.run import prepare_to_serve, serve
 
+    vocabulary = prepare_to_serve(checkpoint, settings, ParallelGroup.from_env(device))
     model = load_with_progress(checkpoint, device, dtype, adapter, expert_parallel)
 
     def announce() -> None:
@@ -88,7 +90,7 @@ def command(
         if as_json:
             output.say_json({"model": settings.name, "url": url})
 
-    raise typer.Exit(serve(model, checkpoint, settings, listener, announce))
+    raise typer.Exit(serve(model, vocabulary, settings, listener, announce))
 
 
 def _require_extra() -> None:
