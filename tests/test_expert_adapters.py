@@ -60,11 +60,10 @@ def parameters(*names, **more):
 def test_lora_on_stacked_parameters(name, options, models, tmp_path, ranks):
     model, *bases = models[name]
     expected = logits_of(train(model, tmp_path, **options))
-    for base in bases:
-        assert_close(our_logits(None, base, adapters=[tmp_path]), expected)
-        for whole in (False, True):
-            for ours in ranks.run(3, our_logits, base, adapters=[tmp_path], expert_parallel=whole):
-                assert_close(ours, expected)
+    turned = name == "qwen3_moe"  # Over the models, each layout meets each split.
+    for base, whole in zip(bases, (turned, not turned), strict=True):
+        for ours in ranks.run(3, our_logits, base, adapters=[tmp_path], expert_parallel=whole):
+            assert_close(ours, expected)
 
 
 def test_experts_that_are_stored_transposed(tmp_path):

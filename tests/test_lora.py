@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from safetensors.torch import load_file, save_file
 import shardload
 from adapter_support import LINEARS, adapted, edit_tensors, logits_of, saved, train
 from doc_blocks import run_doc
+from foreign_engine import Engine, expected_shard
 from shardload import Adapter, CheckpointError, ParallelGroup
 from support import TOKENS, assert_close, cli, edit_json, our_logits, randomise, tiny_model
 from test_hub import cache, hub  # noqa: F401
@@ -94,6 +96,9 @@ TIES = {
     "head, grown": (False, {"target_modules": ["lm_head"], "vocabulary": 43}),
     "tokens": (True, {"trainable_token_indices": [5, 3]}),
     "tokens, grown": (True, {"trainable_token_indices": [5, 40], "vocabulary": 43}),
+    "same tokens": (True, {"trainable_token_indices": {"embed_tokens": [5], "lm_head": [5]}}),
+    "head's tokens": (False, {"trainable_token_indices": {"lm_head": [5]}, **KEEP}),
+    "two alphas": (False, {"target_modules": ["lm_head"], "alpha_pattern": {"lm_head": 9}, **KEEP}),
     "own tokens": (False, {"trainable_token_indices": {"embed_tokens": [5], "lm_head": [9]}}),
 }
 
@@ -115,6 +120,31 @@ def test_a_tied_head_is_untied_only_where_peft_treats_it_apart(stays_tied, optio
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert merged.config.tie_word_embeddings == stays_tied
     assert_close(logits_of(merged), expected)
+
+
+@pytest.mark.parametrize("table", ["embed_tokens", "lm_head"])
+def test_a_lone_saved_table_is_its_sides_own_also_without_a_config(table, tied, tmp_path):
+    model, base = tied
+    expected = logits_of(train(model, tmp_path, modules_to_save=[table]))
+    (tmp_path / "adapter_config.json").unlink()
+    assert_close(our_logits(None, base, adapters=[Adapter(tmp_path, alpha=5)]), expected)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        # peft ties only modules of the names that it knows, whatever the setting.
+        ("gpt2", {"target_modules": ["wte"], **KEEP}),
+        ("gpt2", {"target_modules": ["c_fc"], "modules_to_save": ["wte"], **KEEP}),
+        ("mamba", {"target_modules": ["embeddings"]}),
+    ],
+)
+def test_embeddings_of_other_names_are_untied_too(model_type, options, tmp_path):
+    model = tiny_model(model_type, hidden_size=18, num_hidden_layers=1)
+    base = saved(model, tmp_path / "base")
+    expected = logits_of(train(model, tmp_path / "lora", **options))
+    cli("merge", base, "--adapter", tmp_path / "lora", "--output", tmp_path / "out")
+    assert_close(logits_of(type(model).from_pretrained(tmp_path / "out")), expected)
 
 
 def test_a_tied_model_of_the_callers_is_untied_with_a_warning(tied, tmp_path):
@@ -207,12 +237,13 @@ def test_t5_keeps_one_input_table(tmp_path):
         adapted(base, tmp_path / "one")
 
 
-def test_a_tied_head_of_another_name_is_not_changed_unawares(tmp_path):
-    from transformers import BertConfig, BertForMaskedLM
-
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
-    model = BertForMaskedLM(BertConfig(vocab_size=37, num_attention_heads=2, **sizes))
-    train(model, tmp_path / "lora", target_modules=["word_embeddings"])
+@pytest.mark.parametrize(
+    ("model_type", "table"),
+    [("bert", "word_embeddings"), ("biogpt", "embed_tokens"), ("ctrl", "w")],
+)
+def test_a_tied_head_of_another_name_is_not_changed_unawares(model_type, table, tmp_path):
+    model = tiny_model(model_type, hidden_size=18, dff=8, num_hidden_layers=1, is_decoder=True)
+    train(model, tmp_path / "lora", target_modules=[table], **KEEP if table == "w" else {})
     with pytest.raises(CheckpointError, match="untied from this model's head"):
         adapted(saved(model, tmp_path / "base"), tmp_path / "lora")
 
@@ -328,6 +359,25 @@ def test_the_command_line_takes_an_adapter(trained, llama_original):
     assert result["logprobs"] == pytest.approx([best.item()], abs=1e-4)
 
 
+def test_a_copy_of_the_old_table_does_not_undo_another_adapters_new_tokens(tied, tmp_path):
+    model, base = tied
+    train(model, tmp_path / "a", vocabulary=43)
+    train(model, tmp_path / "b", target_modules=["embed_tokens", "lm_head"])
+    for order in ("ab", "ba"):
+        with pytest.raises(CheckpointError, match="resizes what an earlier adapter"):
+            adapted(base, *(tmp_path / name for name in order))
+
+
+def test_foreign_loaders_get_merged_tensors(tmp_path):
+    sizes = {"vocab_size": 40, "intermediate_size": 48}
+    model = tiny_model("qwen2", num_attention_heads=8, num_key_value_heads=4, **sizes)
+    base = saved(model, tmp_path / "base")
+    merged = train(model, tmp_path / "lora", use_dora=True).merge_and_unload().state_dict()
+    engine = Engine(model.config, tp_rank=1, tp_size=2)
+    shardload.load_model(engine, base, adapters=[tmp_path / "lora"])
+    assert_close(dict(engine.state_dict()), expected_shard(merged, 1, 2))
+
+
 def test_a_later_replacement_warns_about_what_it_undoes(llama_reference, llama_original, tmp_path):
     train(llama_reference, tmp_path / "a", target_modules=["lm_head"])
     train(llama_reference, tmp_path / "b", modules_to_save=["lm_head"])
@@ -355,6 +405,7 @@ def test_a_later_replacement_warns_about_what_it_undoes(llama_reference, llama_o
         ({"fan_in_fan_out": True}, "does not fit"),
     ],
 )
+@mock.patch("shardload.loader.adapters.peft_config.MAX_PATTERN_SECONDS", 0.1)
 def test_settings_that_cannot_be_merged_are_refused_by_name(changes, message, llama_original, lora):
     edit_json(lora / "adapter_config.json", **changes)
     with pytest.raises(CheckpointError, match=message):

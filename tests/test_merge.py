@@ -15,7 +15,7 @@ import shardload
 from adapter_support import edit_tensors, logits_of, saved, train
 from shardload.loader.merging import files
 from shardload.loader.writing.torch_zip import write_state_dict
-from support import assert_close, cli, randomise
+from support import assert_close, cli, randomise, tiny_model
 
 
 def merge(base, adapter, output, *flags):
@@ -84,6 +84,19 @@ def test_a_grown_vocabulary_brings_its_config_and_tokenizer(llama_reference, lla
     }
     assert (out / "generation_config.json").exists()
     assert_close(logits_of(type(llama_reference).from_pretrained(out)), logits_of(reference))
+
+
+@pytest.mark.parametrize("vocabulary", [None, 43])
+def test_tables_that_were_saved_apart_but_are_equal_stay_tied(vocabulary, tmp_path):
+    model = tiny_model("llama", tie_word_embeddings=True)
+    base, lora, out = saved(model, tmp_path / "base"), tmp_path / "lora", tmp_path / "out"
+    train(model, lora, modules_to_save=["embed_tokens", "lm_head"], vocabulary=vocabulary)
+    file, head = lora / "adapter_model.safetensors", "base_model.model.lm_head.weight"
+    table = load_file(file)["base_model.model.model.embed_tokens.weight"].clone()
+    edit_tensors(file, lambda tensors: tensors.update({head: table}))
+    assert not merge(base, lora, out)["notes"]
+    merged = type(model).from_pretrained(out)
+    assert merged.config.tie_word_embeddings and torch.equal(merged.lm_head.weight, table)
 
 
 def test_torch_shards_stay_torch_shards(llama_reference, llama, lora, tmp_path):

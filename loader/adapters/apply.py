@@ -96,7 +96,8 @@ def _record(
         elif not isinstance(change, Replacement):
             history.edits.append(edit)
         elif change.frozen and edit.part is None:
-            if (name, None) in earlier and change.value.shape != history.ground.shape:
+            touched = (name, None) in earlier or history.ground.shape != before[name].shape
+            if touched and change.value.shape != history.ground.shape:
                 problems.append(f"{quote(edit.key)} resizes what an earlier adapter has changed")
             elif not history.trained:
                 history.ground = change.value

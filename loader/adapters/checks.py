@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from shardload.loader.adapters.edits import Delta, Edit, LowRank, NewRows, Replacement
-from shardload.loader.adapters.vocabulary import is_embedding, is_head
+from shardload.loader.adapters.vocabulary import is_table
 from shardload.loader.dtypes import PLAIN_FLOATS, cast_problem
 from shardload.loader.errors import Speller, quote
 from shardload.loader.values import LazyTensor, Shape, Stored
@@ -67,7 +67,7 @@ def _fits(edit: Edit, shape: Shape) -> bool:
                 and up.numel() == outputs * rank
                 and (magnitude is None or _has_one_per_output(magnitude, outputs))
             )
-        case Replacement(value) if is_embedding(edit.target) or is_head(edit.target):
+        case Replacement(value) if is_table(edit.target):
             return len(value.shape) == len(shape) and value.shape[1:] == shape[1:]
         case Replacement(value) | Delta(value):
             return value.shape == shape

@@ -17,7 +17,7 @@ from shardload.loader.adapters.names import BaseNames
 from shardload.loader.adapters.peft_config import lora_config
 from shardload.loader.adapters.source import ESFT_CONFIG, OpenAdapter
 from shardload.loader.adapters.stacked import Pair, expert_edits, targeted_parameters
-from shardload.loader.adapters.vocabulary import is_embedding, is_head
+from shardload.loader.adapters.vocabulary import is_embedding, is_head, is_table
 from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.errors import CheckpointError, quote, quote_some
 from shardload.loader.report import Note
@@ -92,6 +92,8 @@ class _Reader:
         self._tensors = {name: adapter.tensors[key] for name, key in keys.items()}
         self._config = lora_config(adapter)
         self._names = BaseNames(base)
+        paths = [_WRAPPING.sub("", name) for name in keys]
+        self._has_both_tables = any(map(is_embedding, paths)) and any(map(is_head, paths))
 
     def read_whole(self, name: str, *, loralib: bool) -> None:
         """A tensor that was saved as it is: a bias, a module to save, or a resized embedding."""
@@ -105,16 +107,27 @@ class _Reader:
                 "save only the LoRA, with lora_state_dict"
             )
             return
-        trained = ".modules_to_save." in name or any(
-            f".{module}." in f".{path}" for module in self._config.saved_modules
-        )
-        copied = name.endswith(".base_layer.weight") or is_embedding(path) or is_head(path)
-        frozen = ".original_module." in name or (copied and not trained)
-        change = Replacement(self._tensors[name], frozen)
-        self._add(name, path, change, tied=frozen or self._config.keeps_ties)
+        copied = name.endswith(".base_layer.weight") or is_table(path)
+        frozen = ".original_module." in name or (copied and not self._is_trained(name, path))
+        tied = frozen or (self._config.keeps_ties and self._has_both_tables)
+        self._add(name, path, Replacement(self._tensors[name], frozen), tied=tied)
+
+    def _is_trained(self, name: str, path: str) -> bool:
+        if ".modules_to_save." in name:
+            return True
+        saved = self._config.saved_modules
+        if saved is None:  # No config says, but PEFT never copies one table alone and unadapted.
+            return ".base_layer." not in name and not self._has_both_tables
+        if self._config.keeps_ties and is_table(path):
+            return any(is_table(f"{module}.weight") for module in saved)
+        return any(f".{module}." in f".{path}" for module in saved)
 
     def read_modules(self, modules: dict[str, Roles]) -> None:
         experts: dict[str, list[Roles]] = {}
+        tables = {m: roles for m, roles in modules.items() if is_table(f"{m}.weight")}
+        # Where PEFT does tie factors, it saves them under each name. Scales stay each one's own.
+        scales = [self._scale(m, roles) for m, roles in tables.items() if "down" in roles]
+        tied = self._config.keeps_ties and len(scales) > 1 and len(set(scales)) == 1
         # Of the wrappers around one module, the innermost has the longest name.
         for wrapped in sorted(modules, key=lambda name: -name.count(".base_layer")):
             module, roles = _WRAPPING.sub("", wrapped), modules[wrapped]
@@ -124,11 +137,16 @@ class _Reader:
             if "new_rows" in roles:
                 self._read_new_rows(module, roles["new_rows"])
             if "down" in roles:
-                self._read_pair(module, roles)
+                self._read_pair(module, roles, tied=tied)
             elif "up_bias" in roles:
                 self._result.problems.append(f"{quote(roles['up_bias'])} has no LoRA to go with")
         for module, wrappers in experts.items():
             self._result.edits += self._expert_edits(module, wrappers)
+
+    def _scale(self, module: str, roles: Roles) -> float:
+        weight, down = f"{module}.weight", self._tensors[roles["down"]]
+        path = weight if _ends_in(weight, self._config.parameters) else module
+        return self._config.scale(path, down.shape[0] if down.shape else 0)
 
     def _is_linear(self, module: str) -> bool:
         """A bare `down_proj` in `target_parameters` seems to fit any module."""
@@ -147,7 +165,7 @@ class _Reader:
         }
         return expert_edits(self._base, self._names, self._config, module, pairs)
 
-    def _read_pair(self, module: str, roles: Roles) -> None:
+    def _read_pair(self, module: str, roles: Roles, *, tied: bool) -> None:
         config, name, weight = self._config, roles["down"], f"{module}.weight"
         down, up = self._tensors[name], self._tensors[roles["up"]]
         magnitude = self._tensors[roles["magnitude"]] if "magnitude" in roles else None
@@ -156,11 +174,9 @@ class _Reader:
             self._result.problems.append(
                 f"{quote(module)} {has} DoRA magnitude, but use_dora is {config.dora}"
             )
-        path = weight if _ends_in(weight, config.parameters) else module
-        scale = config.scale(path, down.shape[0] if down.shape else 0)
+        scale = self._scale(module, roles)
         change = LowRank(up, down, scale, self._is_transposed(module, name), magnitude)
-        # PEFT ties the factors of the embedding and the head, but not DoRA's magnitudes.
-        self._add(name, weight, change, tied=config.keeps_ties and magnitude is None)
+        self._add(name, weight, change, tied=tied and magnitude is None)
         if bias := roles.get("up_bias"):
             self._add(bias, f"{module}.bias", Delta(self._tensors[bias], scale))
 
@@ -174,7 +190,6 @@ class _Reader:
     def _read_new_rows(self, module: str, name: str) -> None:
         listed, weight = self._config.token_indices, f"{module}.weight"
         own = next((ids for tail, ids in listed.items() if tail and module.endswith(tail)), None)
-        # A tied head follows the embedding, unless the config gives it tokens of its own.
         shared = [ids for tail, ids in listed.items() if not tail or is_embedding(f"{tail}.weight")]
         indices = own if own is not None else next(iter(shared), None)
         if indices is None:
@@ -182,8 +197,10 @@ class _Reader:
                 f"{quote(self._keys[name])} has no trainable_token_indices in the config"
             )
             return
-        separate = any(is_head(f"{tail}.weight") for tail in listed)
-        tied = self._config.keeps_ties or not separate
+        # A tied head follows the embedding, unless the config gives it other tokens.
+        tied = not any(
+            is_head(f"{tail}.weight") and shared != [ids] for tail, ids in listed.items()
+        )
         self._add(name, weight, NewRows(indices, self._tensors[name]), tied=tied)
 
     def _add(self, name: str, path: str, change: Change, *, tied: bool = False) -> None:

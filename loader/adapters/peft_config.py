@@ -53,7 +53,8 @@ class LoraConfig:
     dora: bool | None = None
     fan_in_fan_out: bool = False
     keeps_ties: bool = False
-    saved_modules: Sequence[str] = ()
+    saved_modules: Sequence[str] | None = None
+    """None where there is no config to say."""
     parameters: Sequence[str] = ()
     token_indices: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """By the end of a module's name. "" stands for the embedding."""

@@ -11,14 +11,18 @@ from shardload.loader.errors import quote
 from shardload.loader.jsonfile import JsonObject
 from shardload.loader.values import LazyTensor
 
-_EMBEDDINGS = tuple(
-    f".{name}.weight" for name in ("embed_tokens", "wte", "shared", "word_embeddings", "embed_in")
+_EMBEDDINGS = (
+    *(".embed_tokens.weight", ".wte.weight", ".shared.weight", ".word_embeddings.weight"),
+    *(".embed_in.weight", ".backbone.embeddings.weight"),
 )
 _HEADS = (".lm_head.weight", ".lm_head.bias", ".embed_out.weight")
 _TABLES = _EMBEDDINGS + _HEADS
 _WITH_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMaskedLM")
-# Embeddings of models whose head is not called lm_head.
+# Models whose head is not called lm_head, by their embedding or else by their type.
 _WITH_ANOTHER_HEAD = ("embeddings.word_embeddings.weight", "embed_in.weight")
+_TYPES_WITH_ANOTHER_HEAD = (
+    *("whisper", "moonshine", "canary", "cohere_asr", "biogpt", "trocr", "kosmos-2", "ultrabert"),
+)
 _WRAPPER_PREFIX = re.compile(r"^((module|_orig_mod)\.)+")
 _HEAD_NAME = "lm_head.weight"
 
@@ -29,6 +33,10 @@ def is_embedding(name: str) -> bool:
 
 def is_head(name: str) -> bool:
     return f".{name}".endswith(_HEADS)
+
+
+def is_table(name: str) -> bool:
+    return f".{name}".endswith(_TABLES)
 
 
 @dataclass(frozen=True)
@@ -60,14 +68,14 @@ class Tie:
         if self.inseparable:
             problems += [
                 f"{quote(edit.key)} changes only one use of a table that cannot be untied from "
-                f"{self.inseparable}; train with ensure_weight_tying"
+                f"{self.inseparable}; leave that table out of the adapter's targets"
                 for edit in inputs
                 if not edit.tied
             ]
         # PEFT saves a shared change under each name. Taking one copy keeps the results equal.
         inputs = list({_kind(edit): edit for edit in inputs}.values())
-        kinds = {_kind(edit) for edit in inputs if edit.tied}
-        own = [e for e in head if not e.tied or _is_frozen(e) or _kind(e) not in kinds]
+        shared = {_kind(e) for e in inputs if e.tied and not isinstance(e.change, Replacement)}
+        own = [edit for edit in head if not edit.tied or _kind(edit) not in shared]
         for_head = own + _lent(inputs, own)
         for_inputs = inputs + _lent(head, inputs)
         return [
@@ -81,12 +89,8 @@ class Tie:
         return _is_encoder_decoder(self.inputs) and name in aliases
 
 
-def _is_frozen(edit: Edit) -> bool:
-    return isinstance(edit.change, Replacement) and edit.change.frozen
-
-
 def _kind(edit: Edit) -> tuple[type, bool]:
-    return type(edit.change), _is_frozen(edit)
+    return type(edit.change), isinstance(edit.change, Replacement) and edit.change.frozen
 
 
 def _lent(edits: list[Edit], own: list[Edit]) -> list[Edit]:
@@ -101,9 +105,10 @@ def _is_encoder_decoder(inputs: Iterable[str]) -> bool:
 def find_tie(base: Checkpoint) -> Tie | None:
     """None if the base has no such table, or several, as a pipeline does."""
     config = base.config or {}
-    tables = [name for name in base if _is_table(name) and name.endswith("weight")]
-    inputs = [name for name in tables if is_embedding(name)]
+    tables = [name for name in base if is_table(name) and name.endswith("weight")]
+    inputs = [name for name in tables if is_embedding(name)] or _embedding_by_size(base, config)
     heads = [name for name in tables if is_head(name)]
+    tables = inputs + heads
     is_t5 = _is_encoder_decoder(inputs)
     if len(heads) > 1 or (len(inputs) > 1 and not _are_aliases(inputs)) or not tables:
         return None
@@ -119,13 +124,22 @@ def find_tie(base: Checkpoint) -> Tie | None:
         return Tie(tuple(inputs), heads[0] if tied else None, stored, others)
     if said is False or not _has_head(config, inputs[0].removeprefix(wrapper)):
         return Tie(tuple(inputs), None, stored, others)
-    if inputs[0].endswith(_WITH_ANOTHER_HEAD) or config.get("model_type") == "whisper":
+    if (
+        not is_embedding(inputs[0])
+        or inputs[0].endswith(_WITH_ANOTHER_HEAD)
+        or str(config.get("model_type")).startswith(_TYPES_WITH_ANOTHER_HEAD)
+    ):
         return Tie(tuple(inputs), None, stored, "this model's head")
     return Tie(tuple(inputs), wrapper + _HEAD_NAME, stored, others)
 
 
-def _is_table(name: str) -> bool:
-    return f".{name}".endswith(_TABLES)
+def _embedding_by_size(base: Checkpoint, config: JsonObject) -> list[str]:
+    """In a transformers model, the one matrix beside the head that has a row for each token."""
+    if not config.get("architectures"):
+        return []
+    rows = (config.get("vocab_size"),)
+    found = [name for name in base if base[name].shape[:-1] == rows and not is_head(name)]
+    return found if len(found) == 1 else []
 
 
 def _are_aliases(inputs: list[str]) -> bool:
@@ -147,7 +161,7 @@ def size_problems(base: Checkpoint, tensors: Mapping[str, LazyTensor], resized: 
         f"{quote(resized)} now has {after} rows, but {quote(name)} has {tensors[name].shape[0]}; "
         "save the adapter with both, by modules_to_save or save_embedding_layers"
         for name in base
-        if _is_table(name)
+        if is_table(name)
         and base[name].shape[:1] == (before,)
         and tensors[name].shape[:1] != (after,)
     ]

@@ -91,10 +91,16 @@ def _with_tie_settled(base: Checkpoint, merged: Checkpoint) -> Checkpoint:
     embedding, head = merged.get(tie.inputs[0]), merged.get(tie.head)
     if embedding is None or head is None or head is base.get(tie.head):
         return merged
-    if have_same_bytes({tie.head: embedding}, {tie.head: head}):
-        kept = {name: value for name, value in merged.items() if name in base}
-        return dataclasses.replace(merged, tensors=kept)
-    return dataclasses.replace(merged, config=merged.config and vocabulary.untied(merged.config))
+    if not have_same_bytes({tie.head: embedding}, {tie.head: head}):
+        config = merged.config and vocabulary.untied(merged.config)
+        return dataclasses.replace(merged, config=config)
+    # Different edits came to the same values, so all that said "untied" is taken back.
+    config = base.config
+    if config and embedding.shape != tie.stored.shape:
+        config = vocabulary.with_setting(config, "vocab_size", embedding.shape[0])
+    kept = {name: value for name, value in merged.items() if name in base}
+    notes = tuple(note for note in merged.notes if note[:2] != ("renamed", tie.head))
+    return dataclasses.replace(merged, tensors=kept, config=config, notes=notes)
 
 
 def _in_base_dtypes(base: Checkpoint, merged: Checkpoint) -> Checkpoint:

@@ -103,7 +103,7 @@ def _read_routing(settings: Settings, layers: int) -> dict[str, Any]:
     # DeepSeek's own model code acts on these three, and transformers' ignores them.
     settings.choice("scoring_func", ("softmax",), "softmax")
     if settings.flag("norm_topk_prob"):
-        settings.reject("norm_topk_prob", "the weights of the chosen experts are never normalised")
+        settings.reject("norm_topk_prob", "transformers' DeepSeek-V2 would ignore it")
     if settings.size("moe_layer_freq", 1) != 1:
         settings.reject("moe_layer_freq", "every layer after the dense ones must have experts")
 
