@@ -172,7 +172,7 @@ class Load:
         if others := [rank for rank, digest in enumerate(seen) if digest != seen[0]]:
             raise SharedFailure(
                 f"ranks {others} see a different checkpoint at {checkpoint.source} than rank 0; "
-                "give every machine the same files"
+                "give every rank the same files, adapters and scales"
             )
 
     def move(self, tensors: dict[Target, torch.Tensor]) -> None:

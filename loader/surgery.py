@@ -180,7 +180,7 @@ def resize_vocab(
             notes.append(Note("skipped", name, f"rows from {kept} on are cut, as asked"))
         if kept < size:
             padding = replaced(value.shape, 0, size - kept)
-            parts.append(Computed.whole(_Zeros(value.element), padding, value.element))
+            parts.append(Computed.whole(Zeros(value.element), padding, value.element))
             reason = f"{_PADDED} from row {kept} on; such tokens can still be sampled"
             notes.append(Note("warning", name, reason))
         tensors[name] = resized.setdefault(_identity(value), _concatenated(parts))
@@ -213,7 +213,7 @@ def _vocabulary_tables(checkpoint: Checkpoint, patterns: Sequence[str]) -> list[
 
 
 @dataclass(frozen=True)
-class _Zeros:
+class Zeros:
     element: ElementType
 
     def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:

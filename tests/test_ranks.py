@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import shardload
+from adapter_support import train
 from shardload import CheckpointError, ParallelGroup
 from shardload.loader.agreement import Agreement
 from support import TOKENS, assert_close, edit_json, our_logits, reference_logits, tiny_model
@@ -89,3 +90,15 @@ def test_a_store_that_ends_with_its_rank_gives_a_message():
     with pytest.raises(CheckpointError, match="rank 1 lost"), Agreement(second) as agreement:
         del host
         agreement.exchange()
+
+
+def load_with_own_scale(group, base, lora):
+    return our_logits(group, base, adapters=[f"{lora}:{group.rank + 1}"])
+
+
+def test_ranks_that_scale_an_adapter_differently_are_refused(
+    ranks, llama, llama_reference, tmp_path
+):
+    train(llama_reference, tmp_path / "lora")
+    for error in ranks.attempt(2, load_with_own_scale, llama, tmp_path / "lora"):
+        assert "ranks [1] see a different checkpoint" in str(error)

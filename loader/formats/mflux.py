@@ -15,7 +15,7 @@ from shardload.loader.formats.pipeline_config import flux_component, with_inferr
 from shardload.loader.quantized.affine import affine
 from shardload.loader.quantized.bits import unpacked
 from shardload.loader.report import Note
-from shardload.loader.surgery import _Zeros
+from shardload.loader.surgery import Zeros
 from shardload.loader.values import Computed, LazyTensor, Shape, Stored
 
 if TYPE_CHECKING:
@@ -149,7 +149,7 @@ def _keep_one_relative_bias(tensors: _Tensors, notes: list[Note]) -> None:
 def _restore_output_bias(tensors: _Tensors, notes: list[Note]) -> None:
     weight, name = tensors.get("norm_out.linear.weight"), "norm_out.linear.bias"
     if weight is not None and name not in tensors and flux_component(tensors) == "transformer":
-        tensors[name] = Computed.whole(_Zeros(weight.element), weight.shape[:1], weight.element)
+        tensors[name] = Computed.whole(Zeros(weight.element), weight.shape[:1], weight.element)
         reason = "mflux 0.16 to 0.21 leave it out of exports; it is zero here, as it is in mflux"
         notes.append(Note("warning", name, reason))
 
