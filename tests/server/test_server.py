@@ -360,7 +360,10 @@ def test_a_port_in_use_is_named(first):
 
 @pytest.mark.parametrize(
     ("kind", "message"),
-    [("t5", "vLLM plugin"), ("deepseek_v2", "vLLM plugin"), ("llama", "with --tokenizer")],
+    [
+        *((kind, "vLLM plugin") for kind in ("t5", "deepseek_v2", "cosyvoice2")),
+        ("llama", "with --tokenizer"),
+    ],
 )
 def test_what_cannot_be_served_is_refused_before_the_load(llama, monkeypatch, kind, message):
     monkeypatch.delattr("shardload.parallel.pretrained.from_pretrained")
