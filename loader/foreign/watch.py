@@ -9,10 +9,10 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardload import _engine
 from shardload.loader.dtypes import PLAIN_FLOATS, cast_problem, element_of
 from shardload.loader.errors import CheckpointError, quote
 from shardload.loader.foreign.extents import Extent, union_bytes
+from shardload.loader.foreign.first_touch import FirstTouch
 from shardload.loader.foreign.lending import Lender, Loan, as_stored
 from shardload.loader.transfer import open_transfer
 from shardload.loader.transfer.compute import is_transposed, store
@@ -56,10 +56,10 @@ class Watch(TorchDispatchMode):
         self._writes = weakref.WeakKeyDictionary()
         for name, tensor in tensors.items():
             if _has_memory(tensor):
-                storage = tensor.untyped_storage()
-                self._writes.setdefault(storage, (name, []))
-                if tensor.is_cpu:  # Their first touch is most of the cost of a warm load.
-                    _engine.prefer_huge_pages(storage.data_ptr(), storage.nbytes())
+                self._writes.setdefault(tensor.untyped_storage(), (name, []))
+        # Tensors are lent by name, so this is about the order in which they will be written.
+        on_cpu = [t for _, t in sorted(tensors.items()) if _has_memory(t) and t.is_cpu]
+        self._stack.callback(FirstTouch(on_cpu).close)
 
     def close(self) -> None:
         """Wait for the copies, and free what made them."""
