@@ -12,7 +12,8 @@ find_package(Threads REQUIRED)
 
 # NOMINSIZE: nanobind's default of -Os would leave the cast loops unvectorised.
 nanobind_add_module(_engine NOMINSIZE
-  csrc/bindings.cpp csrc/cast.cpp csrc/engine.cpp csrc/mapping.cpp csrc/reader.cpp csrc/table.cpp)
+  csrc/bindings.cpp csrc/cast.cpp csrc/engine.cpp csrc/mapping.cpp csrc/pages.cpp
+  csrc/reader.cpp csrc/table.cpp)
 target_link_libraries(_engine PRIVATE Threads::Threads)
 target_compile_options(_engine PRIVATE -Wall -Wextra -fno-trapping-math)
 

@@ -9,6 +9,7 @@
 
 #include "engine.hpp"
 #include "mapping.hpp"
+#include "pages.hpp"
 
 namespace nb = nanobind;
 using namespace nb::literals;

@@ -9,6 +9,8 @@
 #include <set>
 #include <stdexcept>
 
+#include "pages.hpp"
+
 namespace shardload {
 namespace {
 
@@ -77,6 +79,11 @@ class Job {
 
  private:
   void run_task(const Task& task, ReadPath& path, Scratch& scratch) {
+    for (const Piece& piece : task.pieces) {
+      if (piece.rows == 1 || piece.target_stride == piece.target_run())
+        first_touch_.prepare(
+            {target_of(piece), static_cast<size_t>(piece.rows * piece.target_run())});
+    }
     const Reader& reader = readers_[task.file];
     if (path == ReadPath::kCached || path == ReadPath::kMap) return copy_mapped(task, reader);
     const std::byte* bytes =
@@ -120,6 +127,7 @@ class Job {
   const std::vector<Task> tasks_;
   const std::span<const Buffer> buffers_;
   std::deque<Reader> readers_;
+  FirstTouch first_touch_;
   std::atomic<size_t> next_task_ = 0;
   std::atomic<int64_t> bytes_done_ = 0;
   std::atomic<bool> stopped_ = false;

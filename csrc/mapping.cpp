@@ -12,6 +12,8 @@
 #include <cerrno>
 #include <mutex>
 
+#include "pages.hpp"
+
 namespace shardload {
 namespace {
 
@@ -53,11 +55,6 @@ void retain_handler() {
 void release_handler() {
   const std::lock_guard lock(handler_mutex);
   if (--live_mappings == 0) sigaction(SIGBUS, &previous_handler, nullptr);
-}
-
-void advise(std::byte* begin, std::byte* end, int advice) {
-  begin -= reinterpret_cast<uintptr_t>(begin) % kPageSize;
-  madvise(begin, end - begin, advice);  // Advice that is turned down costs only speed.
 }
 
 }  // namespace
@@ -107,12 +104,7 @@ void Mapping::release(int64_t begin, int64_t end) const {
   // A fault maps the pages around it too, as far as the next huge page's border.
   constexpr int64_t kBorder = kHugePage;
   const int64_t last = std::min(size_, (end + kBorder - 1) / kBorder * kBorder);
-  advise(data_ + begin / kBorder * kBorder, data_ + last, MADV_DONTNEED);
-}
-
-void prefer_huge_pages(Buffer buffer) {
-  if (buffer.size() >= kHugePage)
-    advise(buffer.data(), buffer.data() + buffer.size(), MADV_HUGEPAGE);
+  advise({data_ + begin / kBorder * kBorder, data_ + last}, MADV_DONTNEED);
 }
 
 }  // namespace shardload

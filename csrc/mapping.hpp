@@ -9,8 +9,6 @@
 
 namespace shardload {
 
-constexpr size_t kHugePage = 2 << 20;
-
 class Mapping {
  public:
   explicit Mapping(const File& file);
@@ -38,9 +36,5 @@ class Mapping {
   int descriptor_;
   bool mincore_is_truthful_ = false;
 };
-
-// Asks for huge pages under a buffer that is about to be filled. First touch of the target is most
-// of a warm load's cost, and is several times cheaper on them.
-void prefer_huge_pages(Buffer buffer);
 
 }  // namespace shardload

@@ -11,6 +11,8 @@
 #include <string>
 #include <system_error>
 
+#include "pages.hpp"
+
 namespace shardload {
 namespace {
 

@@ -25,6 +25,7 @@ struct Copy {
   Element from, to;
 
   int64_t source_run() const { return run * element_size(from); }
+  int64_t target_run() const { return run * element_size(to); }
   int64_t source_span() const { return (rows - 1) * source_stride + source_run(); }
 };
 

@@ -3,11 +3,11 @@
 import dataclasses
 import hashlib
 import json
-import os
 from collections.abc import Iterator
 
+from shardload._engine import ReadPath
 from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.files import read_range
+from shardload.loader.gather import gather
 from shardload.loader.values import Stored
 
 SAMPLES_PER_FILE = 64
@@ -25,11 +25,9 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     for file in checkpoint.files:
         spacing = max(file.size // SAMPLES_PER_FILE // SAMPLE_BYTES, 1) * SAMPLE_BYTES
         offsets = range(0, file.size, spacing)
-        with file.opened() as descriptor:
-            for offset in offsets:  # A cold disk then serves them all at once.
-                os.posix_fadvise(descriptor, offset, SAMPLE_BYTES, os.POSIX_FADV_WILLNEED)
-            for offset in offsets:
-                digest.update(read_range(descriptor, offset, SAMPLE_BYTES))
+        samples = [(offset, 0, 1, min(SAMPLE_BYTES, file.size - offset)) for offset in offsets]
+        # Directly: a lone page in the cache would keep the load from reading a huge one there.
+        digest.update(gather(file, samples, ReadPath.DIRECT))
     return digest.hexdigest()
 
 

@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import numpy as np
-
-from shardload import _engine
+from shardload._engine import ReadPath
 from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.errors import CheckpointError
 from shardload.loader.files import READ_PATH_VARIABLE, ByteSource, LocalFile
+from shardload.loader.gather import gather
 
 _BLOCK = 2 << 20  # What one fault of the engine's map reads.
 
@@ -53,16 +52,10 @@ def _read(checkpoint: Checkpoint, part: int, parts: int, stop: threading.Event) 
     with suppress(_Stopped, CheckpointError):
         for file, needed in blocks.items():
             # Copying a block's two ends brings all of it in: by a fault, or as the span of a read.
-            ours = np.array_split(np.array(sorted(needed), dtype=np.int64), parts)[part]
-            sink = np.empty(2 * len(ours), dtype=np.uint8)
-            rows = [
-                (0, start, min(_BLOCK, file.size - start) - 1, 0, 2 * at, 1, 2, 1, 0, 0)
-                for at, start in enumerate(ours * _BLOCK)
-            ]
-            table = np.array(rows, dtype=np.int64).reshape(-1, _engine.TABLE_COLUMNS)
-            with file.opened() as descriptor:
-                files, buffers = [(descriptor, file.size)], [(sink.ctypes.data, sink.size)]
-                _engine.run(table, files, buffers, 1, [_engine.ReadPath.MAP], False, poll)
+            ours = sorted(needed)[len(needed) * part // parts : len(needed) * (part + 1) // parts]
+            starts = (block * _BLOCK for block in ours)
+            ends = [(start, min(_BLOCK, file.size - start) - 1, 2, 1) for start in starts]
+            gather(file, ends, ReadPath.MAP, poll)
 
 
 def _available_memory() -> int:

@@ -1,5 +1,6 @@
 """One contender's process. It imports once, and forks fresh ranks for each measurement."""
 
+import gc
 import importlib
 import json
 import multiprocessing
@@ -42,6 +43,7 @@ def run_rank(
     folder, warm_up = Path(request.folder), Path(request.warm_up)
     contender.load(warm_up, Layout(warm_up), rank, request.size)
     layout = Layout(folder)
+    gc.collect()  # Also copies the heap that the fork shares, which no real process pays for.
     time.sleep(request.idle_seconds)
     touched = machine.touched_memory(request.touch_bytes // request.processes)
     _barrier()

@@ -1,0 +1,49 @@
+#include "pages.hpp"
+
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+namespace shardload {
+namespace {
+
+constexpr int kPopulateWrite = 23;             // MADV_POPULATE_WRITE, which older headers lack.
+constexpr double kSlowBytesPerSecond = 0.8e9;  // Small pages that are at hand come twice as fast.
+constexpr int kSlowRangesToSwitch = 4;
+
+// The thread's own time, so that ranks that share a core do not look slow.
+double thread_seconds() {
+  timespec time;
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+}  // namespace
+
+void advise(Buffer range, int advice) {
+  static const uintptr_t page_size = sysconf(_SC_PAGESIZE);
+  const uintptr_t address = reinterpret_cast<uintptr_t>(range.data()), lead = address % page_size;
+  madvise(reinterpret_cast<void*>(address - lead), range.size() + lead, advice);
+}
+
+void prefer_huge_pages(Buffer buffer) {
+  if (buffer.size() >= kHugePage) advise(buffer, MADV_HUGEPAGE);
+}
+
+void FirstTouch::prepare(Buffer range) {
+  int stage = stage_;
+  if (stage == kSettled || range.size() < kHugePage) return;
+  if (stage == kSmall) advise(range, MADV_NOHUGEPAGE);
+  const double start = thread_seconds();
+  advise(range, kPopulateWrite);
+  const bool slow = (thread_seconds() - start) * kSlowBytesPerSecond > range.size();
+  if (stage == kSmall) advise(range, MADV_HUGEPAGE);
+  if (!slow) {
+    slow_in_a_row_ = 0;
+  } else if (++slow_in_a_row_ >= kSlowRangesToSwitch) {
+    slow_in_a_row_ = 0;
+    stage_.compare_exchange_strong(stage, stage + 1);
+  }
+}
+
+}  // namespace shardload

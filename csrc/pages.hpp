@@ -1,0 +1,33 @@
+// Getting pages under the memory that a run fills. That first touch is most of a warm load.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+
+#include "table.hpp"
+
+namespace shardload {
+
+constexpr size_t kHugePage = 2 << 20;
+
+// `madvise` for a range that need not start on a page. Advice that is turned down costs only speed.
+void advise(Buffer range, int advice);
+
+// First touch is several times cheaper on huge pages.
+void prefer_huge_pages(Buffer buffer);
+
+// A virtual machine may hand its idle huge pages to its host, and they come back slowly, while the
+// small free pages between them stay. So when huge pages turn slow, this takes small ones for as
+// long as those are fast.
+class FirstTouch {
+ public:
+  // Changes no value. Any thread may call it.
+  void prepare(Buffer range);
+
+ private:
+  enum Stage { kHuge, kSmall, kSettled };
+  std::atomic<int> stage_ = kHuge;
+  std::atomic<int> slow_in_a_row_ = 0;
+};
+
+}  // namespace shardload
