@@ -1,5 +1,6 @@
 """Loading the model of a verb."""
 
+import gc
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -7,6 +8,7 @@ from typing import Any
 
 from shardload.cli import output
 from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.collector import collector_paused
 from shardload.loader.errors import CheckpointError
 from shardload.loader.formats import open_checkpoint
 
@@ -30,9 +32,11 @@ def open_on_all_ranks(
             from shardload.loader.read_ahead import reading_ahead
 
             stack.enter_context(reading_ahead(checkpoint, *share))
-        from shardload.loader.agreement import Agreement
-        from shardload.parallel.group import ParallelGroup
+        with collector_paused():  # Importing torch makes objects that all stay.
+            from shardload.loader.agreement import Agreement
+            from shardload.parallel.group import ParallelGroup
 
+            gc.freeze()
         group = ParallelGroup.from_env(device)
     with Agreement(group) as agreement:
         if failure:
