@@ -10,6 +10,7 @@ import torch
 
 from shardload.loader.agreement import Agreement, Ranks, SharedFailure
 from shardload.loader.errors import MAX_QUOTED_CHARACTERS, CheckpointError, UsageError, quote
+from shardload.loader.launch import local_rank, ranks_on_this_machine
 
 Device = str | torch.device
 
@@ -52,12 +53,10 @@ def why_no_gpu() -> str | None:
 
 
 def _own_gpu(count: int) -> int:
-    stated = os.environ.get("LOCAL_RANK", "").strip()
-    if not stated.isdecimal():  # Training scripts set -1 where there is no launcher.
+    if (rank := local_rank()) is None:
         return torch.cuda.current_device()
-    rank = int(stated)
     # Ranks that have a GPU must fail too, or they would wait for those that have none.
-    ranks = max(rank + 1, int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    ranks = max(rank + 1, ranks_on_this_machine())
     if ranks > count:
         raise UsageError(
             f"{ranks} ranks on this machine need a GPU each, but {_visible(count)}; "

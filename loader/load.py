@@ -18,6 +18,7 @@ from shardload.loader.devices import Device, FittingSize, choose_device, require
 from shardload.loader.errors import printable
 from shardload.loader.fingerprint import fingerprint
 from shardload.loader.formats import OpenOptions, Source, open_checkpoint
+from shardload.loader.launch import ranks_on_this_machine
 from shardload.loader.patterns import as_patterns
 from shardload.loader.planning.plan import Plan, Target, make_plan
 from shardload.loader.planning.slots import Slots, find_slots
@@ -26,7 +27,6 @@ from shardload.loader.prepare import Adapters, prepare
 from shardload.loader.quantized import holds_quantized
 from shardload.loader.report import LoadReport
 from shardload.loader.transfer import Piece, move
-from shardload.loader.transfer.engine import ranks_on_this_machine
 from shardload.loader.transfer.memory import allocate_like
 from shardload.loader.transfer.reading import reading
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ from torch._C._distributed_c10d import Store
 
 from shardload.loader.devices import Device, choose_device, require_own_gpus
 from shardload.loader.errors import UsageError
+from shardload.loader.launch import world_size
 from shardload.parallel.splits import share
 
 
@@ -41,7 +41,7 @@ class ParallelGroup:
     def from_env(cls, device: Device = "auto") -> ParallelGroup:
         """torchrun's ranks, else one rank. Starts torch.distributed if the caller has not."""
         if not dist.is_initialized():
-            if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+            if world_size() == 1:
                 return cls()
             place = choose_device(device)
             if place.type == "cuda":

@@ -175,6 +175,15 @@ def test_the_flag_checks_before_a_load(llama):
     assert "Traceback" not in result.stderr
 
 
+def test_the_flag_checks_everything_where_a_script_set_no_rank(llama, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "-1")
+    write_sums(llama)
+    flip_a_bit(llama / WEIGHTS)
+    result = cli("load", llama, "--verify", "--device", "cpu")
+    assert result.returncode == 1
+    assert "does not have the digest" in result.stderr
+
+
 def test_verify_does_not_import_torch(llama):
     command = [sys.executable, "-X", "importtime", "-m", "shardload", "verify", llama]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr

@@ -14,6 +14,7 @@ from shardload.loader import dtypes
 from shardload.loader.dtypes import ElementType, overflow_problem
 from shardload.loader.errors import CheckpointError, refuse_if
 from shardload.loader.files import ByteSource
+from shardload.loader.launch import ranks_on_this_machine
 from shardload.loader.transfer.pieces import Advance
 from shardload.loader.transfer.reading import current_reading
 from shardload.loader.values import Shape, Stored
@@ -33,14 +34,10 @@ _FLOATS = {
 _BYTE = int(_engine.Element.BYTE)
 
 
-def ranks_on_this_machine(without_torchrun: int) -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", without_torchrun))
-
-
 def reader_threads() -> int:
     """This rank's share of the cores. torch's own count is no guide: torchrun sets it to 1."""
     cores = len(os.sched_getaffinity(os.getpid()))  # Not this thread's: it may be bound to a node.
-    return max(1, min(MAX_THREADS, cores // ranks_on_this_machine(1)))
+    return max(1, min(MAX_THREADS, cores // ranks_on_this_machine()))
 
 
 class CopyTable:

@@ -1,7 +1,6 @@
 """Loading the model of a verb."""
 
 import gc
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -11,6 +10,7 @@ from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.collector import collector_paused
 from shardload.loader.errors import CheckpointError
 from shardload.loader.formats import open_checkpoint
+from shardload.loader.launch import local_rank, ranks_on_this_machine, world_size
 
 
 def open_on_all_ranks(
@@ -21,14 +21,14 @@ def open_on_all_ranks(
     With `read_ahead`, the disk works during that import and the meeting. It reads every tensor,
     so it is not for loads in which adapters may replace some.
     """
-    share = int(os.environ.get("LOCAL_RANK", "0")), int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    share = local_rank() or 0, ranks_on_this_machine()
     failure = None
     with ExitStack() as stack:
         try:
             checkpoint = open_checkpoint(source, **options)
         except CheckpointError as error:
             failure = error  # The other ranks must hear of it.
-        if read_ahead and not failure and share[1] == output.world_size():
+        if read_ahead and not failure and share[1] == world_size():
             from shardload.loader.read_ahead import reading_ahead
 
             stack.enter_context(reading_ahead(checkpoint, *share))

@@ -11,6 +11,7 @@ import typer
 
 from shardload.cli import output
 from shardload.loader.errors import CheckpointError, UsageError
+from shardload.loader.launch import local_rank
 
 _MESSAGE_WAIT = timedelta(seconds=10)
 
@@ -55,7 +56,7 @@ def report_once(error: CheckpointError) -> None:
     dist = sys.modules.get("torch.distributed")
     if dist is None or not dist.is_initialized():
         # Before the ranks meet, only arguments have been read, and those are the same for all.
-        if os.environ.get("LOCAL_RANK", "0") == "0":
+        if not local_rank():
             output.log(message)
         else:
             _outlive_first_rank()

@@ -8,6 +8,7 @@ import typer
 from shardload.cli import flags, output
 from shardload.loader.errors import UsageError, quote, refuse_if
 from shardload.loader.formats import open_checkpoint
+from shardload.loader.launch import world_size
 from shardload.loader.report import Note
 
 _UNITS = {"k": 1, "m": 2, "g": 3, "t": 4}
@@ -40,7 +41,7 @@ def command(
 
     options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
     checkpoint = prepare(open_checkpoint(source, headers_only=True, **options), adapter or ())
-    result = survey(checkpoint, tp or output.world_size(), rank, dtype, expert_parallel, budget)
+    result = survey(checkpoint, tp or world_size(), rank, dtype, expert_parallel, budget)
     if as_json:
         output.say_json(result)
     else:
