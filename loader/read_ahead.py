@@ -1,18 +1,17 @@
 """Filling the page cache while a process is busy with something else, such as importing torch."""
 
 import os
-import re
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from shardload._engine import ReadPath
 from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.errors import CheckpointError
 from shardload.loader.files import READ_PATH_VARIABLE, ByteSource, LocalFile
 from shardload.loader.gather import gather
+from shardload.loader.host_memory import available_bytes
 
 _BLOCK = 2 << 20  # What one fault of the engine's map reads.
 
@@ -47,7 +46,7 @@ def _read(checkpoint: Checkpoint, part: int, parts: int, stop: threading.Event) 
             if isinstance(stored.file, LocalFile):
                 end = min(stored.offset + stored.nbytes, stored.file.size)
                 blocks[stored.file].update(range(stored.offset // _BLOCK, -(-end // _BLOCK)))
-    if sum(map(len, blocks.values())) * _BLOCK > _available_memory() // 2:
+    if sum(map(len, blocks.values())) * _BLOCK > available_bytes() / 2:
         return  # The last blocks would push the first ones out again.
     with suppress(_Stopped, CheckpointError):
         for file, needed in blocks.items():
@@ -56,8 +55,3 @@ def _read(checkpoint: Checkpoint, part: int, parts: int, stop: threading.Event) 
             starts = (block * _BLOCK for block in ours)
             ends = [(start, min(_BLOCK, file.size - start) - 1, 2, 1) for start in starts]
             gather(file, ends, ReadPath.MAP, poll)
-
-
-def _available_memory() -> int:
-    found = re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
-    return int(found[1]) * 1024 if found else 0

@@ -12,7 +12,8 @@ from torch import nn
 import shardload
 from quantized_models import ASYMMETRIC, CHANNEL, FP8, INT4, groups_of, save_quantized, scheme
 from shardload import CheckpointError, ParallelGroup
-from shardload.loader.reload import room, stage_reload
+from shardload.loader import host_memory
+from shardload.loader.reload import stage_reload
 from support import TOKENS, assert_close, edit_json, randomise, reference_logits, tiny_model
 
 NORM = "model.norm.weight"
@@ -193,7 +194,7 @@ def test_only_the_rank_whose_copy_was_touched_reads(ranks, llama, tmp_path):
 def refusal_with_room(group, source, other, meminfo):
     model = load(source, group=group)
     before = snapshot(model)
-    with mock.patch.object(room, "_MEMINFO", meminfo):
+    with mock.patch.object(host_memory, "_MEMINFO", meminfo):
         assert shardload.reload(model, source).bytes_held == 0
         with pytest.raises(CheckpointError) as refusal:
             shardload.reload(model, other)
@@ -216,7 +217,7 @@ def test_ranks_that_each_have_room_but_not_together_are_refused(ranks, llama, ot
     ],
 )
 def test_a_container_has_its_own_room(llama, other, tmp_path, monkeypatch, limit, usage, unlimited):
-    monkeypatch.setattr(room, "_CGROUP", tmp_path)
+    monkeypatch.setattr(host_memory, "_CGROUP", tmp_path)
     model, stat = load(llama), (tmp_path / limit).with_name("memory.stat")
     stat.parent.mkdir(exist_ok=True)
     for name in (limit, usage):
