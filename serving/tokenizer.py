@@ -5,17 +5,7 @@ from typing import Any
 
 from shardload.loader.errors import CheckpointError, UsageError, quote
 from shardload.loader.formats.folder import Folder
-
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
-TOKENIZER_FILES = (
-    *_VOCABULARIES,
-    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "chat_template.json"),
-)
-
-
-def has_tokenizer(folder: Folder) -> bool:
-    return not set(_VOCABULARIES).isdisjoint(folder.names())
+from shardload.loader.formats.tokenizer_files import TOKENIZER_FILES, has_tokenizer
 
 
 class Tokenizer:

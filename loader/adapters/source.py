@@ -13,6 +13,7 @@ from shardload.loader.errors import CheckpointError, UsageError, quote, quote_so
 from shardload.loader.files import ByteSource, LocalFile
 from shardload.loader.formats import open_folder
 from shardload.loader.formats.folder import Folder, HubOptions, LocalFolder, locate, open_file
+from shardload.loader.formats.tokenizer_files import has_tokenizer
 from shardload.loader.jsonfile import JsonObject, read_json
 from shardload.loader.values import LazyTensor
 
@@ -27,7 +28,6 @@ _USUAL_FILES = (
 )
 _WEIGHT_SUFFIXES = ((".safetensors",), (".bin", ".pt", ".pth", ".ckpt"))
 _INSIDE_REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/([^/].*)", re.ASCII)
-_VOCABULARIES = {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"}
 _RANK_FOLDERS = "last_checkpoint_ep*"
 
 
@@ -126,7 +126,7 @@ def tokenizer_folder(base: Checkpoint, adapters: Sequence[OpenAdapter]) -> Folde
     """Training may add tokens or a chat template, so a tokenizer saved with an adapter wins."""
     for adapter in reversed(adapters):
         names = set(adapter.folder.names())
-        if names & {PEFT_CONFIG, ESFT_CONFIG} and names & _VOCABULARIES:
+        if names & {PEFT_CONFIG, ESFT_CONFIG} and has_tokenizer(adapter.folder):
             return adapter.folder
     return base.folder
 

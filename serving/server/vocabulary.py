@@ -11,9 +11,10 @@ from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.errors import UsageError
 from shardload.loader.files import Identity
 from shardload.loader.formats.folder import Folder, locate
+from shardload.loader.formats.tokenizer_files import TOKENIZER_FILES, has_tokenizer
 from shardload.loader.prepare import open_adapters
 from shardload.serving.server.settings import ServerSettings, Weights
-from shardload.serving.tokenizer import TOKENIZER_FILES, Tokenizer, has_tokenizer
+from shardload.serving.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
