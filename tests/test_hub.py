@@ -11,7 +11,6 @@ from huggingface_hub import constants
 from safetensors.torch import save_file
 
 import shardload
-from mock_hub import MockHub
 from shardload import CheckpointError
 from shardload.loader.formats.hub_file import BLOCK_BYTES
 from support import (
@@ -25,31 +24,6 @@ from support import (
 )
 
 NAME = "someone/tiny"
-
-
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
-@pytest.fixture
-def hub(cache, tmp_path, monkeypatch):
-    """Also for processes that the test starts. No token of the user's can reach it."""
-    server = MockHub()
-    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_HUB_OFFLINE", "HF_TOKEN_PATH"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("HF_ENDPOINT", server.url)
-    monkeypatch.setenv("HF_HUB_CACHE", str(cache))
-    monkeypatch.setenv("HF_HOME", str(tmp_path))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    yield server
-    server.close()
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,6 @@ from doc_blocks import run_doc
 from foreign_engine import Engine, expected_shard
 from shardload import Adapter, CheckpointError, ParallelGroup
 from support import TOKENS, assert_close, cli, edit_json, our_logits, randomise, tiny_model
-from test_hub import cache, hub  # noqa: F401
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 EMBED, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -490,7 +489,7 @@ def test_the_example_in_the_docs(trained, llama_original, lora):
     assert_close(names["model"](torch.tensor(TOKENS)), expected)
 
 
-def test_adapters_from_the_hub(hub, trained, llama_original, lora, tmp_path):  # noqa: F811
+def test_adapters_from_the_hub(hub, trained, llama_original, lora, tmp_path):
     expected = logits_of(trained[0])
     shutil.copytree(lora, tmp_path / "many/runs/first")
     hub.push("someone/base", llama_original)

@@ -21,7 +21,6 @@ import shardload
 from doc_blocks import run_doc
 from shardload import CheckpointError, ParallelGroup
 from support import assert_close, cli, edit_json
-from test_hub import cache, hub  # noqa: F401
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
@@ -116,7 +115,7 @@ def test_each_component_has_one_variant(flux):
         shardload.open_checkpoint(flux, variant="bf16")
 
 
-def test_the_hub_sends_only_what_is_asked_for(flux, hub):  # noqa: F811
+def test_the_hub_sends_only_what_is_asked_for(flux, hub):
     reference_pipeline().vae.save_pretrained(flux / "vae", variant="fp16")
     (flux / "flux1-dev.safetensors").write_text("BFL's copy")
     hub.push("someone/flux", flux)
