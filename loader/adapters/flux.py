@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from shardload.loader.adapters.edits import Change, Delta, Edit, LowRank, Replacement, Translation
 from shardload.loader.adapters.flux_names import PREFIXES, Place, places_by_name, underscored
-from shardload.loader.adapters.keys import Role, Roles, group_by_module
+from shardload.loader.adapters.keys import COMMON_SUFFIXES, Role, Roles, group_by_module
 from shardload.loader.adapters.peft_config import LoraConfig, lora_config
 from shardload.loader.adapters.source import OpenAdapter
 from shardload.loader.checkpoint import Checkpoint
@@ -23,13 +23,7 @@ from shardload.loader.report import Note
 from shardload.loader.values import Joined, LazyTensor, Stored
 
 _SUFFIXES: dict[str, Role] = {
-    ".lora_A.weight": "down",  # diffusers, PEFT, BFL
-    ".lora_B.weight": "up",
-    ".lora_B.bias": "up_bias",
-    ".lora_embedding_A": "down",
-    ".lora_embedding_B": "up",
-    ".lora_magnitude_vector": "magnitude",
-    ".lora_magnitude_vector.weight": "magnitude",
+    **COMMON_SUFFIXES,
     ".lora.down.weight": "down",  # diffusers before PEFT
     ".lora.up.weight": "up",
     ".lora_linear_layer.down.weight": "down",
@@ -42,8 +36,6 @@ _SUFFIXES: dict[str, Role] = {
     ".diff_b": "bias_delta",
     ".down.weight": "down",  # XLabs
     ".up.weight": "up",
-    ".lora_A": "down",  # mflux
-    ".lora_B": "up",
 }
 _WHOLE_SUFFIXES = {"weight": "weight", "bias": "bias", "scale": "weight"}  # `scale` is BFL's.
 _PEFT_PARTS = re.compile(r"\bbase_model\.model\.|\bbase_layer\.|\.default(?=\.weight$|\.bias$|$)")

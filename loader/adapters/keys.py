@@ -11,6 +11,17 @@ Role = Literal[
 Roles = dict[Role, str]
 """The key that plays each role for one module."""
 
+COMMON_SUFFIXES: dict[str, Role] = {
+    ".lora_A.weight": "down",  # PEFT, diffusers, BFL
+    ".lora_B.weight": "up",
+    ".lora_B.bias": "up_bias",
+    ".lora_embedding_A": "down",
+    ".lora_embedding_B": "up",
+    ".lora_magnitude_vector": "magnitude",
+    ".lora_magnitude_vector.weight": "magnitude",
+    ".lora_A": "down",  # loralib, mflux
+    ".lora_B": "up",
+}
 _NEEDS: dict[Role, Role] = {"down": "up", "up": "down", "magnitude": "up", "alpha": "up"}
 
 

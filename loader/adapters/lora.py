@@ -12,7 +12,7 @@ from shardload.loader.adapters.edits import (
     Replacement,
     Translation,
 )
-from shardload.loader.adapters.keys import Role, Roles, group_by_module
+from shardload.loader.adapters.keys import COMMON_SUFFIXES, Role, Roles, group_by_module
 from shardload.loader.adapters.names import BaseNames
 from shardload.loader.adapters.peft_config import lora_config
 from shardload.loader.adapters.source import ESFT_CONFIG, OpenAdapter
@@ -23,17 +23,8 @@ from shardload.loader.errors import CheckpointError, quote, quote_some
 from shardload.loader.report import Note
 
 _SUFFIXES: dict[str, Role] = {
-    ".lora_A.weight": "down",
-    ".lora_B.weight": "up",
-    ".lora_B.bias": "up_bias",
-    ".lora_embedding_A": "down",
-    ".lora_embedding_B": "up",
-    ".lora_magnitude_vector": "magnitude",
-    ".lora_magnitude_vector.weight": "magnitude",
+    **COMMON_SUFFIXES,
     ".token_adapter.trainable_tokens_delta": "new_rows",
-    # loralib
-    ".lora_A": "down",
-    ".lora_B": "up",
 }
 _PREFIX = re.compile(r"^(?:(?:module|_orig_mod|model)\.)*base_model\.model\.")
 # The state dict of a live model has the adapter's name, usually "default", after these parts.
