@@ -4,12 +4,11 @@ import bisect
 import dataclasses
 
 from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.limits import MAX_RANKS
 from shardload.loader.planning.slots import find_slots
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models import BuildOptions, build_model
 from shardload.parallel.splits import TooManyRanks
-
-MAX_RANKS = 1024
 
 
 def largest_size(checkpoint: Checkpoint, options: BuildOptions) -> int:

@@ -4,8 +4,10 @@ from typing import Annotated, Any
 
 import typer
 
+from shardload.loader.limits import MAX_RANKS
+
 Source = Annotated[str, typer.Argument(help="A folder, a file or a Hub id.", show_default=False)]
-Tp = Annotated[int | None, typer.Option("--tp", min=1, max=1024, help="The number of ranks.")]
+Tp = Annotated[int | None, typer.Option("--tp", min=1, max=MAX_RANKS, help="The number of ranks.")]
 Device = Annotated[str, typer.Option("--device", help="auto, cpu, cuda or cuda:N.")]
 Dtype = Annotated[str, typer.Option("--dtype", help="auto, bfloat16, float16 or float32.")]
 ExpertParallel = Annotated[
@@ -30,6 +32,10 @@ Ignore = Annotated[
 ]
 Verify = Annotated[
     bool, typer.Option("--verify", help="Check the files' digests and values first.")
+]
+Output = Annotated[str, typer.Option("--output", help="The new folder.", show_default=False)]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace a checkpoint that is at the output.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 

@@ -1,5 +1,6 @@
 """shardload convert"""
 
+import dataclasses
 import re
 from typing import Annotated
 
@@ -18,7 +19,7 @@ _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,15})?) *(?:([kmgt])(i?))?b?", re.ASCII)
 
 def command(
     source: flags.Source,
-    folder: Annotated[str, typer.Option("--output", help="The new folder.", show_default=False)],
+    folder: flags.Output,
     dtype: Annotated[
         str, typer.Option(help="bfloat16, float16 or float32; auto keeps what is stored.")
     ] = "auto",
@@ -45,9 +46,7 @@ def command(
         typer.Option(help="Take config and tokenizer from this folder, config file or Hub id."),
     ] = None,
     max_shard_size: Annotated[str, typer.Option(help="Such as 500MB or 2GiB.")] = "5GB",
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace a checkpoint that is at the output.")
-    ] = False,
+    overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
     """Write a checkpoint, or a part of it, as safetensors."""
@@ -84,7 +83,7 @@ def command(
 def _with_companions_of(checkpoint: Checkpoint, source: str) -> Checkpoint:
     folder, named = locate(source, {})
     config = read_json(open_file(folder, named or "config.json"))
-    return checkpoint._replace(folder=folder, config=config)
+    return dataclasses.replace(checkpoint, folder=folder, config=config)
 
 
 def _warn_of_idle_patterns(checkpoint: Checkpoint, patterns: list[str], prefix: str) -> None:

@@ -10,7 +10,7 @@ from shardload.cli import flags, output
 
 def command(
     base: flags.Source,
-    folder: Annotated[str, typer.Option("--output", help="The new folder.", show_default=False)],
+    folder: flags.Output,
     adapter: flags.Adapters = None,
     lora_alpha: Annotated[
         float | None, typer.Option(help="LoRA's alpha, for every adapter given.")
@@ -22,9 +22,7 @@ def command(
     revision: flags.Revision = None,
     variant: flags.Variant = None,
     key: flags.Key = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace a checkpoint that is at the output.")
-    ] = False,
+    overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
     """Write a model with adapters merged in, in its own format, and validate it."""
