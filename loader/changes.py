@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 
 from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.files import Identity, LocalFile
 from shardload.loader.formats import Source
-from shardload.loader.formats.folder import HubOptions, locate
+from shardload.loader.formats.folder import hub_options, locate
 from shardload.loader.planning.slots import Slots
 
 Stamp = tuple[int, int]
@@ -52,8 +52,7 @@ class Opening:
         if self != Opening.of(source, options, result):
             return False
         # The same words lead elsewhere once a Hub branch or the working directory has moved.
-        hub = {key: value for key, value in options.items() if key in HubOptions.__annotations__}
-        folder, _ = locate(self.source, cast(HubOptions, hub))
+        folder, _ = locate(self.source, hub_options(options))
         return folder.path == result.folder.path and all(
             isinstance(file, LocalFile) and is_same(file, LocalFile.at(file.path))
             for file in result.files

@@ -95,7 +95,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
     def with_config(self, config: Mapping[str, Any]) -> Checkpoint:
         """With another content of config.json, which trainer files lack."""
-        return self._replace(config=dict(config))
+        return dataclasses.replace(self, config=dict(config))
 
     def save(
         self,
@@ -113,19 +113,3 @@ class Checkpoint(Mapping[str, LazyTensor]):
         from shardload.loader.writing import save
 
         return save(self, output, dtype, max_shard_bytes, overwrite, progress)
-
-    def _replace(self, **changes: Any) -> Checkpoint:
-        return dataclasses.replace(self, **changes)
-
-    def _derive(
-        self,
-        tensors: Mapping[str, LazyTensor],
-        notes: Iterable[Note] = (),
-        files: Iterable[ByteSource] = (),
-    ) -> Checkpoint:
-        """The result of a transformation, which adds its own notes and files."""
-        return self._replace(
-            tensors=tensors,
-            notes=(*self.notes, *notes),
-            files=tuple(dict.fromkeys((*self.files, *files))),
-        )

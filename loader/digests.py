@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from shardload.loader.errors import CheckpointError, quote, refuse_if
-from shardload.loader.files import LocalFile
+from shardload.loader.errors import quote, refuse_if
+from shardload.loader.files import LocalFile, read_whole
 from shardload.loader.limits import MAX_CONFIG_BYTES
 
 SUMS_NAME = "SHA256SUMS"
@@ -41,9 +41,7 @@ def read_sums(folder: Path) -> dict[str, Digest]:
     if not os.path.lexists(folder / SUMS_NAME):
         return {}
     file = LocalFile.at(folder / SUMS_NAME)
-    if file.size > MAX_CONFIG_BYTES:
-        raise CheckpointError(f"{file} has {file.size:,} bytes; the limit is {MAX_CONFIG_BYTES:,}")
-    data = file.read(0, file.size)
+    data = read_whole(file, MAX_CONFIG_BYTES)
     encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
     sums: dict[str, Digest] = {}
     problems = []

@@ -62,6 +62,7 @@ _ELEMENTS = (
 BY_CODE = {element.code: element for element in _ELEMENTS}
 BY_NAME = {element.name: element for element in _ELEMENTS}
 
+OVERFLOW_HEADING = "a cast would change the model"
 _NICKNAMES = {
     "fp16": FLOAT16,
     "half": FLOAT16,

@@ -94,6 +94,12 @@ class LocalFile:
             )
 
 
+def read_whole(file: ByteSource, max_bytes: int) -> bytes:
+    if file.size > max_bytes:
+        raise CheckpointError(f"{file} has {file.size:,} bytes; the limit is {max_bytes:,}")
+    return file.read(0, file.size)
+
+
 def read_range(descriptor: int, offset: int, length: int) -> bytes:
     """`os.pread` that goes on after a short read. Only the end of the file stops it."""
     parts = []

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from shardload.loader.errors import CheckpointError, quote
-from shardload.loader.files import ByteSource, refuse_placeholder
+from shardload.loader.files import ByteSource, read_whole, refuse_placeholder
 from shardload.loader.limits import (
     MAX_CONFIG_BYTES,
     MAX_JSON_CONTAINERS,
@@ -26,9 +26,7 @@ _TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*+[]}])", re.DOTALL)
 
 def read_json(file: ByteSource, max_bytes: int = MAX_CONFIG_BYTES) -> JsonObject:
     """A JSON file that people may have edited: any Unicode form, comments, trailing commas."""
-    if file.size > max_bytes:
-        raise CheckpointError(f"{file} has {file.size:,} bytes; the limit is {max_bytes:,}")
-    data = file.read(0, file.size)
+    data = read_whole(file, max_bytes)
     refuse_placeholder(file, data[:64])
     try:
         text = data.decode(json.detect_encoding(data))

@@ -66,3 +66,8 @@ class Settings:
 
     def check(self, origin: str) -> None:
         refuse_if(list(dict.fromkeys(self.problems)), f"{origin} cannot be used")
+
+
+def architecture_of(config: Mapping[str, Any]) -> Any:
+    """What a config of transformers or diffusers calls its model. It is not checked."""
+    return config.get("model_type") or config.get("_class_name")

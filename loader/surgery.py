@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from shardload.loader.dtypes import FLOAT32, FLOAT64, PLAIN_FLOATS, ElementType, cast_problem
@@ -16,6 +16,7 @@ from shardload.loader.errors import (
     quote_some,
     refuse_if,
 )
+from shardload.loader.files import ByteSource
 from shardload.loader.patterns import dotted, matches
 from shardload.loader.report import Note
 from shardload.loader.values import Computed, Joined, LazyTensor, Shape, Stored, replaced
@@ -31,6 +32,21 @@ _VOCABULARY_TABLE = re.compile(
     r"(^|\.)(embed_tokens|(tok_|word_)?embeddings|wte|shared|lm_head|output)\.(weight|bias)$"
 )
 _PADDED = "padded with zeros"
+
+
+def derived(
+    checkpoint: Checkpoint,
+    tensors: Mapping[str, LazyTensor],
+    notes: Iterable[Note] = (),
+    files: Iterable[ByteSource] = (),
+) -> Checkpoint:
+    """The result of a transformation, which adds its own notes and files."""
+    return replace(
+        checkpoint,
+        tensors=tensors,
+        notes=(*checkpoint.notes, *notes),
+        files=tuple(dict.fromkeys((*checkpoint.files, *files))),
+    )
 
 
 def select(checkpoint: Checkpoint, prefix: str) -> Checkpoint:
@@ -49,7 +65,7 @@ def select(checkpoint: Checkpoint, prefix: str) -> Checkpoint:
             f"no name in {checkpoint.source} starts with {quote(prefix)}; "
             f"they start with {quote_some(_prefixes_like(checkpoint, prefix))}"
         )
-    return checkpoint._derive(tensors, notes)
+    return derived(checkpoint, tensors, notes)
 
 
 def _prefixes_like(names: Collection[str], prefix: str) -> list[str]:
@@ -62,7 +78,7 @@ def _prefixes_like(names: Collection[str], prefix: str) -> list[str]:
 def without(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:
     tensors = {name: value for name, value in checkpoint.tensors.items() if name not in names}
     notes = [Note("skipped", name, "ignored, as asked") for name in checkpoint if name in names]
-    return checkpoint._derive(tensors, notes)
+    return derived(checkpoint, tensors, notes)
 
 
 def rename(checkpoint: Checkpoint, renaming: Renaming) -> Checkpoint:
@@ -80,7 +96,7 @@ def rename(checkpoint: Checkpoint, renaming: Renaming) -> Checkpoint:
             notes.append(Note("renamed", name, f"to {new}"))
         tensors[new], old_names[new] = value, name
     refuse_if(problems, f"renaming would lose tensors of {checkpoint.source}; ignore one of each")
-    return checkpoint._derive(tensors, notes)
+    return derived(checkpoint, tensors, notes)
 
 
 def _by_longest_prefix(checkpoint: Checkpoint, mapping: Mapping[str, str]) -> Callable[[str], str]:
@@ -138,7 +154,7 @@ def overlay(base: Checkpoint, top: Checkpoint, allow_new: bool) -> Checkpoint:
     notes = [*top.notes, *(Note("skipped", name, reason) for name in taken if name in base)]
     standing = [n for n in base.notes if not (n.name in taken and n.reason.startswith(_PADDED))]
     tensors = {**base.tensors, **{name: top[source] for name, source in taken.items()}}
-    return base._replace(notes=tuple(standing))._derive(tensors, notes, top.files)
+    return derived(replace(base, notes=tuple(standing)), tensors, notes, top.files)
 
 
 def _replacement_problem(old: LazyTensor, new: LazyTensor) -> str | None:
@@ -155,7 +171,7 @@ def _replacement_problem(old: LazyTensor, new: LazyTensor) -> str | None:
 def _identity(value: LazyTensor) -> object:
     """Equal for two names of one tensor."""
     if isinstance(value, Stored) and value.numel():
-        return value.file, value.offset, value.shape, value.strides, value.element
+        return value.identity
     return id(value)
 
 
@@ -188,7 +204,7 @@ def resize_vocab(
     # A config borrowed from a base model has that model's size. Named tables may be other ones.
     if config and "vocab_size" in config and (not patterns or config["vocab_size"] == rows):
         config = {**config, "vocab_size": size}
-    return checkpoint._replace(config=config)._derive(tensors, notes)
+    return derived(replace(checkpoint, config=config), tensors, notes)
 
 
 def _vocabulary_tables(checkpoint: Checkpoint, patterns: Sequence[str]) -> list[str]:
@@ -250,7 +266,7 @@ def join(checkpoint: Checkpoint, name: str, parts: Sequence[str | LazyTensor]) -
     notes = [Note("renamed", part, f"joined into {name}") for part in consumed]
     sources = (stored.file for stored in tensors[name].stored_parts())
     files = (getattr(source, "container", source) for source in sources)  # Not a zip's members.
-    return checkpoint._derive(tensors, notes, files)
+    return derived(checkpoint, tensors, notes, files)
 
 
 def _concatenated(parts: Sequence[LazyTensor]) -> LazyTensor:

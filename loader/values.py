@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from shardload.loader.dtypes import ElementType
+from shardload.loader.dtypes import FLOAT32, PLAIN_FLOATS, ElementType
 from shardload.loader.files import ByteSource
 
 if TYPE_CHECKING:
@@ -102,6 +103,11 @@ class Stored(LazyTensor):
     shape: Shape
     strides: Shape
     element: ElementType
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Hashable, and equal for the same view of the same bytes, as torch files store ties."""
+        return self.file, self.offset, self.shape, self.strides, self.element
 
     def permute(self, order: Sequence[int]) -> Stored:
         shape = tuple(self.shape[dim] for dim in order)
@@ -199,3 +205,11 @@ def blocks(shape: Shape, limit: int = BLOCK_ELEMENTS) -> Iterator[tuple[Shape, S
     for row in range(0, shape[0], step):
         for start, inner in blocks(shape[1:], limit):
             yield (row, *start), (min(step, shape[0] - row), *inner)
+
+
+def commonest_float(values: Iterable[LazyTensor]) -> ElementType:
+    """The plain float type that most elements have, or float32 if none has one."""
+    counts: Counter[ElementType] = Counter()
+    for value in values:
+        counts[value.element] += value.numel()
+    return max((FLOAT32, *PLAIN_FLOATS), key=counts.__getitem__)

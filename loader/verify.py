@@ -190,9 +190,7 @@ class _Check:
             for part in value.stored_parts():
                 if scan.can_scan(part):
                     scanned.add(name)
-                    # Tied tensors of a torch file are views of the same bytes.
-                    key = (part.file, part.offset, part.shape, part.strides, part.element)
-                    views.setdefault(key, (name, part))
+                    views.setdefault(part.identity, (name, part))  # Tied ones once.
                 else:
                     unscanned[name] = part.element.name
         self.verdict.tensors_scanned = len(scanned)

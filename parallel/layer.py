@@ -7,8 +7,10 @@ from typing import Any, Self, TypedDict, Unpack
 import torch
 from torch import nn
 
-from shardload.loader.planning.regions import Destination, Weight
+from shardload.loader.planning.regions import Destination, Weight, is_plannable
 from shardload.parallel.group import ParallelGroup
+
+_LOADER = "weight_loader"
 
 
 class Placement(TypedDict, total=False):
@@ -60,15 +62,12 @@ class ShardedLayer(nn.Module):
                 setattr(param, _LOADER, _LayerLoader(self))
 
 
-_LOADER = "weight_loader"
-
-
 class _LayerLoader:
     """A layer's `weight_loader`, held weakly: a cycle would keep a dropped model's memory."""
 
     def __init__(self, layer: ShardedLayer) -> None:
         self._layer = weakref.ref(layer)
-        self.plannable = getattr(type(layer).weight_loader, "plannable", False)
+        self.plannable = is_plannable(type(layer).weight_loader)
 
     def __call__(self, param: Destination, loaded_weight: Weight, shard_id: Any = None) -> None:
         layer = self._layer()

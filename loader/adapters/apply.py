@@ -13,6 +13,7 @@ from shardload.loader.adapters.source import OpenAdapter
 from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.errors import Speller, quote, refuse_if
 from shardload.loader.report import Note
+from shardload.loader.surgery import derived
 from shardload.loader.values import Joined, LazyTensor, Stored
 
 _MAX_SCALE = 1e38  # It must be a float32.
@@ -61,7 +62,7 @@ def apply(base: Checkpoint, adapters: Sequence[tuple[OpenAdapter, Translation]])
             reason = f"no longer tied to {tie.inputs[0]}: an adapter changes them differently"
             notes.append(Note("renamed", tie.head, reason))
     files = (file for adapter, _ in adapters for file in adapter.files)
-    return dataclasses.replace(base._derive(tensors, notes, files), config=config)
+    return dataclasses.replace(derived(base, tensors, notes, files), config=config)
 
 
 def _is_resized(name: str, base: Checkpoint, value: LazyTensor) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 from shardload.loader.adapters.source import PEFT_CONFIG, OpenAdapter
 from shardload.loader.errors import CheckpointError, quote
-from shardload.loader.files import LocalFile
+from shardload.loader.files import LocalFile, read_whole
 from shardload.loader.settings import Settings
 
 MAX_YAML_BYTES = 64_000
@@ -196,9 +196,7 @@ def _named_or_yaml(given: str) -> LoraConfig:
 def _read_yaml(file: LocalFile) -> dict[str, Any]:
     import yaml
 
-    if file.size > MAX_YAML_BYTES:
-        raise CheckpointError(f"{file} has {file.size:,} bytes; the limit is {MAX_YAML_BYTES:,}")
-    data = file.read(0, file.size)
+    data = read_whole(file, MAX_YAML_BYTES)
     text = data.decode(json.detect_encoding(data), errors="replace").strip("\ufeff\0\x1a")
     text = text.expandtabs(2).replace("\u00a0", " ")
     try:

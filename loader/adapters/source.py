@@ -6,13 +6,19 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.errors import CheckpointError, UsageError, quote, quote_some, refuse_if
 from shardload.loader.files import ByteSource, LocalFile
 from shardload.loader.formats import open_folder
-from shardload.loader.formats.folder import Folder, HubOptions, LocalFolder, locate, open_file
+from shardload.loader.formats.folder import (
+    Folder,
+    LocalFolder,
+    hub_options,
+    locate,
+    open_file,
+)
 from shardload.loader.formats.tokenizer_files import has_tokenizer
 from shardload.loader.jsonfile import JsonObject, read_json
 from shardload.loader.values import LazyTensor
@@ -134,8 +140,7 @@ def tokenizer_folder(base: Checkpoint, adapters: Sequence[OpenAdapter]) -> Folde
 def _locate(
     source: str | os.PathLike[str], revision: str | None, hub: Mapping[str, Any]
 ) -> tuple[Folder, str | None]:
-    known = {name: value for name, value in hub.items() if name in HubOptions.__annotations__}
-    options = cast(HubOptions, {**known, "revision": revision})
+    options = hub_options({**hub, "revision": revision})
     inside = _INSIDE_REPOSITORY.fullmatch(source) if isinstance(source, str) else None
     # A mistyped local path is not sent to the Hub.
     if not inside or os.path.lexists(inside[1].partition("/")[0]) or ".." in inside[2].split("/"):

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Unpack, cast
+from typing import Unpack
 
 from shardload.loader import surgery
 from shardload.loader.checkpoint import Checkpoint
@@ -11,7 +11,13 @@ from shardload.loader.errors import CheckpointError, UsageError, quote, refuse_i
 from shardload.loader.files import ByteSource, refuse_placeholder
 from shardload.loader.formats import safetensors, torch_file
 from shardload.loader.formats.cosyvoice import with_speech_config
-from shardload.loader.formats.folder import Folder, HubOptions, locate, read_optional_json
+from shardload.loader.formats.folder import (
+    Folder,
+    HubOptions,
+    hub_options,
+    locate,
+    read_optional_json,
+)
 from shardload.loader.formats.layout import Layout, choose_files
 from shardload.loader.formats.mflux import from_mflux
 from shardload.loader.formats.other import refuse_other_format
@@ -75,8 +81,7 @@ def open_checkpoint(source: Source, **options: Unpack[OpenOptions]) -> Checkpoin
 def _open_files(
     source: str | os.PathLike[str], options: OpenOptions, is_wanted: Callable[[str], bool]
 ) -> Checkpoint:
-    hub = {key: value for key, value in options.items() if key in HubOptions.__annotations__}
-    folder, named = locate(source, cast(HubOptions, hub))
+    folder, named = locate(source, hub_options(options))
     name = os.fspath(source)
     pipeline = open_pipeline(folder, named, name, options)
     if pipeline is not None:

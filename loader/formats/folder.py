@@ -4,10 +4,10 @@ import os
 import re
 import unicodedata
 import urllib.parse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, TypedDict
+from typing import Any, Protocol, TypedDict, cast
 
 from shardload.loader.errors import CheckpointError, UsageError, quote
 from shardload.loader.files import ByteSource, LocalFile, unreadable
@@ -27,6 +27,11 @@ class HubOptions(TypedDict, total=False):
     local_files_only: bool
     headers_only: bool
     """Fetch the headers of weights that are not cached by range, and do not download them."""
+
+
+def hub_options(options: Mapping[str, Any]) -> HubOptions:
+    """Those of `options` that concern the Hub."""
+    return cast(HubOptions, {k: v for k, v in options.items() if k in HubOptions.__annotations__})
 
 
 class Folder(Protocol):

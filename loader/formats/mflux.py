@@ -15,7 +15,7 @@ from shardload.loader.formats.pipeline_config import flux_component, with_inferr
 from shardload.loader.quantized.affine import affine
 from shardload.loader.quantized.bits import unpacked
 from shardload.loader.report import Note
-from shardload.loader.surgery import Zeros
+from shardload.loader.surgery import Zeros, derived
 from shardload.loader.values import Computed, LazyTensor, Shape, Stored
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def from_mflux(checkpoint: Checkpoint) -> Checkpoint:
     _restore_output_bias(tensors, notes)
     # Under its own key, the level would mark whatever is written from this as an export too.
     metadata = {(f"mflux_{k}" if k == _LEVEL else k): v for k, v in checkpoint.metadata.items()}
-    result = dataclasses.replace(checkpoint._derive(tensors, notes), metadata=metadata)
+    result = dataclasses.replace(derived(checkpoint, tensors, notes), metadata=metadata)
     return with_inferred_config(result)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from shardload.loader.errors import CheckpointError, quote
 from shardload.loader.files import ByteSource
+from shardload.loader.formats import safetensors
 
 _CURE = "use the safetensors or PyTorch release of this model"
 _BY_MAGIC = {
@@ -24,8 +25,7 @@ _BY_SUFFIX = {
 
 def refuse_other_format(file: ByteSource, start: bytes) -> None:
     """Given the first bytes of a file."""
-    # A safetensors file begins with the length of its header, which may spell anything.
-    if start[8:9] == b"{" and start[4:8] == bytes(4):
+    if safetensors.is_header(start):
         return
     by_magic = (name for magic, name in _BY_MAGIC.items() if start.startswith(magic))
     if name := next(by_magic, None) or _format_of(str(file)):

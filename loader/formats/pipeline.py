@@ -12,6 +12,7 @@ from shardload.loader.formats.layout import WEIGHT_SUFFIXES
 from shardload.loader.jsonfile import JsonObject
 from shardload.loader.patterns import as_patterns, dotted, matches
 from shardload.loader.report import Note
+from shardload.loader.surgery import derived
 
 INDEX = "model_index.json"
 SCHEDULER_CONFIG = "scheduler_config.json"
@@ -60,7 +61,7 @@ class Pipeline(Checkpoint):
             return super().select(prefix)
         others = (other for other in self.components() if other != name)
         left_out = [Note("skipped", other, f"outside the prefix {name}.") for other in others]
-        return component._derive(component.tensors, (*self.notes, *left_out)).select(rest)
+        return derived(component, component.tensors, (*self.notes, *left_out)).select(rest)
 
     def _component(self, name: str) -> Checkpoint:
         folder = self.folder.subfolder(name)
@@ -89,7 +90,7 @@ def per_component(
         configs[name] = after.config
         notes += _notes_of(name, after.notes)
     config = {**(checkpoint.config or {}), _CONFIGS: configs}
-    return checkpoint._derive(tensors, notes).with_config(config)
+    return derived(checkpoint, tensors, notes).with_config(config)
 
 
 def files_in(folder: Folder) -> list[str]:
@@ -220,7 +221,7 @@ def _open_components(
             raise CheckpointError(f"{part.source} has no tensors; download or copy it again")
         if falls_back:
             note = Note("skipped", "*", f"it has no {variant} variant, so its plain files are read")
-            part = part._derive(part.tensors, [note])
+            part = derived(part, part.tensors, [note])
         names_its_class = not {"model_type", "_class_name"}.isdisjoint(part.config or ())
         parts[name] = part if names_its_class else pipeline_config.with_inferred_config(part)
     return parts

@@ -12,6 +12,7 @@ from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.errors import CheckpointError, quote, quote_some
 from shardload.loader.jsonfile import JsonObject
 from shardload.loader.report import Note
+from shardload.loader.surgery import derived
 from shardload.loader.values import LazyTensor, Shape
 
 FLUX_INDEX: JsonObject = {
@@ -51,7 +52,7 @@ def with_inferred_config(checkpoint: Checkpoint) -> Checkpoint:
         if checkpoint.config is not None:
             return checkpoint
         note = Note("warning", "config", f"none can be inferred: {absent}")
-        return checkpoint._derive(checkpoint.tensors, [note])
+        return derived(checkpoint, checkpoint.tensors, [note])
     config = {**seen, **(published if is_published_size else {}), **(checkpoint.config or {})}
     if undecided := [key for key in published if key not in config]:
         config[_UNDECIDED] = undecided

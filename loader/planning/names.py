@@ -17,6 +17,7 @@ _SAVED_BUFFER = re.compile(
     r"|position_ids|attn\.masked_bias|h\.\d+\.attn\.bias)$"
 )
 _WRAPPER = re.compile(rf"(?<![^.])({'|'.join(WRAPPERS)})\.")
+_MAX_PREFIX_PARTS = 8
 
 
 @dataclass
@@ -90,6 +91,3 @@ def _choose_prefix(
             problems.append(f"the names fit without any of {quote_some(best)}; give one as prefix")
             break
     return "", ""
-
-
-_MAX_PREFIX_PARTS = 8

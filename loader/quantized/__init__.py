@@ -2,16 +2,16 @@
 
 import dataclasses
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.dtypes import FLOAT32, PLAIN_FLOATS, ElementType
+from shardload.loader.dtypes import PLAIN_FLOATS
 from shardload.loader.errors import CheckpointError, refuse_if
 from shardload.loader.quantized.schemes import method_of, read_schemes, unsupported
 from shardload.loader.quantized.weight import FP8, INT8, PARTS, QuantizedWeight
 from shardload.loader.report import Note
-from shardload.loader.values import LazyTensor
+from shardload.loader.surgery import derived
+from shardload.loader.values import LazyTensor, commonest_float
 
 _CONFIG_KEYS = ("quantization_config", "compression_config")  # The second is an early name.
 _ACTIVATION_SCALE = re.compile(
@@ -48,7 +48,8 @@ def dequantized(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     schemes = read_schemes(stated, checkpoint.source)
     weights, rest = _sort_out(checkpoint.tensors)
-    element = _model_element(rest.values())
+    # The model's own dtype is that of the tensors that were left alone, such as embeddings.
+    element = commonest_float(rest.values())
 
     tensors, notes, problems = {}, [], []
     for name, value in rest.items():
@@ -65,7 +66,7 @@ def dequantized(checkpoint: Checkpoint) -> Checkpoint:
             notes.append(Note("cast", weight.name, f"dequantized from {scheme}"))
     refuse_if(problems, f"{checkpoint.source} does not match its quantization_config")
     plain = {key: value for key, value in config.items() if key not in _CONFIG_KEYS}
-    return dataclasses.replace(checkpoint._derive(tensors, notes), config=plain)
+    return dataclasses.replace(derived(checkpoint, tensors, notes), config=plain)
 
 
 def _stated_in(config: Mapping[str, object]) -> object:
@@ -100,11 +101,3 @@ def _sort_out(
         for name in names
     ]
     return weights, rest
-
-
-def _model_element(unquantized: Iterable[LazyTensor]) -> ElementType:
-    """The model's own dtype is that of the tensors that were left alone, such as embeddings."""
-    counts: Counter[ElementType] = Counter()
-    for value in unquantized:
-        counts[value.element] += value.numel()
-    return max((FLOAT32, *PLAIN_FLOATS), key=counts.__getitem__)

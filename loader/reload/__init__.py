@@ -22,6 +22,7 @@ from shardload.loader.reload.config import attributes_to_follow
 from shardload.loader.reload.plan import Change, plan_changes
 from shardload.loader.reload.room import require_host_memory
 from shardload.loader.report import LoadReport
+from shardload.loader.surgery import derived
 from shardload.loader.transfer import Piece
 from shardload.loader.transfer.memory import allocate_like
 
@@ -73,7 +74,7 @@ def stage_reload(
             attributes = attributes_to_follow(module, new.prepared, built_from)
         if built_from and new.prepared.config is None:
             # Bare weights: later reloads must still be compared with what the model was built from.
-            prepared = new.prepared._replace(config=built_from)
+            prepared = dataclasses.replace(new.prepared, config=built_from)
             new = dataclasses.replace(new, prepared=prepared)
         changes = plan_changes(load, module, slots, None if force else old, new)
         copies = _stage(load, changes)
@@ -157,7 +158,7 @@ def _with_own_head(checkpoint: Checkpoint, slots: Slots) -> Checkpoint:
     tie = find_tie(checkpoint)
     if tie is None or tie.head not in heads:
         return checkpoint
-    return checkpoint._derive({tie.head: tie.stored, **checkpoint.tensors})
+    return derived(checkpoint, {tie.head: tie.stored, **checkpoint.tensors})
 
 
 def _stage(load: Load, changes: list[Change]) -> list[tuple[torch.Tensor, torch.Tensor]]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from shardload import _engine
 from shardload.loader import dtypes
-from shardload.loader.dtypes import ElementType, overflow_problem
+from shardload.loader.dtypes import OVERFLOW_HEADING, ElementType, overflow_problem
 from shardload.loader.errors import CheckpointError, refuse_if
 from shardload.loader.files import ByteSource
 from shardload.loader.launch import ranks_on_this_machine
@@ -75,7 +75,7 @@ class CopyTable:
         overflows = []
         for first in range(0, len(files), MAX_OPEN_FILES):
             overflows += self._run_files(files[first : first + MAX_OPEN_FILES], advance)
-        refuse_if(list(dict.fromkeys(overflows)), "a cast would change the model")
+        refuse_if(list(dict.fromkeys(overflows)), OVERFLOW_HEADING)
 
     def _run_files(self, files: Sequence[ByteSource], advance: Advance) -> list[str]:
         counts = [len(self._rows[file]) for file in files]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
-from shardload.loader.dtypes import PLAIN_FLOATS, element_of, overflow_problem
+from shardload.loader.dtypes import OVERFLOW_HEADING, PLAIN_FLOATS, element_of, overflow_problem
 from shardload.loader.errors import refuse_if
 
 Cast = tuple[str, torch.dtype, torch.dtype]
@@ -36,4 +36,4 @@ def overflow_flag(values: torch.Tensor, cast: torch.Tensor) -> torch.Tensor | No
 
 def refuse_overflows(casts: Iterable[Cast]) -> None:
     problems = (overflow_problem(name, element_of(a), element_of(b)) for name, a, b in casts)
-    refuse_if(list(dict.fromkeys(problems)), "a cast would change the model")
+    refuse_if(list(dict.fromkeys(problems)), OVERFLOW_HEADING)

@@ -1,16 +1,16 @@
 """The architectures, by the `model_type` of their config."""
 
 import importlib
-from collections import Counter
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.dtypes import FLOAT32, PLAIN_FLOATS, ElementType, float_element
+from shardload.loader.dtypes import PLAIN_FLOATS, float_element
 from shardload.loader.errors import CheckpointError, quote
-from shardload.loader.settings import Settings
+from shardload.loader.settings import Settings, architecture_of
+from shardload.loader.values import commonest_float
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.layer import Placement
 
@@ -50,7 +50,7 @@ def build_model(checkpoint: Checkpoint, options: BuildOptions) -> nn.Module:
             f"{checkpoint.source} has no config.json, so its architecture is unknown; put one "
             "beside the weights, or build the model yourself and call load_model"
         )
-    kind = checkpoint.config.get("model_type") or checkpoint.config.get("_class_name")
+    kind = architecture_of(checkpoint.config)
     if not isinstance(kind, str) or kind not in _MODULES:
         raise CheckpointError(
             f"the config of {checkpoint.source} has the model_type {quote(kind)}; supported are "
@@ -70,7 +70,4 @@ def choose_dtype(checkpoint: Checkpoint, dtype: torch.dtype | str) -> torch.dtyp
     for element in PLAIN_FLOATS:
         if element.name == stated:
             return element.dtype
-    counts: Counter[ElementType] = Counter()
-    for value in checkpoint.tensors.values():
-        counts[value.element] += value.numel()
-    return max((FLOAT32, *PLAIN_FLOATS), key=counts.__getitem__).dtype
+    return commonest_float(checkpoint.tensors.values()).dtype

@@ -10,6 +10,7 @@ from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.errors import CheckpointError, quote, refuse_if
 from shardload.loader.formats.cosyvoice import TEXT_MODEL_FOLDER
 from shardload.loader.report import Note
+from shardload.loader.surgery import derived
 from shardload.parallel.models import BuildOptions
 from shardload.parallel.models.decoder import CausalLM
 from shardload.parallel.models.decoder_config import read_decoder_config
@@ -64,7 +65,7 @@ def as_decoder(checkpoint: Checkpoint) -> Checkpoint:
     notes.append(Note("skipped", _TEXT_HEAD, "the text head, which the speech model does not use"))
     tensors = {name: value for name, value in checkpoint.items() if name != _TEXT_HEAD} | cut
     return (
-        checkpoint._derive(tensors, (note for note in notes if note.name in checkpoint))
+        derived(checkpoint, tensors, (note for note in notes if note.name in checkpoint))
         .join("model.embed_tokens.weight", [_SPEECH, _TASKS, _TEXT])
         .rename({"llm.model.model": "model", "llm_decoder": "lm_head"})
     )

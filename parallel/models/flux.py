@@ -11,7 +11,7 @@ from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.errors import CheckpointError
 from shardload.loader.formats.pipeline import Pipeline
 from shardload.loader.formats.pipeline_config import require_decided
-from shardload.loader.settings import Settings
+from shardload.loader.settings import Settings, architecture_of
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models import BuildOptions, swap
 from shardload.parallel.splits import scaled, split_heads
@@ -23,7 +23,7 @@ def build(checkpoint: Checkpoint, options: BuildOptions) -> nn.Module:
 
         return FluxComponents(checkpoint, options)
     config = checkpoint.config or {}
-    kind = config.get("model_type") or config["_class_name"]
+    kind = architecture_of(config)
     if kind not in _BUILDERS:
         raise CheckpointError(
             f"{checkpoint.source} has the config of a {kind}, but not its components; "

@@ -16,6 +16,7 @@ import uvicorn
 from shardload.loader.agreement import Agreement
 from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.errors import UsageError, printable, quote
+from shardload.loader.settings import architecture_of
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.kv_cache import KVCache, pages_for
 from shardload.parallel.models.decoder import CausalLM
@@ -37,7 +38,7 @@ def prepare_to_serve(
     """Refuse what cannot be served, before the load takes its time. Rank 0 gets the vocabulary."""
     with Agreement(group) as agreement:
         config = checkpoint.config or {}
-        kind = config.get("model_type") or config.get("_class_name")
+        kind = architecture_of(config)
         if config and kind not in tuple(FAMILIES):
             raise UsageError(
                 f"{checkpoint.source} has the model_type {quote(kind)}, and the server runs only "

@@ -30,7 +30,7 @@ __all__ = [
     "reload",
 ]
 
-# These need torch, which takes seconds to import, so they are imported on first use.
+# Imported on first use: most need torch, which takes seconds to import.
 _LAZY_NAMES = {
     "Adapter": "shardload.loader.adapters",
     "ParallelGroup": "shardload.parallel",

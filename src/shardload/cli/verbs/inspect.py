@@ -12,6 +12,7 @@ from shardload.loader.formats import open_checkpoint
 from shardload.loader.formats.mflux import export_levels
 from shardload.loader.formats.pipeline import Pipeline
 from shardload.loader.quantized import quantization_method
+from shardload.loader.settings import architecture_of
 
 
 def command(
@@ -71,7 +72,7 @@ def _summarise(checkpoint: Checkpoint) -> dict[str, Any]:
     config = checkpoint.config or {}
     return {
         "source": checkpoint.source,
-        "model_type": config.get("model_type") or config.get("_class_name"),
+        "model_type": architecture_of(config),
         "quantization": _quantization(checkpoint),
         "parameters": sum(value.numel() for value in checkpoint.values()),
         "bytes": sum(value.stored_bytes() for value in checkpoint.values()),
