@@ -20,8 +20,9 @@ from shardload.loader.merging.validation import TensorChange, have_same_bytes, v
 from shardload.loader.prepare import Adapters, adapted, open_adapters
 from shardload.loader.report import Note
 from shardload.loader.values import Computed, LazyTensor, Shape
-from shardload.loader.writing.output import atomic_folder
+from shardload.loader.writing.output import atomic_folder, files_under
 from shardload.loader.writing.pipeline import write_folders
+from shardload.loader.writing.safetensors import counting
 
 
 @dataclass(frozen=True)
@@ -53,14 +54,9 @@ def merge(
     tokenizer = tokenizer_folder(base, opened)
     if tokenizer is not base.folder:
         notes.append(Note("skipped", "the base's tokenizer", f"that of {tokenizer} is copied"))
-    total, done = sum(value.nbytes for value in merged.values()), 0
+    total = sum(value.nbytes for value in merged.values())
+    advance = counting(progress, total)
     written: dict[str, LazyTensor] = {}
-
-    def advance(count: int) -> None:
-        nonlocal done
-        done += count
-        if progress:
-            progress(done, total)
 
     def write_model(model: Checkpoint, folder: Path) -> None:
         if isinstance(base, Pipeline):
@@ -76,7 +72,7 @@ def merge(
     ) as draft:
         write_folders(merged, draft, write_model)
         changes = validate(base, merged, written)
-        files = sorted(str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
+        files = files_under(draft)
     if not any(change.changed for change in changes):
         reason = "no value changed: the adapter is untrained, or its scale or alpha is too small"
         notes.append(Note("warning", ", ".join(map(str, opened)), reason))

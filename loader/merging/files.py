@@ -7,13 +7,13 @@ from pathlib import Path
 from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.errors import CheckpointError
 from shardload.loader.files import ByteSource
-from shardload.loader.formats import cosyvoice, safetensors, torch_file
-from shardload.loader.formats.folder import Folder, open_file, read_optional_json
+from shardload.loader.formats import safetensors, torch_file
+from shardload.loader.formats.folder import Folder, open_file
 from shardload.loader.formats.torch_file.compressed import CompressedMember
 from shardload.loader.jsonfile import JsonObject, read_json
 from shardload.loader.limits import MAX_INDEX_BYTES
 from shardload.loader.values import LazyTensor
-from shardload.loader.writing.companions import copy_companions
+from shardload.loader.writing.companions import copy_companions, copy_text_model
 from shardload.loader.writing.safetensors import Advance, write_file, write_json, write_shards
 from shardload.loader.writing.torch_zip import write_state_dict
 
@@ -83,9 +83,7 @@ def _index_of(folder: Folder, files: set[str]) -> tuple[str | None, JsonObject]:
 def copy_small_files(model: Checkpoint, tokenizer: Folder, target: Path) -> None:
     """The config and companions of `model`, but the tokenizer of the folder `tokenizer`."""
     copy_companions(model.folder, target, model.config)
-    if text_model := cosyvoice.text_model_folder(model.folder):
-        config = read_optional_json(text_model, "config.json")
-        copy_companions(text_model, target / cosyvoice.TEXT_MODEL_FOLDER, config)
+    copy_text_model(model.folder, target)
     if tokenizer is model.folder:
         return
     # Files of two tokenizers must not mix: one's tokenizer.json would hide the other's tokens.

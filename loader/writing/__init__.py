@@ -10,14 +10,13 @@ from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.dtypes import ElementType, float_element
 from shardload.loader.errors import CheckpointError
 from shardload.loader.formats import cosyvoice
-from shardload.loader.formats.folder import Folder, read_optional_json
 from shardload.loader.formats.pipeline import per_component
 from shardload.loader.jsonfile import JsonObject
 from shardload.loader.quantized import dequantized
-from shardload.loader.writing.companions import copy_companions
-from shardload.loader.writing.output import atomic_folder
+from shardload.loader.writing.companions import copy_companions, copy_text_model
+from shardload.loader.writing.output import atomic_folder, files_under
 from shardload.loader.writing.pipeline import write_folders
-from shardload.loader.writing.safetensors import stored_bytes, write_shards
+from shardload.loader.writing.safetensors import counting, stored_bytes, write_shards
 
 
 def save(
@@ -34,19 +33,14 @@ def save(
         checkpoint = per_component(checkpoint, dequantized)
     if not checkpoint:
         raise CheckpointError(f"no tensor of {checkpoint.source} is left to write")
-    total, done = sum(stored_bytes(value, floats) for value in checkpoint.values()), 0
-
-    def advance(count: int) -> None:
-        nonlocal done
-        done += count
-        if progress:
-            progress(done, total)
+    total = sum(stored_bytes(value, floats) for value in checkpoint.values())
+    advance = counting(progress, total)
 
     def write_model(model: Checkpoint, folder: Path) -> None:
         config = model.config or {}
         copy_companions(model.folder, folder, _stating(model.config, floats))
         if config.get("model_type") == cosyvoice.MODEL_TYPE:
-            _copy_text_model(model.folder, folder)
+            copy_text_model(model.folder, folder)
         is_diffusers = "_class_name" in config and "model_type" not in config
         write_shards(
             folder,
@@ -61,13 +55,7 @@ def save(
     inputs = checkpoint.files
     with atomic_folder(output, overwrite=overwrite, inputs=inputs, needed_bytes=total) as draft:
         write_folders(checkpoint, draft, write_model)
-        return sorted(str(path.relative_to(draft)) for path in draft.rglob("*") if path.is_file())
-
-
-def _copy_text_model(source: Folder, target: Path) -> None:
-    if text_model := cosyvoice.text_model_folder(source):
-        config = read_optional_json(text_model, "config.json")
-        copy_companions(text_model, target / cosyvoice.TEXT_MODEL_FOLDER, config)
+        return files_under(draft)
 
 
 def _stating(config: JsonObject | None, floats: ElementType | None) -> JsonObject | None:

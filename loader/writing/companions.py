@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from shardload.loader.formats.folder import Folder, open_file
+from shardload.loader.formats import cosyvoice
+from shardload.loader.formats.folder import Folder, open_file, read_optional_json
 from shardload.loader.writing.safetensors import write_json
 
 _COMPANION = re.compile(
@@ -29,3 +30,10 @@ def copy_companions(source: Folder, target: Path, config: Mapping[str, Any] | No
                 copy.write(file.read(offset, _CHUNK_BYTES))
     if config is not None:
         write_json(target / "config.json", config)
+
+
+def copy_text_model(source: Folder, target: Path) -> None:
+    """The config and tokenizer that CosyVoice2 keeps in a subfolder, if `source` has it."""
+    if text_model := cosyvoice.text_model_folder(source):
+        config = read_optional_json(text_model, "config.json")
+        copy_companions(text_model, target / cosyvoice.TEXT_MODEL_FOLDER, config)

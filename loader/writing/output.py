@@ -54,6 +54,10 @@ def atomic_folder(
         ) from None
 
 
+def files_under(folder: Path) -> list[str]:
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
 def resolved(output: str | os.PathLike[str]) -> Path:
     if not os.fspath(output).strip():
         raise UsageError("the output is empty; give the path of a new folder")

@@ -18,6 +18,19 @@ Advance = Callable[[int], None]
 """Gets the bytes of tensor data written since its last call."""
 
 
+def counting(progress: Callable[[int, int], None] | None, total: int) -> Advance:
+    """Tells `progress` the bytes written so far, and `total`."""
+    done = 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        if progress:
+            progress(done, total)
+
+    return advance
+
+
 def stored_type(value: LazyTensor, floats: ElementType | None) -> ElementType:
     return floats if floats and value.element in PLAIN_FLOATS else value.element
 

@@ -12,6 +12,7 @@ from typing import IO
 
 import torch
 
+from shardload.loader.formats.torch_file.tensors import TYPED_STORAGES
 from shardload.loader.values import LazyTensor, Stored, row_major_strides
 from shardload.loader.writing.safetensors import Advance
 from shardload.loader.writing.stream import stream_bytes
@@ -20,19 +21,7 @@ _ALIGNMENT = 64  # torch.load(mmap=True) uses the data where it lies.
 _LOCAL_HEADER_BYTES, _ZIP64_FIELD_BYTES = 30, 20
 _PADDING_FIELD = struct.Struct("<2sH")
 _ZIP64_FROM_BYTES = 1 << 30
-_TYPED_STORAGES = {
-    "float64": "DoubleStorage",
-    "float32": "FloatStorage",
-    "float16": "HalfStorage",
-    "bfloat16": "BFloat16Storage",
-    "int64": "LongStorage",
-    "int32": "IntStorage",
-    "int16": "ShortStorage",
-    "int8": "CharStorage",
-    "uint8": "ByteStorage",
-    "bool": "BoolStorage",
-    "complex64": "ComplexFloatStorage",
-}
+_STORAGE_CLASSES = {dtype: f"{name}Storage" for name, dtype in TYPED_STORAGES.items()}
 
 
 def write_state_dict(
@@ -59,7 +48,7 @@ def write_state_dict(
 
 def _identity(value: LazyTensor) -> object:
     if isinstance(value, Stored):
-        return value.file, value.offset, value.shape, value.strides, value.element
+        return value.identity
     return id(value)
 
 
@@ -97,7 +86,7 @@ class _Tensor:
         value = self.storage.value
         hooks: OrderedDict[int, object] = OrderedDict()
         view = (self.storage, 0, value.shape, row_major_strides(value.shape), False, hooks)
-        if value.element.name in _TYPED_STORAGES:
+        if value.element.name in _STORAGE_CLASSES:
             return torch._utils._rebuild_tensor_v2, view
         return torch._utils._rebuild_tensor_v3, (*view, value.dtype)
 
@@ -106,6 +95,6 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, item: object) -> tuple[object, ...] | None:
         if not isinstance(item, _Storage):
             return None
-        if typed := _TYPED_STORAGES.get(item.value.element.name):
+        if typed := _STORAGE_CLASSES.get(item.value.element.name):
             return "storage", getattr(torch, typed), item.key, "cpu", item.value.numel()
         return "storage", torch.UntypedStorage, item.key, "cpu", item.value.nbytes

@@ -20,7 +20,7 @@ from shardload.loader.values import Shape, Stored, row_major_strides
 MAX_EXPANDED_BYTES = 1 << 30
 """For a view that repeats its values: a file of a few bytes could otherwise fill any memory."""
 
-_STORAGE_TYPES = {
+TYPED_STORAGES = {
     "Float": "float32",
     "Double": "float64",
     "Half": "float16",
@@ -30,10 +30,11 @@ _STORAGE_TYPES = {
     "Short": "int16",
     "Char": "int8",
     "Byte": "uint8",
-    "Untyped": "uint8",
     "Bool": "bool",
     "ComplexFloat": "complex64",
 }
+"""The dtype of each of torch's `<name>Storage` classes."""
+_STORAGE_TYPES = {**TYPED_STORAGES, "Untyped": "uint8"}
 _REBUILD = "torch._utils._rebuild_"
 _SUBCLASS = "torch._tensor._rebuild_from_type"
 # These take the tensor as their first argument.
