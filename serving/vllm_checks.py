@@ -1,4 +1,4 @@
-"""What vLLM lets pass: linear layers that nothing filled, and tensors that it cropped."""
+"""What vLLM lets pass: layers that nothing filled, and tensors that it cropped or dropped."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -108,15 +108,20 @@ def oversized(model: nn.Module, watch: Watch, allowed: Collection[str]) -> list[
     return cropped(watch.lender.loans, shares)
 
 
-def ignored_biases(watch: Watch) -> str:
-    """vLLM drops any bias that has no place. Some quantizers save zeros, so it is no error."""
-    used = {loan.name for loan in watch.lender.loans if loan.used}
-    return quote_some(
-        [
-            loan.name
-            for loan in watch.lender.loans
-            if loan.name.endswith(".bias")
-            and not loan.used
-            and f"{loan.name.removesuffix('bias')}weight" in used
-        ]
-    )
+def dropped_biases(model: nn.Module, watch: Watch, allowed: Collection[str]) -> Iterator[str]:
+    """vLLM drops any bias that has no place. That is harmless for the zeros of some quantizers."""
+    loans = watch.lender.loans
+    unused = {loan.name: loan for loan in loans if loan.name.endswith(".bias") and not loan.used}
+    for loan in loans if unused else ():
+        if not loan.copies or not (bias := unused.pop(_bias_beside(loan.name), None)):
+            continue
+        name = _bias_beside(loan.copies[0][1])
+        layer = model.get_submodule(name.rpartition(".")[0])
+        # A layer that has a bias may rightly leave it to another rank.
+        has_place = any(attribute.endswith("bias") for attribute, _ in layer.named_parameters())
+        if not has_place and not matches(name, allowed) and bias.value.read().any():
+            yield f"{quote(bias.name)} is not zero, but the config gives the model no {quote(name)}"
+
+
+def _bias_beside(name: str) -> str:
+    return f"{name.rpartition('.')[0]}.bias"

@@ -13,6 +13,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
 
+from shardload.loader.adapters.vocabulary import find_tie
 from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.errors import CheckpointError, UsageError, printable, quote, refuse_if
 from shardload.loader.foreign.lending import Lender, in_file_order
@@ -20,7 +21,7 @@ from shardload.loader.foreign.watch import Watch
 from shardload.loader.formats import open_checkpoint, open_folder
 from shardload.loader.formats.folder import Folder, HubOptions, locate
 from shardload.loader.prepare import prepare
-from shardload.serving.vllm_checks import ignored_biases, missing, oversized
+from shardload.serving.vllm_checks import dropped_biases, missing, oversized
 
 logger = init_logger("vllm.shardload")  # Only loggers below "vllm" reach vLLM's handlers.
 
@@ -56,13 +57,14 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
             self._lender = None
         watch.release_files(model)
         refuse_if(
-            missing(model, model_config, watch, self._reported, self._allowed)
-            + oversized(model, watch, self._allowed),
+            [
+                *missing(model, model_config, watch, self._reported, self._allowed),
+                *oversized(model, watch, self._allowed),
+                *dropped_biases(model, watch, self._allowed),
+            ],
             f"{model_config.model} does not fit the model; if that is intended, name the "
             'parameters under "allow_missing" in --model-loader-extra-config',
         )
-        if biases := ignored_biases(watch):
-            logger.warning("The config gives these no place, so vLLM left them out: %s", biases)
 
     def track_weights_loading(
         self, model: nn.Module, loaded_weights: set[str] | None, quantized: bool = False
@@ -94,6 +96,7 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
         base = self._open(source, model_config)
         checkpoint = prepare(base, adapters, dequantize=False, hub=self._hub(source))
         _require_same_model(base, checkpoint)
+        _require_true_tie(base, checkpoint, model_config)
         for note in checkpoint.notes:
             log = logger.warning if note.kind == "warning" else logger.info
             log("%s", printable(f"{note.kind.replace('_', ' ')} {note.name}: {note.reason}"))
@@ -154,6 +157,20 @@ def _require_same_model(base: Checkpoint, merged: Checkpoint) -> None:
         [quote(name) for name in changed],
         "the adapters add or resize tensors; write the model with `shardload merge` and serve that",
     )
+
+
+def _require_true_tie(base: Checkpoint, merged: Checkpoint, model_config: Any) -> None:
+    """vLLM unties a head that it finds in safetensors, but skips one in a torch file unread."""
+    tied = getattr(model_config.hf_config, "tie_word_embeddings", False)
+    tie = find_tie(base) if tied and model_config.runner_type == "generate" else None
+    if not tie or not tie.head or tie.head not in merged or tie.inputs[0] not in merged:
+        return
+    head, table = merged[tie.head], merged[tie.inputs[0]]
+    if head != table and not torch.equal(head.read(), table.read()):
+        raise CheckpointError(
+            f"{quote(tie.head)} differs from {quote(tie.inputs[0])}, but vLLM ties them; "
+            """add --hf-overrides '{"tie_word_embeddings": false}'"""
+        )
 
 
 def _read_options(given: object) -> dict[str, list[str]]:

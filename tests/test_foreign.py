@@ -83,14 +83,17 @@ def test_each_rank_holds_its_slices(qwen, save, size, device):
 
 
 @pytest.mark.parametrize("stored", ["embedding", "head", "equal", "different"])
-def test_ties(save, stored, recwarn):
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_ties(save, stored, device, recwarn):
     reference = tiny_model("qwen2", **EVEN, tie_word_embeddings=True)
     weights = reference.state_dict()
     if stored == "different":
         weights["lm_head.weight"] = weights["lm_head.weight"] + 1
     absent = {"embedding": "lm_head.weight", "head": "model.embed_tokens.weight"}.get(stored)
-    model = Engine(reference.config, 1, 2)
-    report = load_model(model, save({n: t for n, t in weights.items() if n != absent}))
+    with torch.device(device):
+        model = Engine(reference.config, 1, 2)
+    path = save({n: t for n, t in weights.items() if n != absent})
+    report = load_model(model, path, device="cpu")
     assert_holds(model, expected_shard(weights, 1, 2))
     shared = model.lm_head.weight.data_ptr() == model.model.embed_tokens.weight.data_ptr()
     assert shared == (stored != "different") == (not report.warnings)
@@ -153,10 +156,11 @@ def test_uneven_shares_are_not_taken_for_cropping(save, bounds):
         (torch.full(LARGE, 1e5, dtype=torch.bfloat16), "too large for float16"),
     ],
 )
-def test_copies_that_would_change_the_model_are_refused(save, tensor, message):
-    model = holder(copy, *(LARGE if tensor.dim() == 2 else (8,)), dtype=torch.float16)
-    with pytest.raises(CheckpointError, match=f"'weight'.*{message}"):
-        load_model(model, save({"weight": tensor}))
+@pytest.mark.parametrize("name", ["weight", "w2_weight"])
+def test_copies_that_would_change_the_model_are_refused(save, name, tensor, message):
+    model = holder(copy, *(LARGE if tensor.dim() == 2 else (8,)), dtype=torch.float16, names=[name])
+    with pytest.raises(CheckpointError, match=f"'{name}'.*{message}"):
+        load_model(model, save({name: tensor}))
 
 
 def test_a_loader_that_writes_nothing(save):
@@ -177,7 +181,7 @@ def test_a_loader_that_drops_a_part(save):
         load_model(model, path)
 
 
-def test_padding_is_reported_unless_the_loader_fills_it(save):
+def test_unwritten_elements_are_refused_unless_allowed_by_name(save):
     def pad(param, weight):
         param.data[:, :3] = weight
 
@@ -187,8 +191,28 @@ def test_padding_is_reported_unless_the_loader_fills_it(save):
 
     path = save({"weight": torch.ones(2, 3)})
     assert not load_model(holder(pad_with_zeros, 2, 5), path).warnings
-    with pytest.warns(UserWarning, match="4 elements unwritten"):
-        load_model(holder(pad, 2, 5), path)
+    model = holder(pad, 2, 5)
+    with pytest.raises(CheckpointError, match=r"(?s)allow_missing.*'weight' left 4 of its 10"):
+        load_model(model, path)
+    load_model(model, path, allow_missing="weight")
+    assert model.weight[:, :3].eq(1).all()
+
+
+@pytest.mark.parametrize(
+    ("mapping", "ids"),
+    [
+        ({"k": ("kv", "key"), "v": ("kv", "value")}, ("key", "value")),
+        ({"k": ["kv", "k"], "v": ["kv", "v"]}, ("k", "v")),
+        ({"k": ("kv", 1), "v": ("kv", 0)}, (1, 0)),
+        ({"kv": ["k", "v"]}, (0, 1)),
+    ],
+)
+def test_loaders_get_the_shard_ids_that_the_model_declares(save, mapping, ids):
+    model = nn.ModuleDict({"kv": holder(lambda p, w, shard: copy(p[ids.index(shard)], w), 2, 3)})
+    model.packed_modules_mapping = mapping
+    whole = torch.randn(2, 3)
+    load_model(model, save({"k.weight": whole[0], "v.weight": whole[1]}))
+    assert_holds(model, {"kv.weight": whole})
 
 
 def read_back(param, weight):

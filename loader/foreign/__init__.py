@@ -23,7 +23,6 @@ from shardload.loader.patterns import matches
 from shardload.loader.planning.names import absent_names, match_names
 from shardload.loader.planning.regions import Region, plannable
 from shardload.loader.planning.slots import ShardId, Slot, Slots, find_slots
-from shardload.loader.report import Note
 from shardload.loader.values import Joined, LazyTensor
 
 Sources = Mapping[Slot, Mapping[ShardId, str]]
@@ -48,9 +47,13 @@ def fill_foreign(
         watch.release_files(model)
     with load.report.timing("check"):
         strict = {s: n for s, n in sources.items() if not matches(s.name, origin.allow_missing)}
-        problems = _unwritten(load, watch, strict, origin.allow_missing)
+        problems = _unwritten(watch, strict, origin.allow_missing)
         problems += _oversized(load, watch, strict)
-        refuse_if(problems, f"{checkpoint.source} does not fit the model")
+        refuse_if(
+            problems,
+            f"{checkpoint.source} does not fit the model; if that is intended, as with padding, "
+            "name the parameters in allow_missing",
+        )
     load.report.backends |= {**watch.backends, "loaders": "the model's own, on mapped tensors"}
     for loan in watch.lender.loans:
         copied = sum(part.nbytes for part in {part for part, _, _ in loan.copies})
@@ -123,7 +126,7 @@ def _run_loaders(
     progress.add_lent(progress.foreign_total - progress.lent)  # The twins that were left out.
 
 
-def _unwritten(load: Load, watch: Watch, sources: Sources, allowed: Collection[str]) -> list[str]:
+def _unwritten(watch: Watch, sources: Sources, allowed: Collection[str]) -> list[str]:
     unused = {loan.name for loan in watch.lender.loans if not loan.used}
     problems = []
     for slot, names in sources.items():
@@ -140,10 +143,10 @@ def _unwritten(load: Load, watch: Watch, sources: Sources, allowed: Collection[s
             ]
         elif not absent_names(slot, names):
             count = (tensor.nbytes - written) // tensor.element_size()
-            reason = (
-                f"its loader left {count:,} elements unwritten, which is right only for padding"
+            problems.append(
+                f"the weight loader of {quote(slot.name)} left {count:,} of its "
+                f"{tensor.numel():,} elements unwritten"
             )
-            load.report.notes.append(Note("warning", slot.name, reason))
     return problems
 
 

@@ -165,7 +165,7 @@ class Watch(TorchDispatchMode):
                 loan.computed_on = True
             _COPY(target, source)
             return
-        if name.rpartition(".")[2] in ("weight", "bias"):  # Scales are rightly broadcast.
+        if name.endswith(("weight", "bias")):  # Scales are rightly broadcast.
             self._require_exact(loan, source, target)
         loan.copies.append((Extent.of(source), name, Extent.of(target)))
         if source.nbytes >= LARGE_BYTES and self._copy_from_file(loan, source, target):

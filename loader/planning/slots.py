@@ -41,9 +41,12 @@ class Slot:
     def memory(self) -> Hashable:
         """Equal for slots that are tied."""
         tensor = self.tensor
-        if tensor.is_meta or not tensor.numel():
+        if not tensor.numel():
             return id(tensor)
-        return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+        layout = tensor.shape, tensor.stride(), tensor.dtype
+        if tensor.is_meta:  # It has no address, but `a.data = b.data` still shares the storage.
+            return tensor.untyped_storage(), tensor.storage_offset(), layout
+        return tensor.device, tensor.data_ptr(), layout
 
     def install(self, tensor: torch.Tensor) -> None:
         setattr(self.module, self.attribute, tensor)
@@ -126,8 +129,10 @@ WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_
 def _read_packing(declared: Mapping[str, Any]) -> Packing:
     """nano-vllm writes `part: (fused, shard id)`, and vLLM writes `fused: [parts]`."""
     packing: dict[str, dict[str, ShardId]] = {}
+    # A shard id may be any string. Only in the first form do several entries begin alike.
+    firsts = [value[0] for value in declared.values() if len(value) == 2]
     for key, value in declared.items():
-        if len(value) == 2 and (isinstance(value[1], int) or value[1] in ("q", "k", "v")):
+        if len(value) == 2 and (not isinstance(value[1], str) or firsts.count(value[0]) > 1):
             packing.setdefault(value[0], {})[key] = value[1]
         elif list(value) != [key]:
             ids = "qkv" if "qkv" in key and len(value) == 3 else range(len(value))

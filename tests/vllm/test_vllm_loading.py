@@ -114,11 +114,15 @@ def test_missing_and_oversized_weights_are_refused(models, tmp_path, name, size)
         ({DOWN: torch.ones(128, 100)}, r"down_proj\.weight', of shape \[128, 100\]"),
         ({DOWN: torch.ones(128, 256, dtype=torch.int8)}, "looks quantized"),
         ({f"{LAYER}.mlp.dawn_proj.weight": torch.ones(1)}, "dawn_proj"),
+        ({KEY.replace("weight", "bias"): torch.ones(32)}, r"k_proj\.bias' is not zero"),
+        ({DOWN.replace("weight", "bias"): torch.ones(128)}, r"down_proj\.bias' is not zero"),
     ]
     assert_refused(models / name, tmp_path, cases, tensor_parallel_size=size)
 
 
-def test_missing_experts_are_refused(models, tmp_path):
+def test_missing_and_misfitting_experts_are_refused(models, tmp_path):
+    down = f"{LAYER}.mlp.experts.1.down_proj.weight"
+
     def without(experts, *parts):
         names = (f"{LAYER}.mlp.experts.{e}.{part}_proj.weight" for e in experts for part in parts)
         return dict.fromkeys(names)
@@ -128,6 +132,9 @@ def test_missing_experts_are_refused(models, tmp_path):
         (without([3], "up"), r"w13_weight' is missing .* experts 3$"),
         (without(range(4), "up"), r"w13_weight' is missing .* experts 0, 1, 2, 3$"),
         (without(range(4), "down"), r"w2_weight' is missing$"),
+        ({down: torch.ones(128, 80)}, r"down_proj\.weight', of shape \[128, 80\]"),
+        ({down: torch.ones(128, 48)}, r"w2_weight' is missing .* experts 1$"),
+        ({down: torch.ones(128, 64, dtype=torch.int8)}, "looks quantized"),
     ]
     assert_refused(models / "qwen3_moe", tmp_path, cases)
 
@@ -271,9 +278,31 @@ def test_adapters_are_merged(models, tmp_path):
     on_ranks(check_adapter, tmp_path / "base", tmp_path / "lora", merged, tensor_parallel_size=2)
 
 
+def check_ties_in_torch_files(config, shared, equal, different, adapter):
+    compare(config, shared)
+    compare(config, equal)
+    for options in ({"source": different}, {"source": shared, "adapters": str(adapter)}):
+        with pytest.raises(CheckpointError, match=r"'lm_head\.weight' differs"):
+            loaded(config, **options)
+
+
+def test_a_head_that_vllm_would_tie_away_is_refused(models, tmp_path):
+    model = write_model(tmp_path / "base", "qwen3", tie_word_embeddings=True)
+    write_lora(tmp_path / "lora", model, ["lm_head"])
+    weights, table = model.state_dict(), model.lm_head.weight.data
+    heads = {"shared": table, "equal": table.clone(), "different": table + 1}
+    for name, head in heads.items():
+        model.config.save_pretrained(tmp_path / name)
+        torch.save(weights | {"lm_head.weight": head}, tmp_path / name / "pytorch_model.bin")
+    folders = [tmp_path / name for name in (*heads, "lora")]
+    on_ranks(check_ties_in_torch_files, folders[0], *folders)
+    on_ranks(compare, tmp_path / "different", hf_overrides={"tie_word_embeddings": False})
+
+
 def check_options(config):
     # What we refuse, vLLM's default loader takes.
-    assert_same(loaded(config, allow_missing=["*.down_proj.weight"]), loaded(config, "auto"))
+    allowed = ["*.down_proj.weight", "*.qkv_proj.bias"]
+    assert_same(loaded(config, allow_missing=allowed), loaded(config, "auto"))
     for options in ({"adapter": "x"}, {"adapters": [1]}, {"adapters": {"x": 1}}):
         with pytest.raises(CheckpointError, match="adapters"):
             loader_for(config, "shardload", **options)
@@ -281,6 +310,7 @@ def check_options(config):
 
 def test_options(models, tmp_path):
     damage = {DOWN: None, DOWN.replace("1", "0"): torch.ones(128, 300)}
+    damage[KEY.replace("weight", "bias")] = torch.ones(32)
     on_ranks(check_options, changed(models / "qwen3", tmp_path / "damaged", damage))
 
 
