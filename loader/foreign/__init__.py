@@ -119,9 +119,8 @@ def _run_loaders(
     with closing(watch.lender.lend(values)) as tensors:
         for name, tensor in tensors:
             slot, shard_id = routes[name]
-            assert slot.loader is not None
             with watch.loading():
-                slot.loader(slot.tensor, tensor, *(() if shard_id is None else (shard_id,)))
+                slot.load(slot.tensor, tensor, shard_id)
             progress.add_lent(tensor.nbytes)
     progress.add_lent(progress.foreign_total - progress.lent)  # The twins that were left out.
 

@@ -9,11 +9,10 @@ from typing import NamedTuple
 from torch import nn
 
 from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.dtypes import element_of
 from shardload.loader.errors import quote, refuse_if
 from shardload.loader.patterns import matches
 from shardload.loader.planning.names import absent_names, match_names
-from shardload.loader.planning.regions import Misfit, Region, write
+from shardload.loader.planning.regions import Misfit
 from shardload.loader.planning.slots import ShardId, Slot, Slots
 from shardload.loader.report import Note
 from shardload.loader.values import LazyTensor, Shape
@@ -109,15 +108,14 @@ def _plan_slot(
     checkpoint: Checkpoint,
     allow_missing: Collection[str],
 ) -> Target:
-    shape, element = tuple(slot.tensor.shape), element_of(slot.tensor.dtype)
-    whole = Region((0,) * len(shape), shape, element, [])
-    loader = slot.loader or write
+    whole = slot.stand_in()
+    shape, element = whole.shape, whole.element
     problems_before = len(plan.problems)
     steps = []
     for shard_id, name in sources.items():
         value = checkpoint[name]
         try:
-            loader(whole, value, *(() if shard_id is None else (shard_id,)))
+            slot.load(whole, value, shard_id)
         except Misfit as misfit:
             plan.problems.append(f"{quote(name)} {misfit.predicate}")
         if whole.writes and value.element is not element:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardload.loader.planning.regions import is_plannable
+from shardload.loader.dtypes import element_of
+from shardload.loader.planning.regions import Destination, Region, Weight, is_plannable, write
 
 ShardId = Hashable
 
@@ -47,6 +48,15 @@ class Slot:
         if tensor.is_meta:  # It has no address, but `a.data = b.data` still shares the storage.
             return tensor.untyped_storage(), tensor.storage_offset(), layout
         return tensor.device, tensor.data_ptr(), layout
+
+    def stand_in(self) -> Region:
+        """The whole tensor, as a region that records what is written to it."""
+        shape = tuple(self.tensor.shape)
+        return Region((0,) * len(shape), shape, element_of(self.tensor.dtype), [])
+
+    def load(self, param: Destination, weight: Weight, shard_id: ShardId) -> None:
+        """Run its loader, or copy whole. Loaders of unfused layers may take no shard id."""
+        (self.loader or write)(param, weight, *(() if shard_id is None else (shard_id,)))
 
     def install(self, tensor: torch.Tensor) -> None:
         setattr(self.module, self.attribute, tensor)

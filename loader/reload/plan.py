@@ -8,12 +8,11 @@ from torch import nn
 from shardload.loader.changes import is_same, stamp
 from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.collector import collector_paused
-from shardload.loader.dtypes import element_of
 from shardload.loader.errors import quote, refuse_if
 from shardload.loader.fingerprint import fingerprint
 from shardload.loader.load import Load, Origin, as_model_names_it
 from shardload.loader.planning.plan import Step
-from shardload.loader.planning.regions import Misfit, Region, write
+from shardload.loader.planning.regions import Misfit
 from shardload.loader.planning.slots import ShardId, Slot, Slots
 from shardload.loader.values import Joined, LazyTensor, Shape, replaced
 
@@ -97,9 +96,8 @@ def _plan_few(
 
 
 def _writes(slot: Slot, shard_id: ShardId, value: LazyTensor) -> list[tuple[Shape, LazyTensor]]:
-    shape = tuple(slot.tensor.shape)
-    whole = Region((0,) * len(shape), shape, element_of(slot.tensor.dtype), [])
-    (slot.loader or write)(whole, value, *(() if shard_id is None else (shard_id,)))
+    whole = slot.stand_in()
+    slot.load(whole, value, shard_id)
     return whole.writes
 
 

@@ -1,4 +1,4 @@
-"""The native copy engine (csrc/). Private: loader/transfer/ is its caller."""
+"""The native copy engine (csrc/). Private to loader/."""
 
 import enum
 from collections.abc import Callable, Sequence
