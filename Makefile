@@ -1,4 +1,4 @@
-# Every target installs what it needs into .venv.
+# Every target but gpu-check installs what it needs into .venv.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -8,7 +8,7 @@ NATIVE := $(wildcard csrc/*) CMakeLists.txt
 INSTALL := $(BIN)/python -m pip install --quiet
 
 .PHONY: install demo test test-unit test-kernels test-sanitizers test-install test-gpu test-vllm \
-	lint format bench
+	gpu-check lint format bench
 
 install: $(VENV)/.installed
 
@@ -50,13 +50,17 @@ build/sanitized/.built: $(VENV)/.group-dev $(NATIVE)
 test-sanitizers: install build/sanitized/.built
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 SHARDLOAD_TEST_ENGINE="$$(echo build/sanitized/shardload/_engine*.so)" \
-		$(BIN)/pytest --capture=sys tests/test_engine.py
+		$(BIN)/pytest --capture=sys tests/test_engine.py tests/test_formulas.py
 
 test-install: $(DEV)
 	$(BIN)/pytest tests/install
 
 test-gpu: $(DEV)
 	$(BIN)/pytest -m gpu tests/gpu
+
+# For machines with no network: it takes $(PYTHON) as it is.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 test-vllm: $(DEV)
 	tests/vllm/run $(BIN)/python

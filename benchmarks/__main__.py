@@ -1,6 +1,6 @@
-"""`make bench`: load time beside the peers, then planning and start-up.
+"""`make bench`: load time beside the peers, then streaming, planning and start-up.
 
-With a GPU it runs benchmarks.gpu, to stay within five minutes; `--cases .` gives these instead.
+With a GPU it runs benchmarks.gpu; `--cases .` gives these instead.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import checkpoints, machine, planning, startup
+from benchmarks import checkpoints, machine, planning, startup, streaming
 from benchmarks.loading import chart
 from benchmarks.loading.cases import CASES, run_case, start_workers
 from benchmarks.loading.contenders import CONTENDERS, OURS, PLAIN, TUNED
@@ -49,9 +49,8 @@ def show(case: dict) -> None:
 def main() -> None:
     arguments = parse_arguments()
     if torch.cuda.is_available() and not arguments.cases:
-        from benchmarks import gpu
-
-        return gpu.main(sys.argv[1:])
+        # In a new process: this one has started CUDA, which its forks could not use.
+        os.execv(sys.executable, [sys.executable, "-m", "benchmarks.gpu", *sys.argv[1:]])
     root, repeats, wanted = arguments.folder, arguments.repeats, re.compile(arguments.cases).search
     dense = arguments.checkpoint or checkpoints.write_checkpoint(root / "dense", CONFIGS["dense"])
     layout = Layout(dense)
@@ -73,10 +72,19 @@ def main() -> None:
                 warm_up = checkpoints.write_checkpoint(root / f"tiny-{kind}", config | TINY)
                 report["cases"].append(run_case(case, folder, warm_up, workers, repeats))
                 show(report["cases"][-1])
+    if wanted("ring") and not arguments.checkpoint:
+        experts = checkpoints.write_checkpoint(root / "experts", CONFIGS["experts"])
+        report["ring"] = streaming.measure_ring(dense, experts, repeats)
+    if wanted("value checks"):
+        report["value_checks"] = streaming.measure_checks(dense, repeats)
+    if wanted("FP8 and LoRA") and not arguments.checkpoint:
+        report["arithmetic"] = streaming.measure_arithmetic(root, repeats)
     if wanted("plan"):
         report["plan"] = planning.measure(root, repeats)
     if wanted("first token"):
         report["first_token"] = startup.measure(dense, repeats)
+    if wanted("launch"):
+        report["launch"] = startup.measure_launch(root, repeats)
 
     (root / "results.json").write_text(json.dumps(report, indent=1) + "\n")
     if report["cases"] and importlib.util.find_spec("matplotlib"):

@@ -40,8 +40,24 @@ EXPERTS: Config = _COMMON | {
     "num_hidden_layers": 14,
 }
 """2.39 GB, with 5,376 expert tensors."""
+_LARGE: Config = {"vocab_size": 128256, "head_dim": 128}
+LARGE_DENSE = DENSE | _LARGE | {"hidden_size": 4096, "intermediate_size": 14336}
+LARGE_DENSE["num_hidden_layers"] = 32
+"""16.06 GB: the shapes of Llama 3 8B."""
+LARGE_EXPERTS = EXPERTS | _LARGE | {"hidden_size": 2048, "moe_intermediate_size": 384}
+"""10.1 GB, with 5,376 expert tensors."""
+SMALL: Config = {"vocab_size": 512, "hidden_size": 256, "head_dim": 16, "num_hidden_layers": 2}
+SMALL |= {"intermediate_size": 512, "moe_intermediate_size": 16}
+
+_FP8_BLOCK = 128
+FP8: Config = {
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [_FP8_BLOCK, _FP8_BLOCK]}
+}
+"""Add it to a config whose sizes are multiples of the block."""
+LORA_RANK = 16
 
 SHARD_BYTES = 1_000_000_000
+_LARGEST = 0.03
 
 
 def tensor_shapes(config: Config) -> Iterator[tuple[str, tuple[int, ...]]]:
@@ -70,8 +86,11 @@ def tensor_shapes(config: Config) -> Iterator[tuple[str, tuple[int, ...]]]:
     yield "lm_head.weight", (config["vocab_size"], hidden)
 
 
-def write_checkpoint(folder: Path, config: Config, seed: int = 0) -> Path:
-    """Indexed safetensors, written by the safetensors library. A finished folder is kept."""
+def write_checkpoint(folder: Path, config: Config, seed: int = 0, device: str = "cpu") -> Path:
+    """Indexed safetensors, written by the safetensors library. A finished folder is kept.
+
+    `device` makes the random numbers.
+    """
     if (folder / "config.json").exists():
         return folder
     folder.mkdir(parents=True, exist_ok=True)
@@ -82,19 +101,48 @@ def write_checkpoint(folder: Path, config: Config, seed: int = 0) -> Path:
             shards.append({})
         shards[-1][name] = shape
         total += 2 * torch.Size(shape).numel()
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator(device).manual_seed(seed)
     weight_map = {}
     for number, shapes in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        tensors = {
-            name: torch.empty(shape, dtype=torch.bfloat16).uniform_(
-                -0.03, 0.03, generator=generator
-            )
-            for name, shape in shapes.items()
-        }
+        tensors = {}
+        for name, shape in shapes.items():
+            values = _random(shape, generator)
+            if "quantization_config" in config and _is_linear(name):
+                grid = tuple(size // _FP8_BLOCK for size in shape)
+                scale = (_random(grid, generator).float() + 1) * (_LARGEST / 448)
+                tensors[f"{name}_scale_inv"] = scale.cpu()
+                values = (values * (440 / _LARGEST)).to(torch.float8_e4m3fn)
+            tensors[name] = values.cpu()
         save_file(tensors, folder / file, {"format": "pt"})
-        weight_map |= dict.fromkeys(shapes, file)
+        weight_map |= dict.fromkeys(tensors, file)
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def write_lora(folder: Path, config: Config) -> Path:
+    """A PEFT adapter for every linear layer of the model's blocks."""
+    folder.mkdir(parents=True, exist_ok=True)
+    generator, tensors, modules = torch.Generator().manual_seed(1), {}, set()
+    for name, shape in tensor_shapes(config):
+        if _is_linear(name):
+            module = f"base_model.model.{name.removesuffix('.weight')}"
+            tensors[f"{module}.lora_A.weight"] = _random((LORA_RANK, shape[1]), generator)
+            tensors[f"{module}.lora_B.weight"] = _random((shape[0], LORA_RANK), generator)
+            modules.add(module.rpartition(".")[2])
+    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+    settings = {"peft_type": "LORA", "r": LORA_RANK, "lora_alpha": 2 * LORA_RANK}
+    settings["target_modules"] = sorted(modules)
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def _is_linear(name: str) -> bool:
+    return name.endswith("_proj.weight")
+
+
+def _random(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
+    empty = torch.empty(shape, dtype=torch.bfloat16, device=generator.device)
+    return empty.uniform_(-_LARGEST, _LARGEST, generator=generator)

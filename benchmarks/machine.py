@@ -26,6 +26,10 @@ def evict(files: Sequence[str]) -> None:
 def fill_cache(files: Sequence[str]) -> None:
     """By plain reads, so that no contender's way of filling it favours that contender."""
     evict(files)
+    read_through(files)
+
+
+def read_through(files: Sequence[str]) -> None:
     block = bytearray(BLOCK)
     for path in files:
         with open(path, "rb", buffering=0) as file:

@@ -1,14 +1,17 @@
 // The engine as the Python module shardload._engine. src/shardload/_engine.pyi documents it.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
+#include <limits>
 
-#include "engine.hpp"
+#include "job.hpp"
 #include "mapping.hpp"
+#include "packing.hpp"
 #include "pages.hpp"
 
 namespace nb = nanobind;
@@ -17,67 +20,170 @@ using namespace shardload;
 
 namespace {
 
-using Table =
+using Rows =
     nb::ndarray<const int64_t, nb::shape<-1, kTableColumns>, nb::c_contig, nb::device::cpu>;
+using Memory = std::pair<uintptr_t, size_t>;
+using Groups2 = std::pair<int64_t, int64_t>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
-Buffer to_buffer(uintptr_t address, size_t size) {
-  return {reinterpret_cast<std::byte*>(address), size};
+Buffer to_buffer(const Memory& memory) {
+  return {reinterpret_cast<std::byte*>(memory.first), memory.second};
 }
 
-Outcome run_table(const Table& table, const std::vector<std::pair<int, int64_t>>& open_files,
-                  const std::vector<std::pair<uintptr_t, size_t>>& memory, int threads,
-                  const std::vector<ReadPath>& cold_paths, bool forced, const nb::callable& poll) {
-  // A private copy, so that nobody can change the table after its bounds are checked.
-  std::vector<Copy> copies(table.shape(0));
-  if (!copies.empty()) std::memcpy(copies.data(), table.data(), table.nbytes());
-  std::vector<File> files;
-  for (const auto& [descriptor, size] : open_files) files.push_back({descriptor, size});
-  std::vector<Buffer> buffers;
-  for (const auto& [address, size] : memory) buffers.push_back(to_buffer(address, size));
+Formula::Floats to_floats(const Memory& memory) {
+  return {reinterpret_cast<const float*>(memory.first), memory.second / sizeof(float)};
+}
 
-  const Options options{threads, cold_paths, forced};
+// A private copy, so that nobody can change the table after its bounds are checked.
+Table to_table(const Rows& rows, const std::vector<Memory>& buffers) {
+  Table table{std::vector<Copy>(rows.shape(0)), {}, {}};
+  if (rows.size()) std::memcpy(table.copies.data(), rows.data(), rows.nbytes());
+  for (const Memory& memory : buffers) table.buffers.push_back(to_buffer(memory));
+  return table;
+}
 
-  const nb::gil_scoped_release without_gil;
-  return run(copies, files, buffers, options, [&poll](int64_t bytes_done) {
+auto as_rows(std::vector<Copy>& copies) {
+  return nb::ndarray<nb::numpy, int64_t>(copies.data(), {copies.size(), kTableColumns});
+}
+
+// The caller keeps `fill` alive: a thread without the GIL could not drop it.
+Filler to_filler(nb::handle fill) {
+  return [fill](int64_t offset, Buffer target) {
     const nb::gil_scoped_acquire with_gil;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    poll(bytes_done);
+    const nb::object view = nb::steal(PyMemoryView_FromMemory(
+        reinterpret_cast<char*>(target.data()), target.size(), PyBUF_WRITE));
+    fill(offset, view);
+  };
+}
+
+void bind_formula(nb::module_& module) {
+  nb::class_<Formula>(module, "Formula")
+      .def(nb::init<int64_t, int64_t>())
+      .def("set_integers", &Formula::set_integers)
+      .def(
+          "set_grids",
+          [](Formula& self, Groups2 rows, Groups2 columns, Memory scale, Memory zero, Memory bias) {
+            self.set_grids({rows.first, rows.second}, {columns.first, columns.second},
+                           to_floats(scale), to_floats(zero), to_floats(bias));
+          })
+      .def("add_product", [](Formula& self, Memory up, Memory down, float alpha) {
+        self.add_product(to_floats(up), to_floats(down), alpha);
+      });
+}
+
+void bind_account(nb::module_& module) {
+  nb::class_<Read>(module, "Read")
+      .def_ro("path", &Read::path)
+      .def_ro("thread", &Read::thread)
+      .def_ro("start", &Read::start)
+      .def_ro("end", &Read::end);
+  nb::class_<Extreme>(module, "Extreme")
+      .def_ro("tag", &Extreme::tag)
+      .def_ro("in_result", &Extreme::in_result)
+      .def_ro("largest", &Extreme::largest)
+      .def_ro("has_nan", &Extreme::has_nan)
+      .def_ro("has_infinity", &Extreme::has_infinity);
+  nb::class_<Zeros>(module, "Zeros").def_ro("tag", &Zeros::tag).def_ro("offset", &Zeros::offset);
+  nb::class_<Account>(module, "Account")
+      .def_ro("bytes_by_path", &Account::bytes_by_path)
+      .def_ro("bytes_in_place", &Account::bytes_in_place)
+      .def_ro("reads", &Account::reads, nb::rv_policy::copy)
+      .def_ro("extremes", &Account::extremes, nb::rv_policy::copy)
+      .def_ro("zeros", &Account::zeros, nb::rv_policy::copy);
+}
+
+void bind_job(nb::module_& module) {
+  nb::exception<ReadError>(module, "ReadError");
+  nb::class_<Job>(module, "Job")
+      .def(
+          "__init__",
+          [](Job* self, size_t threads, std::vector<int> cpus, bool fills_ring, bool traced) {
+            new (self) Job({threads, std::move(cpus), fills_ring, traced});
+          },
+          "threads"_a, "cpus"_a = std::vector<int>(), "fills_ring"_a = false, "traced"_a = false)
+      .def("open_file",
+           [](Job& self, int64_t number, int descriptor, int64_t size, ReadPath cold, bool forced) {
+             self.open(number, file_source({descriptor, size}, cold, forced));
+           })
+      .def("open_memory",
+           [](Job& self, int64_t number, Memory memory) {
+             self.open(number, memory_source(to_buffer(memory)));
+           })
+      .def("open_filler",
+           [](Job& self, int64_t number, int64_t size, nb::handle fill) {
+             self.open(number, filled_source(size, to_filler(fill)));
+           })
+      .def("close_sources", &Job::close_sources, WithoutGil())
+      .def("submit",
+           [](Job& self, const Rows& rows, const std::vector<Memory>& buffers,
+              const std::vector<Formula>& formulas) {
+             Table table = to_table(rows, buffers);
+             table.formulas = formulas;
+             return self.submit(std::move(table));
+           })
+      .def("wait", &Job::wait, WithoutGil())
+      .def("stop", &Job::stop, WithoutGil())
+      .def_prop_ro("bytes_done", &Job::bytes_done)
+      .def_prop_ro("failed_source", &Job::failed_source)
+      .def("take_account", &Job::take_account);
+}
+
+void bind_packing(nb::module_& module) {
+  nb::class_<Cargo>(module, "Cargo")
+      .def_prop_ro("fills", [](Cargo& self) { return as_rows(self.fills); })
+      .def_prop_ro("scatters", [](Cargo& self) { return as_rows(self.scatters); })
+      .def_prop_ro("sends",
+                   [](const Cargo& self) {
+                     std::vector<std::tuple<int64_t, int64_t, int64_t, int64_t>> sends;
+                     for (const Send& send : self.sends)
+                       sends.emplace_back(send.slot_offset, send.buffer, send.target_offset,
+                                          send.bytes);
+                     return sends;
+                   })
+      .def_ro("end", &Cargo::end);
+  module.attr("STAGED_ALIGNMENT") = kStagedAlignment;
+  module.def("pack", [](const Rows& rows, const std::vector<Memory>& buffers, int64_t slot,
+                        int64_t descriptor, int64_t direct) {
+    const Table table = to_table(rows, buffers);
+    // The job checks the sources when it fills the slots.
+    check_bounds(table, [](int64_t) { return std::numeric_limits<int64_t>::max(); });
+    return pack(table, {slot, descriptor, direct});
   });
 }
 
 }  // namespace
 
 NB_MODULE(_engine, module) {
+  nb::set_leak_warnings(false);  // The traceback of an uncaught error outlives the module.
   nb::enum_<Element>(module, "Element", nb::is_arithmetic())
       .value("BYTE", Element::kByte)
-      .value("FLOAT16", Element::kFloat16)
-      .value("BFLOAT16", Element::kBFloat16)
-      .value("FLOAT32", Element::kFloat32)
-      .value("FLOAT64", Element::kFloat64);
+      .value("F16", Element::kFloat16)
+      .value("BF16", Element::kBFloat16)
+      .value("F32", Element::kFloat32)
+      .value("F64", Element::kFloat64)
+      .value("F8_E4M3", Element::kE4M3)
+      .value("F8_E5M2", Element::kE5M2);
   nb::enum_<ReadPath>(module, "ReadPath")
       .value("CACHED", ReadPath::kCached)
       .value("MAP", ReadPath::kMap)
       .value("READ", ReadPath::kRead)
-      .value("DIRECT", ReadPath::kDirect);
-  nb::class_<Read>(module, "Read")
-      .def_ro("path", &Read::path)
-      .def_ro("thread", &Read::thread)
-      .def_ro("bytes", &Read::bytes)
-      .def_ro("start", &Read::start)
-      .def_ro("end", &Read::end);
-  nb::class_<Outcome>(module, "Outcome")
-      .def_ro("failed_file", &Outcome::failed_file)
-      .def_ro("failure", &Outcome::failure)
-      .def_ro("overflowed", &Outcome::overflowed)
-      .def_ro("reads", &Outcome::reads, nb::rv_policy::copy);
-
+      .value("DIRECT", ReadPath::kDirect)
+      .value("MEMORY", ReadPath::kMemory)
+      .value("FILL", ReadPath::kFill);
   module.attr("TABLE_COLUMNS") = kTableColumns;
-  module.def("run", run_table, "table"_a, "files"_a, "buffers"_a, "threads"_a, "cold_paths"_a,
-             "forced"_a, "poll"_a);
+  module.attr("NONE") = kNone;
+  module.attr("LARGEST_ORDINARY") = kLargestOrdinary;
+  bind_formula(module);
+  bind_account(module);
+  bind_job(module);
+  bind_packing(module);
   module.def("is_cached", [](int descriptor, int64_t size, int64_t offset) {
     const Mapping mapping({descriptor, size});
     return mapping.usable() && 0 <= offset && offset < size && mapping.is_cached(offset);
   });
+  module.def(
+      "touch", [](uintptr_t address, size_t size) { touch(to_buffer({address, size})); },
+      WithoutGil());
   module.def("prefer_huge_pages",
-             [](uintptr_t address, size_t size) { prefer_huge_pages(to_buffer(address, size)); });
+             [](uintptr_t address, size_t size) { prefer_huge_pages(to_buffer({address, size})); });
 }

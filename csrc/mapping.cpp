@@ -77,7 +77,7 @@ Mapping::~Mapping() {
   release_handler();
 }
 
-bool Mapping::read(const std::function<void(const std::byte*)>& reader) const {
+bool Mapping::guard(const std::function<void()>& reader) const {
   GuardedRead guarded{data_, data_ + size_, {}};
   if (sigsetjmp(guarded.escape, 0) != 0) {
     current_read = nullptr;
@@ -85,7 +85,7 @@ bool Mapping::read(const std::function<void(const std::byte*)>& reader) const {
   }
   current_read = &guarded;
   std::atomic_signal_fence(std::memory_order_seq_cst);
-  reader(data_);
+  reader();
   std::atomic_signal_fence(std::memory_order_seq_cst);
   current_read = nullptr;
   return true;

@@ -5,9 +5,12 @@
 #include <cstdint>
 #include <functional>
 
-#include "table.hpp"
-
 namespace shardload {
+
+struct File {
+  int descriptor;
+  int64_t size;
+};
 
 class Mapping {
  public:
@@ -19,10 +22,12 @@ class Mapping {
   // False where the file system offers no maps.
   bool usable() const { return data_ != nullptr; }
 
-  // Calls `reader` with the file's first byte. Returns false, where the process would otherwise
-  // die of SIGBUS, if it touches a page that cannot be read. It is then left by a long jump, so
-  // it must own nothing that needs a destructor.
-  bool read(const std::function<void(const std::byte*)>& reader) const;
+  const std::byte* data() const { return data_; }
+
+  // Calls `reader`. Returns false, where the process would otherwise die of SIGBUS, if it touches
+  // a page of the map that cannot be read. It is then left by a long jump, so it must own nothing
+  // that needs a destructor.
+  bool guard(const std::function<void()>& reader) const;
 
   // Whether the page of this byte is in the page cache.
   bool is_cached(int64_t offset) const;

@@ -4,6 +4,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 namespace shardload {
 namespace {
 
@@ -30,12 +32,18 @@ void prefer_huge_pages(Buffer buffer) {
   if (buffer.size() >= kHugePage) advise(buffer, MADV_HUGEPAGE);
 }
 
+void touch(Buffer range) {
+  // In steps, because each holds up the `mmap` calls of other threads.
+  for (size_t at = 0; at < range.size(); at += kTaskBytes)
+    advise(range.subspan(at, std::min<size_t>(kTaskBytes, range.size() - at)), kPopulateWrite);
+}
+
 void FirstTouch::prepare(Buffer range) {
   int stage = stage_;
   if (stage == kSettled || range.size() < kHugePage) return;
   if (stage == kSmall) advise(range, MADV_NOHUGEPAGE);
   const double start = thread_seconds();
-  advise(range, kPopulateWrite);
+  touch(range);
   const bool slow = (thread_seconds() - start) * kSlowBytesPerSecond > range.size();
   if (stage == kSmall) advise(range, MADV_HUGEPAGE);
   if (!slow) {

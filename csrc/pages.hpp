@@ -16,6 +16,9 @@ void advise(Buffer range, int advice);
 // First touch is several times cheaper on huge pages.
 void prefer_huge_pages(Buffer buffer);
 
+// Gets the pages under a range now. It changes no value.
+void touch(Buffer range);
+
 // A virtual machine may hand its idle huge pages to its host, and they come back slowly, while the
 // small free pages between them stay. So when huge pages turn slow, this takes small ones for as
 // long as those are fast.

@@ -5,45 +5,61 @@
 #include <string>
 #include <tuple>
 
+#include "movers.hpp"
+
 namespace shardload {
 namespace {
 
 // Reading across a gap this large costs about as much as another request.
 constexpr int64_t kLargestGap = 512 << 10;
 
-bool fits(const Copy& copy, int64_t offset, int64_t stride, Element element, int64_t size) {
+// 128 bits hold any product of two table entries.
+bool fits(int64_t offset, int64_t stride, int64_t rows, __int128 run_bytes, int64_t size) {
   if (offset < 0 || stride < 0 || offset > size) return false;
-  if (copy.rows == 0 || copy.run == 0) return true;
-  // 128 bits hold any product of two table entries.
-  const __int128 last_row = offset + __int128{copy.rows - 1} * stride;
-  return last_row + __int128{copy.run} * element_size(element) <= size;
+  return rows == 0 || run_bytes == 0 || offset + __int128{rows - 1} * stride + run_bytes <= size;
 }
 
-const char* find_fault(const Copy& copy, std::span<const File> files,
-                       std::span<const Buffer> buffers) {
-  if (static_cast<uint64_t>(copy.file) >= files.size()) return "names no file";
-  if (static_cast<uint64_t>(copy.buffer) >= buffers.size()) return "names no buffer";
-  if (!find_converter(copy.from, copy.to)) return "asks for an unknown conversion";
+const char* find_conversion_fault(const Copy& copy, const Table& table) {
+  if (copy.formula == kNone) {
+    const Writes writes = copy.buffer == kNone ? Writes::kNone : Writes::kCached;
+    return find_mover(copy.from, copy.to, writes) ? nullptr : "asks for an unknown conversion";
+  }
+  if (static_cast<uint64_t>(copy.formula) >= table.formulas.size()) return "names no formula";
+  const Formula& formula = table.formulas[copy.formula];
+  const bool suits = copy.buffer != kNone && Formula::converts(copy.from, copy.to) &&
+                     copy.rows == formula.rows() &&
+                     __int128{copy.run} * table.expansion(copy) == formula.columns();
+  return suits ? nullptr : "does not suit its formula";
+}
+
+const char* find_fault(const Copy& copy, const Table& table, int64_t source_size) {
+  if (source_size == kNone) return "names no source";
+  if (const char* fault = find_conversion_fault(copy, table)) return fault;
   if (copy.rows < 0 || copy.run < 0) return "has a negative extent";
-  if (!fits(copy, copy.source_offset, copy.source_stride, copy.from, files[copy.file].size))
-    return "reads outside its file";
-  if (!fits(copy, copy.target_offset, copy.target_stride, copy.to, buffers[copy.buffer].size()))
+  const __int128 read = __int128{copy.run} * element_size(copy.from);
+  if (!fits(copy.source_offset, copy.source_stride, copy.rows, read, source_size))
+    return "reads outside its source";
+  if (copy.buffer == kNone)
+    return copy.target_offset || copy.target_stride ? "has a target but no buffer" : nullptr;
+  if (static_cast<uint64_t>(copy.buffer) >= table.buffers.size()) return "names no buffer";
+  const __int128 written = __int128{copy.run} * table.expansion(copy) * element_size(copy.to);
+  const int64_t room = table.buffers[copy.buffer].size();
+  if (!fits(copy.target_offset, copy.target_stride, copy.rows, written, room))
     return "writes outside its buffer";
-  if (copy.rows > 1 && copy.target_stride / element_size(copy.to) < copy.run)
-    return "writes rows that overlap";
+  if (copy.rows > 1 && copy.target_stride < written) return "writes rows that overlap";
   return nullptr;
 }
 
-void cut(const Copy& copy, size_t index, std::vector<Piece>& pieces) {
+void cut(const Copy& copy, int64_t expansion, std::vector<Piece>& pieces) {
   if (copy.rows == 0 || copy.run == 0) return;
   const int64_t run_step = kTaskBytes / element_size(copy.from);
   const int64_t row_bytes = std::max(copy.source_stride, copy.source_run());
   const int64_t row_step = std::max<int64_t>(1, kTaskBytes / row_bytes);
   for (int64_t row = 0; row < copy.rows; row += row_step) {
     for (int64_t first = 0; first < copy.run; first += run_step) {
-      Piece piece{copy, index};
+      Piece piece{copy, row, first * expansion};
       piece.source_offset += row * copy.source_stride + first * element_size(copy.from);
-      piece.target_offset += row * copy.target_stride + first * element_size(copy.to);
+      piece.target_offset += row * copy.target_stride + piece.column * element_size(copy.to);
       piece.rows = std::min(row_step, copy.rows - row);
       piece.run = std::min(run_step, copy.run - first);
       pieces.push_back(piece);
@@ -53,27 +69,28 @@ void cut(const Copy& copy, size_t index, std::vector<Piece>& pieces) {
 
 }  // namespace
 
-void check_bounds(std::span<const Copy> table, std::span<const File> files,
-                  std::span<const Buffer> buffers) {
-  for (size_t index = 0; index < table.size(); ++index) {
-    if (const char* fault = find_fault(table[index], files, buffers))
+void check_bounds(const Table& table, const SourceSize& source_size) {
+  for (size_t index = 0; index < table.copies.size(); ++index) {
+    const Copy& copy = table.copies[index];
+    if (const char* fault = find_fault(copy, table, source_size(copy.source)))
       throw std::invalid_argument("copy " + std::to_string(index) + " " + fault);
   }
 }
 
-std::vector<Task> divide(std::span<const Copy> table) {
+std::vector<Task> divide(const Table& table) {
   std::vector<Piece> pieces;
-  for (size_t index = 0; index < table.size(); ++index) cut(table[index], index, pieces);
+  for (const Copy& copy : table.copies) cut(copy, table.expansion(copy), pieces);
   std::sort(pieces.begin(), pieces.end(), [](const Piece& a, const Piece& b) {
-    return std::tie(a.file, a.source_offset) < std::tie(b.file, b.source_offset);
+    return std::tie(a.source, a.source_offset) < std::tie(b.source, b.source_offset);
   });
 
   std::vector<Task> tasks;
   for (const Piece& piece : pieces) {
     const int64_t end = piece.source_offset + piece.source_span();
-    if (tasks.empty() || tasks.back().file != piece.file || end - tasks.back().begin > kTaskBytes ||
+    if (tasks.empty() || tasks.back().source != piece.source ||
+        end - tasks.back().begin > kTaskBytes ||
         piece.source_offset - tasks.back().end > kLargestGap)
-      tasks.push_back({piece.file, piece.source_offset, end, {}});
+      tasks.push_back({piece.source, piece.source_offset, end, {}});
     tasks.back().end = std::max(tasks.back().end, end);
     tasks.back().pieces.push_back(piece);
   }

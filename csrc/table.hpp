@@ -3,53 +3,70 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
-#include "cast.hpp"
+#include "elements.hpp"
+#include "formula.hpp"
 
 namespace shardload {
 
-struct File {
-  int descriptor;
-  int64_t size;
-};
-
 using Buffer = std::span<std::byte>;
 
-// `rows` runs of `run` elements each, from a file to a buffer. Offsets and strides count bytes.
+constexpr int64_t kNone = -1;
+
+// `rows` runs of `run` elements each, from a source to a buffer. Offsets and strides count bytes.
 struct Copy {
-  int64_t file, source_offset, source_stride;
-  int64_t buffer, target_offset, target_stride;
+  int64_t source, source_offset, source_stride;
+  int64_t buffer, target_offset, target_stride;  // With the buffer kNone, values are only read.
   int64_t rows, run;
   Element from, to;
+  int64_t tag;      // The caller's name for it in findings. With kNone there are none.
+  int64_t formula;  // Or kNone.
 
   int64_t source_run() const { return run * element_size(from); }
-  int64_t target_run() const { return run * element_size(to); }
   int64_t source_span() const { return (rows - 1) * source_stride + source_run(); }
 };
 
 constexpr size_t kTableColumns = sizeof(Copy) / sizeof(int64_t);
 
-// A part of table row `index` that is small enough for one task.
-struct Piece : Copy {
-  size_t index;
+// Copies, and what their rows refer to.
+struct Table {
+  std::vector<Copy> copies;
+  std::vector<Buffer> buffers;
+  std::vector<Formula> formulas;
+
+  // The values that one source element gives.
+  int64_t expansion(const Copy& copy) const {
+    return copy.formula == kNone ? 1 : formulas[copy.formula].values_per_code(copy.from);
+  }
+  int64_t target_run(const Copy& copy) const {
+    return copy.run * expansion(copy) * element_size(copy.to);
+  }
 };
 
-// What a thread takes at a time: neighbouring pieces of one file, within bytes [begin, end).
+// A part of a copy that is small enough for one task, from this row and column of the target on.
+struct Piece : Copy {
+  int64_t row, column;
+};
+
+// What a thread takes at a time: neighbouring pieces of one source, within bytes [begin, end).
 struct Task {
-  int64_t file, begin, end;
+  int64_t source, begin, end;
   std::vector<Piece> pieces;
 };
 
 // A task's range bounds a thread's scratch and mapped pages, and the delay of a cancellation.
 constexpr int64_t kTaskBytes = 4 << 20;
 
-// Throws std::invalid_argument unless every copy stays inside its file and its buffer.
-void check_bounds(std::span<const Copy> table, std::span<const File> files,
-                  std::span<const Buffer> buffers);
+// Gives kNone for a number that names no source.
+using SourceSize = std::function<int64_t(int64_t)>;
+
+// Throws std::invalid_argument unless every copy stays inside its source and its buffer.
+void check_bounds(const Table& table, const SourceSize& source_size);
 
 // The table's work in file order, divided by bytes.
-std::vector<Task> divide(std::span<const Copy> table);
+std::vector<Task> divide(const Table& table);
 
 }  // namespace shardload

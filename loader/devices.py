@@ -81,7 +81,7 @@ def require_own_gpus(ranks: Ranks, device: torch.device) -> None:
 
 
 def ring_bytes() -> int:
-    """The most pinned memory that a load to a GPU holds. Staging on the GPU takes half as much."""
+    """The most pinned memory that a load to a GPU holds. Staging takes a quarter as much."""
     text = os.environ.get(RING_VARIABLE, "").strip() or str(_DEFAULT_RING_MIB)
     if not re.fullmatch(r"[0-9]{1,9}", text) or not 1 <= int(text) <= _MAX_RING_MIB:
         raise UsageError(
@@ -117,8 +117,12 @@ def _free_bytes(device: torch.device) -> int | None:
         torch.empty(1, device=device)
     if (free := gpu.free_bytes()) is None:
         return None
-    # NVML sees the blocks that torch keeps for reuse as taken.
-    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return free + kept_for_reuse(device)
+
+
+def kept_for_reuse(device: torch.device) -> int:
+    """The bytes of torch's idle blocks, which the driver sees as taken."""
+    return torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def failure_text(error: Exception) -> str:

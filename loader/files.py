@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -17,6 +18,16 @@ READ_PATH_VARIABLE = "SHARDLOAD_READ_PATH"
 _LFS_POINTER = b"version https://git-lfs"
 
 
+Filler = Callable[[int, memoryview], object]
+"""Fills a whole buffer with the bytes from an offset on, or raises.
+
+Several threads call it at once, and it must not keep the buffer.
+"""
+
+Access = int | memoryview | Filler
+"""A file descriptor, the bytes themselves, or a way to ask for them."""
+
+
 class ByteSource(Protocol):
     """Where stored tensors lie. It is hashable, and `str` names it in messages."""
 
@@ -26,8 +37,29 @@ class ByteSource(Protocol):
     def read(self, offset: int, length: int) -> bytes:
         """Exactly that range, or as much of it as lies within `size`."""
 
-    def opened(self) -> AbstractContextManager[int]:
-        """A file descriptor for the engine. Raises if the bytes changed, on entry or exit."""
+    def opened(self) -> AbstractContextManager[Access]:
+        """How the engine gets the bytes. Raises if they changed, on entry or exit."""
+
+
+@dataclass(frozen=True, eq=False)
+class InMemory:
+    """A `ByteSource` over contiguous memory."""
+
+    name: str
+    memory: memoryview
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def size(self) -> int:
+        return self.memory.nbytes
+
+    def read(self, offset: int, length: int) -> bytes:
+        return bytes(self.memory.cast("B")[offset : offset + length])
+
+    def opened(self) -> AbstractContextManager[memoryview]:
+        return nullcontext(self.memory)
 
 
 class Identity(NamedTuple):
@@ -98,6 +130,13 @@ def read_whole(file: ByteSource, max_bytes: int) -> bytes:
     if file.size > max_bytes:
         raise CheckpointError(f"{file} has {file.size:,} bytes; the limit is {max_bytes:,}")
     return file.read(0, file.size)
+
+
+@contextmanager
+def range_reader(file: ByteSource) -> Iterator[Callable[[int, int], bytes]]:
+    """`file.read` for many calls, between which the file stays open."""
+    with file.opened() as access:
+        yield functools.partial(read_range, access) if isinstance(access, int) else file.read
 
 
 def read_range(descriptor: int, offset: int, length: int) -> bytes:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from shardload._engine import ReadPath
 from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.gather import gather
+from shardload.loader.engine.gather import gather
 from shardload.loader.values import Stored
 
 SAMPLES_PER_FILE = 64

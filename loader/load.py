@@ -1,11 +1,12 @@
 """One load: open, plan, check, move."""
 
+import socket
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 import torch
 from torch import nn
@@ -14,21 +15,27 @@ from shardload.loader.agreement import Agreement, Ranks, SharedFailure
 from shardload.loader.changes import Opening, Stamp, take_stamps
 from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.collector import collector_paused
+from shardload.loader.damage import Uses, ValueCheck
+from shardload.loader.damage.roles import holders_by_name
 from shardload.loader.devices import Device, FittingSize, choose_device, require_room
+from shardload.loader.engine.reading import Reading, reader_threads
 from shardload.loader.errors import printable
 from shardload.loader.fingerprint import fingerprint
 from shardload.loader.formats import OpenOptions, Source, open_checkpoint
 from shardload.loader.launch import ranks_on_this_machine
 from shardload.loader.patterns import as_patterns
+from shardload.loader.planning.names import match_names
 from shardload.loader.planning.plan import Plan, Target, make_plan
-from shardload.loader.planning.slots import Slots, find_slots
+from shardload.loader.planning.slots import WRAPPERS, Slots, find_slots
 from shardload.loader.planning.twins import find_differences, settle_twins
 from shardload.loader.prepare import Adapters, prepare
 from shardload.loader.quantized import holds_quantized
-from shardload.loader.report import LoadReport
-from shardload.loader.transfer import Piece, move
+from shardload.loader.report import LoadReport, Note
+from shardload.loader.transfer import Piece, move, prepare_ring
 from shardload.loader.transfer.memory import allocate_like
-from shardload.loader.transfer.reading import reading
+
+if TYPE_CHECKING:
+    from shardload.loader.transfer.cuda.ring import Ring
 
 Progress = Callable[[int, int], None]
 """Gets the bytes read so far, and the bytes to read in all."""
@@ -43,6 +50,7 @@ class Origin:
     prepared: Checkpoint
     opening: Opening | None
     allow_missing: Collection[str] = ()
+    allow_values: Collection[str] = ()
     stamps: Mapping[str, Stamp] = field(default_factory=dict)
 
     @classmethod
@@ -52,11 +60,13 @@ class Origin:
         adapters: Adapters,
         options: OpenOptions,
         allow_missing: Collection[str] = (),
+        allow_values: Collection[str] = (),
         dequantize: bool = True,
     ) -> "Origin":
         base = open_checkpoint(source, **options)
         prepared = prepare(base, adapters, dequantize=dequantize, hub=options)
-        return cls(base, adapters, prepared, Opening.of(source, options, base), allow_missing)
+        allowed = as_patterns(allow_missing), as_patterns(allow_values)
+        return cls(base, adapters, prepared, Opening.of(source, options, base), *allowed)
 
 
 ORIGINS: weakref.WeakKeyDictionary[nn.Module, Origin] = weakref.WeakKeyDictionary()
@@ -70,6 +80,7 @@ def load_model(
     group: Ranks | None = None,
     device: Device | None = None,
     allow_missing: Collection[str] = (),
+    allow_values: Collection[str] = (),
     progress: Progress | None = None,
     **options: Unpack[OpenOptions],
 ) -> LoadReport:
@@ -78,8 +89,8 @@ def load_model(
     Tensors keep their dtype and their device. Those on the meta device get memory on `device`,
     by default where the model's other tensors are. `group` defaults to that of the model's
     sharded layers, and all its ranks must make this call. `allow_missing` has the names,
-    prefixes or globs of tensors that may keep their values. The other keywords are those of
-    `open_checkpoint`.
+    prefixes or globs of tensors that may keep their values, and `allow_values` of those that may
+    hold any value. The other keywords are those of `open_checkpoint`.
     """
     model = getattr(model, "loaded_module", model)  # A pipeline is no module itself.
     with start_load(group or ranks_of(model), progress) as load:
@@ -87,8 +98,9 @@ def load_model(
         foreign = any(slot.is_foreign for slot in slots.by_name.values())
         with load.report.timing("open"):
             dequantize = not foreign and not holds_quantized(slots.by_name)
-            origin = Origin.of(source, adapters, options, as_patterns(allow_missing), dequantize)
+            origin = Origin.of(source, adapters, options, allow_missing, allow_values, dequantize)
         place = choose_device(device) if device else _device_of(model)
+        load.prepare(place, origin)
         if foreign:
             from shardload.loader.foreign import fill_foreign
 
@@ -110,12 +122,27 @@ def as_model_names_it(model: nn.Module, checkpoint: Checkpoint) -> Checkpoint:
     return adapt(checkpoint) if adapt else checkpoint
 
 
+def value_check(model: nn.Module, slots: Slots, origin: Origin) -> ValueCheck:
+    def uses() -> Uses:
+        checkpoint = as_model_names_it(model, origin.prepared)
+        holders = holders_by_name(model, WRAPPERS)
+        return {
+            name: (checkpoint[name], holders[slot.name])
+            for slot, names in match_names(model, slots, checkpoint).received.items()
+            for name in names.values()
+        }
+
+    return ValueCheck(uses, origin.allow_values)
+
+
 @contextmanager
 def start_load(ranks: Ranks | None, progress: Progress | None = None) -> Iterator["Load"]:
     """Whatever fails inside this block, on any rank, fails on every rank."""
     with Agreement(ranks) as agreement:
         load = Load(agreement, LoadReport(rank=agreement.rank, ranks=agreement.size), progress)
-        yield load
+        with load.resources:
+            yield load
+            load.release()
     for name, reason in load.report.warnings.items():
         warnings.warn(printable(f"{name}: {reason}"), stacklevel=1)
 
@@ -125,6 +152,21 @@ class Load:
     agreement: Agreement
     report: LoadReport
     progress: Progress | None
+    ring: "Ring | None" = None
+    resources: ExitStack = field(default_factory=ExitStack)
+    neighbours: int | None = None
+    """How many of the ranks are on this machine, once they have said where they are."""
+
+    def prepare(self, device: torch.device, origin: Origin) -> None:
+        """Have a GPU made ready while the model is built and the plan is made."""
+        if device.type == "cuda":
+            stored = sum(file.size for file in origin.prepared.files) // self.agreement.size
+            self.ring = self.resources.enter_context(prepare_ring(device, stored))
+
+    def release(self) -> None:
+        if self.ring:
+            with self.report.timing("allocate"):
+                self.resources.close()
 
     @collector_paused()
     def fill(
@@ -141,10 +183,12 @@ class Load:
             fresh = [target for target in plan.targets if target.needs_memory]
             tensors = {target: target.slots[0].tensor for target in plan.targets}
             tensors |= _allocate(fresh, device, fitting)
+            if self.ring:
+                self.ring.slots()
         ORIGINS.pop(model, None)  # From here on, a failure leaves the weights of neither.
-        self.move(tensors)
-        with self.report.timing("agree"):
-            self.agreement.exchange()
+        check = value_check(model, slots, origin)
+        self.move(tensors, check)
+        self.agree(check)
         for target in fresh:
             _install(target, tensors[target])
         ORIGINS[model] = replace(origin, stamps=take_stamps(slots))
@@ -168,14 +212,27 @@ class Load:
     def require_same_checkpoint(self, checkpoint: Checkpoint) -> None:
         if not self.agreement.connected:
             return
-        seen = self.agreement.exchange(fingerprint(checkpoint))
+        host = socket.gethostname()
+        seen, hosts = zip(*self.agreement.exchange([fingerprint(checkpoint), host]), strict=True)
+        self.neighbours = hosts.count(host)
         if others := [rank for rank, digest in enumerate(seen) if digest != seen[0]]:
             raise SharedFailure(
                 f"ranks {others} see a different checkpoint at {checkpoint.source} than rank 0; "
                 "give every rank the same files, adapters and scales"
             )
 
-    def move(self, tensors: dict[Target, torch.Tensor]) -> None:
+    def reading(self, check: ValueCheck) -> Reading:
+        ranks = self.neighbours or (self.agreement.size if self.agreement.connected else 1)
+        return Reading(reader_threads(ranks), ranks_on_this_machine(ranks) == 1, check)
+
+    def agree(self, check: ValueCheck) -> None:
+        """Wait until all ranks have their weights. Each gets the warnings of all slices."""
+        with self.report.timing("agree"):
+            by_rank = self.agreement.exchange(check.warnings)
+        merged = {name: reason for found in by_rank[::-1] for name, reason in found.items()}
+        self.report.notes += [Note("warning", *warning) for warning in sorted(merged.items())]
+
+    def move(self, tensors: dict[Target, torch.Tensor], check: ValueCheck) -> None:
         """Run the steps of each target, into the tensor given for it."""
         report = self.report
         with report.timing("move"):
@@ -194,10 +251,11 @@ class Load:
                 if self.progress:
                     self.progress(min(done, total), total)
 
-            ranks = self.agreement.size if self.agreement.connected else 1
-            with reading(alone=ranks_on_this_machine(ranks) == 1) as reads:
-                report.backends |= move(pieces, advance)
-            report.backends["read path"] = reads.summary()
+            reading = self.reading(check)
+            report.backends |= move(pieces, advance, reading, self.ring)
+            reading.judge()
+            report.backends["read path"] = reading.summary()
+            advance(total - done)  # Packed values may end before the word that holds them.
             # The engine writes behind torch's back; autograd must still learn of the change.
             torch.autograd.graph.increment_version(
                 [tensor for tensor in tensors.values() if not tensor.is_inference()]

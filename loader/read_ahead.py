@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 
 from shardload._engine import ReadPath
 from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.engine.gather import gather
 from shardload.loader.errors import CheckpointError
 from shardload.loader.files import READ_PATH_VARIABLE, ByteSource, LocalFile
-from shardload.loader.gather import gather
 from shardload.loader.host_memory import available_bytes
 
 _BLOCK = 2 << 20  # What one fault of the engine's map reads.

@@ -1,12 +1,11 @@
 """Finding NaN and infinity in stored tensors, from their bits and without torch."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from shardload.loader.errors import CheckpointError
-from shardload.loader.files import read_range
 from shardload.loader.values import Stored, blocks
 
 CHUNK_BYTES = 4 << 20
@@ -49,8 +48,8 @@ def chunks(value: Stored) -> Iterator[Stored]:
         yield Stored(whole.file, offset, extent, strides, whole.element)
 
 
-def count_not_finite(chunk: Stored, descriptor: int) -> int:
-    data = read_range(descriptor, chunk.offset, span(chunk))
+def count_not_finite(chunk: Stored, read: Callable[[int, int], bytes]) -> int:
+    data = read(chunk.offset, span(chunk))
     if len(data) < span(chunk):
         raise CheckpointError(f"{chunk.file} shrank while it was read")
     size = chunk.element.size

@@ -157,7 +157,10 @@ class Joined(LazyTensor):
 
 
 class Recipe(Protocol):
-    """Makes any block of a tensor, given by its `start` and `shape`, from other tensors."""
+    """Makes any block of a tensor, given by its `start` and `shape`, from other tensors.
+
+    One that is dequantizing or a low-rank update also has a method `formula` (formulas.py).
+    """
 
     def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
         """What the block is made from, narrowed to what it needs."""

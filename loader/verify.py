@@ -14,7 +14,7 @@ from shardload.loader import scan
 from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.digests import SUMS_NAME, Digest, hub_digest, path_key, read_sums
 from shardload.loader.errors import CheckpointError, printable, quote, quote_some, refuse_if
-from shardload.loader.files import ByteSource, LocalFile, read_range
+from shardload.loader.files import ByteSource, LocalFile, range_reader
 from shardload.loader.formats.folder import LocalFolder, is_description
 from shardload.loader.formats.pipeline import INDEX, Pipeline
 from shardload.loader.formats.pipeline_config import FLUX_INDEX
@@ -170,9 +170,9 @@ class _Check:
         self, file: LocalFile, digests: Sequence[Digest], entry: FileVerdict
     ) -> Iterator[int]:
         hashes = {len(digest.value): digest.new_hash(file.size) for digest in digests}
-        with file.opened() as descriptor:
+        with range_reader(file) as read:
             for offset in range(0, file.size, scan.CHUNK_BYTES):
-                data = read_range(descriptor, offset, scan.CHUNK_BYTES)
+                data = read(offset, scan.CHUNK_BYTES)
                 for running in hashes.values():
                     running.update(data)
                 yield len(data)
@@ -207,9 +207,9 @@ class _Check:
                 self._scans.append((size, functools.partial(self._scan, batch)))
 
     def _scan(self, chunks: Sequence[_Named]) -> Iterator[int]:
-        with chunks[0][1].file.opened() as descriptor:
+        with range_reader(chunks[0][1].file) as read:
             for name, chunk in chunks:
-                if count := scan.count_not_finite(chunk, descriptor):
+                if count := scan.count_not_finite(chunk, read):
                     self._not_finite.append((name, count))
                 yield scan.span(chunk)
 

@@ -1,6 +1,7 @@
 """From a source to a model that is ready to run."""
 
 import functools
+from collections.abc import Collection
 from typing import Any, Unpack
 
 import torch
@@ -25,20 +26,23 @@ def from_pretrained(
     dtype: torch.dtype | str = "auto",
     adapters: Adapters = (),
     expert_parallel: bool = False,
+    allow_values: Collection[str] = (),
     progress: Progress | None = None,
     **options: Unpack[OpenOptions],
 ) -> Any:
     """Build this rank's part of the model that `source` holds, and load it.
 
     Without `group`, that is torchrun's ranks, else one rank; all of them must make this call.
-    The result has the attribute `load_report`. The other keywords are those of `open_checkpoint`.
+    The result has the attribute `load_report`. `allow_values` has the names, prefixes or globs of
+    tensors that may hold any value. The other keywords are those of `open_checkpoint`.
     """
     group = group or ParallelGroup.from_env(device)
     with start_load(group, progress) as load:
         place = choose_device(device)
         with load.report.timing("open"):
-            origin = Origin.of(source, adapters, options)
+            origin = Origin.of(source, adapters, options, allow_values=allow_values)
             prepared = origin.prepared
+            load.prepare(place, origin)
         with load.report.timing("build"):
             build = BuildOptions(group, choose_dtype(prepared, dtype), expert_parallel)
             model = build_model(prepared, build)

@@ -16,6 +16,8 @@ from vllm.model_executor.layers.linear import (
 )
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+from shardload.loader.damage import Uses
+from shardload.loader.damage.roles import holders_by_name
 from shardload.loader.errors import quote, quote_some
 from shardload.loader.foreign.cropping import cropped
 from shardload.loader.foreign.extents import Extent, union_bytes
@@ -125,3 +127,15 @@ def dropped_biases(model: nn.Module, watch: Watch, allowed: Collection[str]) -> 
 
 def _bias_beside(name: str) -> str:
     return f"{name.rpartition('.')[0]}.bias"
+
+
+def uses_of(model: nn.Module, watch: Watch) -> Uses:
+    """Only its copies tell where vLLM has put a tensor."""
+    holders = holders_by_name(model)
+    return {
+        loan.name: (
+            loan.value,
+            dict(holder for _, name, _ in loan.copies for holder in holders.get(name, {}).items()),
+        )
+        for loan in watch.lender.loans
+    }

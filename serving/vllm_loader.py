@@ -15,19 +15,21 @@ from vllm.model_executor.model_loader.weight_utils import maybe_download_from_mo
 
 from shardload.loader.adapters.vocabulary import find_tie
 from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.damage import ValueCheck
+from shardload.loader.engine.reading import Reading
 from shardload.loader.errors import CheckpointError, UsageError, printable, quote, refuse_if
 from shardload.loader.foreign.lending import Lender, in_file_order
 from shardload.loader.foreign.watch import Watch
 from shardload.loader.formats import open_checkpoint, open_folder
 from shardload.loader.formats.folder import Folder, HubOptions, locate
 from shardload.loader.prepare import prepare
-from shardload.serving.vllm_checks import dropped_biases, missing, oversized
+from shardload.serving.vllm_checks import dropped_biases, missing, oversized, uses_of
 
 logger = init_logger("vllm.shardload")  # Only loggers below "vllm" reach vLLM's handlers.
 
 Weights = Generator[tuple[str, torch.Tensor], None, None]
 
-_OPTIONS = ("adapters", "allow_missing")
+_OPTIONS = ("adapters", "allow_missing", "allow_values")
 
 
 class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
@@ -36,6 +38,7 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
     def __init__(self, load_config: Any) -> None:
         options = _read_options(load_config.model_loader_extra_config)
         self._adapters, self._allowed = options["adapters"], options["allow_missing"]
+        self._allowed_values = options["allow_values"]
         inherited = copy.copy(load_config)
         inherited.load_format = "hf"
         inherited.model_loader_extra_config = {"enable_weights_track": True}
@@ -48,14 +51,21 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def load_weights(self, model: nn.Module, model_config: Any) -> None:
         tensors = dict(model.named_parameters()) | dict(model.named_buffers())
-        watch = Watch(tensors, quantized=model_config.quantization is not None)
+        check = ValueCheck(lambda: uses_of(model, watch), self._allowed_values)
+        reading = Reading(check=check)
+        watch: Watch = Watch(tensors, reading, quantized=model_config.quantization is not None)
         self._lender = watch.lender
         try:
-            with closing(watch), watch.loading():
-                super().load_weights(model, model_config)
+            with closing(watch):
+                with watch.loading():
+                    super().load_weights(model, model_config)
+                watch.finish()
         finally:
             self._lender = None
         watch.release_files(model)
+        reading.judge()
+        for name, reason in check.warnings.items():
+            logger.warning("%s", printable(f"warning {name}: {reason}"))
         refuse_if(
             [
                 *missing(model, model_config, watch, self._reported, self._allowed),
@@ -177,7 +187,7 @@ def _read_options(given: object) -> dict[str, list[str]]:
     if not isinstance(given, dict) or given.keys() - _OPTIONS:
         raise UsageError(
             f"--model-loader-extra-config is {quote(given)}; for --load-format shardload it is a "
-            f"JSON object with the keys {' and '.join(_OPTIONS)}"
+            f"JSON object with the keys {', '.join(_OPTIONS)}"
         )
     options = {}
     for key in _OPTIONS:

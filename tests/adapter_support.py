@@ -3,6 +3,7 @@
 import copy
 import warnings
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -15,6 +16,7 @@ LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down
 
 def train(model, folder, *, seed=1, vocabulary=None, **settings):
     """Save a LoRA with random weights for a copy of `model`, and return it, unmerged."""
+    pytest.importorskip("peft")
     from peft import LoraConfig, get_peft_model
 
     torch.manual_seed(seed)

@@ -27,10 +27,11 @@ if engine_path := os.environ.get("SHARDLOAD_TEST_ENGINE"):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+    if marker := item.get_closest_marker("gpu"):
         import torch
 
-        if not torch.cuda.is_available():
+        rehearses = os.environ.get("SHARDLOAD_TEST_REHEARSAL") and not marker.kwargs.get("real")
+        if not torch.cuda.is_available() and not rehearses:
             pytest.skip("needs a CUDA device")
 
 

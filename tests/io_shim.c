@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/uio.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -30,17 +31,20 @@ static void request(const char* kind) {
   usleep(2000);
 }
 
-ssize_t pread(int descriptor, void* target, size_t size, off_t offset) {
+ssize_t preadv(int descriptor, const struct iovec* parts, int count, off_t offset) {
   static __thread unsigned calls;
   const int direct = fcntl(descriptor, F_GETFL) & O_DIRECT;
   if (applies(descriptor, "remote")) request("read");
   if (applies(descriptor, "limited") && direct) return errno = EINVAL, -1;
-  if (applies(descriptor, "short")) {
-    if (++calls % 3 == 0) return errno = EINTR, -1;
-    const size_t most = direct ? 8192 : 5003;
-    if (size > most) size = most;
-  }
-  return REAL(pread)(descriptor, target, size, offset);
+  if (!applies(descriptor, "short")) return REAL(preadv)(descriptor, parts, count, offset);
+  if (++calls % 3 == 0) return errno = EINTR, -1;
+  const size_t most = direct ? 8192 : 5003;
+  const struct iovec few = {parts->iov_base, parts->iov_len < most ? parts->iov_len : most};
+  return REAL(preadv)(descriptor, &few, 1, offset);
+}
+
+ssize_t pread(int descriptor, void* target, size_t size, off_t offset) {
+  return preadv(descriptor, &(struct iovec){target, size}, 1, offset);
 }
 
 ssize_t pread64(int descriptor, void* target, size_t size, off64_t offset) {

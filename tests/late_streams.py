@@ -11,11 +11,15 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 
+from shardload.loader import transfer as transfers
+from shardload.loader.engine.reading import Reading
+from shardload.loader.transfer.cuda.launcher import Launcher
 from shardload.loader.transfer.cuda.pipeline import RingTransfer
-from shardload.loader.transfer.cuda.unpacking import Unpacker
+from shardload.loader.transfer.cuda.ring import Ring
 
 STREAMS = ("caller", "copies", "kernels")
 TIMEOUT_SECONDS = 120
@@ -56,7 +60,8 @@ class LateStream:
     def submit(self, work):
         def run():
             self.runtime.before_work(self.name)
-            work()
+            with torch.inference_mode():
+                work()
             self.unfinished.remove(work)
 
         self.submitted += 1
@@ -127,6 +132,15 @@ class LateRuntime:
     def current_stream(self):
         return self.streams["caller"]
 
+    def free_bytes(self):
+        return 1 << 30
+
+    def near_cpus(self, threads):
+        return set()
+
+    def move_thread_near(self):
+        pass
+
     def adopt_thread(self):
         self.adopted.add(threading.current_thread())
 
@@ -140,11 +154,15 @@ class LateRuntime:
             self._count_pinned(-memory.nbytes)
             memory.fill_(RELEASED)
 
-    def transfer(self, ring_bytes, unpacker=None):
-        if unpacker is None:
-            unpacker = Unpacker()
-            unpacker.triton_failure = "there is no GPU"
-        return RingTransfer(self, unpacker, ring_bytes)
+    def ring(self, size, launcher=None):
+        return Ring(self, launcher or without_triton(), size)
+
+    @contextmanager
+    def transfer(self, size, launcher=None, advance=lambda _: None):
+        reading = Reading()
+        with self.ring(size, launcher) as ring, RingTransfer(ring, reading, advance) as transfer:
+            yield transfer
+        reading.judge()
 
     def as_the_caller_sees(self, tensors):
         seen, caller = [], self.current_stream()
@@ -163,3 +181,39 @@ class LateRuntime:
         with self._lock:
             self.pinned_bytes += change
             self.most_pinned = max(self.most_pinned, self.pinned_bytes)
+
+
+class CallingThread:
+    """As the caller's stream: torch's operations on a CPU run at once, on this thread."""
+
+    def __init__(self, stream):
+        self.record = stream.record
+
+    def submit(self, work):
+        work()
+
+    def wait(self, event):
+        event.block()
+
+
+def without_triton():
+    launcher = Launcher(torch.device("cpu"))
+    launcher.failure = "there is no GPU"
+    return launcher
+
+
+@contextmanager
+def through_the_ring(size=32 << 10, launcher=None):
+    """Every move in the block goes through the pipeline."""
+
+    @contextmanager
+    def prepare_ring(*_):
+        with LateRuntime() as runtime, runtime.ring(size, launcher) as ring:
+            runtime.current_stream = lambda: CallingThread(runtime.streams["caller"])
+            yield ring
+
+    with (
+        mock.patch.object(transfers, "prepare_ring", prepare_ring),
+        mock.patch("shardload.loader.transfer.selftest.prepare_ring", prepare_ring),
+    ):
+        yield

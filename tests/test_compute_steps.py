@@ -10,8 +10,12 @@ from adapter_support import adapted, train
 from meta_device import OneDevice
 from quantized_models import ASYMMETRIC, FP8, INT4, groups_of, save_quantized, scheme
 from shardload import CheckpointError
+from shardload.loader.engine.reading import Reading
 from shardload.loader.transfer import Piece, move
-from shardload.loader.transfer.compute import run_in_blocks, store
+from shardload.loader.transfer.compute import run_in_blocks
+from shardload.loader.transfer.cpu import CpuTransfer
+from shardload.loader.transfer.overflow import store
+from shardload.loader.transfer.pieces import BlockSizes
 from shardload.loader.values import BLOCK_ELEMENTS, Computed
 from support import tiny_model
 from transfer_cases import Cases
@@ -55,12 +59,34 @@ def test_steps_stay_on_the_device_and_wait_for_it_once(tmp_path):
         if isinstance(value, Computed)
     ]
     assert len(pieces) == 14
-    transfer = SimpleNamespace(device=torch.device("meta"), copy=lambda *_: None)
+    reading = Reading()
+    transfer = mock.Mock(device=torch.device("meta"), job=SimpleNamespace(reading=reading))
+    transfer.block_sizes.return_value = BlockSizes(BLOCK_ELEMENTS, 4096, 2)
+    transfer.operands.return_value = None
+    magnitudes = [[1.0, 1.0]] * 13 + [[1e5, 1e5]]
     with (
-        mock.patch.object(torch.Tensor, "tolist", return_value=[False] * 13 + [True]) as read,
+        mock.patch.object(torch.Tensor, "tolist", return_value=magnitudes) as read,
         OneDevice(),
         pytest.raises(CheckpointError, match="too large") as raised,
     ):
-        run_in_blocks(pieces, transfer, lambda _: None)
+        run_in_blocks(pieces, transfer)
+        reading.judge()
     assert read.call_count == len(raised.value.problems) == 1
-    assert pieces[-1].name in raised.value.problems[0]
+    last = max(pieces, key=lambda piece: next(piece.source.stored_parts()).offset)
+    assert last.name in raised.value.problems[0]
+
+
+def test_reads_run_ahead_of_the_arithmetic_in_file_order(tmp_path):
+    cases = Cases(tmp_path / "data")
+    for _ in range(6):
+        cases.add(cases.values((16, 16), torch.float32))
+    pieces = [Piece.whole(p.name, p.source.permute((1, 0)), p.tensor) for p in cases.pieces()]
+    with CpuTransfer(Reading(), lambda _: None) as transfer:
+        transfer.block_sizes = lambda: BlockSizes(256, 1024, 1)
+        spy = mock.Mock(wraps=transfer, device=transfer.device, job=transfer.job)
+        run_in_blocks(pieces[::-1], spy)
+    calls = [call for call in spy.mock_calls if call[0] in ("start", "wait")]
+    assert [call[0] for call in calls[:5]] == ["start", "start", "wait", "start", "wait"]
+    read = [piece.name for call in calls if call[0] == "start" for piece in call.args[0]]
+    assert read == [piece.name for piece in pieces]
+    assert not cases.wrong(piece.tensor.T for piece in pieces)

@@ -15,15 +15,17 @@ import pynvml
 import pytest
 import torch
 
+from late_streams import without_triton
 from shardload import CheckpointError
 from shardload.loader import nvml
 from shardload.loader.devices import choose_device, require_own_gpus, require_room, ring_bytes
+from shardload.loader.engine.reading import Reading
 from shardload.loader.transfer.cpu import CpuTransfer
 from shardload.loader.transfer.cuda.pipeline import RingTransfer
+from shardload.loader.transfer.cuda.ring import Ring
 from shardload.loader.transfer.cuda.runtime import CudaRuntime
-from shardload.loader.transfer.cuda.unpacking import Unpacker
 from support import cli
-from transfer_cases import Cases
+from transfer_cases import Cases, copy
 
 GB = 10**9
 GPU = torch.device("cuda", 1)
@@ -77,8 +79,9 @@ def cuda(monkeypatch):
         facts = {"name": "Mock", "major": 8, "minor": 0, "total_memory": 80 * GB}
         return SimpleNamespace(uuid=UUIDS[device.index or 0], is_integrated=0, **facts)
 
+    memory = {"memory_reserved": 0, "memory_allocated": 0, "mem_get_info": (GB, 80 * GB)}
     answers = {"is_available": True, "device_count": 2, "current_device": 1, "set_device": None}
-    for name, answer in (answers | {"memory_reserved": 0, "memory_allocated": 0}).items():
+    for name, answer in (answers | memory).items():
         function = mock.create_autospec(getattr(torch.cuda, name), return_value=answer)
         monkeypatch.setattr(torch.cuda, name, function)
     monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
@@ -174,7 +177,7 @@ def test_without_an_answer_the_steps_are_skipped(driver, function, behaviour):
     require_room(GPU, 1000 * GB)
     runtime = CudaRuntime(GPU)
     assert runtime.link is None
-    assert affinity_after(runtime.adopt_thread) == os.sched_getaffinity(0)
+    assert affinity_after(runtime.move_thread_near) == os.sched_getaffinity(0)
 
 
 def affinity_after(function):
@@ -189,10 +192,11 @@ def test_only_our_threads_move_to_the_gpus_node(driver, cuda):
     driver.nvmlDeviceGetMigMode = lambda *_: pynvml.NVML_ERROR_NOT_SUPPORTED  # As on a GeForce.
     before, runtime = os.sched_getaffinity(0), CudaRuntime(GPU)
     with mock.patch("shardload.loader.transfer.cuda.runtime.reader_threads", return_value=2):
-        assert affinity_after(runtime.adopt_thread) == {min(before)}
+        assert affinity_after(runtime.move_thread_near) == {min(before)}
     with mock.patch("shardload.loader.transfer.cuda.runtime.reader_threads", return_value=16):
-        assert affinity_after(runtime.adopt_thread) == before
+        assert affinity_after(runtime.move_thread_near) == before
     assert os.sched_getaffinity(0) == before
+    runtime.adopt_thread()
     cuda.set_device.assert_called_with(GPU)
     assert runtime.link == "PCIe 4.0 x16 (31.5 GB/s)"
 
@@ -208,12 +212,13 @@ def test_the_runtime_calls_torch_as_its_signatures_allow(driver, monkeypatch, tm
     for name, result in (made | {"device": mock.MagicMock(), "stream": mock.MagicMock()}).items():
         function = mock.create_autospec(getattr(torch.cuda, name), return_value=result)
         monkeypatch.setattr(torch.cuda, name, function)
-    unpacker = Unpacker()
-    unpacker.triton_failure = "there is no GPU"
     cases = Cases(tmp_path / "data").add(torch.arange(600.0).view(20, 30), before=1)
     pieces = cases.pieces()
-    with RingTransfer(CudaRuntime(torch.device("cpu")), unpacker, 4096) as transfer:
-        transfer.copy(pieces, lambda _: None)
+    with (
+        Ring(CudaRuntime(torch.device("cpu")), without_triton(), 8192) as ring,
+        RingTransfer(ring, Reading(), lambda _: None) as transfer,
+    ):
+        copy(transfer, pieces)
     assert not cases.wrong([pieces[0].tensor])
     registered = sorted(call.args[0] for call in cudart.cudaHostRegister.call_args_list)
     released = sorted(call.args[0] for call in cudart.cudaHostUnregister.call_args_list)
@@ -240,13 +245,13 @@ def test_doctor_lists_gpus_and_passes(driver):
 
 
 def test_doctor_finds_one_wrong_bit(monkeypatch):
-    copy = CpuTransfer.copy
+    start = CpuTransfer.start
 
-    def damaging_copy(self, pieces, advance):
-        copy(self, pieces, advance)
+    def damaging_start(self, pieces):
+        self.wait(start(self, pieces))
         pieces[0].tensor.view(torch.uint8)[5, 4] ^= 1
 
-    monkeypatch.setattr(CpuTransfer, "copy", damaging_copy)
+    monkeypatch.setattr(CpuTransfer, "start", damaging_start)
     result = cli("doctor", "--device", "cpu", "--json")
     assert result.returncode == 1 and "the self-test failed on cpu" in result.stderr
     assert "larger than the ring" in json.loads(result.stdout)["self_test"]["wrong"]

@@ -1,5 +1,6 @@
 """The native engine against torch. `make test-sanitizers` runs this file under ASan and UBSan."""
 
+import contextlib
 import itertools
 import os
 import signal
@@ -10,11 +11,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from late_streams import through_the_ring
 from shardload import CheckpointError, _engine
 from shardload.loader.dtypes import element_of
-from shardload.loader.files import READ_PATH_VARIABLE, LocalFile
+from shardload.loader.engine.reading import Reading
+from shardload.loader.files import READ_PATH_VARIABLE, InMemory, LocalFile
 from shardload.loader.transfer import Piece, move
 from shardload.loader.values import Stored
+from transfer_cases import FLOAT_PAIRS, SAME_PAIRS, Cases, Filled
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 PATHS = ["auto", "map", "read", "direct"]
@@ -123,20 +127,90 @@ def test_more_files_than_are_opened_at_once(tmp_path):
     assert target.tolist() == list(range(150))
 
 
+SOURCES = {
+    "memory": lambda path: InMemory("memory", memoryview(path.read_bytes())),
+    "fill": Filled,
+}
+
+
+@pytest.mark.parametrize("device", [contextlib.nullcontext, through_the_ring], ids=["cpu", "ring"])
+@pytest.mark.parametrize("kind", SOURCES)
+def test_a_source_needs_no_descriptor(tmp_path, kind, device):
+    cases, reading = Cases(tmp_path / "data").add_random(60, FLOAT_PAIRS + SAME_PAIRS), Reading()
+    pieces = cases.add(cases.values((300, 200), torch.float32)).pieces(SOURCES[kind])
+    turned = Piece.whole("turned", pieces[-1].source.permute((1, 0)), torch.empty(200, 300))
+    with device():
+        move([*pieces, turned], reading=reading)
+    assert not cases.wrong(piece.tensor for piece in pieces)
+    assert torch.equal(turned.tensor, cases.expected[-1].T)
+    assert reading.summary() == f"{kind} 100%"
+
+
+@pytest.mark.parametrize(
+    ("error", "seen"),
+    [
+        (ConnectionResetError("reset"), "the store cannot be read: reset"),
+        (CheckpointError("its own words"), "^its own words$"),
+    ],
+)
+def test_a_filler_that_fails_ends_the_load(tmp_path, error, seen):
+    def fail():
+        raise error
+
+    pieces = Cases(tmp_path / "data").add(torch.ones(3 << 20)).pieces(lambda p: Filled(p, fail))
+    with pytest.raises(CheckpointError, match=seen):
+        move(pieces)
+
+
+@pytest.mark.parametrize("device", [contextlib.nullcontext, through_the_ring], ids=["cpu", "ring"])
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_a_nan_is_found_wherever_it_lies(tmp_path, dtype, device):
+    """In each lane of a vector, and before and after the aligned part of a row."""
+    cases, found = Cases(tmp_path / "data"), []
+    for position in range(200):
+        values = torch.ones(200)
+        values[position] = torch.nan
+        cases.add(values.to(dtype), before=position % 3).add((-torch.ones(200)).to(dtype))
+    pieces, reading = cases.pieces(), Reading(check=found.append)
+    with device():
+        move(pieces, reading=reading)
+    reading.judge()
+    assert {e.name for e in found[0].extremes if e.has_nan} == {p.name for p in pieces[::2]}
+    assert len(found[0].extremes) == 200 and not cases.wrong(p.tensor for p in pieces)
+
+
+@contextlib.contextmanager
+def job_on(path, size, cold_path=MAP, forced=False, threads=2):
+    job = _engine.Job(threads)
+    with open(path) as file:
+        job.open_file(0, file.fileno(), size, cold_path, forced)
+        try:
+            yield job
+        finally:
+            job.stop()
+
+
+def rows_of(*rows):
+    return np.array([[*row, 0, 0, _engine.NONE, _engine.NONE] for row in rows], dtype=np.int64)
+
+
 EDGES = st.sampled_from([-(2**63), -1, 0, 1, 2, 7, 63, 64, 65, 2**31, 2**62, 2**63 - 1])
+CHANGES = st.dictionaries(st.integers(0, _engine.TABLE_COLUMNS - 1), EDGES, min_size=1, max_size=4)
 
 
-@settings(max_examples=500)
-@given(changes=st.dictionaries(st.integers(0, _engine.TABLE_COLUMNS - 1), EDGES, min_size=1))
-def test_no_table_reaches_outside_its_file_or_buffer(tmp_path, changes):
+@settings(max_examples=1000)
+@given(changes=CHANGES, computed=st.booleans())
+def test_no_table_reaches_outside_its_file_or_buffer(tmp_path, changes, computed):
     (tmp_path / "data").write_bytes(b"\x01" * 64)
-    table = np.array([[0, 0, 16, 0, 0, 16, 4, 8, 0, 0]], dtype=np.int64)
+    table = rows_of([0, 0, 16, 0, 0, 16, 4, 8])
+    if computed:
+        table[0, -3:] = _engine.Element.BF16, 0, 0
     table[0, list(changes)] = list(changes.values())
     memory = np.zeros(3 * 64, dtype=np.uint8)
-    with open(tmp_path / "data") as file:
-        arguments = [(file.fileno(), 64)], [(memory.ctypes.data + 64, 64)], 2, [MAP], False
+    with job_on(tmp_path / "data", 64) as job:
         try:
-            _engine.run(table, *arguments, lambda done: None)
+            ticket = job.submit(table, [(memory.ctypes.data + 64, 64)], [_engine.Formula(4, 8)])
+            assert job.wait(ticket, 60)
         except ValueError:
             assert not memory.any()
     assert not memory[:64].any() and not memory[128:].any()
@@ -146,29 +220,25 @@ def test_no_table_reaches_outside_its_file_or_buffer(tmp_path, changes):
 def test_a_file_that_shrank_is_an_error_and_no_signal(tmp_path, path):
     size = 12 << 20
     (tmp_path / "data").write_bytes(bytes(1 << 20))
-    table = np.array([[0, 0, 0, 0, 0, 0, 1, size, 0, 0]], dtype=np.int64)
-    memory = np.zeros(size, dtype=np.uint8)
-    with open(tmp_path / "data") as file:
-        files, buffers = [(file.fileno(), size)], [(memory.ctypes.data, size)]
-        paths = [_engine.ReadPath[path]]
-        outcome = _engine.run(table, files, buffers, 2, paths, True, lambda done: None)
-    assert outcome.failed_file == 0 and "shrank" in outcome.failure
+    table, memory = rows_of([0, 0, 0, 0, 0, 0, 1, size]), np.zeros(size, dtype=np.uint8)
+    with (
+        job_on(tmp_path / "data", size, _engine.ReadPath[path], forced=True) as job,
+        pytest.raises(_engine.ReadError, match="shrank"),
+    ):
+        job.wait(job.submit(table, [(memory.ctypes.data, size)], []), 60)
+    assert job.failed_source == 0
 
 
 def test_ctrl_c_stops_a_long_run(tmp_path):
-    """The table asks for 40 GB of copies; the signal comes with the first report of progress."""
+    """It asks for 40 GB of copies; the signal comes with the first report of progress."""
     size, repeats = 4 << 20, 10_000
-    (tmp_path / "data").write_bytes(bytes(size + 4096))
-    rows = [[0, n % 2 * 4096 + n // 2 % 2, 0, 0, 0, 0, 1, size - 8, 0, 0] for n in range(repeats)]
-    memory, progress = np.zeros(size, dtype=np.uint8), []
-
-    def poll(done):
-        progress.append(done)
-        os.kill(os.getpid(), signal.SIGINT)
+    value, target = stored(tmp_path / "data", torch.ones(size // 4)), torch.empty(size // 4)
+    reading = Reading(threads=1)
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with open(tmp_path / "data") as file, pytest.raises(KeyboardInterrupt):
-        files, buffers = [(file.fileno(), size + 4096)], [(memory.ctypes.data, size)]
-        _engine.run(np.array(rows, dtype=np.int64), files, buffers, 1, [MAP], False, poll)
+    with pytest.raises(KeyboardInterrupt):
+        sources = [value, value.narrow(0, 1, len(target) - 1)] * (repeats // 2)
+        pieces = [Piece("x", source, target, (0,)) for source in sources]
+        move(pieces, lambda _: os.kill(os.getpid(), signal.SIGINT), reading)
     signal.signal(signal.SIGINT, previous)
-    assert max(progress) < size * repeats / 2
+    assert reading.bytes_by_path.total() < size * repeats / 2

@@ -205,9 +205,10 @@ def test_any_crop_of_a_packed_weight_equals_that_of_the_whole(tmp_path_factory, 
     assert torch.equal(value.read(), expected)
 
 
-def test_a_large_weight_is_made_in_bounded_blocks(tmp_path, monkeypatch):
+def test_torch_makes_a_large_weight_in_bounded_blocks(tmp_path, monkeypatch):
     from shardload.loader.quantized.affine import _Affine
 
+    monkeypatch.delattr(_Affine, "formula")
     sizes, compute = [], _Affine.compute
 
     def watched(self, start, shape, inputs, device):

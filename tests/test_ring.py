@@ -1,6 +1,5 @@
 """The CUDA pipeline, driven by streams made of threads."""
 
-import contextlib
 import inspect
 import os
 import re
@@ -14,22 +13,22 @@ import pytest
 import torch
 
 import shardload
-from late_streams import STREAMS, TIMEOUT_SECONDS, LateRuntime
-from shardload import CheckpointError
+from formula_cases import Matrix
+from late_streams import STREAMS, TIMEOUT_SECONDS, LateRuntime, through_the_ring
+from shardload import CheckpointError, _engine
 from shardload.loader import trace
-from shardload.loader import transfer as transfers
+from shardload.loader.engine.job import Job
+from shardload.loader.engine.reading import Reading
+from shardload.loader.engine.table import Field
+from shardload.loader.files import READ_PATH_VARIABLE, LocalFile
 from shardload.loader.transfer import Piece, move
-from shardload.loader.transfer.cuda import pipeline, slot, unpacking
-from shardload.loader.transfer.cuda.packing import pack
+from shardload.loader.transfer.cuda import launcher, pipeline
+from shardload.loader.transfer.pieces import tables_of
 from shardload.loader.transfer.selftest import run_self_test
 from support import TOKENS, assert_close, reference_logits
-from transfer_cases import FLOAT_PAIRS, SAME_PAIRS, UNTOUCHED, Cases
+from transfer_cases import FLOAT_PAIRS, SAME_PAIRS, UNTOUCHED, Cases, Filled, copy
 
-RING = 16 << 10
-
-
-def ignore(count):
-    pass
+RING = 32 << 10
 
 
 def tensors_of(pieces):
@@ -43,29 +42,6 @@ def many_slots(path, count=40):
     return cases
 
 
-@contextlib.contextmanager
-def through_the_ring(ring=RING):
-    """Every load in the block goes through the pipeline, and the caller's stream is this thread."""
-
-    @contextlib.contextmanager
-    def open_transfer(*_):
-        with LateRuntime() as runtime, runtime.transfer(ring) as transfer:
-            queue_copy = transfer.copy
-
-            def copy(pieces, advance):
-                queue_copy(pieces, advance)
-                runtime.as_the_caller_sees([])
-
-            transfer.copy = copy
-            yield transfer
-
-    with (
-        mock.patch.object(transfers, "open_transfer", open_transfer),
-        mock.patch("shardload.loader.transfer.selftest.open_transfer", open_transfer),
-    ):
-        yield
-
-
 @pytest.mark.parametrize("stalled", [None, *STREAMS])
 @pytest.mark.parametrize("seed", range(3))
 def test_random_pieces_arrive_bit_for_bit(tmp_path, seed, stalled):
@@ -73,9 +49,12 @@ def test_random_pieces_arrive_bit_for_bit(tmp_path, seed, stalled):
     cases.add(cases.values((3, 5000), torch.float32), torch.bfloat16, 1, 1)  # Rows past a slot.
     cases.add(cases.values((100, 100), torch.float16))
     pieces, counts = cases.pieces(), []
-    with LateRuntime(seed, stalled) as runtime, runtime.transfer(RING) as transfer:
-        transfer.copy(pieces[:3], counts.append)  # The slots start small, and must grow.
-        transfer.copy(pieces[:2:-1], counts.append)
+    with (
+        LateRuntime(seed, stalled) as runtime,
+        runtime.transfer(RING, advance=counts.append) as transfer,
+    ):
+        transfer.start(pieces[:3])
+        copy(transfer, pieces[:2:-1])
         assert not cases.wrong(runtime.as_the_caller_sees(tensors_of(pieces)))
     assert sum(counts) == sum(piece.source.nbytes for piece in pieces)
     assert runtime.most_pinned == RING
@@ -88,7 +67,7 @@ def sees_finished_weights(path, runtime):
     for piece in pieces:  # As a fresh parameter may have a fill pending.
         runtime.current_stream().submit(lambda p=piece: p.tensor.view(torch.uint8).fill_(UNTOUCHED))
     with runtime.transfer(RING) as transfer:
-        transfer.copy(pieces, ignore)
+        copy(transfer, pieces)
         assert not cases.wrong(runtime.as_the_caller_sees(tensors_of(pieces)))
 
 
@@ -96,7 +75,7 @@ def outlives_the_ring(path, runtime):
     cases = many_slots(path, 5)
     pieces = cases.pieces()
     with runtime.transfer(RING) as transfer:
-        transfer.copy(pieces, ignore)
+        copy(transfer, pieces)
     assert not cases.wrong(runtime.as_the_caller_sees(tensors_of(pieces)))
 
 
@@ -105,7 +84,7 @@ def refuses_an_overflow(path, runtime):
     refusal = ""
     try:
         with runtime.transfer(RING) as transfer:
-            transfer.copy(cases.pieces(), ignore)
+            copy(transfer, cases.pieces())
     except CheckpointError as error:
         refusal = str(error)
     assert "'t5' has values too large for float16" in refusal
@@ -114,11 +93,11 @@ def refuses_an_overflow(path, runtime):
 
 def traces_each_slot(path, runtime):
     with trace.recording() as events, runtime.transfer(RING) as transfer:
-        transfer.copy(many_slots(path, 9).pieces(), ignore)
+        copy(transfer, many_slots(path, 9).pieces())
     copies, kernels = ([e for e in events if e[1] == track] for track in ("copies", "kernels"))
     assert len(copies) == len(kernels) == runtime.streams["copies"].submitted > 2
-    for copy, kernel in zip(copies, kernels, strict=True):
-        assert copy[2] < copy[3] <= kernel[2] < kernel[3]
+    for sent, kernel in zip(copies, kernels, strict=True):
+        assert sent[2] < sent[3] <= kernel[2] < kernel[3]
 
 
 SCENARIOS = (sees_finished_weights, outlives_the_ring, refuses_an_overflow, traces_each_slot)
@@ -131,8 +110,8 @@ def test_every_wait_is_needed(tmp_path):
         with LateRuntime(stalled=stalled) as runtime:
             scenario(tmp_path / "data", runtime)
         waits |= runtime.waits
-    source = inspect.getsource(pipeline) + inspect.getsource(slot)
-    assert len(waits) == len(re.findall(r"\.(wait|synchronize)\(", source))
+    source = inspect.getsource(pipeline)
+    assert len(waits) == len(re.findall(r"(?<!job)\.(wait|synchronize)\(", source))
 
     def fails_without(wait, scenario, stalled):
         try:
@@ -148,7 +127,7 @@ def test_every_wait_is_needed(tmp_path):
 def test_reading_copying_and_unpacking_overlap(tmp_path):
     """Kernel 1, copy 2 and read 5 meet at a barrier, which a serial pipeline would never pass."""
     meeting, calls = threading.Barrier(3, timeout=TIMEOUT_SECONDS), Counter()
-    lock, run_reads = threading.Lock(), slot.CopyTable.run
+    lock = threading.Lock()
 
     def arrive(job):
         with lock:
@@ -157,27 +136,23 @@ def test_reading_copying_and_unpacking_overlap(tmp_path):
         if is_due:
             meeting.wait()
 
-    def read(table, poll):
-        arrive("reads")
-        run_reads(table, poll)
-
     cases = many_slots(tmp_path / "data")
-    pieces = cases.pieces()
-    with LateRuntime() as runtime, mock.patch.object(slot.CopyTable, "run", read):
+    pieces = cases.pieces(lambda path: Filled(path, lambda: arrive("reads")))
+    with LateRuntime() as runtime:
         runtime.before_work = arrive
         with runtime.transfer(RING) as transfer:
-            transfer.copy(pieces, ignore)
+            copy(transfer, pieces)
     assert min(calls.values()) >= 5 and not meeting.broken
     assert not cases.wrong(tensors_of(pieces))
 
 
 def test_small_tensors_share_one_copy_and_one_launch(tmp_path):
     cases = Cases(tmp_path / "data")
-    for _ in range(2000):
+    for _ in range(250):
         cases.add(cases.values((4, 32), torch.bfloat16))
     pieces = cases.pieces()
-    with LateRuntime() as runtime, runtime.transfer(1 << 20) as transfer:
-        transfer.copy(pieces, ignore)
+    with LateRuntime() as runtime, runtime.transfer(256 << 10) as transfer:
+        copy(transfer, pieces)
     assert runtime.streams["copies"].submitted == runtime.streams["kernels"].submitted == 3
     assert not cases.wrong(tensors_of(pieces))
 
@@ -186,17 +161,91 @@ def test_a_large_piece_without_a_cast_needs_no_kernel(tmp_path):
     cases = Cases(tmp_path / "data")
     pieces = cases.add(cases.values((300, 100), torch.bfloat16)).pieces()
     with LateRuntime() as runtime, runtime.transfer(RING) as transfer:
-        transfer.copy(pieces, ignore)
+        copy(transfer, pieces)
     assert runtime.streams["kernels"].submitted == 0
     assert not cases.wrong(tensors_of(pieces))
 
 
 def test_slots_are_full_and_in_file_order(tmp_path):
     pieces = many_slots(tmp_path / "data").pieces()
-    cargoes = list(pack(pieces[::-1], 4096))
-    offsets = [part.source.offset for cargo in cargoes for part in cargo.parts]
+    with Job(Reading(), lambda _: None) as job:
+        ((table, _),) = tables_of(pieces[::-1], job)
+    cargoes = _engine.pack(table.rows(), table.buffers, 4096, 72, 512)
+    offsets = [offset for cargo in cargoes for offset in cargo.fills[:, Field.SOURCE_OFFSET]]
     assert offsets == sorted(offsets)
-    assert all(3900 < cargo.nbytes <= 4096 for cargo in cargoes[:-1])
+    assert all(3900 < cargo.end + 72 * len(cargo.scatters) <= 4096 for cargo in cargoes[:-1])
+
+
+def test_one_job_serves_all_slots_and_compute_steps(tmp_path):
+    cases = many_slots(tmp_path / "data")
+    pieces = cases.pieces()
+    turned = Piece.whole("turned", pieces[0].source.permute((1, 0)), torch.empty(32, 20))
+    opened = mock.patch.object(LocalFile, "opened", autospec=True, side_effect=LocalFile.opened)
+    with through_the_ring(), opened as spy, trace.recording() as events:
+        move([*pieces, turned], reading=Reading(threads=2))
+    readers = [track for _, track, _, _ in events if track.startswith("reader")]
+    assert spy.call_count == 1 and len(readers) > 10 and len(set(readers)) <= 2
+
+
+def test_a_slow_slot_holds_up_no_read_for_the_next(tmp_path):
+    """The first read ends only once four later ones have."""
+    cases, reads, others_done = many_slots(tmp_path / "data"), iter(range(99)), threading.Event()
+
+    def before_read():
+        if (number := next(reads)) == 4:
+            others_done.set()
+        assert number or others_done.wait(TIMEOUT_SECONDS)
+
+    pieces = cases.pieces(lambda path: Filled(path, before_read))
+    with through_the_ring():
+        move(pieces)
+    assert not cases.wrong(tensors_of(pieces))
+
+
+@pytest.mark.parametrize("path", ["direct", "read"])
+def test_cold_reads_go_straight_into_the_ring(tmp_path, monkeypatch, path):
+    """Also parts for the staging, which must be aligned there and are not in the file."""
+    monkeypatch.setenv(READ_PATH_VARIABLE, path)
+    cases, reading = Cases(tmp_path / "data"), Reading()
+    for rows, dtype in [
+        (3000, None),
+        (1, None),
+        (300, torch.float32),
+        (301, None),
+        (300, None),
+    ] * 2:
+        cases.add(cases.values((rows, 333), torch.bfloat16), dtype)
+    pieces = cases.pieces()
+    with through_the_ring(16 << 20):
+        move(pieces, reading=reading)
+    assert not cases.wrong(tensors_of(pieces))
+    assert reading.bytes_in_place > 0.97 * reading.bytes_by_path.total()
+
+
+def test_no_load_waits_for_triton(tmp_path):
+    """Here Triton does not start before the load has ended."""
+    cases, ended = many_slots(tmp_path / "data"), threading.Event()
+    pieces, matrix = cases.pieces(), Matrix("float8_e4m3fn", (40, 64), (8, 8))
+    quantized, expected = matrix.piece(torch.bfloat16)
+    slow = launcher.Launcher(torch.device("cpu"))
+    with mock.patch.object(launcher, "load_kernels", lambda: ended.wait(TIMEOUT_SECONDS)):
+        with through_the_ring(launcher=slow):
+            backends = move([*pieces, quantized])
+        ended.set()
+        slow.compile_now()
+    assert backends["unpack"] == "Triton; torch for 100%, while it started"
+    assert not cases.wrong(tensors_of(pieces)) and torch.equal(quantized.tensor, expected)
+
+
+def test_the_ring_is_made_ready_in_the_background():
+    entered = threading.Event()
+    with LateRuntime() as runtime:
+        adopt = runtime.adopt_thread
+        runtime.adopt_thread = lambda: entered.wait(TIMEOUT_SECONDS) and adopt()
+        with runtime.ring(RING) as ring:
+            assert not runtime.pinned_bytes
+            entered.set()
+            assert ring.slots().nbytes == runtime.pinned_bytes == RING
 
 
 def interrupt(path):
@@ -216,27 +265,25 @@ def test_a_failure_leaves_nothing_running_or_held(tmp_path, mishap, error, stall
 
     def advance(count):
         counts.append(count)
-        if count and sum(map(bool, counts)) == 5:
+        if len(counts) == 4:
             mishap(tmp_path / "data")
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        with LateRuntime(stalled=stalled) as runtime, runtime.transfer(RING) as transfer:
-            with pytest.raises(error) as raised:
-                transfer.copy(pieces, advance)
+        with LateRuntime(stalled=stalled) as runtime:
+            with pytest.raises(error), runtime.transfer(RING, advance=advance) as transfer:
+                copy(transfer, pieces)
             assert not any(stream.unfinished for stream in runtime.streams.values())
     finally:
         signal.signal(signal.SIGINT, handler)
     assert runtime.most_pinned and not runtime.pinned_bytes
     assert not any(thread.is_alive() for thread in runtime.adopted)
-    scratch = next(entry.locals["memory"] for entry in raised.traceback if entry.name == "copy")
-    assert scratch.untyped_storage().nbytes() == 0
+    assert transfer._staging.untyped_storage().nbytes() == 0
 
 
-def test_a_fork_does_not_share_the_ring(tmp_path):
-    with LateRuntime() as runtime, runtime.transfer(RING) as transfer:
-        transfer.copy(many_slots(tmp_path / "data").pieces(), ignore)
-        address, maps = transfer._slots[0].memory.data_ptr(), Path("/proc/self/smaps").read_text()
+def test_a_fork_does_not_share_the_ring():
+    with LateRuntime() as runtime, runtime.ring(RING) as ring:
+        address, maps = ring.slots().data_ptr(), Path("/proc/self/smaps").read_text()
     regions = re.findall(r"^([0-9a-f]+)-([0-9a-f]+) .*?^VmFlags:(.*?)$", maps, re.M | re.S)
     (flags,) = (flags for a, b, flags in regions if int(a, 16) <= address < int(b, 16))
     assert "dc" in flags.split()
@@ -245,12 +292,11 @@ def test_a_fork_does_not_share_the_ring(tmp_path):
 def test_a_full_device_gets_a_message(tmp_path):
     pieces = many_slots(tmp_path / "data").pieces()
     with (
-        LateRuntime() as runtime,
-        runtime.transfer(RING) as transfer,
+        through_the_ring(),
         mock.patch("torch.empty", side_effect=torch.OutOfMemoryError),
         pytest.raises(CheckpointError, match=r"no room .* SHARDLOAD_RING_MIB"),
     ):
-        transfer.copy(pieces, ignore)
+        move(pieces)
 
 
 def test_an_infinity_in_the_file_is_no_overflow(tmp_path):
@@ -306,7 +352,8 @@ def test_the_self_test_passes_through_the_ring():
 def test_torch_unpacks_where_triton_cannot_launch(tmp_path):
     cases = many_slots(tmp_path / "data")
     pieces = cases.pieces()
-    with LateRuntime() as runtime, runtime.transfer(RING, unpacking.Unpacker()) as transfer:
-        transfer.copy(pieces, ignore)
+    (failing := launcher.Launcher(torch.device("cpu"))).compile_now()
+    with LateRuntime() as runtime, runtime.transfer(RING, failing) as transfer:
+        copy(transfer, pieces)
     assert not cases.wrong(tensors_of(pieces))
     assert transfer.backends["unpack"].startswith("torch, because Triton cannot launch: Runtime")

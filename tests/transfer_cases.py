@@ -2,6 +2,7 @@
 
 import math
 import random
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -25,6 +26,31 @@ def bits(tensor):
 def blank(shape, dtype, device="cpu"):
     flat = torch.full((math.prod(shape) * dtype.itemsize,), UNTOUCHED, dtype=torch.uint8)
     return flat.view(dtype).view(shape).to(device)
+
+
+def copy(transfer, pieces):
+    transfer.wait(transfer.start(pieces))
+
+
+class Filled:
+    """A source with no descriptor, as a client of an object store is."""
+
+    def __init__(self, path, before_read=lambda: None):
+        self._data, self._before_read = path.read_bytes(), before_read
+        self.size = len(self._data)
+
+    def __str__(self):
+        return "the store"
+
+    def read(self, offset, length):
+        return self._data[offset : offset + length]
+
+    def opened(self):
+        return nullcontext(self._fill)
+
+    def _fill(self, offset, target):
+        self._before_read()
+        target[:] = self.read(offset, len(target))
 
 
 @dataclass
@@ -78,10 +104,10 @@ class Cases:
             self.add(self.values(shape, source), target, *margins, skip)
         return self
 
-    def pieces(self):
+    def pieces(self, source=LocalFile.at):
         """Writes the file, and gives pieces with blank targets."""
         self.path.write_bytes(self._data)
-        file = LocalFile.at(self.path)
+        file = source(self.path)
         return [
             Piece(f"t{n}", Stored(file, *view), blank(e.shape, e.dtype, self.device), start)
             for n, ((view, start), e) in enumerate(zip(self._pieces, self.expected, strict=True))

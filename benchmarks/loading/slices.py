@@ -43,7 +43,7 @@ class Layout:
             groups.setdefault(_EXPERT.sub("", fused), []).append(name)
         parameters, slices = [], {}
         for names in groups.values():
-            cuts = [self._cut(name, rank, size) for name in names]
+            cuts = [self.cut(name, rank, size) for name in names]
             shapes = [list(self.tensors[name][0]) for name in names]
             for shape, (dim, part) in zip(shapes, cuts, strict=True):
                 shape[dim] = len(part)
@@ -54,7 +54,7 @@ class Layout:
                 slices[name] = Slice(place, dim, part.start)
         return parameters, slices
 
-    def _cut(self, name: str, rank: int, size: int) -> tuple[int, range]:
+    def cut(self, name: str, rank: int, size: int) -> tuple[int, range]:
         shape, (module, kind) = self.tensors[name][0], name.split(".")[-2:]
         dim = int(module in ("o_proj", "down_proj") and kind == "weight")
         if dim or module in ("q_proj", "k_proj", "v_proj"):

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from shardload.loader.adapters.edits import Delta, LowRank, NewRows
 from shardload.loader.dtypes import FLOAT64
+from shardload.loader.formulas import Formula, Product, formula_of
 from shardload.loader.values import Computed, LazyTensor, Recipe, Shape, blocks
 
 if TYPE_CHECKING:
@@ -70,6 +71,12 @@ class _AddLowRank:
             start, shape = start[::-1], shape[::-1]
         down = down.crop((0, *start[1:]), (down.shape[0], *shape[1:]))
         return [block, up.narrow(0, start[0], shape[0]), down]
+
+    def formula(self, start: Shape, shape: Shape) -> Formula | None:
+        block, up, down = self.inputs(start, shape)
+        if self.change.transposed or len(down.shape) != 2 or not (formula := formula_of(block)):
+            return None
+        return formula.plus(Product(up, down, self.change.scale))
 
     def compute(
         self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device

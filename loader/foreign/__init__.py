@@ -18,7 +18,7 @@ from shardload.loader.foreign.cropping import cropped
 from shardload.loader.foreign.extents import Extent
 from shardload.loader.foreign.lending import in_file_order
 from shardload.loader.foreign.watch import Watch
-from shardload.loader.load import ORIGINS, Load, Origin, as_model_names_it
+from shardload.loader.load import ORIGINS, Load, Origin, as_model_names_it, value_check
 from shardload.loader.patterns import matches
 from shardload.loader.planning.names import absent_names, match_names
 from shardload.loader.planning.regions import Region, plannable
@@ -41,11 +41,16 @@ def fill_foreign(
     del ORIGINS[model]  # The weights are not those of `origin` yet.
 
     sources = _follow_allocation(model, slots, received)
-    watch = Watch({slot.name: slot.tensor for slot in sources}, load.agreement.poll)
+    check = value_check(model, slots, origin)
+    reading = dataclasses.replace(load.reading(check), alone=False)  # Loans need the page cache.
+    tensors = {slot.name: slot.tensor for slot in sources}
+    watch = Watch(tensors, reading, load.agreement.poll, ring=load.ring)
     with load.report.timing("move"), closing(watch):
         _run_loaders(watch, checkpoint, sources, progress)
+        watch.finish()
         watch.release_files(model)
     with load.report.timing("check"):
+        reading.judge()
         strict = {s: n for s, n in sources.items() if not matches(s.name, origin.allow_missing)}
         problems = _unwritten(watch, strict, origin.allow_missing)
         problems += _oversized(load, watch, strict)
@@ -58,8 +63,7 @@ def fill_foreign(
     for loan in watch.lender.loans:
         copied = sum(part.nbytes for part in {part for part, _, _ in loan.copies})
         load.report.bytes_read += copied if loan.mapped and copied else loan.value.nbytes
-    with load.report.timing("agree"):
-        load.agreement.exchange()
+    load.agree(check)
     ORIGINS[model] = origin
 
 

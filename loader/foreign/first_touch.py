@@ -1,17 +1,14 @@
 """Takes the page faults of fresh CPU parameters off the thread that runs the loaders."""
 
-import ctypes
-import mmap
 import threading
 from collections.abc import Sequence
 
 import torch
 
 from shardload import _engine
-from shardload.loader.transfer.engine import reader_threads
+from shardload.loader.engine.reading import reader_threads
 
-_MADV_POPULATE_WRITE = 23  # It changes no value. Kernels before 5.14 refuse it, at no harm.
-_STEP_BYTES = 4 << 20  # A step holds up the `mmap` calls of other threads.
+_STEP_BYTES = 4 << 20  # After each, it looks whether the load has ended.
 
 
 class FirstTouch:
@@ -34,12 +31,10 @@ class FirstTouch:
         self._thread.join()
 
     def _touch(self, storages: Sequence[torch.UntypedStorage]) -> None:
-        madvise = ctypes.CDLL(None).madvise  # Unlike `mmap.madvise`, it releases the GIL.
-        madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
         for storage in storages:
             address = storage.data_ptr()
             stop = address + storage.nbytes()
-            for start in range(address + -address % mmap.PAGESIZE, stop, _STEP_BYTES):
+            for start in range(address, stop, _STEP_BYTES):
                 if self._stopped.is_set():
                     return
-                madvise(start, min(_STEP_BYTES, stop - start), _MADV_POPULATE_WRITE)
+                _engine.touch(start, min(_STEP_BYTES, stop - start))

@@ -14,6 +14,7 @@ from torch.utils._mode_utils import no_dispatch
 
 from shardload.loader.checkpoint import Checkpoint
 from shardload.loader.dtypes import element_of
+from shardload.loader.engine.reading import Reading
 from shardload.loader.files import ByteSource
 from shardload.loader.foreign.extents import Extent
 from shardload.loader.foreign.read_ahead import ReadAhead
@@ -41,7 +42,8 @@ class Loan:
 class Lender:
     """Hands out contiguous tensors. Writing to one changes neither its file nor another."""
 
-    def __init__(self) -> None:
+    def __init__(self, reading: Reading | None = None) -> None:
+        self._reading = reading
         self.loans: list[Loan] = []
         self._by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, Loan]
         self._by_storage = weakref.WeakKeyDictionary()
@@ -59,7 +61,7 @@ class Lender:
                     tensor = files.view(loan.value)
                     loan.mapped = tensor is not None
                     if tensor is None:
-                        tensor = read_tensor(loan.value, loan.name)
+                        tensor = read_tensor(loan.value, loan.name, self._reading)
                 self._by_storage[tensor.untyped_storage()] = loan
                 yield loan.name, tensor
         files.require_unchanged()
@@ -109,9 +111,10 @@ class _Files:
         if value.offset % value.element.size or value.strides != row_major_strides(value.shape):
             return None
         # Opening refuses a file that has shrunk, whose mapping would raise SIGBUS.
-        with value.file.opened() as descriptor:
+        with value.file.opened() as access:
             if value.file is not self._file:
-                self._file, self._mapping = value.file, _map(descriptor, value.file.size)
+                self._file = value.file
+                self._mapping = _map(access, value.file.size) if isinstance(access, int) else None
                 self._seen[value.file] = None
                 self._lent.clear()
         start, stop = value.offset, value.offset + value.nbytes

@@ -77,8 +77,10 @@ def _spans(values: Sequence[LazyTensor]) -> Iterator[_Span]:
 
 
 def _is_cached(span: _Span) -> bool:
-    with span.file.opened() as descriptor:
-        return _engine.is_cached(descriptor, span.file.size, (span.start + span.stop) // 2)
+    """True also where there is no cache to fill."""
+    with span.file.opened() as access:
+        middle = (span.start + span.stop) // 2
+        return not isinstance(access, int) or _engine.is_cached(access, span.file.size, middle)
 
 
 def _read(span: _Span) -> None:
@@ -86,4 +88,5 @@ def _read(span: _Span) -> None:
     # Sending to /dev/null fills the cache without a copy. POSIX_FADV_WILLNEED would stop after
     # one read-ahead window, and leave small pages that are slow to map.
     with span.file.opened() as descriptor, open(os.devnull, "wb", buffering=0) as sink:
+        assert isinstance(descriptor, int)
         os.sendfile(sink.fileno(), descriptor, span.start, span.stop - span.start)

@@ -3,20 +3,26 @@
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardload.loader.dtypes import PLAIN_FLOATS, cast_problem, element_of
+from shardload.loader.engine.reading import Reading
 from shardload.loader.errors import CheckpointError, quote
 from shardload.loader.foreign.extents import Extent, union_bytes
 from shardload.loader.foreign.first_touch import FirstTouch
 from shardload.loader.foreign.lending import Lender, Loan, as_stored
+from shardload.loader.foreign.looking import Looker
 from shardload.loader.transfer import open_transfer
-from shardload.loader.transfer.compute import is_transposed, store
+from shardload.loader.transfer.compute import is_transposed
+from shardload.loader.transfer.overflow import store
 from shardload.loader.transfer.pieces import Piece, Transfer
+
+if TYPE_CHECKING:
+    from shardload.loader.transfer.cuda.ring import Ring
 
 LARGE_BYTES = 2 << 20
 """Below this, starting the engine costs more than it saves."""
@@ -36,20 +42,23 @@ class Watch(TorchDispatchMode):
     """Sees every torch operation of this thread, and lets each take effect in program order.
 
     `tensors` are the model's, by name. With `quantized`, packed values may go into floats,
-    because the model will apply their scales itself.
+    because the model will apply their scales itself. Once it is closed, `reading` has the findings
+    on all that the loaders used, for the caller to judge.
     """
 
     def __init__(
         self,
         tensors: Mapping[str, torch.Tensor],
+        reading: Reading,
         poll: Callable[[], None] = lambda: None,
         *,
+        ring: "Ring | None" = None,
         quantized: bool = False,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.lender = Lender()
+        self.lender = Lender(reading)
         self.backends: dict[str, str] = {}
-        self._poll, self._quantized = poll, quantized
+        self._reading, self._ring, self._poll, self._quantized = reading, ring, poll, quantized
         self._transfers: dict[torch.device, Transfer] = {}
         self._stack = ExitStack()
         self._writes: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[str, list[Extent]]]
@@ -60,6 +69,11 @@ class Watch(TorchDispatchMode):
         # Tensors are lent by name, so this is about the order in which they will be written.
         on_cpu = [t for _, t in sorted(tensors.items()) if _has_memory(t) and t.is_cpu]
         self._stack.callback(FirstTouch(on_cpu).close)
+        self._looker = Looker(self._transfer_to(torch.device("cpu")).job)
+
+    def finish(self) -> None:
+        """Call it when the loaders are done, before `close`."""
+        self._looker.finish(self.lender.loans)
 
     def close(self) -> None:
         """Wait for the copies, and free what made them."""
@@ -170,6 +184,7 @@ class Watch(TorchDispatchMode):
         loan.copies.append((Extent.of(source), name, Extent.of(target)))
         if source.nbytes >= LARGE_BYTES and self._copy_from_file(loan, source, target):
             return
+        self._looker.add(loan, loan.copies[-1][0], source.dtype)
         if source.dtype != target.dtype and source.is_floating_point():
             store(loan.name, target, source)
         else:
@@ -194,15 +209,16 @@ class Watch(TorchDispatchMode):
             return False
         if cast_problem(stored.element, element_of(target.dtype)):
             return False
-        if target.device not in self._transfers:
-            self._transfers[target.device] = self._stack.enter_context(open_transfer(target.device))
-        transfer = self._transfers[target.device]
-        transfer.copy([Piece(loan.name, stored, target, (0,) * target.dim())], self._advance)
+        transfer = self._transfer_to(target.device)
+        transfer.wait(transfer.start([Piece(loan.name, stored, target, (0,) * target.dim())]))
         self.backends |= transfer.backends
         return True
 
-    def _advance(self, _: int) -> None:
-        self._poll()
+    def _transfer_to(self, device: torch.device) -> Transfer:
+        if device not in self._transfers:
+            opening = open_transfer(device, self._reading, lambda _: self._poll(), self._ring)
+            self._transfers[device] = self._stack.enter_context(opening)
+        return self._transfers[device]
 
 
 _COMPLAINTS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)

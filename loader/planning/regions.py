@@ -11,7 +11,7 @@ import torch
 
 from shardload.loader.dtypes import ElementType, cast_problem, element_of
 from shardload.loader.errors import CheckpointError
-from shardload.loader.transfer.compute import store
+from shardload.loader.transfer.overflow import store
 from shardload.loader.values import LazyTensor, Shape, checked_dim, replaced
 
 Loader = TypeVar("Loader", bound=Callable[..., None])

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from shardload.loader.dtypes import ElementType
 from shardload.loader.errors import CheckpointError, quote
+from shardload.loader.formulas import Formula, Grids, formula_of
 from shardload.loader.values import Computed, LazyTensor, Shape
 
 if TYPE_CHECKING:
     import torch
+
+_SMALLEST_BLOCK = 8  # For a formula, whose scales are read whole and must stay small.
 
 
 def grid_of(shape: Shape, block: Shape) -> Shape:
@@ -59,10 +63,20 @@ class _Affine:
         touched = [grid.crop(first[: len(grid.shape)], counts[: len(grid.shape)]) for grid in grids]
         return [self.codes.crop(start, shape), *touched]
 
+    def formula(self, start: Shape, shape: Shape) -> Formula | None:
+        codes, scale, *others = self.inputs(start, shape)
+        formula = formula_of(codes)
+        if formula is None or math.prod(self.block) < _SMALLEST_BLOCK:
+            return None
+        rows, columns = ((self.block[dim], start[dim] % self.block[dim]) for dim in (-2, -1))
+        zero = None if self.zero is None else others[0]
+        bias = None if self.bias is None else others[-1]
+        return formula.scaled(Grids(rows, columns, scale, zero, bias))
+
     def compute(
         self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device
     ) -> torch.Tensor:
-        values = _as_floats(inputs[0])
+        values = inputs[0].float()
         scale, *others = (self._spread(grid, start, shape) for grid in inputs[1:])
         if self.zero is not None:
             values -= others[0]
@@ -88,20 +102,6 @@ class _Affine:
                 positions = torch.arange(skipped, skipped + shape[dim], device=grid.device)
                 grid = grid.index_select(dim, positions // step)
         return grid
-
-
-def _as_floats(codes: torch.Tensor) -> torch.Tensor:
-    """`codes.float()`. On a CPU torch converts FP8 one value at a time, but float16 in vectors."""
-    import torch
-
-    if codes.dtype is not torch.float8_e4m3fn or not codes.is_cpu:
-        return codes.float()
-    bits = codes.view(torch.int8)
-    if (bits & 0x7F).max() == 0x7F:  # NaN, which would become a number.
-        return codes.float()
-    # The fields move to their places in a float16, whose exponent has a bias that is 8 larger.
-    halves = bits.short().bitwise_left_shift_(7).bitwise_and_(~0x4000).view(torch.float16)
-    return halves.float().mul_(2**8)
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from shardload.loader.dtypes import BY_CODE
-from shardload.loader.values import Computed, LazyTensor, Shape, replaced
+from shardload.loader.formulas import Formula, Integers, as_bytes
+from shardload.loader.values import Computed, LazyTensor, Shape, Stored, replaced
 
 if TYPE_CHECKING:
     import torch
@@ -51,6 +52,18 @@ class _Unpacking:
         first = packed_length(start[dim] - self._lead(start), self.bits)
         stop = packed_length(start[dim] + shape[dim], self.bits)
         return [self.words.crop(replaced(start, dim, first), replaced(shape, dim, stop - first))]
+
+    def formula(self, start: Shape, shape: Shape) -> Formula | None:
+        """Where the block is made of whole bytes, each with one value or two."""
+        whole_bytes = self.bits in (4, 8) and (start[-1] | shape[-1]) * self.bits % 8 == 0
+        if self.dim < len(shape) - 1 or not whole_bytes:
+            return None
+        words = self.words.crop((*start[:-1], 0), (*shape[:-1], self.words.shape[-1]))
+        if (stream := as_bytes(words)) is None:
+            return None
+        codes = stream.narrow(1, start[-1] * self.bits // 8, shape[-1] * self.bits // 8)
+        assert isinstance(codes, Stored)
+        return Formula(codes, Integers(self.bits, 0, self.signed << (self.bits - 1)))
 
     def compute(
         self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device

@@ -1,6 +1,7 @@
 """Other weights for a live model: staged in host memory, agreed on by all ranks, then committed."""
 
 import dataclasses
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Unpack
 
@@ -11,13 +12,16 @@ from shardload.loader.adapters.vocabulary import find_tie, is_head
 from shardload.loader.agreement import Ranks
 from shardload.loader.changes import Opening, take_stamps
 from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.damage import ValueCheck
 from shardload.loader.errors import UsageError, quote
 from shardload.loader.formats import OpenOptions, Source, open_checkpoint
-from shardload.loader.load import ORIGINS, Load, Origin, Progress, ranks_of, start_load
+from shardload.loader.load import ORIGINS, Load, Origin, Progress, ranks_of, start_load, value_check
+from shardload.loader.patterns import as_patterns
 from shardload.loader.planning.plan import Target
 from shardload.loader.planning.slots import Slots, find_slots
 from shardload.loader.prepare import Adapters, prepare
 from shardload.loader.quantized import holds_quantized
+from shardload.loader.reload.commit import Reserves, reserve_for, write_block
 from shardload.loader.reload.config import attributes_to_follow
 from shardload.loader.reload.plan import Change, plan_changes
 from shardload.loader.reload.room import require_host_memory
@@ -34,6 +38,7 @@ def reload(
     adapters: Adapters = (),
     group: Ranks | None = None,
     force: bool = False,
+    allow_values: Collection[str] | None = None,
     progress: Progress | None = None,
     **options: Unpack[OpenOptions],
 ) -> LoadReport:
@@ -41,10 +46,18 @@ def reload(
 
     All ranks make this call. If it raises, every rank still has its old weights. Only tensors
     that differ from the last load are read, unless `force` is set, and they are held twice until
-    it returns. The other keywords are those of `open_checkpoint`.
+    it returns. `allow_values` is by default that of the last load. The other keywords are those
+    of `open_checkpoint`.
     """
     return stage_reload(
-        model, source, adapters=adapters, group=group, force=force, progress=progress, **options
+        model,
+        source,
+        adapters=adapters,
+        group=group,
+        force=force,
+        allow_values=allow_values,
+        progress=progress,
+        **options,
     ).commit()
 
 
@@ -55,6 +68,7 @@ def stage_reload(
     adapters: Adapters = (),
     group: Ranks | None = None,
     force: bool = False,
+    allow_values: Collection[str] | None = None,
     progress: Progress | None = None,
     **options: Unpack[OpenOptions],
 ) -> "StagedReload":
@@ -69,6 +83,8 @@ def stage_reload(
         slots, old = _reloadable_slots(module), ORIGINS.get(module)
         with load.report.timing("open"):
             new = _open(source, adapters, options, slots, old)
+        if allow_values is not None:
+            new = dataclasses.replace(new, allow_values=as_patterns(allow_values))
         with load.report.timing("check"):
             built_from = old.prepared.config if old else None
             attributes = attributes_to_follow(module, new.prepared, built_from)
@@ -77,10 +93,11 @@ def stage_reload(
             prepared = dataclasses.replace(new.prepared, config=built_from)
             new = dataclasses.replace(new, prepared=prepared)
         changes = plan_changes(load, module, slots, None if force else old, new)
-        copies = _stage(load, changes)
-        with load.report.timing("agree"):
-            load.agreement.exchange()
-    return StagedReload(new, load.report, model, module, slots, old, attributes, copies)
+        check = value_check(module, slots, new)
+        copies = _stage(load, changes, check)
+        reserves = reserve_for(block for block, _ in copies)
+        load.agree(check)
+    return StagedReload(new, load.report, model, module, slots, old, attributes, copies, reserves)
 
 
 @dataclass
@@ -96,11 +113,12 @@ class StagedReload:
     _attributes: dict[str, object]
     _copies: list[tuple[torch.Tensor, torch.Tensor]]
     """Each block of a parameter, with its new values."""
+    _reserves: Reserves
     _spent: bool = False
 
     def discard(self) -> None:
         """Give the memory back now, whoever still refers to this."""
-        self._copies, self._spent = [], True
+        self._copies, self._reserves, self._spent = [], {}, True
 
     def commit(self) -> LoadReport:
         """Copy from memory to memory, while the model is not running."""
@@ -109,12 +127,11 @@ class StagedReload:
         if ORIGINS.get(self._module) is not self._replaces:
             raise UsageError("the model was loaded again after this reload was staged")
         ORIGINS.pop(self._module, None)  # If this is interrupted, the next reload reads everything.
-        copies = self._copies
+        copies, reserves = self._copies, self._reserves
         self.discard()
         with self.report.timing("commit"), torch.inference_mode():
             while copies:
-                block, values = copies.pop()
-                block.copy_(values)
+                write_block(*copies.pop(), reserves)
         for name, value in self._attributes.items():
             setattr(self._module, name, value)
         ORIGINS[self._module] = dataclasses.replace(self.origin, stamps=take_stamps(self._slots))
@@ -146,8 +163,8 @@ def _open(
         base = open_checkpoint(source, **options)
         opening = Opening.of(source, options, base)
     prepared = prepare(base, adapters, dequantize=not holds_quantized(slots.by_name), hub=options)
-    allowed = old.allow_missing if old else ()
-    return Origin(base, adapters, _with_own_head(prepared, slots), opening, allowed)
+    allowed = (old.allow_missing, old.allow_values) if old else ((), ())
+    return Origin(base, adapters, _with_own_head(prepared, slots), opening, *allowed)
 
 
 def _with_own_head(checkpoint: Checkpoint, slots: Slots) -> Checkpoint:
@@ -161,7 +178,9 @@ def _with_own_head(checkpoint: Checkpoint, slots: Slots) -> Checkpoint:
     return derived(checkpoint, {tie.head: tie.stored, **checkpoint.tensors})
 
 
-def _stage(load: Load, changes: list[Change]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+def _stage(
+    load: Load, changes: list[Change], check: ValueCheck
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Read each step into a tensor of its own: one expert costs one expert's memory."""
     with load.report.timing("allocate"):
         blocks = [
@@ -173,7 +192,8 @@ def _stage(load: Load, changes: list[Change]) -> list[tuple[torch.Tensor, torch.
         {
             Target([slot], {}, [step._replace(start=(0,) * tensor.dim())]): tensor
             for (slot, step), tensor in zip(changes, staged, strict=True)
-        }
+        },
+        check,
     )
     load.report.device = ", ".join(sorted({str(block.device) for block in blocks})) or "cpu"
     return list(zip(blocks, staged, strict=True))

@@ -1,61 +1,108 @@
 """Moving lazy tensors into real ones, on any device."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from typing import cast
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, cast
 
 import torch
 
-from shardload.loader.devices import ring_bytes
+from shardload.loader.engine.job import Advance
+from shardload.loader.engine.reading import Reading
 from shardload.loader.errors import UsageError
 from shardload.loader.transfer.compute import is_transposed, run_in_blocks
 from shardload.loader.transfer.cpu import CpuTransfer
-from shardload.loader.transfer.pieces import Advance, Piece, Transfer
+from shardload.loader.transfer.pieces import Piece, Transfer
 from shardload.loader.values import Joined, LazyTensor, Stored, replaced
 
-__all__ = ["Piece", "move", "open_transfer", "read_tensor"]
+if TYPE_CHECKING:
+    from shardload.loader.transfer.cuda.ring import Ring
+
+__all__ = ["Piece", "move", "open_transfer", "prepare_ring", "read_tensor"]
 
 
-def open_transfer(
-    device: torch.device, ring: int | None = None
-) -> AbstractContextManager[Transfer]:
-    """A GPU is reached through `ring` bytes of pinned memory, which the block's end releases."""
+def prepare_ring(
+    device: torch.device, nbytes: int | None = None
+) -> AbstractContextManager[Ring | None]:
+    """Get a GPU ready, in the background, for a move of about `nbytes`. A CPU needs no ring."""
     if device.type == "cpu":
-        return nullcontext(CpuTransfer())
+        return nullcontext()
     if device.type != "cuda":
         raise UsageError(f"weights cannot be loaded to {device}; use cpu or cuda")
-    from shardload.loader.transfer.cuda.pipeline import RingTransfer
-    from shardload.loader.transfer.cuda.runtime import CudaRuntime
-    from shardload.loader.transfer.cuda.unpacking import unpacker_for
+    from shardload.loader.transfer.cuda.ring import ring_for
 
-    if device.index is None:
-        device = torch.device("cuda", torch.cuda.current_device())
-    return RingTransfer(CudaRuntime(device), unpacker_for(device), ring or ring_bytes())
+    return ring_for(device, nbytes)
 
 
-def move(pieces: Iterable[Piece[LazyTensor]], advance: Advance = lambda _: None) -> dict[str, str]:
-    """Fill the pieces, whose shapes and dtypes have been checked. Returns the back ends used."""
-    by_device: dict[torch.device, list[Piece[LazyTensor]]] = defaultdict(list)
-    for piece in pieces:
-        by_device[piece.tensor.device].extend(_unjoined(piece))
-    backends = {}
-    for device, local in by_device.items():
-        copies: list[Piece[LazyTensor]] = []
-        computed: list[Piece[LazyTensor]] = []
-        for piece in local:
-            (copies if _is_plain_copy(piece) else computed).append(piece)
-        with open_transfer(device) as transfer, torch.no_grad():
-            transfer.copy(cast(list[Piece[Stored]], copies), advance)
-            run_in_blocks(computed, transfer, advance)
+@contextmanager
+def open_transfer(
+    device: torch.device,
+    reading: Reading,
+    advance: Advance,
+    ring: Ring | None = None,
+    nbytes: int | None = None,
+) -> Iterator[Transfer]:
+    """Through `ring` if that leads to `device`, and else through one for `nbytes`."""
+    is_prepared = ring is not None and ring.runtime.device == device
+    with nullcontext(ring) if is_prepared else prepare_ring(device, nbytes) as ring:
+        if ring is None:
+            with CpuTransfer(reading, advance) as direct:
+                yield direct
+        else:
+            from shardload.loader.transfer.cuda.pipeline import RingTransfer
+
+            with RingTransfer(ring, reading, advance) as through_ring:
+                yield through_ring
+
+
+def move(
+    pieces: Iterable[Piece[LazyTensor]],
+    advance: Advance = lambda _: None,
+    reading: Reading | None = None,
+    ring: Ring | None = None,
+) -> dict[str, str]:
+    """Fill the pieces, whose shapes and dtypes have been checked. Returns the back ends used.
+
+    A cast that overflows raises, unless the caller gives a `reading`, and so judges that itself.
+    """
+    is_judged, reading, backends = reading is not None, reading or Reading(), {}
+    for device, (copies, computed) in _sort_out(pieces).items():
+        needs_ring = ring is None and device.type != "cpu"
+        nbytes = sum(p.source.nbytes for p in (*copies, *computed)) if needs_ring else None
+        with open_transfer(device, reading, advance, ring, nbytes) as transfer, torch.no_grad():
+            transfer.start(cast(list[Piece[Stored]], copies))
+            run_in_blocks(computed, transfer)
         backends.update(transfer.backends)
+    if not is_judged:
+        reading.judge()
     return backends
 
 
-def read_tensor(value: LazyTensor, name: str = "a tensor") -> torch.Tensor:
+def read_tensor(
+    value: LazyTensor, name: str = "a tensor", reading: Reading | None = None
+) -> torch.Tensor:
     tensor = torch.empty(value.shape, dtype=value.dtype, device="cpu")
-    move([Piece.whole(name, value, tensor)])
+    move([Piece.whole(name, value, tensor)], reading=reading)
     return tensor
+
+
+def _sort_out(
+    pieces: Iterable[Piece[LazyTensor]],
+) -> dict[torch.device, tuple[list[Piece[LazyTensor]], list[Piece[LazyTensor]]]]:
+    """For each device, the plain copies and the compute steps."""
+    by_device: dict[torch.device, tuple[list[Piece[LazyTensor]], list[Piece[LazyTensor]]]]
+    by_device, tensor = defaultdict(lambda: ([], [])), None
+    for whole in pieces:
+        if whole.tensor is not tensor:  # The pieces of a tensor follow each other.
+            tensor = whole.tensor
+            (copies, computed), is_contiguous = by_device[tensor.device], tensor.is_contiguous()
+        for piece in _unjoined(whole):
+            source = piece.source
+            is_plain = is_contiguous and isinstance(source, Stored) and not is_transposed(source)
+            (copies if is_plain else computed).append(piece)
+    return by_device
 
 
 def _unjoined(piece: Piece[LazyTensor]) -> Iterator[Piece[LazyTensor]]:
@@ -67,8 +114,3 @@ def _unjoined(piece: Piece[LazyTensor]) -> Iterator[Piece[LazyTensor]]:
             yield from _unjoined(Piece(piece.name, part, piece.tensor, start))
     elif all(source.shape):
         yield piece
-
-
-def _is_plain_copy(piece: Piece[LazyTensor]) -> bool:
-    source = piece.source
-    return isinstance(source, Stored) and piece.tensor.is_contiguous() and not is_transposed(source)

@@ -1,18 +1,27 @@
-"""Compute steps: their inputs go to bounded scratch on the device, where torch makes the result."""
+"""Compute steps: their inputs stream into bounded scratch on the device, ahead of their use."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
+import operator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
 from shardload.loader import trace
-from shardload.loader.transfer.overflow import Cast, overflow_flag, refuse_overflows
-from shardload.loader.transfer.pieces import Advance, Piece, Transfer
+from shardload.loader.dtypes import PLAIN_FLOATS
+from shardload.loader.formulas import Formula, formula_of
+from shardload.loader.transfer.magnitudes import Magnitudes
+from shardload.loader.transfer.pieces import Piece, Transfer
 from shardload.loader.values import Computed, Joined, LazyTensor, Shape, Stored, blocks
 
-SCRATCH_BYTES = 16 << 20
-"""Inputs are read this much at a time, so that small tensors share a run of the engine."""
+_FORMULA_ELEMENTS = 16 << 20  # A formula has no temporaries, so its blocks can be large.
+_FORMULA_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_LARGE_MATRIX = 1 << 16
+
+_Result = Callable[[], torch.Tensor]
+"""Gives a value, once the reads of its batch are done."""
 
 
 def is_transposed(value: Stored) -> bool:
@@ -26,65 +35,112 @@ def _is_transposed(shape: Shape, strides: Shape) -> bool:
     return steps != sorted(steps, reverse=True)
 
 
-def store(name: str, target: torch.Tensor, values: torch.Tensor) -> None:
-    """`target.copy_(values)`, but a finite value must not become infinite."""
-    target, values = target.detach(), values.detach()
-    if overflow_flag(values, target.copy_(values)):
-        refuse_overflows([(name, values.dtype, target.dtype)])
-
-
-def run_in_blocks(
-    pieces: Sequence[Piece[LazyTensor]], transfer: Transfer, advance: Advance
-) -> None:
+def run_in_blocks(pieces: Sequence[Piece[LazyTensor]], transfer: Transfer) -> None:
+    """Queue all the work. What the results hold is added to the job's findings."""
     if not pieces:
         return
-    batch = _Batch(transfer, advance, len(pieces))
-    for number, piece in enumerate(pieces):
-        target = piece.view()
-        for start, shape in blocks(piece.source.shape):
-            block = target[tuple(slice(a, a + n) for a, n in zip(start, shape, strict=True))]
-            batch.add(number, piece.name, piece.source.crop(start, shape), block)
-    batch.finish()
+    sizes, magnitudes = transfer.block_sizes(), Magnitudes(transfer.job.reading)
+    reading: deque[tuple[int, _Batch]] = deque()
+
+    def compute_oldest() -> None:
+        ticket, oldest = reading.popleft()
+        transfer.wait(ticket)
+        with trace.span("compute", "phases"):
+            for step in oldest.steps:
+                step()
+
+    batch = _Batch(transfer, magnitudes)
+    for block, formula, operands in _blocks(pieces, transfer, sizes.elements):
+        if formula:
+            batch.add_formula(block, formula, operands)
+        else:
+            batch.add(block)
+        if batch.nbytes >= sizes.batch_bytes:
+            reading.append((transfer.start(batch.reads), batch))
+            batch = _Batch(transfer, magnitudes)
+            if len(reading) > sizes.batches_ahead:
+                compute_oldest()
+    reading.append((transfer.start(batch.reads), batch))
+    while reading:
+        compute_oldest()
+    magnitudes.report()
 
 
+def _blocks(
+    pieces: Sequence[Piece[LazyTensor]], transfer: Transfer, elements: int
+) -> Iterator[tuple[Piece[LazyTensor], Formula | None, Sequence[LazyTensor | None]]]:
+    """In file order. Those that the device computes in one pass have a formula and its operands."""
+    for piece in sorted(pieces, key=_place_in_files):
+        suits = piece.tensor.dtype in _FORMULA_DTYPES and piece.tensor.is_contiguous()
+        matrix = math.prod(piece.source.shape[-2:])  # A formula takes one of a stack at a time.
+        limit = min(matrix, _FORMULA_ELEMENTS) if matrix >= _LARGE_MATRIX else _FORMULA_ELEMENTS
+        for large in _cut(piece, limit):
+            formula = formula_of(large.source) if suits else None
+            if formula and (operands := transfer.operands(formula)) is not None:
+                yield large, formula, operands
+            else:
+                yield from ((block, None, ()) for block in _cut(large, elements))
+
+
+def _place_in_files(piece: Piece[LazyTensor]) -> tuple[str, int]:
+    first = next(piece.source.stored_parts(), None)
+    return (str(first.file), first.offset) if first else ("", 0)
+
+
+def _cut(piece: Piece[LazyTensor], elements: int) -> Iterator[Piece[LazyTensor]]:
+    if piece.source.numel() <= elements:
+        yield piece
+        return
+    selected = (0,) * (len(piece.start) - len(piece.source.shape))
+    for start, shape in blocks(piece.source.shape, elements):
+        place = tuple(map(operator.add, piece.start, selected + start))
+        yield Piece(piece.name, piece.source.crop(start, shape), piece.tensor, place)
+
+
+@dataclass
 class _Batch:
-    def __init__(self, transfer: Transfer, advance: Advance, pieces: int) -> None:
-        self._transfer, self._advance = transfer, advance
-        self._reads: list[Piece[Stored]] = []
-        self._results: list[tuple[int, str, torch.Tensor, Callable[[], torch.Tensor]]] = []
-        self._bytes = 0
-        # Read only at the end: until then a GPU computes while the next inputs are read.
-        self._overflowed = torch.zeros(pieces, dtype=torch.bool, device=transfer.device)
-        self._suspects: dict[int, Cast] = {}
+    """Some reads, and the steps that can run after them."""
 
-    def add(self, number: int, name: str, value: LazyTensor, target: torch.Tensor) -> None:
-        self._results.append((number, name, target, self._request(name, value)))
-        if self._bytes >= SCRATCH_BYTES:
-            self._flush()
+    transfer: Transfer
+    magnitudes: Magnitudes
+    reads: list[Piece[Stored]] = field(default_factory=list)
+    steps: list[Callable[[], None]] = field(default_factory=list)
+    nbytes: int = 0
 
-    def finish(self) -> None:
-        self._flush()
-        if self._suspects:
-            overflowed = self._overflowed.tolist()
-            refuse_overflows(cast for n, cast in self._suspects.items() if overflowed[n])
+    def add(self, block: Piece[LazyTensor]) -> None:
+        result, magnitudes = self._request(block.name, block.source), self.magnitudes
 
-    def _flush(self) -> None:
-        if self._reads:
-            self._transfer.copy(self._reads, self._advance)
-        for number, name, target, result in self._results:
-            with trace.span("compute", "phases"):
-                self._store(number, name, target, result())
-        self._reads, self._results, self._bytes = [], [], 0
-        self._advance(0)
+        def step() -> None:
+            block.view().copy_(values := result())
+            magnitudes.measure(block, values)
 
-    def _store(self, number: int, name: str, target: torch.Tensor, values: torch.Tensor) -> None:
-        if (flag := overflow_flag(values, target.copy_(values))) is not None:
-            self._overflowed[number].logical_or_(flag)
-            self._suspects[number] = name, values.dtype, target.dtype
+        self.steps.append(step)
 
-    def _request(self, name: str, value: LazyTensor) -> Callable[[], torch.Tensor]:
-        """Queue the reads that `value` needs. After them, the returned function gives it."""
-        device = self._transfer.device
+    def add_formula(
+        self, block: Piece[LazyTensor], formula: Formula, operands: Sequence[LazyTensor | None]
+    ) -> None:
+        transfer, magnitudes = self.transfer, self.magnitudes
+        results: list[Callable[[], torch.Tensor | None]] = []
+        for value in operands:
+            if value is None:
+                results.append(lambda: None)
+            elif value is formula.codes:
+                results.append(self._read(block.name, value, value.dtype))
+            else:
+                results.append(self._request_floats(block.name, value))
+        if not any(value is formula.codes for value in operands):
+            self.nbytes += formula.codes.nbytes  # They take no scratch, but as much time.
+
+        def step() -> None:
+            found = transfer.apply(formula, [result() for result in results], block)
+            if found is not None:
+                magnitudes.add(block, found)
+
+        self.steps.append(step)
+
+    def _request(self, name: str, value: LazyTensor) -> _Result:
+        """Queue the reads that `value` needs."""
+        device = self.transfer.device
         if isinstance(value, Stored) and is_transposed(value):
             value = Computed.whole(_InFileOrder(value), value.shape, value.element)
         if isinstance(value, Computed) and value.numel():
@@ -94,10 +150,21 @@ class _Batch:
         if isinstance(value, Joined) and value.numel():
             parts, dim = [self._request(name, part) for part in value.parts], value.dim
             return lambda: torch.cat([result() for result in parts], dim)
-        scratch = torch.empty(value.shape, dtype=value.dtype, device=device)
+        return self._read(name, value, value.dtype)
+
+    def _request_floats(self, name: str, value: LazyTensor) -> _Result:
+        """As contiguous float32. A cast by torch would wake its threads, beside the engine's."""
+        is_plain = isinstance(value, Stored) and not is_transposed(value)
+        if is_plain and value.element in PLAIN_FLOATS and self.transfer.device.type == "cpu":
+            return self._read(name, value, torch.float32)
+        result = self._request(name, value)
+        return lambda: result().float().contiguous()
+
+    def _read(self, name: str, value: LazyTensor, dtype: torch.dtype) -> _Result:
+        scratch = torch.empty(value.shape, dtype=dtype, device=self.transfer.device)
         if isinstance(value, Stored) and value.numel():
-            self._reads.append(Piece(name, value, scratch, (0,) * scratch.dim()))
-            self._bytes += value.nbytes
+            self.reads.append(Piece(name, value, scratch, (0,) * scratch.dim()))
+            self.nbytes += scratch.nbytes
         return lambda: scratch
 
 

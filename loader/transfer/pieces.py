@@ -1,18 +1,21 @@
 """What a transfer is asked to do, and what a back end offers."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 
+from shardload.loader.dtypes import element_of
+from shardload.loader.engine.job import Job
+from shardload.loader.engine.table import CopyTable
+from shardload.loader.formulas import Formula
 from shardload.loader.values import LazyTensor, Shape, Stored
 
 Value = TypeVar("Value", bound=LazyTensor, covariant=True)
 
-Advance = Callable[[int], None]
-"""Gets the stored bytes read since its last call, many times a second. Raising stops the move."""
+_PIECES_IN_A_TABLE = 256  # The engine works on one table while Python writes the next.
 
 
 @dataclass(slots=True)
@@ -45,15 +48,66 @@ class Piece(Generic[Value]):
         return self.tensor.detach().as_strided(self.source.shape, self.strides(), offset)
 
 
+def tables_of(
+    pieces: Sequence[Piece[Stored]], job: Job
+) -> Iterator[tuple[CopyTable, list[torch.Tensor]]]:
+    """The copies in file order. Each table comes with the tensors that are its buffers."""
+    number_of = job.number_of
+    for file in sorted({piece.source.file for piece in pieces}, key=str):
+        number_of(file)
+    ordered = sorted(pieces, key=lambda piece: (number_of(piece.source.file), piece.source.offset))
+    for first in range(0, len(ordered), _PIECES_IN_A_TABLE):
+        table, tensors, known = CopyTable(job), [], {}
+        for piece in ordered[first : first + _PIECES_IN_A_TABLE]:
+            tensor, source, start = piece.tensor, piece.source, piece.start
+            if id(tensor) not in known:  # Asking torch costs more than all else for one expert.
+                buffer = table.add_buffer((tensor.data_ptr(), tensor.nbytes))
+                known[id(tensor)] = buffer, tensor.stride(), element_of(tensor.dtype)
+                tensors.append(tensor)
+            buffer, strides, held = known[id(tensor)]
+            offset = sum(map(operator.mul, start, strides)) * held.size
+            table.add(
+                piece.name, source, buffer, offset, strides[len(start) - len(source.shape) :], held
+            )
+        yield table, tensors
+
+
+class BlockSizes(NamedTuple):
+    """How compute steps are cut for a device."""
+
+    elements: int
+    """Of a block that torch computes, with temporaries of that size."""
+    batch_bytes: int
+    """Inputs are read this much at a time."""
+    batches_ahead: int
+    """How many batches are being read while one is computed."""
+
+
 class Transfer(Protocol):
-    """Copies stored bytes to one device."""
+    """Brings stored bytes to one device, in one job. After its `with` block all have arrived."""
 
     device: torch.device
-    backends: dict[str, str]
-    """For the report."""
+    job: Job
 
-    def copy(self, pieces: Sequence[Piece[Stored]], advance: Advance) -> None:
-        """Fill the pieces, casting floats. Work queued on the device afterwards sees them.
+    @property
+    def backends(self) -> dict[str, str]:
+        """For the report."""
+
+    def start(self, pieces: Sequence[Piece[Stored]]) -> int:
+        """Begin to fill the pieces, casting floats. Returns a ticket for `wait`.
 
         Every tensor is contiguous, and no source is empty or transposed.
         """
+
+    def wait(self, ticket: int) -> None:
+        """Work that is queued on the device afterwards sees these pieces, and all earlier ones."""
+
+    def block_sizes(self) -> BlockSizes: ...
+
+    def operands(self, formula: Formula) -> list[LazyTensor | None] | None:
+        """What `apply` needs on the device. None if it cannot do this formula, or not yet."""
+
+    def apply(
+        self, formula: Formula, operands: Sequence[torch.Tensor | None], block: Piece[LazyTensor]
+    ) -> torch.Tensor | None:
+        """Begin to fill `block`. Returns its `magnitudes`, unless the job reports on them."""

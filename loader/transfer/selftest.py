@@ -1,16 +1,15 @@
 """A small generated checkpoint, loaded through the transfer path and checked bit for bit."""
 
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 
-from shardload.loader.files import LocalFile
+from shardload.loader.engine.reading import Reading
+from shardload.loader.files import InMemory
 from shardload.loader.formats.safetensors import read_header
-from shardload.loader.transfer import open_transfer
+from shardload.loader.transfer import open_transfer, prepare_ring
 from shardload.loader.transfer.pieces import Piece
 from shardload.loader.values import Stored
 
@@ -55,16 +54,18 @@ class _Case:
 
 def run_self_test(device: torch.device) -> SelfTest:
     cases = dict(_cases())
-    with tempfile.TemporaryDirectory(prefix="shardload-") as folder:
-        path = Path(folder, "model.safetensors")
-        save_file({name: case.values for name, case in cases.items()}, path)
-        stored, _ = read_header(LocalFile.at(path))
-        pieces = [case.piece(name, stored[name], device) for name, case in cases.items()]
-        with open_transfer(device, _RING_BYTES) as transfer:
-            # Apart, because slots without casts have a kernel of their own.
-            for cast in (False, True):
-                chosen = [p for p in pieces if (p.source.dtype != p.tensor.dtype) == cast]
-                transfer.copy(chosen, lambda _: None)
+    data = save({name: case.values for name, case in cases.items()})
+    stored, _ = read_header(InMemory("the self-test", memoryview(data)))
+    pieces = [case.piece(name, stored[name], device) for name, case in cases.items()]
+    with (
+        prepare_ring(device, _RING_BYTES // 2) as ring,
+        open_transfer(device, Reading(), lambda _: None, ring) as transfer,
+    ):
+        if ring:
+            ring.launcher.compile_now()
+        # Apart, because slots without casts have a kernel of their own.
+        for cast in (False, True):
+            transfer.start([p for p in pieces if (p.source.dtype != p.tensor.dtype) == cast])
     wrong = [
         piece.name
         for piece in pieces

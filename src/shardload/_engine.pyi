@@ -6,52 +6,117 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+_Memory = tuple[int, int]
+"""An address and a size in bytes."""
+_Rows = NDArray[np.int64]
+"""Each is a `struct Copy` of csrc/table.hpp."""
+
 TABLE_COLUMNS: int
+NONE: int
+"""In a row: no buffer, no tag or no formula."""
+LARGEST_ORDINARY: float
+STAGED_ALIGNMENT: int
 
 class Element(enum.IntEnum):
+    """The names are those of safetensors."""
+
     BYTE = 0
-    FLOAT16 = 1
-    BFLOAT16 = 2
-    FLOAT32 = 3
-    FLOAT64 = 4
+    F16 = 1
+    BF16 = 2
+    F32 = 3
+    F64 = 4
+    F8_E4M3 = 5
+    F8_E5M2 = 6
 
 class ReadPath(enum.Enum):
     CACHED = 0
     MAP = 1
     READ = 2
     DIRECT = 3
+    MEMORY = 4
+    FILL = 5
+
+class ReadError(Exception):
+    """`Job.failed_source` could not be read."""
+
+class Formula:
+    """See csrc/formula.hpp. Operands are row-major float32, and are copied."""
+
+    def __init__(self, rows: int, columns: int, /) -> None: ...
+    def set_integers(self, bits: int, flip: int, offset: int, /) -> None: ...
+    def set_grids(
+        self,
+        rows: tuple[int, int],
+        columns: tuple[int, int],
+        scale: _Memory,
+        zero: _Memory,
+        bias: _Memory,
+        /,
+    ) -> None: ...
+    def add_product(self, up: _Memory, down: _Memory, alpha: float, /) -> None: ...
 
 class Read:
     path: ReadPath
     thread: int
-    bytes: int
     start: float
     end: float
 
-class Outcome:
-    failed_file: int
-    """The position in `files` of one that could not be read, or -1."""
-    failure: str
-    overflowed: list[int]
-    """The table rows in which a finite value became infinite."""
+class Extreme:
+    """Values past `LARGEST_ORDINARY`, in the rows with this tag."""
+
+    tag: int
+    in_result: bool
+    largest: float
+    has_nan: bool
+    has_infinity: bool
+
+class Zeros:
+    tag: int
+    offset: int
+
+class Account:
+    bytes_by_path: list[int]
+    bytes_in_place: int
     reads: list[Read]
+    extremes: list[Extreme]
+    zeros: list[Zeros]
 
-def run(
-    table: NDArray[np.int64],
-    files: Sequence[tuple[int, int]],
-    buffers: Sequence[tuple[int, int]],
-    threads: int,
-    cold_paths: Sequence[ReadPath],
-    forced: bool,
-    poll: Callable[[int], object],
-) -> Outcome:
-    """Run a table of copies without the GIL.
+class Job:
+    """See csrc/job.hpp. Keep buffers, descriptors and fillers alive until `stop` has returned."""
 
-    A row is `struct Copy` of csrc/table.hpp. `files` holds (descriptor, size) and `buffers`
-    (address, size). A row that leaves either raises ValueError before anything is written.
-    Ranges that are not cached take their file's path in `cold_paths`; with `forced`, all do.
-    `poll` gets the bytes copied so far; an exception from it, or Ctrl-C, stops the run.
-    """
+    bytes_done: int
+    failed_source: int
+    def __init__(
+        self, threads: int, cpus: Sequence[int] = (), fills_ring: bool = False, traced: bool = False
+    ) -> None: ...
+    def open_file(
+        self, number: int, descriptor: int, size: int, cold_path: ReadPath, forced: bool, /
+    ) -> None: ...
+    def open_memory(self, number: int, memory: _Memory, /) -> None: ...
+    def open_filler(
+        self, number: int, size: int, fill: Callable[[int, memoryview], object], /
+    ) -> None: ...
+    def close_sources(self) -> None: ...
+    def submit(
+        self, rows: _Rows, buffers: Sequence[_Memory], formulas: Sequence[Formula], /
+    ) -> int:
+        """A row that leaves its source or buffer raises ValueError before anything is written."""
 
+    def wait(self, ticket: int, seconds: float, /) -> bool: ...
+    def stop(self) -> None: ...
+    def take_account(self) -> Account: ...
+
+class Cargo:
+    """See csrc/packing.hpp."""
+
+    fills: _Rows
+    sends: list[tuple[int, int, int, int]]
+    scatters: _Rows
+    end: int
+
+def pack(
+    rows: _Rows, buffers: Sequence[_Memory], slot: int, descriptor: int, direct: int, /
+) -> list[Cargo]: ...
 def is_cached(descriptor: int, size: int, offset: int, /) -> bool: ...
 def prefer_huge_pages(address: int, size: int, /) -> None: ...
+def touch(address: int, size: int, /) -> None: ...

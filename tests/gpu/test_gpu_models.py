@@ -2,22 +2,26 @@
 
 import importlib.util
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from benchmarks import checkpoints
+from gpu_support import GPU, real_gpu
+from safetensors.torch import load_file, save_file
 
 import shardload
 from adapter_support import logits_of, train
-from quantized_models import ASYMMETRIC, FP8, INT4, groups_of, save_quantized, scheme
 from shardload.loader.foreign.watch import LARGE_BYTES
+from shardload.loader.reload import commit, stage_reload
 from shardload.parallel import flash
 from shardload.parallel.attention import attend
 from shardload.parallel.kv_cache import Batch, CachedSequence, KVCache
 from support import TOKENS, assert_close, cli_process, randomise, reference_logits, tiny_model
 
 pytestmark = pytest.mark.gpu
-GPU = torch.device("cuda", 0)
 
 
 @pytest.fixture(scope="module", params=["llama", "qwen3_moe"])
@@ -54,6 +58,9 @@ def test_two_gloo_ranks_share_one_gpu(saved, ranks):
 
 @pytest.mark.parametrize("precision", ["highest", "high"], ids=["float32", "TF32"])
 def test_dequantizing_and_merging(tmp_path, precision):
+    pytest.importorskip("compressed_tensors")
+    from quantized_models import ASYMMETRIC, FP8, INT4, groups_of, save_quantized, scheme
+
     blocks = FP8 | {"strategy": "block", "block_structure": [7, 12]}
     dense = save_quantized(
         tiny_model("qwen3", intermediate_size=48),
@@ -84,6 +91,81 @@ def test_a_reload(llama_original, llama_reference, tmp_path):
     assert shardload.reload(model, llama_original).bytes_read == 0
     shardload.reload(model, llama_original, adapters=[tmp_path])
     assert_close(model(torch.tensor(TOKENS)).cpu(), logits_of(reference))
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_fp8_with_a_lora_equals_that_on_the_cpu(tmp_path, size):
+    config = checkpoints.DENSE | checkpoints.SMALL
+    base = checkpoints.write_checkpoint(tmp_path / "base", config | checkpoints.FP8)
+    options = {"group": shardload.ParallelGroup(size - 1, size), "dtype": "float32"}
+    for adapters in ([], [checkpoints.write_lora(tmp_path / "lora", config)]):
+        actual, expected = (
+            shardload.from_pretrained(base, device=place, adapters=adapters, **options).state_dict()
+            for place in (GPU, "cpu")
+        )
+        error = 1e-8 if adapters else 0
+        torch.testing.assert_close(actual, expected, atol=error, rtol=0, check_device=False)
+
+
+def test_damage_is_refused_and_a_reload_keeps_the_old_weights(llama, llama_original):
+    tensors, name = load_file(llama / "model.safetensors"), "model.layers.1.self_attn.k_proj.weight"
+    tensors = {key: tensor + 1 for key, tensor in tensors.items()}
+    tensors[name][3, 5] = torch.nan
+    save_file(tensors, llama / "model.safetensors")
+    model = shardload.from_pretrained(llama_original, device=GPU)
+    before = model(torch.tensor(TOKENS))
+    with pytest.raises(shardload.CheckpointError, match=f"'{name}' gets NaN"):
+        shardload.from_pretrained(llama, device=GPU)
+    with pytest.raises(shardload.CheckpointError, match=f"'{name}' gets NaN"):
+        shardload.reload(model, llama)
+    assert torch.equal(model(torch.tensor(TOKENS)), before)
+
+
+@real_gpu
+def test_a_commit_allocates_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(commit, "RESERVE_BYTES", 100_000)
+    values, module = torch.randn(700, 300), torch.nn.Module()
+    save_file({"turned": values, "plain": values + 1}, tmp_path / "model.safetensors")
+    module.turned = torch.nn.Parameter(torch.zeros(300, 700, device=GPU).T)
+    module.plain = torch.nn.Parameter(torch.zeros(700, 300, device=GPU))
+    before = torch.cuda.memory_allocated(GPU)
+    staged = stage_reload(module, tmp_path / "model.safetensors")
+    assert torch.cuda.memory_allocated(GPU) - before < 101_000
+    allocations = torch.cuda.memory_stats(GPU)["allocation.all.allocated"]
+    staged.commit()
+    assert torch.cuda.memory_stats(GPU)["allocation.all.allocated"] == allocations
+    assert torch.equal(module.turned.cpu(), values) and torch.equal(module.plain.cpu(), values + 1)
+
+
+LEAVING = """
+import sys, torch, shardload
+from shardload.parallel import group, world
+device = torch.device(sys.argv[2])
+world.start_world(device, group._let_go)
+model = shardload.from_pretrained(sys.argv[1], device=device)
+for place in (device, "cpu"):
+    torch.distributed.all_reduce(torch.ones(4, device=place))
+print("loaded", flush=True)
+assert sys.argv[3] == "ends"
+"""
+
+
+@pytest.mark.parametrize(("ending", "status"), [("ends", 0), ("fails", 1)])
+def test_a_script_leaves_its_world_with_no_call(llama_original, ending, status):
+    """A world of one rank, since NCCL needs a GPU for each."""
+    world = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    command = [sys.executable, "-c", LEAVING, llama_original, str(GPU), ending]
+    environment = os.environ | world | {"NCCL_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=100)
+    assert (done.returncode, done.stdout) == (status, "loaded\n"), done.stderr
+    assert "atexit" not in done.stderr and "destroy_process_group" not in done.stderr
+
+
+@real_gpu
+def test_forked_ranks_can_start_cuda(llama_original):
+    """Two ranks that name one GPU get as far as asking it for its UUID."""
+    result = cli_process("load", llama_original, "--tp", 2, "--device", "cuda:0")
+    assert result.returncode == 1 and "share a GPU" in result.stderr, result.stderr
 
 
 @pytest.mark.parametrize("rows", [2, LARGE_BYTES // 1024], ids=["by torch", "through the ring"])
@@ -125,11 +207,11 @@ def test_models_with_the_code_of_transformers(tmp_path, kind):
 
 @pytest.mark.parametrize("tp", [1, 2], ids=["alone", "NCCL"])
 def test_generating_from_the_command_line(llama_original, llama_reference, tp):
-    if torch.cuda.device_count() < tp:
+    if max(torch.cuda.device_count(), 1) < tp:
         pytest.skip("needs two GPUs")
     prompt = ("--token-ids", ",".join(map(str, TOKENS)), "--max-tokens", 8)
     result = cli_process(
-        "generate", llama_original, *prompt, "--tp", tp, "--device", "cuda", "--json"
+        "generate", llama_original, *prompt, "--tp", tp, "--device", GPU.type, "--json"
     )
     assert result.returncode == 0, result.stderr
     new = json.loads(result.stdout)["token_ids"]
@@ -137,6 +219,7 @@ def test_generating_from_the_command_line(llama_original, llama_reference, tp):
     assert len(new) == 8 and new == logits.argmax(-1).tolist()
 
 
+@real_gpu
 @pytest.mark.parametrize("window", [None, 100])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("backend", ["SDPA", "flash-attn"])

@@ -1,33 +1,43 @@
-"""The ring and the kernel on a real GPU."""
+"""The ring and the kernels on a real GPU."""
+
+import contextlib
 
 import pytest
 import torch
+from gpu_support import GPU, real_gpu
 
+from formula_cases import CODES, Matrix, in_memory, quantized_matrices
 from shardload import CheckpointError
 from shardload.loader import trace
 from shardload.loader.devices import require_room
+from shardload.loader.dtypes import FLOAT32
+from shardload.loader.engine.reading import Reading
+from shardload.loader.files import READ_PATH_VARIABLE
 from shardload.loader.nvml import find_gpu
+from shardload.loader.quantized.affine import affine
 from shardload.loader.transfer import Piece, move, open_transfer
+from shardload.loader.transfer.cuda.launcher import launcher_for
 from shardload.loader.transfer.cuda.runtime import CudaRuntime
-from shardload.loader.transfer.cuda.unpacking import unpacker_for
 from support import cli
-from transfer_cases import FLOAT_PAIRS, FLOATS, SAME_PAIRS, UNTOUCHED, Cases, bits
+from transfer_cases import FLOAT_PAIRS, FLOATS, SAME_PAIRS, UNTOUCHED, Cases, Filled, bits, copy
 
 pytestmark = pytest.mark.gpu
-GPU = torch.device("cuda", 0)
 RING = 1 << 20
 
 
-def ignore(count):
-    pass
+@contextlib.contextmanager
+def transfer_to_gpu(ring=None, advance=lambda _: None):
+    with open_transfer(GPU, Reading(), advance, nbytes=ring and ring // 2) as transfer:
+        yield transfer
 
 
 @pytest.fixture(params=["Triton", "torch"])
 def unpacker(request, monkeypatch):
-    failure = None if request.param == "Triton" else "the test asks for torch"
-    monkeypatch.setattr(unpacker_for(GPU), "triton_failure", failure)
-    yield
-    assert unpacker_for(GPU).triton_failure == failure
+    if GPU.type == "cuda":
+        launcher_for(GPU).compile_now()
+        assert launcher_for(GPU).failure is None
+    if request.param == "torch":
+        monkeypatch.setattr(launcher_for(GPU), "failure", "the test asks for torch")
 
 
 def many_slots(path, device=GPU):
@@ -37,15 +47,15 @@ def many_slots(path, device=GPU):
     return cases.add(cases.values((2000, 1024), torch.bfloat16))
 
 
-@pytest.mark.parametrize("ring", [64 << 10, None])
+@pytest.mark.parametrize("ring", [RING, None])
 @pytest.mark.parametrize("seed", range(3))
 def test_random_pieces_arrive_bit_for_bit(tmp_path, unpacker, seed, ring):
     cases = Cases(tmp_path / "data", GPU, seed).add_random(300, FLOAT_PAIRS + SAME_PAIRS)
     cases.add(cases.values((3, 50_000), torch.float32), torch.bfloat16, 1, 1)
     cases.add(cases.values((500, 1000), torch.float16))
     pieces = cases.pieces()
-    with open_transfer(GPU, ring) as transfer:
-        transfer.copy(pieces, ignore)
+    with transfer_to_gpu(ring) as transfer:
+        copy(transfer, pieces)
     assert not cases.wrong(piece.tensor for piece in pieces)
 
 
@@ -85,6 +95,47 @@ def test_an_overflow_is_named(tmp_path, unpacker, source, target, large):
     assert [problem.split()[0] for problem in raised.value.problems] == ["'t1'"]
 
 
+@pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)
+@pytest.mark.parametrize("kind", CODES)
+def test_dequantizing_equals_torch_on_the_cpu_bit_for_bit(unpacker, kind, dtype):
+    pieces, expected = zip(*(m.piece(dtype, GPU) for m in quantized_matrices(kind)), strict=True)
+    move(pieces)
+    assert all(torch.equal(bits(p.tensor), bits(e)) for p, e in zip(pieces, expected, strict=True))
+
+
+def test_compute_steps_of_many_batches(unpacker, monkeypatch):
+    monkeypatch.setenv("SHARDLOAD_RING_MIB", "4")
+    matrices = [Matrix("float8_e4m3fn", (1500, 2000), (128, 128), seed) for seed in range(8)]
+    matrices[::3] = [matrix.with_lora(16) for matrix in matrices[::3]]
+    pieces = [Piece.whole("w", m.value, torch.empty(1500, 2000, device=GPU)) for m in matrices]
+    move(pieces)
+    for piece, matrix in zip(pieces, matrices, strict=True):
+        torch.testing.assert_close(piece.tensor.cpu(), matrix.expected, atol=1e-6, rtol=1e-6)
+
+
+def test_results_are_looked_at(unpacker):
+    codes, reading = torch.full((3, 16), 127, dtype=torch.int8), Reading()
+    for name, scale in (("fine", 500.0), ("large", 520.0), ("nan", torch.nan)):
+        value = affine(in_memory(codes), in_memory(torch.tensor([1, scale, 1])), (1, 16), FLOAT32)
+        target = torch.empty(3, 16, dtype=torch.float16, device=GPU)
+        move([Piece.whole(name, value, target)], reading=reading)
+    results = [(e.name, e.overflowed, e.has_nan) for e in reading.findings.extremes if not e.file]
+    assert results == [("large", True, False), ("nan", False, True)]
+
+
+@pytest.mark.parametrize("path", ["direct", "fill"])
+def test_reads_straight_into_pinned_memory(tmp_path, unpacker, monkeypatch, path):
+    cases = Cases(tmp_path / "data", GPU)
+    for rows, dtype in [(9000, None), (1, None), (300, torch.float32), (301, None)] * 2:
+        cases.add(cases.values((rows, 333), torch.bfloat16), dtype)
+    monkeypatch.setenv(READ_PATH_VARIABLE, "direct")
+    pieces = cases.pieces(Filled) if path == "fill" else cases.pieces()
+    move(pieces, reading=(reading := Reading()))
+    assert not cases.wrong(piece.tensor for piece in pieces)
+    assert reading.bytes_in_place or GPU.type == "cpu"
+
+
+@real_gpu
 def test_offsets_past_32_bits(tmp_path, unpacker):
     if torch.cuda.mem_get_info(GPU)[0] < 7 << 30:
         pytest.skip("needs 7 GiB of free memory")
@@ -95,16 +146,17 @@ def test_offsets_past_32_bits(tmp_path, unpacker):
     assert torch.equal(target[1:, 3:36].cpu(), values)
 
 
+@real_gpu
 def test_the_callers_stream_comes_before_and_after(tmp_path, unpacker):
     cases = many_slots(tmp_path / "data")
     pieces = cases.pieces()
     torch.cuda.synchronize(GPU)
-    with torch.cuda.stream(torch.cuda.Stream(GPU)), open_transfer(GPU) as transfer:
-        transfer.copy(pieces, ignore)  # Compiles and pins, which would outlast the delay.
+    with torch.cuda.stream(torch.cuda.Stream(GPU)), transfer_to_gpu() as transfer:
+        copy(transfer, pieces)  # Compiles and pins, which would outlast the delay.
         torch.cuda._sleep(500_000_000)
         for piece in pieces:
             piece.tensor.view(torch.uint8).fill_(UNTOUCHED)
-        transfer.copy(pieces, ignore)
+        copy(transfer, pieces)
         assert not cases.wrong([bits(piece.tensor) for piece in pieces])
 
 
@@ -113,11 +165,13 @@ def test_a_gpu_that_is_not_the_current_one(tmp_path):
         pytest.skip("needs two GPUs")
     cases = many_slots(tmp_path / "data", torch.device("cuda", 1))
     pieces = cases.pieces()
+    launcher_for(torch.device("cuda", 1)).compile_now()
     assert move(pieces)["unpack"] == "Triton"
     assert torch.cuda.current_device() == 0
     assert not cases.wrong(piece.tensor for piece in pieces)
 
 
+@real_gpu
 def test_memory_is_pinned_only_within_the_block():
     memory = torch.empty(64 << 20, dtype=torch.uint8)
     with CudaRuntime(GPU).pinned(memory) as allowed:
@@ -125,6 +179,7 @@ def test_memory_is_pinned_only_within_the_block():
     assert not memory.is_pinned()
 
 
+@real_gpu
 @pytest.mark.parametrize("interrupted", [False, True])
 def test_scratch_is_bounded_and_released(tmp_path, interrupted):
     pieces, counts = many_slots(tmp_path / "data").pieces(), []
@@ -137,8 +192,8 @@ def test_scratch_is_bounded_and_released(tmp_path, interrupted):
     before, stopped = torch.cuda.memory_allocated(GPU), False
     torch.cuda.reset_peak_memory_stats(GPU)
     try:
-        with open_transfer(GPU, RING) as transfer:
-            transfer.copy(pieces, advance)
+        with transfer_to_gpu(RING, advance) as transfer:
+            copy(transfer, pieces)
     except KeyboardInterrupt:
         stopped = True
     assert stopped == interrupted
@@ -146,14 +201,16 @@ def test_scratch_is_bounded_and_released(tmp_path, interrupted):
     assert torch.cuda.memory_allocated(GPU) <= before
 
 
+@real_gpu
 def test_the_trace_has_copies_and_kernels(tmp_path):
     pieces = many_slots(tmp_path / "data").pieces()
-    with trace.recording() as events, open_transfer(GPU, RING) as transfer:
-        transfer.copy(pieces, ignore)
+    with trace.recording() as events, transfer_to_gpu(RING) as transfer:
+        copy(transfer, pieces)
     assert {"copies", "kernels"} <= {track for _, track, _, _ in events}
     assert all(start <= end for _, _, start, end in events)
 
 
+@real_gpu
 def test_nvml_agrees_with_cuda():
     if (gpu := find_gpu(GPU)) is None:
         pytest.skip("NVML does not know this GPU")
@@ -163,6 +220,7 @@ def test_nvml_agrees_with_cuda():
         require_room(GPU, 2 * total, lambda free: 8)
 
 
+@real_gpu
 def test_doctor():
     result = cli("doctor")
     assert result.returncode == 0, result.stderr

@@ -1,8 +1,8 @@
-"""The table that tells the kernel what a slot holds. It travels at the end of the slot."""
+"""What the kernels and their callers agree on. Above all, the table that describes a slot."""
 
 from enum import IntEnum
 
-from shardload.loader import dtypes
+from shardload import _engine
 
 
 class Column(IntEnum):
@@ -11,7 +11,7 @@ class Column(IntEnum):
     FIRST_TILE = 0
     """How many tiles the rows before this one have."""
     SOURCE = 1
-    """Bytes from the start of the slot."""
+    """Bytes from the start of the staging."""
     TARGET = 2
     """An address on the device."""
     GROUPS = 3
@@ -22,17 +22,15 @@ class Column(IntEnum):
     ALIGNED = 6
     """1 if a group is ALIGNED_BYTES bytes, or ALIGNED_FLOATS floats; 0 if it is one."""
     SOURCE_KIND = 7
+    """As the engine numbers elements. Both are bytes for a copy that needs no cast."""
     TARGET_KIND = 8
-    FLAG = 9
-    """Which flag to set if a finite value becomes infinite."""
 
 
 ROW_BYTES = 8 * len(Column)
 TILE_GROUPS = 512
-"""What one program of the kernel moves."""
-ALIGNED_BYTES = 16
+"""What one program of `scatter` moves."""
+ALIGNED_BYTES = _engine.STAGED_ALIGNMENT
 ALIGNED_FLOATS = 8
 
-BYTES_KIND = 0
-"""Both kinds of a copy that needs no cast."""
-FLOAT_KINDS = {element: kind for kind, element in enumerate(dtypes.PLAIN_FLOATS, 1)}
+DEQUANTIZED_TILE = 2048
+"""The elements that one program of `dequantize` writes."""

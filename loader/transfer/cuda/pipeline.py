@@ -1,195 +1,254 @@
-"""Reading, copying and unpacking, each at work on another slot.
+"""Reading, copying and unpacking, each at work on other slots of the ring.
 
-The calling thread packs the slots and queues all work for the device. Filler threads run the
-engine. Every wait is here or in `Slot.fill`, and the tests fail if any one is taken out.
+The engine's threads fill slots, and the calling thread queues all work for the device. Every wait
+is in this file, and the tests fail if any one is taken out.
 """
 
-import contextvars
+import functools
 import itertools
-import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 
+from shardload import _engine
 from shardload.loader import trace
 from shardload.loader.devices import RING_VARIABLE
+from shardload.loader.engine.job import Advance, Job
+from shardload.loader.engine.reading import Reading
 from shardload.loader.errors import CheckpointError
-from shardload.loader.transfer.cuda.descriptors import ALIGNED_BYTES, ROW_BYTES
-from shardload.loader.transfer.cuda.packing import Cargo, pack
-from shardload.loader.transfer.cuda.runtime import Event, Runtime, Stream
-from shardload.loader.transfer.cuda.slot import Slot
-from shardload.loader.transfer.cuda.unpacking import Unpacker
-from shardload.loader.transfer.overflow import can_overflow, refuse_overflows
-from shardload.loader.transfer.pieces import Advance, Piece
-from shardload.loader.values import Stored
+from shardload.loader.formulas import Formula
+from shardload.loader.transfer.cuda import dequantizing, unpacking
+from shardload.loader.transfer.cuda.descriptors import ROW_BYTES, Column
+from shardload.loader.transfer.cuda.launcher import DEQUANTIZE
+from shardload.loader.transfer.cuda.ring import SLOTS, Ring
+from shardload.loader.transfer.cuda.runtime import Event, Stream
+from shardload.loader.transfer.pieces import BlockSizes, Piece, tables_of
+from shardload.loader.values import BLOCK_ELEMENTS, LazyTensor, Stored
 
-SLOTS = 4
+FILLING = SLOTS - 3
+"""Slots that the engine has. The others are queued on the link, which so never runs dry."""
 STAGES = 2
-"""Copies of a slot on the device. They take half of its scratch; compute steps have the rest."""
-FILLERS = 2
-"""While one run of the engine starts its threads or waits for the last, the other is reading."""
-_POLL_SECONDS = 0.02
+"""Copies of a slot on the device."""
+DIRECT_SHARE = 8
+"""A plain part of at least this share of a slot goes straight to its place, past the staging."""
+_BATCHES_AHEAD = 3
+_FREE_BYTES_FOR_AN_ELEMENT = 128  # Of a block: its inputs, those ahead of it, and its temporaries.
 
 
 @dataclass
-class _Stage:
+class _Buffer:
+    """A slot or a stage."""
+
     memory: torch.Tensor
-    unpacked: Event | None = None
+    emptied: Event | None = None
 
 
 @dataclass
-class _Fill:
-    slot: Slot
-    cargo: Cargo
-    tiles: Future[int]
+class _Shipment:
+    """The cargo of one slot, and the tensors that it is for."""
+
+    ticket: int
+    cargo: _engine.Cargo
+    addresses: unpacking.Rows
+    bytes_of: Callable[[int], torch.Tensor]
+    after: Event | None
+    """The caller may have work pending on the tensors, or on what their memory held before."""
 
 
 class RingTransfer:
-    """A `Transfer` for a `with` block, at whose end the device is done and the ring is gone."""
+    """A `Transfer` for a `with` block, at whose end the device is done, also after an error."""
 
-    def __init__(self, runtime: Runtime, unpacker: Unpacker, ring_bytes: int) -> None:
-        self.device = runtime.device
-        self.backends: dict[str, str] = {}
-        self._runtime, self._unpacker = runtime, unpacker
-        self._slot_bytes = ring_bytes // SLOTS
-        self._slots = [Slot(runtime, self._slot_bytes) for _ in range(SLOTS)]
-        self._ring = itertools.cycle(self._slots)
-        self._copies, self._kernels = runtime.new_stream(), runtime.new_stream()
-        self._fillers = ThreadPoolExecutor(FILLERS, "shardload-filler", runtime.adopt_thread)
+    def __init__(self, ring: Ring, reading: Reading, advance: Advance) -> None:
+        self._ring, self._runtime, self._launcher = ring, ring.runtime, ring.launcher
+        self.device, self._started = ring.runtime.device, time.perf_counter()
+        self._copies, self._kernels = ring.streams()
+        self._slots: Iterator[_Buffer] = itertools.cycle(map(_Buffer, ring.slots()))
+        try:
+            self._staging = torch.empty(
+                STAGES, ring.slot_bytes, dtype=torch.uint8, device=self.device
+            )
+        except torch.OutOfMemoryError:
+            raise CheckpointError(
+                f"{self.device} has no room for {STAGES * ring.slot_bytes / 1e6:,.0f} MB of "
+                f"staging; free some memory, or set {RING_VARIABLE} lower"
+            ) from None
+        self._stages = itertools.cycle([_Buffer(row) for row in self._staging])
+        cpus = self._runtime.near_cpus(reading.threads)
+        self.job = Job(reading, advance, cpus=cpus, fills_ring=True)
+        self._tickets = 0
+        self._waiting: deque[Iterator[_Shipment]] = deque()
+        self._filling: deque[tuple[_Shipment, _Buffer, int]] = deque()
+        self._unpacked_by: Counter[str] = Counter()
         self._timed: list[tuple[str, str, Event, Event]] = []
-        self._sent_bytes, self._started = 0, time.perf_counter()
+        self._sent_bytes, self._seconds = 0, 0.0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         with ExitStack() as cleanup:  # Runs each, last first, even after a second Ctrl-C.
-            for slot in self._slots:
-                cleanup.callback(slot.release)
+            cleanup.callback(self._release)
             cleanup.callback(self._drain)
-            cleanup.callback(self._fillers.shutdown)
-        if kind is None and self._sent_bytes:
-            self._report()
+            cleanup.enter_context(self.job)
+            if kind is None:
+                self._send_up_to(self._tickets)
+        self._seconds = time.perf_counter() - self._started
         if kind is None and self._timed:
             self._record_trace()
 
-    def copy(self, pieces: Sequence[Piece[Stored]], advance: Advance) -> None:
-        if not pieces:
-            return
-        # These belong to the caller's stream, which is made to wait before they are dropped.
-        most = sum(piece.source.nbytes + ALIGNED_BYTES + ROW_BYTES for piece in pieces)
-        size = min(self._slot_bytes, most + -most % ALIGNED_BYTES)
-        try:
-            memory = torch.empty(STAGES, size, dtype=torch.uint8, device=self.device)
-            flags = torch.zeros(len(pieces), dtype=torch.int32, device=self.device)
-        except torch.OutOfMemoryError:
-            raise CheckpointError(
-                f"{self.device} has no room for {STAGES * size / 1e6:,.0f} MB of staging; "
-                f"free some memory, or set {RING_VARIABLE} lower"
-            ) from None
-        stages = itertools.cycle([_Stage(row) for row in memory])
-        caller = self._runtime.current_stream()
-        # It may have work pending on the targets, or on what their memory held before.
-        self._copies.wait(caller.record())
-        try:
-            self._run(pack(pieces, size), stages, flags, advance)
-            done = self._kernels.record()
-            caller.wait(done)
-            if any(can_overflow(piece.source.dtype, piece.tensor.dtype) for piece in pieces):
-                done.synchronize()
-                flagged = itertools.compress(pieces, flags.tolist())
-                refuse_overflows((p.name, p.source.dtype, p.tensor.dtype) for p in flagged)
-        except BaseException:
-            self._drain()
-            memory.untyped_storage().resize_(0)  # The traceback would keep it.
-            raise
-        self._report()
-
-    def _run(
-        self,
-        cargoes: Iterator[Cargo],
-        stages: Iterator[_Stage],
-        flags: torch.Tensor,
-        advance: Advance,
-    ) -> None:
-        filling: deque[_Fill] = deque()
-        stopped = threading.Event()
-
-        def poll(_: int) -> None:
-            if stopped.is_set():
-                raise CancelledError
-
-        def send_oldest() -> None:
-            while not wait([filling[0].tiles], _POLL_SECONDS).done:
-                advance(0)
-            fill = filling.popleft()
-            self._send(fill, next(stages), flags)
-            advance(fill.cargo.stored_bytes)
-
-        try:
-            for cargo in cargoes:
-                # One slot is left to the copy stream, so a filler seldom has to wait for it.
-                if len(filling) == SLOTS - 1:
-                    send_oldest()
-                slot, context = next(self._ring), contextvars.copy_context()
-                tiles = self._fillers.submit(context.run, slot.fill, cargo, poll)
-                filling.append(_Fill(slot, cargo, tiles))
-            while filling:
-                send_oldest()
-        finally:
-            stopped.set()
-            wait([fill.tiles for fill in filling if not fill.tiles.cancel()])
-
-    def _send(self, fill: _Fill, stage: _Stage, flags: torch.Tensor) -> None:
-        """One copy to the device, and at most one kernel."""
-        cargo, tiles, staged = fill.cargo, fill.tiles.result(), stage.memory
-        if cargo.is_direct:
-            source, target = cargo.parts[0].views(fill.slot.memory)
+    @property
+    def backends(self) -> dict[str, str]:
+        ring = "pinned ring" if self._ring.is_pinned else "pageable ring (pinning was refused)"
+        rate = self._sent_bytes / (self._seconds or time.perf_counter() - self._started)
+        link = f" over {self._runtime.link}" if self._runtime.link else ""
+        if self._launcher.failure:
+            unpack = f"torch, because Triton cannot launch: {self._launcher.failure}"
+        elif early := self._unpacked_by["torch"]:
+            unpack = f"Triton; torch for {early / self._unpacked_by.total():.0%}, while it started"
         else:
-            source, target = fill.slot.memory[: cargo.nbytes], staged[: cargo.nbytes]
-            if stage.unpacked is not None:
-                self._copies.wait(stage.unpacked)
-        self._submit("copies", self._copies, cargo, lambda: target.copy_(source, non_blocking=True))
-        fill.slot.sent = self._copies.record()
-        # Also for a direct copy: the end of the unpack stream then stands for all the work.
-        self._kernels.wait(fill.slot.sent)
-        if not cargo.is_direct:
-            unpack = self._unpacker.unpack
-            self._submit(
-                "kernels", self._kernels, cargo, lambda: unpack(cargo, tiles, staged, flags)
-            )
-            stage.unpacked = self._kernels.record()
-        self._sent_bytes += cargo.stored_bytes
+            unpack = "Triton"
+        return {
+            "transfer": f"{ring}, with a copy stream and an unpack stream",
+            "unpack": unpack,
+            "link": f"{rate / 1e9:.1f} GB/s to {self.device}{link}",
+        }
 
-    def _submit(self, track: str, stream: Stream, cargo: Cargo, work: Callable[[], object]) -> None:
+    def start(self, pieces: Sequence[Piece[Stored]]) -> int:
+        self._tickets += 1
+        after = self._runtime.current_stream().record()
+        self._waiting.append(self._pack(pieces, self._tickets, after))
+        self._fill_slots()
+        return self._tickets
+
+    def wait(self, ticket: int) -> None:
+        self._send_up_to(ticket)
+        self._runtime.current_stream().wait(self._kernels.record())
+
+    def block_sizes(self) -> BlockSizes:
+        room = self._runtime.free_bytes() // _FREE_BYTES_FOR_AN_ELEMENT
+        elements = max(BLOCK_ELEMENTS, min(self._ring.slot_bytes // 2, room))
+        return BlockSizes(elements, 2 * elements, _BATCHES_AHEAD)
+
+    def operands(self, formula: Formula) -> list[LazyTensor | None] | None:
+        if not dequantizing.has_kernel(formula):
+            return None
+        is_ready = self._launcher.is_ready(DEQUANTIZE)
+        self._unpacked_by["Triton" if is_ready else "torch"] += formula.codes.nbytes
+        return [formula.codes, *formula.operands()] if is_ready else None
+
+    def apply(
+        self, formula: Formula, operands: Sequence[torch.Tensor | None], block: Piece[LazyTensor]
+    ) -> torch.Tensor:
+        magnitudes = torch.zeros(2, dtype=torch.float32, device=self.device)
+        self._runtime.current_stream().submit(
+            lambda: dequantizing.dequantize(self._launcher, formula, operands, block, magnitudes)
+        )
+        return magnitudes
+
+    def _pack(
+        self, pieces: Sequence[Piece[Stored]], ticket: int, after: Event | None
+    ) -> Iterator[_Shipment]:
+        size = self._ring.slot_bytes
+        for table, tensors in tables_of(pieces, self.job):
+            addresses = np.array([address for address, _ in table.buffers], dtype=np.int64)
+            bytes_of = functools.cache(functools.partial(_flat_bytes, tensors))
+            for cargo in _engine.pack(
+                table.rows(), table.buffers, size, ROW_BYTES, size // DIRECT_SHARE
+            ):
+                yield _Shipment(ticket, cargo, addresses, bytes_of, after)
+                after = None
+
+    def _fill_slots(self) -> None:
+        while self._waiting and len(self._filling) < FILLING:
+            if (shipment := next(self._waiting[0], None)) is None:
+                self._waiting.popleft()
+                continue
+            slot = next(self._slots)
+            if slot.emptied is not None:
+                slot.emptied.synchronize()
+            buffer = (slot.memory.data_ptr(), self._ring.slot_bytes)
+            self._filling.append((shipment, slot, self.job.submit(shipment.cargo.fills, [buffer])))
+
+    def _send_up_to(self, ticket: int) -> None:
+        while self._filling and self._filling[0][0].ticket <= ticket:
+            shipment, slot, filled = self._filling.popleft()
+            self.job.wait(filled)
+            self._send(shipment, slot)
+            self._fill_slots()
+
+    def _send(self, shipment: _Shipment, slot: _Buffer) -> None:
+        """A copy for each large part and one for all others, and at most one kernel."""
+        sends, stage, unpack = shipment.cargo.sends, None, None
+        nbytes = sum(send[-1] for send in sends)
+        if shipment.after is not None:
+            self._copies.wait(shipment.after)
+        if any(buffer == _engine.NONE for _, buffer, _, _ in sends):
+            stage = next(self._stages)
+            unpack = self._unpacker(shipment, slot.memory, stage.memory, sends)
+            if stage.emptied is not None:
+                self._copies.wait(stage.emptied)
+
+        def copy() -> None:
+            for first, buffer, offset, size in sends:
+                is_staged = buffer == _engine.NONE
+                target = stage.memory if stage and is_staged else shipment.bytes_of(buffer)
+                source = slot.memory[first : first + size]
+                target[offset : offset + size].copy_(source, non_blocking=True)
+
+        self._submit("copies", self._copies, nbytes, copy)
+        slot.emptied = self._copies.record()
+        # Also without a kernel: the end of the unpack stream then stands for all the work.
+        self._kernels.wait(slot.emptied)
+        if stage and unpack:
+            self._submit("kernels", self._kernels, nbytes, unpack)
+            stage.emptied = self._kernels.record()
+        self._sent_bytes += nbytes
+
+    def _unpacker(
+        self,
+        shipment: _Shipment,
+        slot: torch.Tensor,
+        staged: torch.Tensor,
+        sends: list[tuple[int, int, int, int]],
+    ) -> Callable[[], None]:
+        """Triton needs descriptors. They go behind the slot's data, and join `sends`."""
+        scatters, first = shipment.cargo.scatters, shipment.cargo.end
+        kernel = unpacking.kernel_for(scatters)
+        is_ready = self._launcher.is_ready(kernel)
+        staged_bytes = sum(size for _, buffer, _, size in sends if buffer == _engine.NONE)
+        self._unpacked_by["Triton" if is_ready else "torch"] += staged_bytes
+        if not is_ready:
+            return lambda: unpacking.unpack_with_torch(scatters, staged, shipment.bytes_of)
+        table = slot.numpy()[first : first + len(scatters) * ROW_BYTES]
+        descriptors = table.view(np.int64).reshape(-1, len(Column))
+        tiles = unpacking.describe(scatters, shipment.addresses, descriptors)
+        sends.append((first, _engine.NONE, first, len(table)))
+        address = staged.data_ptr()
+        return lambda: self._launcher.launch(kernel, tiles, address, address + first, len(scatters))
+
+    def _submit(self, track: str, stream: Stream, nbytes: int, work: Callable[[], object]) -> None:
         start = stream.record(timed=True) if trace.active() else None
-        # Only in inference mode may torch write to tensors that were made in it.
-        stream.submit(torch.inference_mode()(work))
+        stream.submit(work)
         if start is not None:
-            name = f"{cargo.stored_bytes / 1e6:.1f} MB from {cargo.parts[0].name}"
-            self._timed.append((name, track, start, stream.record(timed=True)))
+            self._timed.append((f"{nbytes / 1e6:.1f} MB", track, start, stream.record(timed=True)))
 
     def _drain(self) -> None:
         # Both, since Ctrl-C can come between a copy and the wait for it.
         for stream in (self._copies, self._kernels):
             stream.record().synchronize()
 
-    def _report(self) -> None:
-        pageable = any(slot.is_pageable for slot in self._slots)
-        ring = "pageable ring (pinning was refused)" if pageable else "pinned ring"
-        rate = self._sent_bytes / (time.perf_counter() - self._started)
-        link = f" over {self._runtime.link}" if self._runtime.link else ""
-        self.backends = {
-            "transfer": f"{ring}, with a copy stream and an unpack stream",
-            "unpack": self._unpacker.name,
-            "link": f"{rate / 1e9:.1f} GB/s to {self.device}{link}",
-        }
+    def _release(self) -> None:
+        """Now: a traceback, or whoever reads `backends`, would keep the memory."""
+        self._staging.untyped_storage().resize_(0)
+        self._slots = iter(())
+        self._waiting.clear()
+        self._filling.clear()
 
     def _record_trace(self) -> None:
         """Events know only the time between them, so count back from one that passes now."""
@@ -199,3 +258,8 @@ class RingTransfer:
         for name, track, *events in self._timed:
             start, end = (now - event.elapsed_time(last) / 1000 for event in events)
             trace.record(name, track, start, end)
+
+
+def _flat_bytes(tensors: Sequence[torch.Tensor], buffer: int) -> torch.Tensor:
+    tensor = tensors[buffer]
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)

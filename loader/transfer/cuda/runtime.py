@@ -1,5 +1,6 @@
 """The little that the pipeline needs of CUDA. Tests put threads behind the same interface."""
 
+import functools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -7,8 +8,9 @@ from typing import Any, Protocol
 
 import torch
 
+from shardload.loader.devices import kept_for_reuse
+from shardload.loader.engine.reading import reader_threads
 from shardload.loader.nvml import find_gpu
-from shardload.loader.transfer.engine import reader_threads
 
 _PORTABLE = 1  # cudaHostRegisterPortable
 
@@ -27,7 +29,7 @@ class Stream(Protocol):
     """A queue of work that runs in order, some time after it is queued."""
 
     def submit(self, work: Callable[[], object]) -> None:
-        """Queue the device operations that `work` makes."""
+        """Queue the device operations that `work` makes. They may write to any tensor."""
 
     def record(self, timed: bool = False) -> Event: ...
 
@@ -37,18 +39,35 @@ class Stream(Protocol):
 
 class Runtime(Protocol):
     device: torch.device
-    link: str | None
-    """The connection to the host, for the report."""
+
+    @property
+    def link(self) -> str | None:
+        """The connection to the host, for the report."""
 
     def new_stream(self) -> Stream: ...
 
     def current_stream(self) -> Stream: ...
 
+    def free_bytes(self) -> int: ...
+
+    def near_cpus(self, threads: int) -> set[int]:
+        """Where that many readers should run. Empty for anywhere."""
+
+    def move_thread_near(self) -> None:
+        """Let the calling thread, a new one, run where the readers do."""
+
     def adopt_thread(self) -> None:
-        """Prepare the calling thread, a new one, to work for this device."""
+        """Prepare the calling thread, a new one, to call the device. It may start the device."""
 
     def pinned(self, memory: torch.Tensor) -> AbstractContextManager[bool]:
         """Lock host memory for asynchronous copies. Gives whether the system allowed it."""
+
+
+def use_device(device: torch.device) -> None:
+    """For a new thread, whose first CUDA call would otherwise make a context on GPU 0."""
+    if device.type == "cuda":
+        torch.cuda.mem_get_info(device)  # Makes the context, and unlike the next, without the GIL.
+        torch.cuda.set_device(device)
 
 
 class CudaStream:
@@ -57,7 +76,9 @@ class CudaStream:
 
     def submit(self, work: Callable[[], object]) -> None:
         # Triton launches on the current device and stream, wherever its arguments live.
-        with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
+        # Only in inference mode may torch write to tensors that were made in it.
+        stream = self._stream
+        with torch.cuda.device(stream.device), torch.cuda.stream(stream), torch.inference_mode():
             work()
 
     def record(self, timed: bool = False) -> Event:
@@ -73,9 +94,16 @@ class CudaStream:
 class CudaRuntime:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        gpu = find_gpu(device)
-        self.link = gpu.link() if gpu else None
-        self._near_cpus = gpu.near_cpus() if gpu else set()
+
+    @functools.cached_property
+    def _place(self) -> tuple[str | None, set[int]]:
+        """Asked for first by a thread of the ring, because NVML is slow to start."""
+        gpu = find_gpu(self.device)
+        return (gpu.link(), gpu.near_cpus()) if gpu else (None, set())
+
+    @property
+    def link(self) -> str | None:
+        return self._place[0]
 
     def new_stream(self) -> Stream:
         return CudaStream(torch.cuda.Stream(self.device))
@@ -83,12 +111,21 @@ class CudaRuntime:
     def current_stream(self) -> Stream:
         return CudaStream(torch.cuda.current_stream(self.device))
 
-    def adopt_thread(self) -> None:
-        torch.cuda.set_device(self.device)  # Or its first CUDA call makes a context on GPU 0.
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0] + kept_for_reuse(self.device)
+
+    def near_cpus(self, threads: int) -> set[int]:
         # A container may hold only a core or two of the GPU's node. Far cores beat too few.
-        if 2 * len(self._near_cpus) >= reader_threads():
+        cpus = self._place[1]
+        return cpus if 2 * len(cpus) >= threads else set()
+
+    def move_thread_near(self) -> None:
+        if cpus := self.near_cpus(reader_threads()):
             with suppress(OSError):
-                os.sched_setaffinity(0, self._near_cpus)  # On Linux, 0 is the calling thread.
+                os.sched_setaffinity(0, cpus)  # On Linux, 0 is the calling thread.
+
+    def adopt_thread(self) -> None:
+        use_device(self.device)
 
     @contextmanager
     def pinned(self, memory: torch.Tensor) -> Iterator[bool]:

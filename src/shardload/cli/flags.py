@@ -30,6 +30,10 @@ Prefix = Annotated[
 Ignore = Annotated[
     list[str] | None, typer.Option("--ignore", help="A prefix or glob to leave out. Repeatable.")
 ]
+AllowValues = Annotated[
+    list[str] | None,
+    typer.Option("--allow-values", help="A prefix or glob that may hold any value. Repeatable."),
+]
 Verify = Annotated[
     bool, typer.Option("--verify", help="Check the files' digests and values first.")
 ]

@@ -55,6 +55,7 @@ def load_with_progress(
     dtype: str,
     adapters: Sequence[str] | None,
     expert_parallel: bool,
+    allow_values: Sequence[str] | None,
 ) -> Any:
     from shardload.parallel.pretrained import from_pretrained
 
@@ -65,5 +66,6 @@ def load_with_progress(
             dtype=dtype,
             adapters=adapters or (),
             expert_parallel=expert_parallel,
+            allow_values=allow_values or (),
             progress=progress,
         )

@@ -66,8 +66,8 @@ def _versions() -> dict[str, Any]:
 def _devices() -> dict[str, str]:
     import torch
 
+    from shardload.loader.engine.reading import reader_threads
     from shardload.loader.nvml import find_gpu
-    from shardload.loader.transfer.engine import reader_threads
 
     devices = {"cpu": f"{platform.machine()}, {reader_threads()} reader threads"}
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):

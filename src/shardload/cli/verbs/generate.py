@@ -37,6 +37,7 @@ def command(
     key: flags.Key = None,
     prefix: flags.Prefix = None,
     ignore: flags.Ignore = None,
+    allow_values: flags.AllowValues = None,
     verify: flags.Verify = False,
     as_json: flags.Json = False,
 ) -> None:
@@ -65,7 +66,7 @@ def command(
         chat = tokenizer.has_chat_template and not raw
         message = {"role": "user", "content": prompt}
         ids = tokenizer.encode_chat([message]) if chat else tokenizer.encode(prompt)
-    model = load_with_progress(checkpoint, device, dtype, adapter, expert_parallel)
+    model = load_with_progress(checkpoint, device, dtype, adapter, expert_parallel, allow_values)
     result = generate(
         model, ids, max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed
     )

@@ -26,6 +26,7 @@ def command(
     key: flags.Key = None,
     prefix: flags.Prefix = None,
     ignore: flags.Ignore = None,
+    allow_values: flags.AllowValues = None,
     verify: flags.Verify = False,
     trace_file: Annotated[
         Path | None,
@@ -41,7 +42,9 @@ def command(
     with trace.recording(trace_file is not None) as events:
         with (before := LoadReport()).timing("start"):
             checkpoint = open_on_all_ranks(source, device, verify, not adapter, **options)
-        model = load_with_progress(checkpoint, device, dtype, adapter, expert_parallel)
+        model = load_with_progress(
+            checkpoint, device, dtype, adapter, expert_parallel, allow_values
+        )
     model.load_report.seconds = before.seconds | model.load_report.seconds
     from shardload.loader.agreement import Agreement
     from shardload.parallel.group import ParallelGroup

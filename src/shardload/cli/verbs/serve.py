@@ -53,6 +53,7 @@ def command(
     key: flags.Key = None,
     prefix: flags.Prefix = None,
     ignore: flags.Ignore = None,
+    allow_values: flags.AllowValues = None,
     verify: flags.Verify = False,
     as_json: flags.Json = False,
 ) -> None:
@@ -79,7 +80,7 @@ def command(
     from shardload.serving.server.run import prepare_to_serve, serve
 
     vocabulary = prepare_to_serve(checkpoint, settings, ParallelGroup.from_env(device))
-    model = load_with_progress(checkpoint, device, dtype, adapter, expert_parallel)
+    model = load_with_progress(checkpoint, device, dtype, adapter, expert_parallel, allow_values)
 
     def announce() -> None:
         assert listener is not None

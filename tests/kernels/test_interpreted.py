@@ -1,23 +1,27 @@
-"""The kernel in Triton's interpreter, behind the real pipeline, against torch.
+"""The kernels in Triton's interpreter, behind the real pipeline, against torch.
 
-The interpreter rounds wrongly, so these casts need no rounding. test_scatter_compiled.py and the
+The interpreter rounds wrongly, so these casts need no rounding. test_compiled.py and the
 GPU tests check the rest.
 """
 
 import importlib.util
 import mmap
+import threading
 from unittest import mock
 
 import pytest
 import torch
 
-from late_streams import LateRuntime
+from formula_cases import CODES, in_memory, quantized_matrices
+from late_streams import through_the_ring
 from shardload import CheckpointError
-from shardload.loader.transfer import Piece
-from shardload.loader.transfer.cuda import unpacking
+from shardload.loader.dtypes import FLOAT32
+from shardload.loader.engine.reading import Reading
+from shardload.loader.quantized.affine import affine
+from shardload.loader.transfer import Piece, move
+from shardload.loader.transfer.cuda import launcher, pipeline, unpacking
 from shardload.loader.transfer.cuda.descriptors import Column
-from shardload.loader.transfer.cuda.packing import pack
-from transfer_cases import FLOAT_PAIRS, SAME_PAIRS, Cases
+from transfer_cases import FLOAT_PAIRS, SAME_PAIRS, Cases, bits
 
 pytestmark = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")
 
@@ -27,30 +31,45 @@ def interpreter():
     """A private copy of the module: `triton.jit` reads the variable when it decorates."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "1")
-        spec = importlib.util.find_spec("shardload.loader.transfer.cuda.kernel")
+        spec = importlib.util.find_spec("shardload.loader.transfer.cuda.kernels")
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-        patch.setattr(unpacking, "_kernel", lambda: module.scatter)
+        patch.setattr(launcher, "load_kernels", lambda: module)
         yield
 
 
+def launches(pieces, ring=1 << 20, reading=None):
+    """Returns the kernel of each launch."""
+    ready, kernels, one_at_a_time = launcher.Launcher(torch.device("cpu")), [], threading.Lock()
+    ready.compile_now()
+    launch = ready.launch
+
+    def counted(kernel, *arguments):
+        kernels.append(kernel)
+        with one_at_a_time:  # The interpreter keeps its state in globals.
+            launch(kernel, *arguments)
+
+    ready.launch = counted
+    with mock.patch.object(pipeline, "DIRECT_SHARE", 1), through_the_ring(ring, ready):
+        assert move(pieces, reading=reading)["unpack"] == "Triton"
+    return kernels
+
+
 def scatter(pieces, ring=1 << 20):
-    """Returns how many launches it took."""
-    unpacker = unpacking.Unpacker()
-    with (
-        mock.patch("shardload.loader.transfer.cuda.packing.Cargo.is_direct", False),
-        LateRuntime() as runtime,
-        runtime.transfer(ring, unpacker) as transfer,
-    ):
-        try:
-            transfer.copy(pieces, lambda _: None)
-        finally:
-            assert unpacker.name == "Triton"
-    return runtime.streams["kernels"].submitted
+    return len(launches(pieces, ring))
 
 
 def alignments(pieces):
-    return [row[Column.ALIGNED] for cargo in pack(pieces, 1 << 20) for row in cargo.describe()[0]]
+    found, describe = [], unpacking.describe
+
+    def spy(scatters, addresses, descriptors):
+        tiles = describe(scatters, addresses, descriptors)
+        found.extend(descriptors[:, Column.ALIGNED])
+        return tiles
+
+    with mock.patch.object(unpacking, "describe", spy):
+        assert scatter(pieces) == 1
+    return found
 
 
 @pytest.mark.parametrize(("source", "target"), dict.fromkeys(FLOAT_PAIRS + SAME_PAIRS), ids=str)
@@ -60,7 +79,6 @@ def test_each_pair_of_dtypes_on_both_paths(tmp_path, source, target):
     cases.add(cases.values((7, 13), source), target, before=1, after=2)
     pieces = cases.pieces()
     assert alignments(pieces) == [1, 0]
-    assert scatter(pieces) == 1
     assert not cases.wrong(piece.tensor for piece in pieces)
 
 
@@ -68,7 +86,7 @@ def test_each_pair_of_dtypes_on_both_paths(tmp_path, source, target):
 def test_random_mixtures(tmp_path, seed):
     cases = Cases(tmp_path / "data", seed=seed, exact=True)
     pieces = cases.add_random(25, FLOAT_PAIRS + SAME_PAIRS, sizes=(1, 3, 8, 16)).pieces()
-    scatter(pieces, ring=16 << 10)
+    scatter(pieces, ring=32 << 10)
     assert not cases.wrong(piece.tensor for piece in pieces)
 
 
@@ -76,7 +94,7 @@ def test_random_mixtures(tmp_path, seed):
 def test_a_tensor_of_many_tiles_and_slots(tmp_path, target):
     cases = Cases(tmp_path / "data", exact=True)
     pieces = cases.add(cases.values((150, 200), torch.bfloat16), target, 8, 8).pieces()
-    assert scatter(pieces, ring=80 << 10) == 3
+    assert scatter(pieces, ring=160 << 10) == 3
     assert not cases.wrong([pieces[0].tensor])
 
 
@@ -123,3 +141,30 @@ def test_only_the_piece_that_overflows_is_named(tmp_path, source, target, large,
     with pytest.raises(CheckpointError) as raised:
         scatter(cases.pieces())
     assert [problem.split()[0] for problem in raised.value.problems] == ["'t2'"]
+
+
+@pytest.mark.parametrize("kind", CODES)
+def test_dequantizing_equals_torch_bit_for_bit(kind):
+    for matrix in quantized_matrices(kind, shapes=[(30, 150)]):
+        piece, expected = matrix.piece(torch.float32)
+        assert launches([piece]).count(launcher.DEQUANTIZE) == 1
+        assert torch.equal(bits(piece.tensor), bits(expected))
+
+
+@pytest.mark.parametrize("target", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_every_fp8_code(dtype, target):
+    codes, reading = torch.arange(256, dtype=torch.uint8).view(dtype).view(2, 128), Reading()
+    value = affine(in_memory(codes), in_memory(torch.ones(())), (2, 128), FLOAT32)
+    piece = Piece.whole("codes", value, torch.empty(2, 128, dtype=target))
+    assert launcher.DEQUANTIZE in launches([piece], reading=reading)
+    torch.testing.assert_close(piece.tensor.float(), codes.float(), atol=0, rtol=0, equal_nan=True)
+    (extreme,) = reading.findings.extremes
+    assert extreme.has_nan and not extreme.overflowed
+
+
+def test_a_dequantized_value_that_overflows_is_named():
+    codes, scale = torch.full((2, 16), 127, dtype=torch.int8), torch.tensor([[1.0], [520.0]])
+    value = affine(in_memory(codes), in_memory(scale), (1, 16), FLOAT32)
+    with pytest.raises(CheckpointError, match="'large' has values too large for float16"):
+        launches([Piece.whole("large", value, torch.empty(2, 16, dtype=torch.float16))])

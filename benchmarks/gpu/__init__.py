@@ -1,0 +1,1 @@
+"""First loads to one GPU, beside the pinned-copy rate and the peers."""

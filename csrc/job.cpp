@@ -1,0 +1,162 @@
+#include "job.hpp"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <chrono>
+#include <stdexcept>
+#include <system_error>
+#include <utility>
+
+#include "worker.hpp"
+
+namespace shardload {
+namespace {
+
+constexpr size_t kColdThreads = 8;  // Requests in flight that keep a fast disk busy.
+
+double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+// A refusal costs only speed.
+void run_on(const std::vector<int>& cpus) {
+  if (cpus.empty()) return;
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  for (const int cpu : cpus) CPU_SET(cpu, &set);
+  sched_setaffinity(0, sizeof set, &set);
+}
+
+template <typename Item>
+void take_all(std::vector<Item>& from, std::vector<Item>& to) {
+  to.insert(to.end(), from.begin(), from.end());
+  from.clear();
+}
+
+}  // namespace
+
+Job::Job(Options options) : options_(std::move(options)) {
+  if (options_.threads < 1) throw std::invalid_argument("a job needs at least one thread");
+}
+
+void Job::open(int64_t number, std::unique_ptr<Source> source) {
+  const std::lock_guard lock(mutex_);
+  if (source->size() < 0 || !sources_.try_emplace(number, std::move(source)).second)
+    throw std::invalid_argument("a source needs a size, and a number of its own");
+}
+
+void Job::close_sources() {
+  const std::lock_guard lock(mutex_);
+  if (unfinished_tasks_ && !threads_.empty()) throw std::logic_error("the sources are in use");
+  sources_.clear();
+}
+
+int64_t Job::submit(Table table) {
+  // No lock: only the caller changes the sources.
+  check_bounds(table, [this](int64_t number) {
+    const auto found = sources_.find(number);
+    return found == sources_.end() ? kNone : found->second->size();
+  });
+  std::vector<Task> tasks = divide(table);
+  const std::lock_guard lock(mutex_);
+  if (failure_) std::rethrow_exception(failure_);
+  if (stopped_) throw std::logic_error("the job has stopped");
+  if (!tasks.empty()) {
+    unfinished_tasks_ += tasks.size();
+    waiting_.push_back(&batches_.emplace_back(Batch{std::move(table), std::move(tasks)}));
+    add_threads(options_.threads);
+    queued_.notify_all();
+  }
+  return finished_batches_ + batches_.size();
+}
+
+bool Job::wait(int64_t ticket, double seconds) {
+  std::unique_lock lock(mutex_);
+  finished_.wait_for(lock, std::chrono::duration<double>(seconds),
+                     [&] { return stopped_ || finished_batches_ >= ticket; });
+  if (failure_) std::rethrow_exception(failure_);
+  if (stopped_ && finished_batches_ < ticket) throw std::logic_error("the job has stopped");
+  return finished_batches_ >= ticket;
+}
+
+void Job::stop() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopped_ = true;  // From now on no thread is added.
+  }
+  queued_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+  threads_.clear();
+}
+
+int64_t Job::bytes_done() {
+  const std::lock_guard lock(mutex_);
+  return bytes_done_;
+}
+
+int64_t Job::failed_source() {
+  const std::lock_guard lock(mutex_);
+  return failed_source_;
+}
+
+Account Job::take_account() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(account_, {});
+}
+
+void Job::add_threads(size_t most) {
+  try {
+    while (!stopped_ && threads_.size() < std::min(most, unfinished_tasks_))
+      threads_.emplace_back(&Job::work, this, threads_.size());
+  } catch (const std::system_error&) {
+    if (threads_.empty()) throw;  // Under a limit on processes, fewer threads will do.
+  }
+}
+
+void Job::work(int thread) {
+  run_on(options_.cpus);
+  Worker worker(options_.fills_ring ? nullptr : &first_touch_);
+  std::unique_lock lock(mutex_);
+  while (queued_.wait(lock, [this] { return stopped_ || !waiting_.empty(); }), !stopped_) {
+    Batch& batch = *waiting_.front();
+    const Task& task = batch.tasks[batch.begun++];
+    if (batch.begun == batch.tasks.size()) waiting_.pop_front();
+    const Source& source = *sources_.at(task.source);
+    lock.unlock();
+    const double start = now();
+    ReadPath path = source.choose(task);
+    try {
+      if (waits(path)) {
+        const std::lock_guard adding(mutex_);
+        add_threads(kColdThreads);
+      }
+      path = worker.run(batch.table, task, source, path);
+    } catch (const std::exception&) {
+      lock.lock();
+      if (!std::exchange(stopped_, true))
+        failure_ = std::current_exception(), failed_source_ = task.source;
+      finished_.notify_all();
+      lock.unlock();  // Dropping a filler's exception takes the GIL.
+      return;
+    }
+    int64_t bytes = 0;
+    for (const Piece& piece : task.pieces) bytes += piece.rows * piece.source_run();
+
+    lock.lock();
+    bytes_done_ += bytes;
+    account_.bytes_by_path[static_cast<size_t>(path)] += bytes;
+    account_.bytes_in_place += std::exchange(worker.bytes_in_place, 0);
+    take_all(worker.findings.extremes, account_.extremes);
+    take_all(worker.findings.zeros, account_.zeros);
+    if (options_.traced) account_.reads.push_back({path, thread, start, now()});
+    ++batch.done, --unfinished_tasks_;
+    while (!batches_.empty() && batches_.front().done == batches_.front().tasks.size()) {
+      batches_.pop_front();
+      ++finished_batches_;
+      finished_.notify_all();
+    }
+  }
+}
+
+}  // namespace shardload

@@ -1,0 +1,124 @@
+#include "packing.hpp"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "worker.hpp"
+
+namespace shardload {
+namespace {
+
+// The first number from `least` on that is `phase` more than a multiple of `step`.
+int64_t next(int64_t least, int64_t step, int64_t phase = 0) {
+  return least + ((phase - least) % step + step) % step;
+}
+
+class Packer {
+ public:
+  explicit Packer(const SlotSizes& sizes) : sizes_(sizes) {}
+
+  void add(Copy rest) {
+    const int64_t written = rest.run * element_size(rest.to);
+    const bool direct = rest.from == rest.to && (rest.rows == 1 || rest.target_stride == written) &&
+                        rest.rows * written >= sizes_.direct;
+    while (rest.rows > 0 && rest.run > 0) {
+      const int64_t offset = place_for(rest, direct), room = room_at(offset);
+      if (const int64_t rows = std::min(rest.rows, room / rest.source_run()); rows > 0) {
+        Copy part = rest;
+        part.rows = rows;
+        put(part, offset, direct);
+        skip_rows(rest, rows);
+      } else if (rest.rows > 1 && cargo_.fills.empty()) {  // Rows that are longer than a slot.
+        Copy row = rest;
+        row.rows = 1;
+        add(row);
+        skip_rows(rest, 1);
+      } else {
+        // Whole groups, so that the rest stays aligned.
+        const int64_t run = room / element_size(rest.from) / kStagedAlignment * kStagedAlignment;
+        if (rest.rows == 1 && run > 0) {
+          Copy part = rest;
+          part.run = run;
+          put(part, offset, direct);
+          rest.source_offset += run * element_size(rest.from);
+          rest.target_offset += run * element_size(rest.to);
+          rest.run -= run;
+        }
+        close_slot();
+      }
+    }
+  }
+
+  std::vector<Cargo> finish() {
+    if (!cargo_.fills.empty()) close_slot();
+    return std::move(cargoes_);
+  }
+
+ private:
+  static void skip_rows(Copy& copy, int64_t rows) {
+    if ((copy.rows -= rows) == 0) return;
+    copy.source_offset += rows * copy.source_stride;
+    copy.target_offset += rows * copy.target_stride;
+  }
+
+  // The transfer to the staging that the next part could join.
+  Send* staging_send() {
+    const bool has_one = !cargo_.sends.empty() && cargo_.sends.back().buffer == kNone;
+    return has_one ? &cargo_.sends.back() : nullptr;
+  }
+
+  int64_t place_for(const Copy& copy, bool direct) {
+    // As far into a page as it is in its file, so that a direct read can bring it.
+    if (copy.rows == 1 && std::min(copy.source_run(), sizes_.slot) >= kSmallestInPlace)
+      return next(used_, kDirectAlignment, copy.source_offset);
+    if (const Send* send = direct ? nullptr : staging_send())
+      return next(used_, kStagedAlignment, send->slot_offset);
+    return next(used_, kStagedAlignment);
+  }
+
+  int64_t room_at(int64_t offset) const {
+    const int64_t descriptors = sizes_.descriptor * (cargo_.scatters.size() + 1);
+    const int64_t taken = std::max(offset, next(staged_, kStagedAlignment) + kStagedAlignment);
+    return std::max<int64_t>(0, sizes_.slot - descriptors - kStagedAlignment - taken);
+  }
+
+  void put(const Copy& part, int64_t offset, bool direct) {
+    const int64_t bytes = part.rows * part.source_run();
+    Copy& fill = cargo_.fills.emplace_back(part);
+    fill.buffer = 0, fill.target_offset = offset, fill.target_stride = part.source_run();
+    fill.to = part.from;
+    used_ = offset + bytes;
+    if (direct) return cargo_.sends.push_back({offset, part.buffer, part.target_offset, bytes});
+
+    Send* send = staging_send();
+    if (!send || (offset - send->slot_offset) % kStagedAlignment)
+      send = &cargo_.sends.emplace_back(Send{offset, kNone, next(staged_, kStagedAlignment), 0});
+    send->bytes = used_ - send->slot_offset;
+    staged_ = send->target_offset + send->bytes;
+    Copy& scatter = cargo_.scatters.emplace_back(part);
+    scatter.source_offset = staged_ - bytes, scatter.source_stride = part.source_run();
+  }
+
+  void close_slot() {
+    cargo_.end = next(std::max(used_, staged_), kStagedAlignment);
+    cargoes_.push_back(std::move(cargo_));
+    cargo_ = {}, used_ = staged_ = 0;
+  }
+
+  const SlotSizes sizes_;
+  std::vector<Cargo> cargoes_;
+  Cargo cargo_;
+  int64_t used_ = 0, staged_ = 0;  // Of the slot, and of the staging, which has the same size.
+};
+
+}  // namespace
+
+std::vector<Cargo> pack(const Table& table, const SlotSizes& sizes) {
+  if (sizes.slot < 1024 || sizes.descriptor < 0 || sizes.descriptor > 256)
+    throw std::invalid_argument("a slot needs room for data beside a descriptor");
+  Packer packer(sizes);
+  for (const Copy& copy : table.copies) packer.add(copy);
+  return packer.finish();
+}
+
+}  // namespace shardload

@@ -1,0 +1,75 @@
+// The places where bytes lie, the ways to get at them, and the choice between those.
+#pragma once
+
+#include <sys/uio.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <stdexcept>
+
+#include "mapping.hpp"
+#include "table.hpp"
+
+namespace shardload {
+
+enum class ReadPath {
+  kCached,  // From the memory map, with the range already in the page cache.
+  kMap,     // From the memory map, whose faults fill the page cache in large blocks.
+  kRead,    // Large reads through the page cache, for file systems whose faults are slow.
+  kDirect,  // Large reads past the page cache.
+  kMemory,  // From memory that the caller owns.
+  kFill,    // By a function of the caller's.
+};
+constexpr size_t kReadPaths = static_cast<size_t>(ReadPath::kFill) + 1;
+
+constexpr bool is_viewed(ReadPath path) {
+  return path == ReadPath::kCached || path == ReadPath::kMap || path == ReadPath::kMemory;
+}
+constexpr bool waits(ReadPath path) {
+  return path != ReadPath::kCached && path != ReadPath::kMemory;
+}
+
+// Direct reads begin and end at multiples of this, in the file and in memory.
+constexpr int64_t kDirectAlignment = 4096;
+
+struct ReadError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Any thread may call its methods. They throw ReadError.
+class Source {
+ public:
+  explicit Source(int64_t size) : size_(size) {}
+  virtual ~Source() = default;
+  int64_t size() const { return size_; }
+
+  virtual ReadPath choose(const Task& task) const = 0;
+
+  // For viewed paths. Calls `use` with the first byte of the source. A failure leaves `use` by a
+  // long jump, so it must own nothing that needs a destructor.
+  virtual void view(const Task&, const std::function<void(const std::byte*)>&) const {}
+
+  // For the others. Fills `parts`, one after the other, from `offset` on. Only `needed` of those
+  // bytes must exist. False if a direct read is refused.
+  virtual bool read(ReadPath, int64_t /*offset*/, std::span<iovec>, int64_t /*needed*/) const {
+    return false;
+  }
+
+ private:
+  const int64_t size_;
+};
+
+// `cold_path` is for ranges that are not cached; with `forced`, for all. Where the file system
+// turns it down, the next safest one is taken.
+std::unique_ptr<Source> file_source(const File& file, ReadPath cold_path, bool forced);
+
+std::unique_ptr<Source> memory_source(std::span<const std::byte> memory);
+
+// Fills the whole buffer from an offset on, or throws.
+using Filler = std::function<void(int64_t, Buffer)>;
+std::unique_ptr<Source> filled_source(int64_t size, Filler fill);
+
+}  // namespace shardload

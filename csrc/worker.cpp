@@ -1,0 +1,171 @@
+#include "worker.hpp"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <new>
+
+namespace shardload {
+namespace {
+
+constexpr size_t kScratchBytes = kTaskBytes + 2 * kDirectAlignment + kHugePage;
+constexpr int64_t kEdgeBytes = 32;
+constexpr int64_t kPrefetchBytes = 4096, kLineBytes = 64;
+
+std::byte* target_of(const Table& table, const Piece& piece) {
+  return piece.buffer == kNone ? nullptr : table.buffers[piece.buffer].data() + piece.target_offset;
+}
+
+// Bytes [begin, end) of a source.
+struct Range {
+  int64_t begin = 0, end = 0;
+  bool empty() const { return begin == end; }
+};
+
+// For each piece, the part that a read with this alignment can bring straight to its target.
+std::vector<Range> in_place(const Table& table, const Task& task, int64_t alignment) {
+  std::vector<Range> ranges;
+  int64_t reached = task.begin;
+  for (const Piece& piece : task.pieces) {
+    const int64_t begin = piece.source_offset, end = begin + piece.source_span();
+    if (begin < reached) return std::vector<Range>(task.pieces.size());  // Two want these bytes.
+    reached = end;
+    const auto address = reinterpret_cast<uintptr_t>(target_of(table, piece));
+    const bool can = address && piece.rows == 1 && piece.from == piece.to &&
+                     piece.formula == kNone && end - begin >= kSmallestInPlace &&
+                     (address - begin) % alignment == 0;
+    const int64_t first = (begin + alignment - 1) / alignment * alignment;
+    ranges.push_back(can ? Range{first, end - end % alignment} : Range{});
+  }
+  return ranges;
+}
+
+// Returns the bits of the largest magnitude.
+uint64_t move_rows(const Piece& piece, const std::byte* source, std::byte* target, Writes writes) {
+  const Mover mover = find_mover(piece.from, piece.to, writes);
+  // The CPU does not foresee the jump to the next short row.
+  const int64_t run = piece.source_run(), ahead = (kPrefetchBytes + run - 1) / run;
+  uint64_t largest = 0;
+  for (int64_t row = 0; row < piece.rows; ++row) {
+    for (int64_t at = 0; row + ahead < piece.rows && at < std::min(run, kPrefetchBytes);
+         at += kLineBytes)
+      __builtin_prefetch(source + (row + ahead) * piece.source_stride + at);
+    std::byte* place = target ? target + row * piece.target_stride : nullptr;
+    largest = std::max(largest, mover(source + row * piece.source_stride, place, piece.run));
+  }
+  return largest;
+}
+
+}  // namespace
+
+Worker::Worker(FirstTouch* first_touch)
+    : first_touch_(first_touch), writes_(first_touch ? Writes::kCached : Writes::kStreaming) {}
+
+Worker::~Worker() {
+  if (scratch_) munmap(scratch_, kScratchBytes);
+}
+
+ReadPath Worker::run(const Table& table, const Task& task, const Source& source, ReadPath path) {
+  for (const Piece& piece : task.pieces) {
+    const int64_t run = table.target_run(piece);
+    if (first_touch_ && piece.buffer != kNone && (piece.rows == 1 || piece.target_stride == run))
+      first_touch_->prepare({target_of(table, piece), static_cast<size_t>(piece.rows * run)});
+  }
+  if (is_viewed(path)) {
+    source.view(task, [&](const std::byte* data) {
+      for (const Piece& piece : task.pieces)
+        move(table, piece, data + piece.source_offset, writes_);
+    });
+  } else if (!read(table, task, source, path)) {
+    read(table, task, source, path = ReadPath::kRead);
+  }
+  flush_writes();
+  return path;
+}
+
+// One request for the task's whole span: a read for each row of a few KiB is far slower.
+bool Worker::read(const Table& table, const Task& task, const Source& source, ReadPath path) {
+  const int64_t alignment = path == ReadPath::kDirect ? kDirectAlignment : 1;
+  const int64_t first = task.begin - task.begin % alignment;
+  std::vector<Range> placed = in_place(table, task, alignment);
+  // A filler takes one buffer for each request.
+  if (path == ReadPath::kFill && placed.size() > 1) placed.assign(placed.size(), {});
+
+  const auto in_scratch = [&](int64_t offset) { return scratch() + (offset - first); };
+  const auto in_target = [&](const Piece& piece, int64_t offset) {
+    return target_of(table, piece) + (offset - piece.source_offset);
+  };
+  std::vector<iovec> parts;
+  int64_t reached = first;
+  const auto extend = [&](std::byte* memory, int64_t end) {
+    if (end > reached) parts.push_back({memory, static_cast<size_t>(end - reached)});
+    reached = end;
+  };
+  for (size_t index = 0; index < placed.size(); ++index) {
+    if (placed[index].empty()) continue;
+    extend(in_scratch(reached), placed[index].begin);
+    extend(in_target(task.pieces[index], reached), placed[index].end);
+  }
+  extend(in_scratch(reached), (task.end + alignment - 1) / alignment * alignment);
+  if (!source.read(path, first, parts, task.end - first)) return false;
+
+  for (size_t index = 0; index < placed.size(); ++index) {
+    const Piece& piece = task.pieces[index];
+    const int64_t start = piece.source_offset;
+    if (placed[index].empty()) {
+      move(table, piece, in_scratch(start), writes_);
+      continue;
+    }
+    const auto [begin, end] = placed[index];
+    std::copy(in_scratch(start), in_scratch(begin), in_target(piece, start));
+    std::copy(in_scratch(end), in_scratch(start + piece.source_run()), in_target(piece, end));
+    move(table, piece, in_target(piece, start), Writes::kNone);
+    bytes_in_place += end - begin;
+  }
+  return true;
+}
+
+void Worker::move(const Table& table, const Piece& piece, const std::byte* source, Writes writes) {
+  std::byte* target = writes == Writes::kNone ? nullptr : target_of(table, piece);
+  Extremes stored, result;
+  bool ordinary;
+  if (piece.formula == kNone) {
+    const uint64_t largest = move_rows(piece, source, target, target ? writes : Writes::kNone);
+    ordinary = is_ordinary(piece.from, largest);
+  } else {
+    table.formulas[piece.formula].apply(
+        {source, piece.source_stride, piece.from, target, piece.target_stride, piece.to, piece.row,
+         piece.column, piece.rows, piece.run * table.expansion(piece)},
+        result);
+    ordinary = !result.is_notable();
+  }
+  if (piece.tag == kNone) return;
+  for (int64_t row = 0; !ordinary && row < piece.rows; ++row)
+    stored.add(piece.from, source + row * piece.source_stride, piece.run);
+  if (stored.is_notable()) findings.extremes.push_back({stored, piece.tag, false});
+  if (result.is_notable()) findings.extremes.push_back({result, piece.tag, true});
+  note_zeros(piece, source);
+}
+
+// A run of zeros that passes from one tensor to the next covers an edge of a piece.
+void Worker::note_zeros(const Piece& piece, const std::byte* source) {
+  const int64_t edge = std::min(kEdgeBytes, piece.source_run());
+  for (const int64_t at : {int64_t{0}, piece.source_span() - edge}) {
+    if (std::all_of(source + at, source + at + edge, [](std::byte b) { return b == std::byte{0}; }))
+      findings.zeros.push_back({piece.tag, piece.source_offset + at});
+  }
+}
+
+std::byte* Worker::scratch() {
+  if (!scratch_) {
+    void* address =
+        mmap(nullptr, kScratchBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (address == MAP_FAILED) throw std::bad_alloc();
+    scratch_ = static_cast<std::byte*>(address);
+    // On huge pages a direct read is one request to the disk, not a list of a thousand pages.
+    prefer_huge_pages({scratch(), kTaskBytes});
+  }
+  return scratch_ + -reinterpret_cast<uintptr_t>(scratch_) % kHugePage;
+}
+
+}  // namespace shardload

@@ -1,0 +1,38 @@
+"""Which tensors of a model every token passes through, so that no value in them may be junk."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from torch import nn
+
+# By name, since engines and libraries have classes of their own. The nearest ancestor decides: an
+# embedding may be a kind of linear layer, and a head a kind of embedding.
+_LAYER = re.compile(
+    r"(?P<table>Embedding$)|Linear|Norm|LMHead|Conv1D|Router|(?P<stack>Experts|MoE)"
+)
+
+Holders = dict[str, bool]
+"""The model's names for one tensor, each with whether it is essential there."""
+
+
+def holders_by_name(model: nn.Module, wrappers: Iterable[str] = ()) -> dict[str, Holders]:
+    """For the name of each parameter and buffer, also those that are tied to it."""
+    by_tensor: dict[int, Holders] = defaultdict(dict)
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        path = [part for part in prefix.split(".") if part and part not in wrappers]
+        for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None:
+                by_tensor[id(tensor)][".".join([*path, attribute])] = _is_essential(
+                    module, attribute
+                )
+    return {name: holders for holders in by_tensor.values() for name in holders}
+
+
+def _is_essential(module: nn.Module, attribute: str) -> bool:
+    layer = next(filter(None, (_LAYER.search(c.__name__) for c in type(module).__mro__)), None)
+    parameter = module._parameters.get(attribute)
+    if layer is None or layer["table"] or parameter is None:
+        return False
+    is_stack = bool(layer["stack"]) and parameter.dim() == 3 and "scale" not in attribute
+    return is_stack or attribute in ("weight", "bias")

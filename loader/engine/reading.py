@@ -1,0 +1,83 @@
+"""How one load reads: by which paths, on how many threads, and who judges the values."""
+
+import mmap
+import os
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from shardload import _engine
+from shardload._engine import ReadPath
+from shardload.loader.engine.findings import Findings
+from shardload.loader.errors import UsageError, quote
+from shardload.loader.files import READ_PATH_VARIABLE, ByteSource
+from shardload.loader.host_cores import usable_cores
+from shardload.loader.launch import ranks_on_this_machine
+
+MAX_THREADS = 16  # Past this, memory bandwidth is the limit.
+
+_CHOICES = {"auto": None, "map": ReadPath.MAP, "read": ReadPath.READ, "direct": ReadPath.DIRECT}
+
+
+def forced_path() -> ReadPath | None:
+    choice = os.environ.get(READ_PATH_VARIABLE, "").strip().lower() or "auto"
+    if choice not in _CHOICES:
+        raise UsageError(
+            f"{READ_PATH_VARIABLE} is {quote(choice)}; use one of {', '.join(_CHOICES)}"
+        )
+    return _CHOICES[choice]
+
+
+def reader_threads(neighbours: int = 1) -> int:
+    """This rank's share of the cores. torch's own count is no guide: torchrun sets it to 1."""
+    return max(1, min(MAX_THREADS, usable_cores() // ranks_on_this_machine(neighbours)))
+
+
+@dataclass
+class Reading:
+    """The reads of one load, on any number of devices."""
+
+    threads: int = field(default_factory=reader_threads)
+    alone: bool = False
+    """Whether no other rank on this machine reads the same files."""
+    check: Callable[[Findings], None] | None = None
+    """Raises for values that it refuses. Without it, only casts and arithmetic are looked at."""
+    forced: ReadPath | None = field(default_factory=forced_path)
+    findings: Findings = field(default_factory=Findings)
+    bytes_by_path: Counter[ReadPath] = field(default_factory=Counter)
+    bytes_in_place: int = 0
+    """What reads brought straight to a parameter or to the ring, with no copy after."""
+    cold_paths: dict[ByteSource, ReadPath] = field(default_factory=dict)
+
+    def cold_path(self, file: ByteSource, descriptor: int) -> ReadPath:
+        """Direct reads are the fastest, but share nothing with other ranks or with a restart."""
+        if self.forced is not None:
+            return self.forced
+        if file not in self.cold_paths:
+            direct = self.alone and not _was_loaded_before(file, descriptor)
+            self.cold_paths[file] = ReadPath.DIRECT if direct else ReadPath.MAP
+        return self.cold_paths[file]
+
+    def judge(self) -> None:
+        """Refuse what was found since the last call. Damage comes first: it overflows too."""
+        findings, self.findings = self.findings, Findings()
+        if self.check:
+            self.check(findings)
+        findings.refuse_overflows()
+
+    def summary(self) -> str:
+        total, counts = self.bytes_by_path.total(), (+self.bytes_by_path).most_common()
+        shares = (f"{path.name.lower()} {count / total:.0%}" for path, count in counts)
+        return ", ".join(shares) or "nothing to read"
+
+
+def _was_loaded_before(file: ByteSource, descriptor: int) -> bool:
+    """Whether an earlier load left its mark: one page of the file, in the page cache.
+
+    So the second start fills the cache and the third finds it warm, with no state on any disk.
+    """
+    mark = file.size * 5 // 7 // mmap.PAGESIZE * mmap.PAGESIZE
+    marked = _engine.is_cached(descriptor, file.size, mark)
+    if not marked:
+        os.posix_fadvise(descriptor, mark, mmap.PAGESIZE, os.POSIX_FADV_WILLNEED)
+    return marked

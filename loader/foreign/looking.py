@@ -1,0 +1,45 @@
+"""The value checks for lent bytes that torch, and not the engine, has read."""
+
+from collections.abc import Iterable
+
+import torch
+
+from shardload.loader.engine.job import Job
+from shardload.loader.engine.table import CopyTable
+from shardload.loader.foreign.extents import Extent
+from shardload.loader.foreign.lending import Loan
+from shardload.loader.values import Stored
+
+_BATCH_BYTES = 32 << 20
+
+
+class Looker:
+    """Has the engine's threads read those bytes again, while the loaders go on."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._table, self._bytes = job, CopyTable(job), 0
+
+    def add(self, loan: Loan, part: Extent, dtype: torch.dtype) -> None:
+        """A loan that is not mapped was looked at when it was read."""
+        whole = loan.value
+        if not loan.mapped or not isinstance(whole, Stored) or not part.nbytes:
+            return
+        if dtype is whole.dtype:  # In file order, and what is repeated only once.
+            axes = sorted(filter(all, zip(part.strides, part.shape, strict=True)), reverse=True)
+            shape, strides = tuple(size for _, size in axes), tuple(step for step, _ in axes)
+            whole = Stored(whole.file, whole.offset + part.start, shape, strides, whole.element)
+        self._look(loan.name, whole)
+
+    def finish(self, loans: Iterable[Loan]) -> None:
+        """What a loader has computed on counts whole."""
+        for loan in loans:
+            if loan.mapped and loan.computed_on and isinstance(loan.value, Stored):
+                self._look(loan.name, loan.value)
+        self._job.wait(self._table.submit())
+
+    def _look(self, name: str, view: Stored) -> None:
+        self._table.add_look(name, view)
+        self._bytes += view.nbytes
+        if self._bytes >= _BATCH_BYTES:
+            self._table.submit()
+            self._table, self._bytes = CopyTable(self._job), 0

@@ -1,0 +1,81 @@
+"""Triton's kernels, compiled on a thread of their own: its start alone outlasts a whole load."""
+
+import functools
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from shardload.loader.devices import failure_text
+from shardload.loader.transfer.cuda.runtime import use_device
+
+_OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+
+
+class Kernel(NamedTuple):
+    """A function of kernels.py. Its arguments are all integers, so it compiles once."""
+
+    name: str
+    constants: tuple[tuple[str, object], ...] = ()
+
+
+COPY = Kernel("scatter", (("CASTS", False),))
+CAST = Kernel("scatter", (("CASTS", True),))
+DEQUANTIZE = Kernel("dequantize")
+
+
+class Launcher:
+    def __init__(self, device: torch.device) -> None:
+        self.failure: str | None = None
+        """Why Triton is out of use."""
+        self._device = device
+        self._compiled: dict[Kernel, Future[Any]] = {}
+        self._thread = ThreadPoolExecutor(1, "shardload-triton")
+
+    def is_ready(self, kernel: Kernel) -> bool:
+        """It never waits. The first call starts to compile."""
+        if self.failure is None and kernel not in self._compiled:
+            self._compiled[kernel] = self._thread.submit(self._compile, kernel)
+        return kernel in self._compiled and self._compiled[kernel].done() and self.failure is None
+
+    def compile_now(self) -> None:
+        """Wait for all kernels, in order to test or to time them."""
+        for kernel in (COPY, CAST, DEQUANTIZE):
+            self.is_ready(kernel)
+        wait(self._compiled.values())
+
+    def launch(self, kernel: Kernel, programs: int, *arguments: int) -> None:
+        """On the current device and stream, once it is ready."""
+        _launch(self._compiled[kernel].result(), kernel, programs, *arguments)
+
+    def _compile(self, kernel: Kernel) -> Any:
+        try:
+            function = getattr(load_kernels(), kernel.name)
+            use_device(self._device)
+            # A launch of no programs compiles and loads it, and touches no memory of the GPU.
+            _launch(function, kernel, 0, *[0] * (len(function.arg_names) - len(kernel.constants)))
+        except Exception as error:  # No C compiler, no cache folder, an old GPU: each its own.
+            self.failure = self.failure or failure_text(error)
+            return None
+        return function
+
+
+@functools.cache
+def launcher_for(device: torch.device) -> Launcher:
+    """One for the life of the process."""
+    return Launcher(device)
+
+
+def load_kernels() -> ModuleType:
+    import triton
+
+    from shardload.loader.transfer.cuda import kernels
+
+    if not isinstance(kernels.scatter, triton.JITFunction):
+        raise RuntimeError("TRITON_INTERPRET is set, and the interpreter cannot reach a GPU")
+    return kernels
+
+
+def _launch(function: Any, kernel: Kernel, programs: int, *arguments: int) -> None:
+    function[(programs,)](*arguments, **dict(kernel.constants), **_OPTIONS)
