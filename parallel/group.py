@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import atexit
 from collections.abc import Sequence
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,10 @@ from shardload.loader.devices import Device, choose_device, require_own_gpus
 from shardload.loader.errors import UsageError
 from shardload.loader.launch import world_size
 from shardload.parallel.splits import share
+from shardload.parallel.world import start_world
+
+# By id, since a set would keep only one of several equal groups.
+_HOLDERS: WeakValueDictionary[int, ParallelGroup] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class ParallelGroup:
     def __post_init__(self) -> None:
         if not 0 <= self.rank < self.size:
             raise UsageError(f"there is no rank {self.rank} in a group of {self.size}")
+        if self.process_group is not None:
+            _HOLDERS[id(self)] = self
 
     def __deepcopy__(self, memo: object) -> ParallelGroup:
         return self  # Copies of a model talk to the same ranks.
@@ -44,17 +50,7 @@ class ParallelGroup:
             if world_size() == 1:
                 return cls()
             place = choose_device(device)
-            if place.type == "cuda":
-                torch.cuda.set_device(place)
-            # NCCL connects at its first collective, which keeps its set-up out of the load.
-            try:
-                dist.init_process_group("cpu:gloo,cuda:nccl" if place.type == "cuda" else "gloo")
-            except ValueError as error:  # Some schedulers set WORLD_SIZE, and not the rest.
-                raise UsageError(
-                    f"WORLD_SIZE is set, but the ranks cannot meet: {error}; "
-                    "start them with torchrun, or unset it"
-                ) from None
-            atexit.register(_leave_world)
+            start_world(place, _let_go)
             if place.type == "cuda":
                 require_own_gpus(cls.from_process_group(), place)
         return cls.from_process_group()
@@ -98,6 +94,8 @@ class ParallelGroup:
         return self.process_group
 
 
-def _leave_world() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
+def _let_go(process_group: dist.ProcessGroup) -> None:
+    """A model in a global would keep the group's threads alive into Python's shutdown."""
+    for group in list(_HOLDERS.values()):
+        if group.process_group is process_group:
+            object.__setattr__(group, "process_group", None)

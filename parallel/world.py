@@ -1,0 +1,96 @@
+"""Starting torch.distributed for a caller who has not, and leaving it when the process ends.
+
+A gloo worker thread drops a collective's tensors after the caller has gone on, and needs the GIL
+for that. If Python is shutting down by then, the process aborts. `destroy_process_group` does not
+prevent it: the workers end only when the last reference to their group goes.
+"""
+
+import atexit
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from shardload.loader.errors import UsageError
+
+COLLECTIVE_TIMEOUT = timedelta(minutes=10)
+"""How long a rank waits for the others in a collective. Loads use none."""
+STORE_TIMEOUT = timedelta(hours=6)
+"""How long it waits for them to arrive and to load, which may include a download."""
+
+_GLOO_WORKER = "pt_gloo_runloop"
+_LOOK_SECONDS = 0.01  # Longer than the 5 ms after which a thread that waits for the GIL wakes.
+_MAX_LOOKS = 200
+
+
+def start_world(device: torch.device, let_go: Callable[[dist.ProcessGroup], None]) -> None:
+    """Meet the other ranks. At exit, `let_go` must drop the caller's references to the world."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    # NCCL connects at its first collective, which keeps its set-up out of the load.
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    try:
+        dist.init_process_group(backend, timeout=STORE_TIMEOUT)
+    except ValueError as error:  # Some schedulers set WORLD_SIZE, and not the rest.
+        raise UsageError(
+            f"WORLD_SIZE is set, but the ranks cannot meet: {error}; "
+            "start them with torchrun, or unset it"
+        ) from None
+    world = dist.distributed_c10d._get_default_group()
+    world.set_timeout(COLLECTIVE_TIMEOUT)  # The store keeps its own.
+    atexit.register(_leave_world, weakref.ref(world), device, let_go)
+
+
+def abort_world() -> None:
+    """Leave at once. On NCCL, `destroy_process_group` may wait for the others to call it too."""
+    dist.distributed_c10d._abort_process_group()
+
+
+def _leave_world(
+    started: Callable[[], dist.ProcessGroup | None],
+    device: torch.device,
+    let_go: Callable[[dist.ProcessGroup], None],
+) -> None:
+    """Never waits for another rank to leave: an exit hook cannot tell sys.exit(1) from success."""
+    if (world := started()) is None:
+        return
+    if world is dist.group.WORLD:  # Else the script has destroyed it.
+        crashed = hasattr(sys, "last_value")  # Set by an uncaught exception.
+        if device.type == "cuda" and not crashed:
+            with suppress(RuntimeError):  # A GPU that has failed will finish nothing more.
+                torch.cuda.synchronize(device)  # The others need the collectives queued here.
+        abort_world()
+    let_go(world)
+
+
+@atexit.register  # On import, so that it runs after `_leave_world`.
+def _wait_for_idle_gloo_workers() -> None:
+    """For the groups that others still hold: a script, a traceback, or torch itself.
+
+    Some of torch's modules keep the world as a default argument, and transformers imports them.
+    """
+    for _ in range(_MAX_LOOKS):
+        if not (before := _gloo_workers()):
+            return
+        time.sleep(_LOOK_SECONDS)
+        # A thread that slept through all that time, while the GIL was free, does not want it.
+        if _gloo_workers() == before and all(state.startswith("S") for state, _ in before):
+            return
+
+
+def _gloo_workers() -> list[tuple[str, str]]:
+    """The state of each, and how often it has gone to sleep."""
+    workers = []
+    for thread in sorted(Path("/proc/self/task").glob("*")):
+        with suppress(OSError):  # It has ended meanwhile.
+            lines = (thread / "status").read_text(errors="replace").split("\n")
+            status = {key: value for key, _, value in (line.partition(":\t") for line in lines)}
+            if status.get("Name") == _GLOO_WORKER:
+                workers.append((status["State"], status.get("voluntary_ctxt_switches", "")))
+    return workers
