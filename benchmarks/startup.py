@@ -1,4 +1,4 @@
-"""From the start of torchrun to the first token, on two ranks, beside transformers."""
+"""Starting two ranks: the first token beside transformers, and `--tp` beside importing torch."""
 
 import os
 import re
@@ -8,11 +8,18 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import machine
+from benchmarks import checkpoints, machine
 from benchmarks.loading.slices import Layout
 
 PROMPT = [1, 2, 3, 4]
 _TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+_TINY = checkpoints.DENSE | {
+    "vocab_size": 256,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "head_dim": 8,
+    "num_hidden_layers": 2,
+}
 
 
 def first_token_with_transformers(folder: str) -> None:
@@ -63,6 +70,29 @@ def measure(folder: Path, repeats: int) -> dict:
             f"{theirs / ours:.2f}x (target 1.5x)"
         )
     return results
+
+
+def seconds_to_exit(arguments: list[str]) -> float:
+    start = time.perf_counter()
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{' '.join(arguments)} ended with {done.returncode}:\n{done.stderr}")
+    return time.perf_counter() - start
+
+
+def measure_launch(root: Path, repeats: int) -> dict:
+    """The whole of `generate --tp 2`, on a model so small that only starting and ending count."""
+    folder = checkpoints.write_checkpoint(root / "launch", _TINY)
+    flags = ["--tp=2", "--device=cpu", "--token-ids=1,2,3,4", "--max-tokens=1"]
+    programs = [["-m", "shardload", "generate", str(folder), *flags], ["-c", "import torch"]]
+    # The first round only fills the page cache and Python's bytecode cache.
+    _, *rounds = ([seconds_to_exit(program) for program in programs] for _ in range(repeats + 1))
+    ours, torch_alone = map(statistics.median, zip(*rounds, strict=True))
+    print(
+        f"\ngenerate --tp 2: {ours:.2f} s; import torch {torch_alone:.2f} s; "
+        f"{ours / torch_alone:.2f}x (target: at most 1.5x)"
+    )
+    return {"shardload": ours, "import torch": torch_alone, "ratio": ours / torch_alone}
 
 
 if __name__ == "__main__":

@@ -80,8 +80,12 @@ def wait_until(condition, seconds=120):
 
 
 def ranks_of(*launchers):
-    children = [child for launcher in launchers for child in launcher.children()]
-    return sorted(children, key=lambda child: int(child.environ()["RANK"]))
+    """In rank order, which is the order in which each launcher starts them."""
+    return [
+        child
+        for launcher in launchers
+        for child in sorted(launcher.children(), key=lambda c: (c.create_time(), c.pid))
+    ]
 
 
 def has_ended(process):

@@ -7,7 +7,7 @@ import sys
 import typer
 
 from shardload.cli import output, verbs
-from shardload.cli.ranks import report_once
+from shardload.cli.ranks import exit_with
 from shardload.loader.errors import CheckpointError
 
 
@@ -29,15 +29,13 @@ def main() -> None:
     try:
         build_app()(prog_name="shardload")
     except CheckpointError as error:
-        report_once(error)
-        sys.exit(1)
+        exit_with(error)
     except RuntimeError as error:
         torch = sys.modules.get("torch")
         if torch is None or not isinstance(error, torch.OutOfMemoryError):
             raise
-        report_once(
+        exit_with(
             CheckpointError(
                 "the GPU is full; free some memory, ask for fewer tokens, or raise --tp"
             )
         )
-        sys.exit(1)

@@ -1,56 +1,84 @@
 """Starting the ranks of a verb, and ending them with one message."""
 
-import logging
+import gc
+import importlib
 import os
 import signal
 import sys
-from contextlib import suppress
+import warnings
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
+from typing import Any, NoReturn
 
 import typer
 
 from shardload.cli import output
+from shardload.loader.collector import collector_paused
 from shardload.loader.errors import CheckpointError, UsageError
+from shardload.loader.formats import open_checkpoint
 from shardload.loader.launch import local_rank
 
 _MESSAGE_WAIT = timedelta(seconds=10)
+_SHARED_MODULES = (
+    "shardload.cli.forking",
+    "shardload.parallel.pretrained",
+    "shardload.parallel.models.decoder",
+    "shardload.serving.generation",
+)
 
 
-def start_ranks(tp: int | None) -> None:
-    """Return in a process that is one of `tp` ranks. In any other, run them and exit."""
+def start_ranks(tp: int | None, source: str, read_ahead: bool, **options: Any) -> None:
+    """Return in a process that is one of `tp` ranks. In any other, run them and exit.
+
+    The other arguments are those that the ranks will give to `open_on_all_ranks`.
+    """
     if "WORLD_SIZE" in os.environ and "RANK" in os.environ:
         if tp is not None and str(tp) != os.environ["WORLD_SIZE"]:
             raise UsageError(
                 f"--tp is {tp}, but torchrun started {os.environ['WORLD_SIZE']} ranks; drop --tp"
             )
     elif tp is not None and tp > 1:
-        raise typer.Exit(_run_torchrun(tp))
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        # OpenMP reads it once, when torch is imported.
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // tp)))
+        with _reading_local_files(source, options) if read_ahead else nullcontext():
+            _import_for_all_ranks()
+        from shardload.cli import main
+        from shardload.cli.forking import run_forked
+
+        raise typer.Exit(run_forked(main, tp))
 
 
-def _run_torchrun(tp: int) -> int:
-    from torch.distributed import run
-    from torch.distributed.elastic.multiprocessing.api import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+def _reading_local_files(source: str, options: dict[str, Any]) -> AbstractContextManager[None]:
+    """Downloads are left to the ranks: their connections and threads would not survive a fork."""
+    from shardload.loader.read_ahead import reading_ahead
 
-    logging.disable(logging.CRITICAL)  # The ranks report their own errors.
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // tp)))
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    try:
-        # Without the `--`, torchrun takes some of our flags for abbreviations of its own.
-        run.main([*rendezvous, f"--nproc-per-node={tp}", "-m", "--", "shardload", *sys.argv[1:]])
-    except ChildFailedError as error:
-        rank, failure = error.get_first_failure()
-        if failure.exitcode < 0:
-            output.log(f"error: rank {rank} was killed by {failure.signal_name()}")
-        return max(failure.exitcode, 1)
-    except SignalException as stop:
-        return 128 + stop.sigval
-    return 0
+    # The ranks open the source too, and report what is wrong with it.
+    with suppress(CheckpointError), warnings.catch_warnings(action="ignore"):
+        return reading_ahead(open_checkpoint(source, local_files_only=True, **options), 0, 1)
+    return nullcontext()
 
 
-def report_once(error: CheckpointError) -> None:
+def _import_for_all_ranks() -> None:
+    """Nothing here may start CUDA, as even `torch.cuda.is_available` does: a fork cannot use it."""
+    with collector_paused():
+        for module in _SHARED_MODULES:
+            importlib.import_module(module)
+        gc.freeze()  # Else each rank's collector would walk, and so copy, all of these objects.
+
+
+def exit_with(error: CheckpointError) -> NoReturn:
+    _report_once(error)
+    dist = sys.modules.get("torch.distributed")
+    if dist is not None and dist.is_initialized():
+        from shardload.parallel.world import abort_world
+
+        abort_world()  # The exit hook would first wait for the collectives that this rank queued.
+    sys.exit(1)
+
+
+def _report_once(error: CheckpointError) -> None:
     """Print one message for the whole job, though every rank has an error."""
     message = f"error: {error}"
     dist = sys.modules.get("torch.distributed")

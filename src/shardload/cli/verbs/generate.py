@@ -45,8 +45,8 @@ def command(
     if (prompt is None) == (token_ids is None):
         raise UsageError("give either --prompt or --token-ids")
     ids = [] if token_ids is None else _parse_token_ids(token_ids)
-    start_ranks(tp)
     options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
+    start_ranks(tp, source, not adapter, **options)
     checkpoint = open_on_all_ranks(source, device, verify, not adapter, **options)
     from shardload.loader.adapters.source import tokenizer_folder
     from shardload.loader.prepare import open_adapters

@@ -37,8 +37,8 @@ def command(
     """Load a model, and print the report of each rank."""
     if trace_file and output.is_first_rank() and not trace_file.expanduser().parent.is_dir():
         raise UsageError(f"{trace_file} cannot be written: its folder does not exist")
-    start_ranks(tp)
     options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
+    start_ranks(tp, source, not adapter, **options)
     with trace.recording(trace_file is not None) as events:
         with (before := LoadReport()).timing("start"):
             checkpoint = open_on_all_ranks(source, device, verify, not adapter, **options)

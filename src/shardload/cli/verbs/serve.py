@@ -64,9 +64,9 @@ def command(
     _require_extra()
     # torchrun would kill the ranks 30 seconds into a longer drain.
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", f"{min(drain_seconds, 1e6) + 5:.0f}")
-    start_ranks(tp)
-    listener = _bind(host, port) if output.is_first_rank() else None
     options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
+    start_ranks(tp, source, not adapter, **options)
+    listener = _bind(host, port) if output.is_first_rank() else None
     settings = ServerSettings(
         name or source,
         Weights(source, adapter or (), options),
