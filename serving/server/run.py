@@ -27,6 +27,7 @@ from shardload.serving.server.liveness import Liveness
 from shardload.serving.server.service import Service
 from shardload.serving.server.settings import ServerSettings
 from shardload.serving.server.vocabulary import Vocabulary
+from shardload.serving.server.warm_up import warm_up
 
 _LAST_WORDS_SECONDS = 4.0
 """How long error answers get to reach their clients before the process ends."""
@@ -62,6 +63,8 @@ def serve(
     """
     with Agreement(model.parallel_group) as agreement:
         rank = Rank(model, _new_cache(model, settings.limits.cache_tokens))
+        agreement.exchange()  # No rank enters a collective unless all have their cache.
+        warm_up(rank)
         leader = _Leader(rank, vocabulary, settings, listener) if vocabulary and listener else None
         agreement.exchange()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):

@@ -93,6 +93,13 @@ def joined(stream):
     return "".join(chunk.choices[0].text for chunk in stream)
 
 
+def test_the_warm_up_leaves_no_trace_in_the_metrics(server):
+    """It comes first, before any request."""
+    for name in ("requests_total", "prompt_tokens_total", "generated_tokens_total"):
+        assert server.metric(name) == 0
+    assert server.metric("free_cache_tokens") == 2 * CONTEXT
+
+
 def test_the_model_has_its_source_as_its_name(server, first):
     assert server.url.startswith("http://127.0.0.1:")
     assert [model.id for model in server.client.models.list()] == [str(first.folder)]

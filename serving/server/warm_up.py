@@ -1,0 +1,45 @@
+"""Running the model once before the server is ready.
+
+The first step connects NCCL and loads kernels. No request should pay for that, or be the one to
+find that the model cannot run.
+"""
+
+import torch
+
+from shardload.loader.devices import failure_text
+from shardload.loader.errors import CheckpointError
+from shardload.parallel.kv_cache import CachedSequence
+from shardload.serving.sampling import Sampler
+from shardload.serving.server.engine import Rank
+
+_PROMPT_TOKENS = 8
+_PROMPTS = 3
+
+
+def warm_up(rank: Rank) -> None:
+    """A prefill and a decode. All ranks make this call."""
+    vocabulary = rank.model.text_limits.vocab_size
+    try:
+        # Unused rows of an embedding may hold junk, so one prompt does not condemn a model.
+        for number in range(1, _PROMPTS + 1):
+            logits = _prefill_and_decode(rank, token=vocabulary * number // (_PROMPTS + 1))
+            if logits.max().isfinite():
+                break
+        Sampler().choose(logits)  # Refuses logits that are not finite.
+    except torch.OutOfMemoryError:
+        raise CheckpointError(
+            "the GPU has no room left to run the model; lower --cache-tokens, or raise --tp"
+        ) from None
+    except Exception as error:
+        reason = error if isinstance(error, CheckpointError) else failure_text(error)
+        raise CheckpointError(f"the model has loaded, but cannot run: {reason}") from error
+
+
+def _prefill_and_decode(rank: Rank, token: int) -> torch.Tensor:
+    sequence = CachedSequence()
+    rank.cache.reserve(sequence, _PROMPT_TOKENS + 1)
+    try:
+        rank.step([[token] * _PROMPT_TOKENS], [(sequence.pages, 0)])
+        return rank.step([[token]], [(sequence.pages, _PROMPT_TOKENS)])[0].float().cpu()
+    finally:
+        rank.cache.release(sequence)
