@@ -18,9 +18,10 @@ from shardload.loader import read_ahead
 def report(**facts):
     os.write(1, json.dumps(facts).encode() + b"\\n")
 
-def profile(frame, event, function):
-    if event == "c_call" and function.__name__ in ("_cuda_getDeviceCount", "_cuda_init"):
-        report(cuda=function.__name__)
+def profile(frame, event, _):
+    name = frame.f_code.co_name
+    if name in ("is_available", "_lazy_init") and frame.f_globals["__name__"] == "torch.cuda":
+        report(cuda=name)
 
 def reading_ahead(*arguments, original=read_ahead.reading_ahead):
     report(read_ahead_before_torch="torch" not in sys.modules)
