@@ -3,12 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
+OLDEST_TRITON := triton==3.6.0
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 NATIVE := $(wildcard csrc/*) CMakeLists.txt
 INSTALL := $(BIN)/python -m pip install --quiet
 
 .PHONY: install demo test test-unit test-kernels test-sanitizers test-install test-gpu test-vllm \
-	gpu-check lint format bench
+	test-oldest-triton gpu-check lint format bench
 
 install: $(VENV)/.installed
 
@@ -39,6 +40,13 @@ test-unit: $(DEV)
 
 test-kernels: $(DEV)
 	$(BIN)/pytest tests/kernels
+
+build/oldest-triton/.installed: $(VENV)/.created
+	$(INSTALL) --no-deps --upgrade --target $(@D) $(OLDEST_TRITON)
+	touch $@
+
+test-oldest-triton: $(DEV) build/oldest-triton/.installed
+	PYTHONPATH=build/oldest-triton $(BIN)/pytest tests/kernels/test_compiled.py
 
 build/sanitized/.built: $(VENV)/.group-dev $(NATIVE)
 	rm -rf build/sanitized

@@ -21,7 +21,7 @@ from shardload.loader.errors import UsageError
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=10)
 """How long a rank waits for the others in a collective. Loads use none."""
-STORE_TIMEOUT = timedelta(hours=6)
+STORE_TIMEOUT = timedelta(minutes=30)
 """How long it waits for them to arrive and to load, which may include a download."""
 
 _GLOO_WORKER = "pt_gloo_runloop"

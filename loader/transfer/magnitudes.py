@@ -30,7 +30,7 @@ class Magnitudes:
             self.add(block, torch.stack([torch.linalg.vector_norm(v, math.inf) for v in sides]))
 
     def add(self, block: Piece[LazyTensor], magnitudes: torch.Tensor) -> None:
-        """The largest of all, with NaN on top, and the largest finite one. If ordinary, may be 0."""
+        """The largest of all, with NaN on top, and the largest finite one. 0 may mean ordinary."""
         self._found.append((block.name, block.tensor.dtype, magnitudes))
 
     def report(self) -> None:

@@ -168,7 +168,8 @@ def _pointer(address, DTYPE: tl.constexpr):
 @triton.jit
 def _groups(address, groups, DTYPE: tl.constexpr, WIDTH: tl.constexpr):
     """Pointers to the elements of some groups, with a row for each group."""
-    start = _pointer(address, DTYPE)
+    # Not by `_pointer`: Triton 3.6 loses a hint on the result of a call.
+    start = address.to(tl.int64).to(tl.pointer_type(DTYPE))
     if WIDTH > 1:
         start = tl.multiple_of(start, _ALIGNED_BYTES)  # Lets the compiler use 16-byte accesses.
     return start + (groups[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :])
