@@ -12,6 +12,7 @@ import torch
 import shardload
 from benchmarks import checkpoints, machine
 from benchmarks.loading.slices import Layout
+from shardload.loader.collector import collector_paused
 from shardload.loader.devices import ring_bytes
 from shardload.loader.engine.reading import Reading
 from shardload.loader.planning.plan import make_plan
@@ -59,10 +60,11 @@ def planned_pieces(folder: Path, size: int, device: torch.device) -> list[Piece[
     ]
 
 
+@collector_paused()  # As it is in a load.
 def timed_move(folder: Path, size: int, device: torch.device, checked: bool = True) -> float:
     """Bytes per second, to the ring if the device is META."""
     pieces, discarding = planned_pieces(folder, size, device), Discarding(META)
-    reading = Reading(alone=True, check=(lambda _: None) if checked else None)
+    reading = Reading(alone=size == 1, check=(lambda _: None) if checked else None)
     with Ring(discarding, discarding, ring_bytes()) as ring:
         ring.slots()
         if device != META:

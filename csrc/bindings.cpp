@@ -140,14 +140,24 @@ void bind_packing(nb::module_& module) {
                                           send.bytes);
                      return sends;
                    })
+      .def_prop_ro("descriptors",
+                   [](const Cargo& self) {
+                     const auto& rows = self.descriptors.rows;
+                     return nb::bytes(rows.data(), rows.size() * sizeof(Descriptor));
+                   })
+      .def_prop_ro("tiles", [](const Cargo& self) { return self.descriptors.tiles; })
+      .def_prop_ro("has_casts", [](const Cargo& self) { return self.descriptors.has_casts; })
       .def_ro("end", &Cargo::end);
-  module.attr("STAGED_ALIGNMENT") = kStagedAlignment;
+  module.attr("ALIGNED_BYTES") = kAlignedBytes;
+  module.attr("ALIGNED_FLOATS") = kAlignedFloats;
+  module.attr("TILE_GROUPS") = kTileGroups;
+  module.attr("DESCRIPTOR_BYTES") = sizeof(Descriptor);
   module.def("pack", [](const Rows& rows, const std::vector<Memory>& buffers, int64_t slot,
-                        int64_t descriptor, int64_t direct) {
+                        int64_t direct, bool for_direct_reads) {
     const Table table = to_table(rows, buffers);
     // The job checks the sources when it fills the slots.
     check_bounds(table, [](int64_t) { return std::numeric_limits<int64_t>::max(); });
-    return pack(table, {slot, descriptor, direct});
+    return pack(table, {slot, direct, for_direct_reads});
   });
 }
 

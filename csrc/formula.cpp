@@ -3,6 +3,10 @@
 #include <algorithm>
 #include <stdexcept>
 
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
 #include "products.hpp"
 
 namespace shardload {
@@ -20,6 +24,25 @@ template <typename From>
 SHARDLOAD_VECTORISED void widen(const std::byte* __restrict codes, float* values, int64_t count) {
   for (int64_t i = 0; i < count; ++i) values[i] = From::widen(load<typename From::Bits>(codes, i));
 }
+
+#ifdef __x86_64__
+// Faster than the compiler's loop, which does not know that the CPU widens float16.
+__attribute__((target("avx2,f16c"))) void widen_e4m3(const std::byte* codes, float* values,
+                                                     int64_t count) {
+  int64_t i = 0;
+  for (; i + 16 <= count; i += 16) {
+    // The fields move to their places in a float16, whose exponent has a bias that is 8 larger.
+    const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(codes + i));
+    const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(bytes), 7);
+    const __m256i largest = _mm256_set1_epi16(0x3f80);
+    const __m256i nans = _mm256_cmpeq_epi16(shifted & largest, largest);
+    const __m256i halves = (shifted & _mm256_set1_epi16(~0x4000)) | nans;
+    _mm256_storeu_ps(values + i, _mm256_cvtph_ps(_mm256_castsi256_si128(halves)) * 256.f);
+    _mm256_storeu_ps(values + i + 8, _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * 256.f);
+  }
+  if (i < count) widen<E4M3>(codes + i, values + i, count - i);
+}
+#endif
 
 SHARDLOAD_VECTORISED void widen_bytes(const std::byte* __restrict codes, float* values,
                                       int64_t count, int flip, int offset) {
@@ -114,6 +137,10 @@ bool Formula::converts(Element from, Element to) {
 void Formula::decode(Element from, const std::byte* codes, float* values, int64_t count) const {
   if (from == Element::kByte)
     return (bits_ == 4 ? widen_nibbles : widen_bytes)(codes, values, count, flip_, offset_);
+#ifdef __x86_64__
+  if (from == Element::kE4M3 && __builtin_cpu_supports("avx2"))
+    return widen_e4m3(codes, values, count);
+#endif
   with_type(from, [&]<typename From>(From) { widen<From>(codes, values, count); });
 }
 

@@ -42,9 +42,6 @@ uint64_t copy_bytes(const std::byte* source, std::byte* target, int64_t count) {
 uint64_t skip_bytes(const std::byte*, std::byte*, int64_t) { return 0; }
 
 #ifdef __x86_64__
-constexpr int64_t kLineBytes = 64;
-constexpr int64_t kPrefetchBytes = 2048;  // The CPU's own prefetching stops at every 4 KiB.
-
 // Compilers do not write past the cache by themselves, which spares reading the target first.
 template <typename Bits, bool kInspects, bool kStreams>
 __attribute__((target("avx2"))) uint64_t copy_lines(const std::byte* source, std::byte* target,
@@ -57,7 +54,6 @@ __attribute__((target("avx2"))) uint64_t copy_lines(const std::byte* source, std
   Lanes lanes = {};
   int64_t at = lead;
   for (; at + kLineBytes <= bytes; at += kLineBytes) {
-    if (at + kPrefetchBytes < bytes) __builtin_prefetch(source + at + kPrefetchBytes);
     for (int64_t half = at; half < at + kLineBytes; half += sizeof(Lanes)) {
       const __m256i bits = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source + half));
       auto* place = reinterpret_cast<__m256i*>(target + half);

@@ -15,12 +15,13 @@ int64_t next(int64_t least, int64_t step, int64_t phase = 0) {
 
 class Packer {
  public:
-  explicit Packer(const SlotSizes& sizes) : sizes_(sizes) {}
+  Packer(std::span<const Buffer> buffers, const Packing& packing)
+      : buffers_(buffers), packing_(packing) {}
 
   void add(Copy rest) {
     const int64_t written = rest.run * element_size(rest.to);
     const bool direct = rest.from == rest.to && (rest.rows == 1 || rest.target_stride == written) &&
-                        rest.rows * written >= sizes_.direct;
+                        rest.rows * written >= packing_.direct;
     while (rest.rows > 0 && rest.run > 0) {
       const int64_t offset = place_for(rest, direct), room = room_at(offset);
       if (const int64_t rows = std::min(rest.rows, room / rest.source_run()); rows > 0) {
@@ -35,7 +36,7 @@ class Packer {
         skip_rows(rest, 1);
       } else {
         // Whole groups, so that the rest stays aligned.
-        const int64_t run = room / element_size(rest.from) / kStagedAlignment * kStagedAlignment;
+        const int64_t run = room / element_size(rest.from) / kAlignedBytes * kAlignedBytes;
         if (rest.rows == 1 && run > 0) {
           Copy part = rest;
           part.run = run;
@@ -69,17 +70,18 @@ class Packer {
 
   int64_t place_for(const Copy& copy, bool direct) {
     // As far into a page as it is in its file, so that a direct read can bring it.
-    if (copy.rows == 1 && std::min(copy.source_run(), sizes_.slot) >= kSmallestInPlace)
+    const bool is_large = std::min(copy.source_run(), packing_.slot) >= kSmallestInPlace;
+    if (packing_.for_direct_reads && copy.rows == 1 && is_large)
       return next(used_, kDirectAlignment, copy.source_offset);
-    if (const Send* send = direct ? nullptr : staging_send())
-      return next(used_, kStagedAlignment, send->slot_offset);
-    return next(used_, kStagedAlignment);
+    // Rows that begin within a line of the cache are slow to write past it.
+    const Send* send = direct ? nullptr : staging_send();
+    return next(used_, kLineBytes, send ? send->slot_offset % kAlignedBytes : 0);
   }
 
   int64_t room_at(int64_t offset) const {
-    const int64_t descriptors = sizes_.descriptor * (cargo_.scatters.size() + 1);
-    const int64_t taken = std::max(offset, next(staged_, kStagedAlignment) + kStagedAlignment);
-    return std::max<int64_t>(0, sizes_.slot - descriptors - kStagedAlignment - taken);
+    const int64_t descriptors = sizeof(Descriptor) * (cargo_.scatters.size() + 1);
+    const int64_t taken = std::max(offset, next(staged_, kAlignedBytes) + kAlignedBytes);
+    return std::max<int64_t>(0, packing_.slot - descriptors - kAlignedBytes - taken);
   }
 
   void put(const Copy& part, int64_t offset, bool direct) {
@@ -91,21 +93,23 @@ class Packer {
     if (direct) return cargo_.sends.push_back({offset, part.buffer, part.target_offset, bytes});
 
     Send* send = staging_send();
-    if (!send || (offset - send->slot_offset) % kStagedAlignment)
-      send = &cargo_.sends.emplace_back(Send{offset, kNone, next(staged_, kStagedAlignment), 0});
+    if (!send || (offset - send->slot_offset) % kAlignedBytes)
+      send = &cargo_.sends.emplace_back(Send{offset, kNone, next(staged_, kAlignedBytes), 0});
     send->bytes = used_ - send->slot_offset;
     staged_ = send->target_offset + send->bytes;
     Copy& scatter = cargo_.scatters.emplace_back(part);
     scatter.source_offset = staged_ - bytes, scatter.source_stride = part.source_run();
+    cargo_.descriptors.add(scatter, buffers_[part.buffer]);
   }
 
   void close_slot() {
-    cargo_.end = next(std::max(used_, staged_), kStagedAlignment);
+    cargo_.end = next(std::max(used_, staged_), kAlignedBytes);
     cargoes_.push_back(std::move(cargo_));
     cargo_ = {}, used_ = staged_ = 0;
   }
 
-  const SlotSizes sizes_;
+  const std::span<const Buffer> buffers_;
+  const Packing packing_;
   std::vector<Cargo> cargoes_;
   Cargo cargo_;
   int64_t used_ = 0, staged_ = 0;  // Of the slot, and of the staging, which has the same size.
@@ -113,10 +117,10 @@ class Packer {
 
 }  // namespace
 
-std::vector<Cargo> pack(const Table& table, const SlotSizes& sizes) {
-  if (sizes.slot < 1024 || sizes.descriptor < 0 || sizes.descriptor > 256)
+std::vector<Cargo> pack(const Table& table, const Packing& packing) {
+  if (packing.slot < 1024)
     throw std::invalid_argument("a slot needs room for data beside a descriptor");
-  Packer packer(sizes);
+  Packer packer(table.buffers, packing);
   for (const Copy& copy : table.copies) packer.add(copy);
   return packer.finish();
 }

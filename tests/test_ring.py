@@ -170,10 +170,10 @@ def test_slots_are_full_and_in_file_order(tmp_path):
     pieces = many_slots(tmp_path / "data").pieces()
     with Job(Reading(), lambda _: None) as job:
         ((table, _),) = tables_of(pieces[::-1], job)
-    cargoes = _engine.pack(table.rows(), table.buffers, 4096, 72, 512)
+    cargoes = _engine.pack(table.rows(), table.buffers, 4096, 512, False)
     offsets = [offset for cargo in cargoes for offset in cargo.fills[:, Field.SOURCE_OFFSET]]
     assert offsets == sorted(offsets)
-    assert all(3900 < cargo.end + 72 * len(cargo.scatters) <= 4096 for cargo in cargoes[:-1])
+    assert all(3800 < cargo.end + len(cargo.descriptors) <= 4096 for cargo in cargoes[:-1])
 
 
 def test_one_job_serves_all_slots_and_compute_steps(tmp_path):

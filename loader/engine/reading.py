@@ -49,6 +49,10 @@ class Reading:
     """What reads brought straight to a parameter or to the ring, with no copy after."""
     cold_paths: dict[ByteSource, ReadPath] = field(default_factory=dict)
 
+    @property
+    def may_read_directly(self) -> bool:
+        return self.alone if self.forced is None else self.forced is ReadPath.DIRECT
+
     def cold_path(self, file: ByteSource, descriptor: int) -> ReadPath:
         """Direct reads are the fastest, but share nothing with other ranks or with a restart."""
         if self.forced is not None:

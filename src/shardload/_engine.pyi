@@ -15,7 +15,10 @@ TABLE_COLUMNS: int
 NONE: int
 """In a row: no buffer, no tag or no formula."""
 LARGEST_ORDINARY: float
-STAGED_ALIGNMENT: int
+ALIGNED_BYTES: int
+ALIGNED_FLOATS: int
+TILE_GROUPS: int
+DESCRIPTOR_BYTES: int
 
 class Element(enum.IntEnum):
     """The names are those of safetensors."""
@@ -112,10 +115,13 @@ class Cargo:
     fills: _Rows
     sends: list[tuple[int, int, int, int]]
     scatters: _Rows
+    descriptors: bytes
+    tiles: int
+    has_casts: bool
     end: int
 
 def pack(
-    rows: _Rows, buffers: Sequence[_Memory], slot: int, descriptor: int, direct: int, /
+    rows: _Rows, buffers: Sequence[_Memory], slot: int, direct: int, for_direct_reads: bool, /
 ) -> list[Cargo]: ...
 def is_cached(descriptor: int, size: int, offset: int, /) -> bool: ...
 def prefer_huge_pages(address: int, size: int, /) -> None: ...

@@ -6,6 +6,7 @@ GPU tests check the rest.
 
 import importlib.util
 import mmap
+import struct
 import threading
 from unittest import mock
 
@@ -14,13 +15,14 @@ import torch
 
 from formula_cases import CODES, in_memory, quantized_matrices
 from late_streams import through_the_ring
-from shardload import CheckpointError
+from shardload import CheckpointError, _engine
 from shardload.loader.dtypes import FLOAT32
+from shardload.loader.engine.job import Job
 from shardload.loader.engine.reading import Reading
 from shardload.loader.quantized.affine import affine
 from shardload.loader.transfer import Piece, move
-from shardload.loader.transfer.cuda import launcher, pipeline, unpacking
-from shardload.loader.transfer.cuda.descriptors import Column
+from shardload.loader.transfer.cuda import launcher, pipeline
+from shardload.loader.transfer.pieces import tables_of
 from transfer_cases import FLOAT_PAIRS, SAME_PAIRS, Cases, bits
 
 pytestmark = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")
@@ -60,16 +62,10 @@ def scatter(pieces, ring=1 << 20):
 
 
 def alignments(pieces):
-    found, describe = [], unpacking.describe
-
-    def spy(scatters, addresses, descriptors):
-        tiles = describe(scatters, addresses, descriptors)
-        found.extend(descriptors[:, Column.ALIGNED])
-        return tiles
-
-    with mock.patch.object(unpacking, "describe", spy):
-        assert scatter(pieces) == 1
-    return found
+    with Job(Reading(), lambda _: None) as job:
+        ((table, _),) = tables_of(pieces, job)
+    (cargo,) = _engine.pack(table.rows(), table.buffers, 1 << 20, 1 << 20, False)
+    return [aligned for (aligned,) in struct.iter_unpack("48x q 16x", cargo.descriptors)]
 
 
 @pytest.mark.parametrize(("source", "target"), dict.fromkeys(FLOAT_PAIRS + SAME_PAIRS), ids=str)
@@ -79,6 +75,7 @@ def test_each_pair_of_dtypes_on_both_paths(tmp_path, source, target):
     cases.add(cases.values((7, 13), source), target, before=1, after=2)
     pieces = cases.pieces()
     assert alignments(pieces) == [1, 0]
+    assert scatter(pieces) == 1
     assert not cases.wrong(piece.tensor for piece in pieces)
 
 

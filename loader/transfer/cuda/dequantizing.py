@@ -7,8 +7,7 @@ import torch
 from shardload.loader.dtypes import element_of
 from shardload.loader.engine.table import BYTE, KINDS
 from shardload.loader.formulas import Formula, Integers
-from shardload.loader.transfer.cuda.descriptors import DEQUANTIZED_TILE
-from shardload.loader.transfer.cuda.launcher import DEQUANTIZE, Launcher
+from shardload.loader.transfer.cuda.launcher import DEQUANTIZE, DEQUANTIZED_TILE, Launcher
 from shardload.loader.transfer.pieces import Piece
 from shardload.loader.values import LazyTensor
 

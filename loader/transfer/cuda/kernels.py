@@ -8,30 +8,24 @@ kernel before any tensor exists.
 import triton
 import triton.language as tl
 
+from shardload import _engine
 from shardload._engine import LARGEST_ORDINARY, Element
-from shardload.loader.transfer.cuda import descriptors
-from shardload.loader.transfer.cuda.descriptors import Column
+from shardload.loader.transfer.cuda.launcher import DEQUANTIZED_TILE
 
-# A kernel sees only those globals that are constexpr.
-_COLUMNS = tl.constexpr(len(Column))
-_FIRST_TILE = tl.constexpr(Column.FIRST_TILE.value)
-_SOURCE = tl.constexpr(Column.SOURCE.value)
-_TARGET = tl.constexpr(Column.TARGET.value)
-_GROUPS = tl.constexpr(Column.GROUPS.value)
-_RUN = tl.constexpr(Column.RUN.value)
-_STRIDE = tl.constexpr(Column.STRIDE.value)
-_ALIGNED = tl.constexpr(Column.ALIGNED.value)
-_SOURCE_KIND = tl.constexpr(Column.SOURCE_KIND.value)
-_TARGET_KIND = tl.constexpr(Column.TARGET_KIND.value)
-_TILE_GROUPS = tl.constexpr(descriptors.TILE_GROUPS)
-_ALIGNED_BYTES = tl.constexpr(descriptors.ALIGNED_BYTES)
-_ALIGNED_FLOATS = tl.constexpr(descriptors.ALIGNED_FLOATS)
+# A kernel sees only those globals that are constexpr. First, the fields of csrc/descriptors.hpp.
+_COLUMNS = tl.constexpr(_engine.DESCRIPTOR_BYTES // 8)
+_FIRST_TILE, _SOURCE, _TARGET, _GROUPS, _RUN, _STRIDE, _ALIGNED, _SOURCE_KIND, _TARGET_KIND = map(
+    tl.constexpr, range(_COLUMNS.value)
+)
+_TILE_GROUPS = tl.constexpr(_engine.TILE_GROUPS)
+_ALIGNED_BYTES = tl.constexpr(_engine.ALIGNED_BYTES)
+_ALIGNED_FLOATS = tl.constexpr(_engine.ALIGNED_FLOATS)
 _BYTES = tl.constexpr(Element.BYTE.value)
 _FLOAT16 = tl.constexpr(Element.F16.value)
 _BFLOAT16 = tl.constexpr(Element.BF16.value)
 _FLOAT32 = tl.constexpr(Element.F32.value)
 _E4M3 = tl.constexpr(Element.F8_E4M3.value)
-_DEQUANTIZED_TILE = tl.constexpr(descriptors.DEQUANTIZED_TILE)
+_DEQUANTIZED_TILE = tl.constexpr(DEQUANTIZED_TILE)
 _LARGEST_ORDINARY = tl.constexpr(LARGEST_ORDINARY)
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 

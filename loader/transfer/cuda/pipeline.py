@@ -4,6 +4,7 @@ The engine's threads fill slots, and the calling thread queues all work for the 
 is in this file, and the tests fail if any one is taken out.
 """
 
+import ctypes
 import functools
 import itertools
 import time
@@ -13,7 +14,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
 import torch
 
 from shardload import _engine
@@ -23,11 +23,11 @@ from shardload.loader.engine.job import Advance, Job
 from shardload.loader.engine.reading import Reading
 from shardload.loader.errors import CheckpointError
 from shardload.loader.formulas import Formula
-from shardload.loader.transfer.cuda import dequantizing, unpacking
-from shardload.loader.transfer.cuda.descriptors import ROW_BYTES, Column
-from shardload.loader.transfer.cuda.launcher import DEQUANTIZE
+from shardload.loader.transfer.cuda import dequantizing
+from shardload.loader.transfer.cuda.launcher import CAST, COPY, DEQUANTIZE
 from shardload.loader.transfer.cuda.ring import SLOTS, Ring
 from shardload.loader.transfer.cuda.runtime import Event, Stream
+from shardload.loader.transfer.cuda.unpacking import unpack_with_torch
 from shardload.loader.transfer.pieces import BlockSizes, Piece, tables_of
 from shardload.loader.values import BLOCK_ELEMENTS, LazyTensor, Stored
 
@@ -55,7 +55,6 @@ class _Shipment:
 
     ticket: int
     cargo: _engine.Cargo
-    addresses: unpacking.Rows
     bytes_of: Callable[[int], torch.Tensor]
     after: Event | None
     """The caller may have work pending on the tensors, or on what their memory held before."""
@@ -155,13 +154,11 @@ class RingTransfer:
         self, pieces: Sequence[Piece[Stored]], ticket: int, after: Event | None
     ) -> Iterator[_Shipment]:
         size = self._ring.slot_bytes
+        layout = size, size // DIRECT_SHARE, self.job.reading.may_read_directly
         for table, tensors in tables_of(pieces, self.job):
-            addresses = np.array([address for address, _ in table.buffers], dtype=np.int64)
             bytes_of = functools.cache(functools.partial(_flat_bytes, tensors))
-            for cargo in _engine.pack(
-                table.rows(), table.buffers, size, ROW_BYTES, size // DIRECT_SHARE
-            ):
-                yield _Shipment(ticket, cargo, addresses, bytes_of, after)
+            for cargo in _engine.pack(table.rows(), table.buffers, *layout):
+                yield _Shipment(ticket, cargo, bytes_of, after)
                 after = None
 
     def _fill_slots(self) -> None:
@@ -218,19 +215,18 @@ class RingTransfer:
         sends: list[tuple[int, int, int, int]],
     ) -> Callable[[], None]:
         """Triton needs descriptors. They go behind the slot's data, and join `sends`."""
-        scatters, first = shipment.cargo.scatters, shipment.cargo.end
-        kernel = unpacking.kernel_for(scatters)
+        cargo = shipment.cargo
+        kernel = CAST if cargo.has_casts else COPY
         is_ready = self._launcher.is_ready(kernel)
         staged_bytes = sum(size for _, buffer, _, size in sends if buffer == _engine.NONE)
         self._unpacked_by["Triton" if is_ready else "torch"] += staged_bytes
         if not is_ready:
-            return lambda: unpacking.unpack_with_torch(scatters, staged, shipment.bytes_of)
-        table = slot.numpy()[first : first + len(scatters) * ROW_BYTES]
-        descriptors = table.view(np.int64).reshape(-1, len(Column))
-        tiles = unpacking.describe(scatters, shipment.addresses, descriptors)
-        sends.append((first, _engine.NONE, first, len(table)))
-        address = staged.data_ptr()
-        return lambda: self._launcher.launch(kernel, tiles, address, address + first, len(scatters))
+            return lambda: unpack_with_torch(cargo, staged, shipment.bytes_of)
+        descriptors, address = cargo.descriptors, staged.data_ptr()
+        ctypes.memmove(slot.data_ptr() + cargo.end, descriptors, len(descriptors))
+        sends.append((cargo.end, _engine.NONE, cargo.end, len(descriptors)))
+        arguments = address, address + cargo.end, len(descriptors) // _engine.DESCRIPTOR_BYTES
+        return lambda: self._launcher.launch(kernel, cargo.tiles, *arguments)
 
     def _submit(self, track: str, stream: Stream, nbytes: int, work: Callable[[], object]) -> None:
         start = stream.record(timed=True) if trace.active() else None
