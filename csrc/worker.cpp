@@ -10,7 +10,7 @@ namespace {
 
 constexpr size_t kScratchBytes = kTaskBytes + 2 * kDirectAlignment + kHugePage;
 constexpr int64_t kEdgeBytes = 32;
-constexpr int64_t kPrefetchBytes = 4096;
+constexpr int64_t kPrefetchBytes = 2048;
 
 std::byte* target_of(const Table& table, const Piece& piece) {
   return piece.buffer == kNone ? nullptr : table.buffers[piece.buffer].data() + piece.target_offset;

@@ -18,6 +18,7 @@ from shardload.loader.files import ByteSource, LocalFile, range_reader
 from shardload.loader.formats.folder import LocalFolder, is_description
 from shardload.loader.formats.pipeline import INDEX, Pipeline
 from shardload.loader.formats.pipeline_config import FLUX_INDEX
+from shardload.loader.host_cores import usable_cores
 from shardload.loader.values import Stored
 
 _MAX_THREADS = 16
@@ -100,7 +101,7 @@ class _Check:
                 if stop.is_set():
                     return
 
-        pool = ThreadPoolExecutor(min(max(len(os.sched_getaffinity(0)) // parts, 2), _MAX_THREADS))
+        pool = ThreadPoolExecutor(min(max(usable_cores() // parts, 2), _MAX_THREADS))
         try:
             pending = {pool.submit(work, index) for index in range(len(tasks))}
             while pending:

@@ -148,12 +148,12 @@ def test_reading_copying_and_unpacking_overlap(tmp_path):
 
 def test_small_tensors_share_one_copy_and_one_launch(tmp_path):
     cases = Cases(tmp_path / "data")
-    for _ in range(250):
+    for _ in range(270):
         cases.add(cases.values((4, 32), torch.bfloat16))
     pieces = cases.pieces()
     with LateRuntime() as runtime, runtime.transfer(256 << 10) as transfer:
         copy(transfer, pieces)
-    assert runtime.streams["copies"].submitted == runtime.streams["kernels"].submitted == 3
+    assert runtime.streams["copies"].submitted == runtime.streams["kernels"].submitted == 4
     assert not cases.wrong(tensors_of(pieces))
 
 
@@ -167,7 +167,7 @@ def test_a_large_piece_without_a_cast_needs_no_kernel(tmp_path):
 
 
 def test_slots_are_full_and_in_file_order(tmp_path):
-    pieces = many_slots(tmp_path / "data").pieces()
+    pieces = many_slots(tmp_path / "data", 16).pieces()
     with Job(Reading(), lambda _: None) as job:
         ((table, _),) = tables_of(pieces[::-1], job)
     cargoes = _engine.pack(table.rows(), table.buffers, 4096, 512, False)

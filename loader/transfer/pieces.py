@@ -1,5 +1,6 @@
 """What a transfer is asked to do, and what a back end offers."""
 
+import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,8 @@ from shardload.loader.values import LazyTensor, Shape, Stored
 
 Value = TypeVar("Value", bound=LazyTensor, covariant=True)
 
-_PIECES_IN_A_TABLE = 256  # The engine works on one table while Python writes the next.
+# The engine works on one table while Python writes the next, and waits for the first.
+_PIECES_IN_THE_FIRST_TABLE, _PIECES_IN_A_TABLE = 16, 256
 
 
 @dataclass(slots=True)
@@ -56,9 +58,10 @@ def tables_of(
     for file in sorted({piece.source.file for piece in pieces}, key=str):
         number_of(file)
     ordered = sorted(pieces, key=lambda piece: (number_of(piece.source.file), piece.source.offset))
-    for first in range(0, len(ordered), _PIECES_IN_A_TABLE):
+    ends = range(_PIECES_IN_THE_FIRST_TABLE, len(ordered), _PIECES_IN_A_TABLE)
+    for first, end in itertools.pairwise([0, *ends, len(ordered)] if ordered else ()):
         table, tensors, known = CopyTable(job), [], {}
-        for piece in ordered[first : first + _PIECES_IN_A_TABLE]:
+        for piece in ordered[first:end]:
             tensor, source, start = piece.tensor, piece.source, piece.start
             if id(tensor) not in known:  # Asking torch costs more than all else for one expert.
                 buffer = table.add_buffer((tensor.data_ptr(), tensor.nbytes))

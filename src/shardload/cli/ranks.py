@@ -16,6 +16,7 @@ from shardload.cli import output
 from shardload.loader.collector import collector_paused
 from shardload.loader.errors import CheckpointError, UsageError
 from shardload.loader.formats import open_checkpoint
+from shardload.loader.host_cores import usable_cores
 from shardload.loader.launch import local_rank
 
 _MESSAGE_WAIT = timedelta(seconds=10)
@@ -41,7 +42,7 @@ def start_ranks(tp: int | None, source: str, read_ahead: bool, **options: Any) -
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         # OpenMP reads it once, when torch is imported.
-        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // tp)))
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // tp)))
         with _reading_local_files(source, options) if read_ahead else nullcontext():
             _import_for_all_ranks()
         from shardload.cli import main
