@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 import openai
 import pytest
+from safetensors.torch import load_file, save_file
 from server_support import (
     ADMIN_KEY,
     API_KEY,
@@ -345,6 +346,16 @@ def test_a_bad_checkpoint_changes_nothing(server, first, second, tmp_path, broke
     status, answer = server.reload(source=folder)
     assert status == 422
     assert str(folder) in answer["error"]["message"]
+    assert server.text("Hello", 12) == first.greedy("Hello", 12)
+
+
+def test_damaged_values_change_nothing(server, first, second, tmp_path):
+    folder = shutil.copytree(second.folder, tmp_path / "model")
+    tensors = load_file(second.folder / "model.safetensors")
+    tensors["model.norm.weight"] = tensors["model.norm.weight"] / 0
+    save_file(tensors, folder / "model.safetensors")
+    status, answer = server.reload(source=folder)
+    assert status == 422 and "'model.norm.weight' gets infinity" in answer["error"]["message"]
     assert server.text("Hello", 12) == first.greedy("Hello", 12)
 
 

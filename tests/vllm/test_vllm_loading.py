@@ -113,6 +113,8 @@ def test_missing_and_oversized_weights_are_refused(models, tmp_path, name, size)
         ({KEY: torch.ones(64, 128)}, r"k_proj\.weight' has the shape \[64, 128\]"),
         ({DOWN: torch.ones(128, 100)}, r"down_proj\.weight', of shape \[128, 100\]"),
         ({DOWN: torch.ones(128, 256, dtype=torch.int8)}, "looks quantized"),
+        ({DOWN: torch.full((128, 256), torch.nan)}, r"down_proj\.weight' gets NaN"),
+        ({"model.norm.weight": torch.full((128,), 1e30)}, r"norm\.weight' gets a value of"),
         ({f"{LAYER}.mlp.dawn_proj.weight": torch.ones(1)}, "dawn_proj"),
         ({KEY.replace("weight", "bias"): torch.ones(32)}, r"k_proj\.bias' is not zero"),
         ({DOWN.replace("weight", "bias"): torch.ones(128)}, r"down_proj\.bias' is not zero"),
@@ -302,7 +304,8 @@ def test_a_head_that_vllm_would_tie_away_is_refused(models, tmp_path):
 def check_options(config):
     # What we refuse, vLLM's default loader takes.
     allowed = ["*.down_proj.weight", "*.qkv_proj.bias"]
-    assert_same(loaded(config, allow_missing=allowed), loaded(config, "auto"))
+    ours = loaded(config, allow_missing=allowed, allow_values="model.norm")
+    assert_same(ours, loaded(config, "auto"))
     for options in ({"adapter": "x"}, {"adapters": [1]}, {"adapters": {"x": 1}}):
         with pytest.raises(CheckpointError, match="adapters"):
             loader_for(config, "shardload", **options)
@@ -311,6 +314,7 @@ def check_options(config):
 def test_options(models, tmp_path):
     damage = {DOWN: None, DOWN.replace("1", "0"): torch.ones(128, 300)}
     damage[KEY.replace("weight", "bias")] = torch.ones(32)
+    damage["model.norm.weight"] = torch.full((128,), torch.nan)
     on_ranks(check_options, changed(models / "qwen3", tmp_path / "damaged", damage))
 
 
