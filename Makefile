@@ -36,17 +36,17 @@ demo: install
 test: test-unit test-kernels test-sanitizers
 
 test-unit: $(DEV)
-	$(BIN)/pytest --ignore tests/kernels --ignore tests/vllm --ignore tests/install
+	$(BIN)/pytest --ignore tests/loader/transfer/kernels --ignore tests/serving/vllm --ignore tests/install
 
 test-kernels: $(DEV)
-	$(BIN)/pytest tests/kernels
+	$(BIN)/pytest tests/loader/transfer/kernels
 
 build/oldest-triton/.installed: $(VENV)/.created
 	$(INSTALL) --no-deps --upgrade --target $(@D) $(OLDEST_TRITON)
 	touch $@
 
 test-oldest-triton: $(DEV) build/oldest-triton/.installed
-	PYTHONPATH=build/oldest-triton $(BIN)/pytest tests/kernels/test_compiled.py
+	PYTHONPATH=build/oldest-triton $(BIN)/pytest tests/loader/transfer/kernels/test_compiled.py
 
 build/sanitized/.built: $(VENV)/.group-dev $(NATIVE)
 	rm -rf build/sanitized
@@ -58,7 +58,7 @@ build/sanitized/.built: $(VENV)/.group-dev $(NATIVE)
 test-sanitizers: install build/sanitized/.built
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 SHARDLOAD_TEST_ENGINE="$$(echo build/sanitized/shardload/_engine*.so)" \
-		$(BIN)/pytest --capture=sys tests/test_engine.py tests/test_formulas.py
+		$(BIN)/pytest --capture=sys tests/loader/engine/test_engine.py tests/loader/engine/test_formulas.py
 
 test-install: $(DEV)
 	$(BIN)/pytest tests/install
@@ -71,7 +71,7 @@ gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 test-vllm: $(DEV)
-	tests/vllm/run $(BIN)/python
+	tests/serving/vllm/run $(BIN)/python
 
 lint: $(DEV)
 	$(BIN)/ruff check .

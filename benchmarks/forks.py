@@ -6,7 +6,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from shardload.loader.devices import failure_text
+from shardload.loader.system.devices import failure_text
 
 _TIMEOUT_SECONDS = 600
 

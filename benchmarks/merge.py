@@ -22,7 +22,7 @@ RANK, ALPHA = 16, 32
 
 
 def with_shardload(base: str, adapter: str, output: str) -> float:
-    from shardload.loader.merging import merge
+    from shardload.loader.writing.merging import merge
 
     start = time.perf_counter()
     merge(base, [adapter], output)

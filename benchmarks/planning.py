@@ -17,7 +17,7 @@ TENSORS_PER_FILE = 500
 # Timed in a process of its own. torch's import is left out, as in the other cases.
 _PLAN = """
 import contextlib, io, sys, time
-import shardload.parallel.survey, shardload.parallel.models.decoder
+import shardload.parallel.dry_run, shardload.parallel.models.decoder
 from shardload.cli import build_app
 start = time.perf_counter()
 with contextlib.redirect_stdout(io.StringIO()):

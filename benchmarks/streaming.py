@@ -12,11 +12,11 @@ import torch
 import shardload
 from benchmarks import checkpoints, machine
 from benchmarks.loading.slices import Layout
-from shardload.loader.collector import collector_paused
-from shardload.loader.devices import ring_bytes
 from shardload.loader.engine.reading import Reading
 from shardload.loader.planning.plan import make_plan
 from shardload.loader.planning.slots import find_slots
+from shardload.loader.system.collector import collector_paused
+from shardload.loader.system.devices import ring_bytes
 from shardload.loader.transfer import Piece, move
 from shardload.loader.transfer.cuda.launcher import Kernel, Launcher
 from shardload.loader.transfer.cuda.ring import Ring

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-sys.path.append(str(Path(__file__).parent.parent / "tests/vllm"))
+sys.path.append(str(Path(__file__).parent.parent / "tests/serving/vllm"))
 
 import vllm_on_cpu
 

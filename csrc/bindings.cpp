@@ -129,11 +129,11 @@ void bind_job(nb::module_& module) {
 }
 
 void bind_packing(nb::module_& module) {
-  nb::class_<Cargo>(module, "Cargo")
-      .def_prop_ro("fills", [](Cargo& self) { return as_rows(self.fills); })
-      .def_prop_ro("scatters", [](Cargo& self) { return as_rows(self.scatters); })
+  nb::class_<PackedSlot>(module, "PackedSlot")
+      .def_prop_ro("fills", [](PackedSlot& self) { return as_rows(self.fills); })
+      .def_prop_ro("scatters", [](PackedSlot& self) { return as_rows(self.scatters); })
       .def_prop_ro("sends",
-                   [](const Cargo& self) {
+                   [](const PackedSlot& self) {
                      std::vector<std::tuple<int64_t, int64_t, int64_t, int64_t>> sends;
                      for (const Send& send : self.sends)
                        sends.emplace_back(send.slot_offset, send.buffer, send.target_offset,
@@ -141,13 +141,13 @@ void bind_packing(nb::module_& module) {
                      return sends;
                    })
       .def_prop_ro("descriptors",
-                   [](const Cargo& self) {
+                   [](const PackedSlot& self) {
                      const auto& rows = self.descriptors.rows;
                      return nb::bytes(rows.data(), rows.size() * sizeof(Descriptor));
                    })
-      .def_prop_ro("tiles", [](const Cargo& self) { return self.descriptors.tiles; })
-      .def_prop_ro("has_casts", [](const Cargo& self) { return self.descriptors.has_casts; })
-      .def_ro("end", &Cargo::end);
+      .def_prop_ro("tiles", [](const PackedSlot& self) { return self.descriptors.tiles; })
+      .def_prop_ro("has_casts", [](const PackedSlot& self) { return self.descriptors.has_casts; })
+      .def_ro("end", &PackedSlot::end);
   module.attr("ALIGNED_BYTES") = kAlignedBytes;
   module.attr("ALIGNED_FLOATS") = kAlignedFloats;
   module.attr("TILE_GROUPS") = kTileGroups;

@@ -29,7 +29,7 @@ class Packer {
         part.rows = rows;
         put(part, offset, direct);
         skip_rows(rest, rows);
-      } else if (rest.rows > 1 && cargo_.fills.empty()) {  // Rows that are longer than a slot.
+      } else if (rest.rows > 1 && slot_.fills.empty()) {  // Rows that are longer than a slot.
         Copy row = rest;
         row.rows = 1;
         add(row);
@@ -50,9 +50,9 @@ class Packer {
     }
   }
 
-  std::vector<Cargo> finish() {
-    if (!cargo_.fills.empty()) close_slot();
-    return std::move(cargoes_);
+  std::vector<PackedSlot> finish() {
+    if (!slot_.fills.empty()) close_slot();
+    return std::move(slots_);
   }
 
  private:
@@ -64,8 +64,8 @@ class Packer {
 
   // The transfer to the staging that the next part could join.
   Send* staging_send() {
-    const bool has_one = !cargo_.sends.empty() && cargo_.sends.back().buffer == kNone;
-    return has_one ? &cargo_.sends.back() : nullptr;
+    const bool has_one = !slot_.sends.empty() && slot_.sends.back().buffer == kNone;
+    return has_one ? &slot_.sends.back() : nullptr;
   }
 
   int64_t place_for(const Copy& copy, bool direct) {
@@ -79,45 +79,45 @@ class Packer {
   }
 
   int64_t room_at(int64_t offset) const {
-    const int64_t descriptors = sizeof(Descriptor) * (cargo_.scatters.size() + 1);
+    const int64_t descriptors = sizeof(Descriptor) * (slot_.scatters.size() + 1);
     const int64_t taken = std::max(offset, next(staged_, kAlignedBytes) + kAlignedBytes);
     return std::max<int64_t>(0, packing_.slot - descriptors - kAlignedBytes - taken);
   }
 
   void put(const Copy& part, int64_t offset, bool direct) {
     const int64_t bytes = part.rows * part.source_run();
-    Copy& fill = cargo_.fills.emplace_back(part);
+    Copy& fill = slot_.fills.emplace_back(part);
     fill.buffer = 0, fill.target_offset = offset, fill.target_stride = part.source_run();
     fill.to = part.from;
     used_ = offset + bytes;
-    if (direct) return cargo_.sends.push_back({offset, part.buffer, part.target_offset, bytes});
+    if (direct) return slot_.sends.push_back({offset, part.buffer, part.target_offset, bytes});
 
     Send* send = staging_send();
     if (!send || (offset - send->slot_offset) % kAlignedBytes)
-      send = &cargo_.sends.emplace_back(Send{offset, kNone, next(staged_, kAlignedBytes), 0});
+      send = &slot_.sends.emplace_back(Send{offset, kNone, next(staged_, kAlignedBytes), 0});
     send->bytes = used_ - send->slot_offset;
     staged_ = send->target_offset + send->bytes;
-    Copy& scatter = cargo_.scatters.emplace_back(part);
+    Copy& scatter = slot_.scatters.emplace_back(part);
     scatter.source_offset = staged_ - bytes, scatter.source_stride = part.source_run();
-    cargo_.descriptors.add(scatter, buffers_[part.buffer]);
+    slot_.descriptors.add(scatter, buffers_[part.buffer]);
   }
 
   void close_slot() {
-    cargo_.end = next(std::max(used_, staged_), kAlignedBytes);
-    cargoes_.push_back(std::move(cargo_));
-    cargo_ = {}, used_ = staged_ = 0;
+    slot_.end = next(std::max(used_, staged_), kAlignedBytes);
+    slots_.push_back(std::move(slot_));
+    slot_ = {}, used_ = staged_ = 0;
   }
 
   const std::span<const Buffer> buffers_;
   const Packing packing_;
-  std::vector<Cargo> cargoes_;
-  Cargo cargo_;
+  std::vector<PackedSlot> slots_;
+  PackedSlot slot_;
   int64_t used_ = 0, staged_ = 0;  // Of the slot, and of the staging, which has the same size.
 };
 
 }  // namespace
 
-std::vector<Cargo> pack(const Table& table, const Packing& packing) {
+std::vector<PackedSlot> pack(const Table& table, const Packing& packing) {
   if (packing.slot < 1024)
     throw std::invalid_argument("a slot needs room for data beside a descriptor");
   Packer packer(table.buffers, packing);

@@ -21,7 +21,7 @@ struct Send {
 };
 
 // The load of one slot.
-struct Cargo {
+struct PackedSlot {
   std::vector<Copy> fills;  // From the sources to the slot, which is buffer 0.
   std::vector<Send> sends;
   std::vector<Copy> scatters;  // From the staging, where each is dense, to the buffers.
@@ -31,6 +31,6 @@ struct Cargo {
 
 // Fills slots in the table's order, and cuts a copy wherever a slot ends. The table's bounds have
 // been checked, and it has no formulas.
-std::vector<Cargo> pack(const Table& table, const Packing& packing);
+std::vector<PackedSlot> pack(const Table& table, const Packing& packing);
 
 }  // namespace shardload

@@ -11,26 +11,26 @@ from typing import TYPE_CHECKING, Unpack
 import torch
 from torch import nn
 
-from shardload.loader.agreement import Agreement, Ranks, SharedFailure
-from shardload.loader.changes import Opening, Stamp, take_stamps
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.collector import collector_paused
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import printable
+from shardload.loader.core.patterns import as_patterns
+from shardload.loader.core.report import LoadReport, Note
 from shardload.loader.damage import Uses, ValueCheck
 from shardload.loader.damage.roles import holders_by_name
-from shardload.loader.devices import Device, FittingSize, choose_device, require_room
 from shardload.loader.engine.reading import Reading, reader_threads
-from shardload.loader.errors import printable
-from shardload.loader.fingerprint import fingerprint
 from shardload.loader.formats import OpenOptions, Source, open_checkpoint
-from shardload.loader.launch import ranks_on_this_machine
-from shardload.loader.patterns import as_patterns
+from shardload.loader.planning.changes import Opening, Stamp, take_stamps
 from shardload.loader.planning.names import match_names
 from shardload.loader.planning.plan import Plan, Target, make_plan
 from shardload.loader.planning.slots import WRAPPERS, Slots, find_slots
-from shardload.loader.planning.twins import find_differences, settle_twins
+from shardload.loader.planning.ties import find_differences, settle_twins
 from shardload.loader.prepare import Adapters, prepare
 from shardload.loader.quantized import holds_quantized
-from shardload.loader.report import LoadReport, Note
+from shardload.loader.ranks.agreement import Agreement, Ranks, SharedFailure
+from shardload.loader.ranks.fingerprint import fingerprint
+from shardload.loader.system.collector import collector_paused
+from shardload.loader.system.devices import Device, FittingSize, choose_device, require_room
+from shardload.loader.system.launch import ranks_on_this_machine
 from shardload.loader.transfer import Piece, move, prepare_ring
 from shardload.loader.transfer.memory import allocate_like
 
@@ -42,7 +42,7 @@ Progress = Callable[[int, int], None]
 
 
 @dataclass(frozen=True)
-class Origin:
+class Provenance:
     """What a model's weights were made from, which a reload compares with what is asked for."""
 
     base: Checkpoint
@@ -62,14 +62,14 @@ class Origin:
         allow_missing: Collection[str] = (),
         allow_values: Collection[str] = (),
         dequantize: bool = True,
-    ) -> "Origin":
+    ) -> "Provenance":
         base = open_checkpoint(source, **options)
         prepared = prepare(base, adapters, dequantize=dequantize, hub=options)
         allowed = as_patterns(allow_missing), as_patterns(allow_values)
         return cls(base, adapters, prepared, Opening.of(source, options, base), *allowed)
 
 
-ORIGINS: weakref.WeakKeyDictionary[nn.Module, Origin] = weakref.WeakKeyDictionary()
+PROVENANCES: weakref.WeakKeyDictionary[nn.Module, Provenance] = weakref.WeakKeyDictionary()
 
 
 def load_model(
@@ -98,7 +98,9 @@ def load_model(
         foreign = any(slot.is_foreign for slot in slots.by_name.values())
         with load.report.timing("open"):
             dequantize = not foreign and not holds_quantized(slots.by_name)
-            origin = Origin.of(source, adapters, options, allow_missing, allow_values, dequantize)
+            origin = Provenance.of(
+                source, adapters, options, allow_missing, allow_values, dequantize
+            )
         place = choose_device(device) if device else _device_of(model)
         load.prepare(place, origin)
         if foreign:
@@ -122,7 +124,7 @@ def as_model_names_it(model: nn.Module, checkpoint: Checkpoint) -> Checkpoint:
     return adapt(checkpoint) if adapt else checkpoint
 
 
-def value_check(model: nn.Module, slots: Slots, origin: Origin) -> ValueCheck:
+def value_check(model: nn.Module, slots: Slots, origin: Provenance) -> ValueCheck:
     def uses() -> Uses:
         checkpoint = as_model_names_it(model, origin.prepared)
         holders = holders_by_name(model, WRAPPERS)
@@ -157,7 +159,7 @@ class Load:
     neighbours: int | None = None
     """How many of the ranks are on this machine, once they have said where they are."""
 
-    def prepare(self, device: torch.device, origin: Origin) -> None:
+    def prepare(self, device: torch.device, origin: Provenance) -> None:
         """Have a GPU made ready while the model is built and the plan is made."""
         if device.type == "cuda":
             stored = sum(file.size for file in origin.prepared.files) // self.agreement.size
@@ -173,7 +175,7 @@ class Load:
         self,
         model: nn.Module,
         slots: Slots,
-        origin: Origin,
+        origin: Provenance,
         device: torch.device,
         fitting: FittingSize | None = None,
     ) -> None:
@@ -185,15 +187,15 @@ class Load:
             tensors |= _allocate(fresh, device, fitting)
             if self.ring:
                 self.ring.slots()
-        ORIGINS.pop(model, None)  # From here on, a failure leaves the weights of neither.
+        PROVENANCES.pop(model, None)  # From here on, a failure leaves the weights of neither.
         check = value_check(model, slots, origin)
         self.move(tensors, check)
         self.agree(check)
         for target in fresh:
             _install(target, tensors[target])
-        ORIGINS[model] = replace(origin, stamps=take_stamps(slots))
+        PROVENANCES[model] = replace(origin, stamps=take_stamps(slots))
 
-    def checked_plan(self, model: nn.Module, slots: Slots, origin: Origin) -> Plan:
+    def checked_plan(self, model: nn.Module, slots: Slots, origin: Provenance) -> Plan:
         """A plan that every rank has found sound. No parameter has changed."""
         report, agreement = self.report, self.agreement
         with report.timing("plan"):

@@ -4,11 +4,12 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shardload.loader.adapters import esft, flux, lora
+from shardload.loader.adapters import esft, lora
 from shardload.loader.adapters.apply import apply
 from shardload.loader.adapters.edits import Translation
 from shardload.loader.adapters.source import Adapter, AdapterLike, OpenAdapter, open_adapter
-from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.families.flux import loras as flux
 from shardload.loader.formats.pipeline import per_component
 from shardload.loader.quantized import dequantized
 

@@ -6,7 +6,7 @@ from typing import Unpack
 import torch
 from torch.nn import functional
 
-from shardload.loader.errors import UsageError
+from shardload.loader.core.errors import UsageError
 from shardload.loader.planning.regions import Destination, Weight, expect_shape, plannable, write
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.layer import Placement, ShardedLayer

@@ -6,12 +6,12 @@ from typing import Any, Unpack
 
 import torch
 
-from shardload.loader.collector import collector_paused
-from shardload.loader.devices import Device, choose_device
 from shardload.loader.formats import OpenOptions, Source
-from shardload.loader.load import Origin, Progress, start_load
+from shardload.loader.load import Progress, Provenance, start_load
 from shardload.loader.planning.slots import find_slots
 from shardload.loader.prepare import Adapters
+from shardload.loader.system.collector import collector_paused
+from shardload.loader.system.devices import Device, choose_device
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models import BuildOptions, build_model, choose_dtype
 from shardload.parallel.sizing import smallest_fitting_size
@@ -40,7 +40,7 @@ def from_pretrained(
     with start_load(group, progress) as load:
         place = choose_device(device)
         with load.report.timing("open"):
-            origin = Origin.of(source, adapters, options, allow_values=allow_values)
+            origin = Provenance.of(source, adapters, options, allow_values=allow_values)
             prepared = origin.prepared
             load.prepare(place, origin)
         with load.report.timing("build"):

@@ -3,8 +3,8 @@
 import bisect
 import dataclasses
 
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.limits import MAX_RANKS
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.limits import MAX_RANKS
 from shardload.loader.planning.slots import find_slots
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models import BuildOptions, build_model

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from shardload.loader.errors import UsageError
+from shardload.loader.core.errors import UsageError
 
 
 class TooManyRanks(UsageError):

@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from shardload.loader.errors import UsageError
+from shardload.loader.core.errors import UsageError
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=10)
 """How long a rank waits for the others in a collective. Loads use none."""

@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from shardload.loader.errors import UsageError, quote_some
+from shardload.loader.core.errors import UsageError, quote_some
 from shardload.parallel.models.text import TextLimits, TextModel
 from shardload.serving.sampling import Sampler
 

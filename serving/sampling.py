@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from shardload.loader.errors import CheckpointError, UsageError
+from shardload.loader.core.errors import CheckpointError, UsageError
 
 
 class Sampler:

@@ -15,7 +15,7 @@ import torch
 import shardload
 from benchmarks.gpu.peers import PEERS
 from benchmarks.loading.slices import Layout
-from shardload.loader.devices import choose_device
+from shardload.loader.system.devices import choose_device
 
 BLOCK_BYTES = 64 << 20
 

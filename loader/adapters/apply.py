@@ -10,11 +10,11 @@ from shardload.loader.adapters.checks import fit_problem, missing_problem
 from shardload.loader.adapters.edits import Delta, Edit, LowRank, Replacement, Translation
 from shardload.loader.adapters.recipes import changed
 from shardload.loader.adapters.source import OpenAdapter
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.errors import Speller, quote, refuse_if
-from shardload.loader.report import Note
-from shardload.loader.surgery import derived
-from shardload.loader.values import Joined, LazyTensor, Stored
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import NameFinder, quote, refuse_if
+from shardload.loader.core.report import Note
+from shardload.loader.core.surgery import derived
+from shardload.loader.core.values import Joined, LazyTensor, Stored
 
 _MAX_SCALE = 1e38  # It must be a float32.
 
@@ -79,12 +79,12 @@ def _record(
     """Check one adapter's edits, and add them to the histories."""
     earlier = {(name, e.part) for name, h in histories.items() for e in h.edits}
     earlier |= {(name, None) for name, history in histories.items() if history.trained}
-    speller, notes = None, []
+    finder, notes = None, []
     for edit in sorted(edits, key=_stage):
         name, change = edit.target, edit.change
         if name not in before:
-            speller = speller or Speller(before)
-            problems.append(missing_problem(edit, before, speller))
+            finder = finder or NameFinder(before)
+            problems.append(missing_problem(edit, before, finder))
             continue
         history = histories.setdefault(name, _History(before[name]))
         if problem := fit_problem(edit, history.ground):

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from shardload.loader.adapters.edits import Delta, Edit, LowRank, NewRows, Replacement
 from shardload.loader.adapters.vocabulary import is_table
-from shardload.loader.dtypes import PLAIN_FLOATS, cast_problem
-from shardload.loader.errors import Speller, quote
-from shardload.loader.values import LazyTensor, Shape, Stored
+from shardload.loader.core.dtypes import PLAIN_FLOATS, cast_problem
+from shardload.loader.core.errors import NameFinder, quote
+from shardload.loader.core.values import LazyTensor, Shape, Stored
 
 _PACKED_NAMES = ("qweight", "weight_packed")
 _PACKED = (
@@ -15,11 +15,11 @@ _PACKED = (
 )
 
 
-def missing_problem(edit: Edit, tensors: Mapping[str, LazyTensor], speller: Speller) -> str:
+def missing_problem(edit: Edit, tensors: Mapping[str, LazyTensor], finder: NameFinder) -> str:
     stem = edit.target.removesuffix("weight")
     if packed := next((stem + name for name in _PACKED_NAMES if stem + name in tensors), None):
         return f"{quote(edit.key)} is for {quote(packed)}, {_PACKED}"
-    nearest = speller.nearest(edit.target)
+    nearest = finder.nearest(edit.target)
     hint = f"; the nearest name there is {quote(nearest)}" if nearest else ""
     return f"{quote(edit.key)} matches nothing: the base has no {quote(edit.target)}{hint}"
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from shardload.loader.report import Note
-from shardload.loader.values import LazyTensor
+from shardload.loader.core.report import Note
+from shardload.loader.core.values import LazyTensor
 
 
 @dataclass(frozen=True)

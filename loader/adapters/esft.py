@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 from shardload.loader.adapters.edits import Edit, Replacement, Translation
 from shardload.loader.adapters.names import BaseNames
 from shardload.loader.adapters.source import ESFT_CONFIG, OpenAdapter
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.errors import UsageError, quote, refuse_if
-from shardload.loader.files import LocalFile
-from shardload.loader.jsonfile import read_json
-from shardload.loader.settings import Settings
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import UsageError, quote, refuse_if
+from shardload.loader.core.files import LocalFile
+from shardload.loader.core.jsonfile import read_json
+from shardload.loader.core.settings import Settings
 
 if TYPE_CHECKING:
     from torch import nn

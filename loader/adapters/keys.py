@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
-from shardload.loader.errors import quote
+from shardload.loader.core.errors import quote
 
 Role = Literal[
     "down", "up", "alpha", "magnitude", "up_bias", "delta", "bias_delta", "new_rows"

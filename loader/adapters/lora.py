@@ -18,9 +18,9 @@ from shardload.loader.adapters.peft_config import lora_config
 from shardload.loader.adapters.source import ESFT_CONFIG, OpenAdapter
 from shardload.loader.adapters.stacked import Pair, expert_edits, targeted_parameters
 from shardload.loader.adapters.vocabulary import is_embedding, is_head, is_table
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.errors import CheckpointError, quote, quote_some
-from shardload.loader.report import Note
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import CheckpointError, quote, quote_some
+from shardload.loader.core.report import Note
 
 _SUFFIXES: dict[str, Role] = {
     **COMMON_SUFFIXES,

@@ -4,7 +4,7 @@ import functools
 import re
 
 from shardload.loader.adapters.edits import Part
-from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.core.checkpoint import Checkpoint
 
 # Parts that wrappers, task heads and releases of transformers add to or take from a name.
 _FILLERS = frozenset(

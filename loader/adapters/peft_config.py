@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from shardload.loader.adapters.source import PEFT_CONFIG, OpenAdapter
-from shardload.loader.errors import CheckpointError, quote
-from shardload.loader.files import LocalFile, read_whole
-from shardload.loader.settings import Settings
+from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.files import LocalFile, read_whole
+from shardload.loader.core.settings import Settings
 
 MAX_YAML_BYTES = 64_000
 MAX_PATTERN_CHARACTERS = 10_000

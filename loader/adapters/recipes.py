@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from shardload.loader.adapters.edits import Delta, LowRank, NewRows
-from shardload.loader.dtypes import FLOAT64
-from shardload.loader.formulas import Formula, Product, formula_of
-from shardload.loader.values import Computed, LazyTensor, Recipe, Shape, blocks
+from shardload.loader.core.dtypes import FLOAT64
+from shardload.loader.core.formulas import Formula, Product, formula_of
+from shardload.loader.core.values import Computed, LazyTensor, Recipe, Shape, blocks
 
 if TYPE_CHECKING:
     import torch

@@ -8,20 +8,20 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.errors import CheckpointError, UsageError, quote, quote_some, refuse_if
-from shardload.loader.files import ByteSource, LocalFile
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import CheckpointError, UsageError, quote, quote_some, refuse_if
+from shardload.loader.core.files import ByteSource, LocalFile
+from shardload.loader.core.jsonfile import JsonObject, read_json
+from shardload.loader.core.values import LazyTensor
 from shardload.loader.formats import open_folder
-from shardload.loader.formats.folder import (
+from shardload.loader.formats.tokenizer_files import has_tokenizer
+from shardload.loader.sources.folder import (
     Folder,
     LocalFolder,
     hub_options,
     locate,
     open_file,
 )
-from shardload.loader.formats.tokenizer_files import has_tokenizer
-from shardload.loader.jsonfile import JsonObject, read_json
-from shardload.loader.values import LazyTensor
 
 PEFT_CONFIG = "adapter_config.json"
 ESFT_CONFIG = "expert_cfg.json"

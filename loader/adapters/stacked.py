@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from shardload.loader.adapters.edits import Edit, LowRank, Part
 from shardload.loader.adapters.names import BaseNames
 from shardload.loader.adapters.peft_config import LoraConfig
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.errors import CheckpointError, quote
-from shardload.loader.values import LazyTensor, Shape, Stored
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.values import LazyTensor, Shape, Stored
 
 # The order in which experts declare their parameters. PEFT wraps the first one innermost.
 _ORDER = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")

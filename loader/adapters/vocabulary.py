@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from shardload.loader.adapters.edits import Edit, Replacement
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.errors import quote
-from shardload.loader.jsonfile import JsonObject
-from shardload.loader.values import LazyTensor
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import quote
+from shardload.loader.core.jsonfile import JsonObject
+from shardload.loader.core.values import LazyTensor
 
 _EMBEDDINGS = (
     *(".embed_tokens.weight", ".wte.weight", ".shared.weight", ".word_embeddings.weight"),

@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from shardload.loader.core.errors import quote, refuse_if
+from shardload.loader.core.files import ByteSource
+from shardload.loader.core.patterns import matches
+from shardload.loader.core.values import LazyTensor, Stored
 from shardload.loader.damage.roles import Holders
 from shardload.loader.damage.zeros import Layout, damaged_runs
 from shardload.loader.engine.findings import Extreme, Findings
-from shardload.loader.errors import quote, refuse_if
-from shardload.loader.files import ByteSource
-from shardload.loader.patterns import matches
-from shardload.loader.values import LazyTensor, Stored
 
 ABSURD = 1e9
 """Trained weights stay below a few thousand. One flipped bit gives an ordinary one 1e30 or more."""

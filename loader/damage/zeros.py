@@ -9,9 +9,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 
-from shardload.loader.files import ByteSource, range_reader
-from shardload.loader.scan import span
-from shardload.loader.values import Stored
+from shardload.loader.core.files import ByteSource, range_reader
+from shardload.loader.core.values import Stored
+from shardload.loader.verify.scan import span
 
 _SHORTEST_RUN = 512  # A sector.
 _SHORTEST_CROSSING = 32  # Numbers may well begin with a few zero bytes.

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardload.loader import dtypes
-from shardload.loader.dtypes import OVERFLOW_HEADING, ElementType, overflow_problem
-from shardload.loader.errors import refuse_if
-from shardload.loader.files import ByteSource
+from shardload.loader.core import dtypes
+from shardload.loader.core.dtypes import OVERFLOW_HEADING, ElementType, overflow_problem
+from shardload.loader.core.errors import refuse_if
+from shardload.loader.core.files import ByteSource
 
 # The smallest float32 that each type rounds to infinity. Every cast passes through float32.
 _ROUNDS_TO_INFINITY = {

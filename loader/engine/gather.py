@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from shardload._engine import NONE, TABLE_COLUMNS, ReadPath
+from shardload.loader.core.files import ByteSource
 from shardload.loader.engine.job import Advance, Job
 from shardload.loader.engine.reading import Reading
 from shardload.loader.engine.table import BYTE
-from shardload.loader.files import ByteSource
 
 
 def gather(

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardload import _engine
-from shardload.loader import trace
-from shardload.loader.dtypes import FLOAT32, ElementType
+from shardload.loader.core import trace
+from shardload.loader.core.dtypes import FLOAT32, ElementType
+from shardload.loader.core.errors import CheckpointError
+from shardload.loader.core.files import Access, ByteSource
+from shardload.loader.core.values import Stored
 from shardload.loader.engine.findings import Extreme
 from shardload.loader.engine.reading import Reading
-from shardload.loader.errors import CheckpointError
-from shardload.loader.files import Access, ByteSource
-from shardload.loader.values import Stored
 
 Advance = Callable[[int], None]
 """Gets the stored bytes read since its last call, many times a second. Raising stops the move."""

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 from shardload import _engine
 from shardload._engine import ReadPath
+from shardload.loader.core.errors import UsageError, quote
+from shardload.loader.core.files import READ_PATH_VARIABLE, ByteSource
 from shardload.loader.engine.findings import Findings
-from shardload.loader.errors import UsageError, quote
-from shardload.loader.files import READ_PATH_VARIABLE, ByteSource
-from shardload.loader.host_cores import usable_cores
-from shardload.loader.launch import ranks_on_this_machine
+from shardload.loader.system.host_cores import usable_cores
+from shardload.loader.system.launch import ranks_on_this_machine
 
 MAX_THREADS = 16  # Past this, memory bandwidth is the limit.
 

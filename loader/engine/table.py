@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from shardload import _engine
 from shardload._engine import NONE
-from shardload.loader.dtypes import BY_CODE, ElementType
+from shardload.loader.core.dtypes import BY_CODE, ElementType
+from shardload.loader.core.values import Shape, Stored
 from shardload.loader.engine.job import Buffer, Job
-from shardload.loader.values import Shape, Stored
 
 BYTE = int(_engine.Element.BYTE)
 KINDS = {BY_CODE[kind.name]: int(kind) for kind in _engine.Element if kind != BYTE}

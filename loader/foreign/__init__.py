@@ -12,24 +12,24 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.errors import quote, refuse_if
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import quote, refuse_if
+from shardload.loader.core.patterns import matches
+from shardload.loader.core.values import Joined, LazyTensor
 from shardload.loader.foreign.cropping import cropped
 from shardload.loader.foreign.extents import Extent
 from shardload.loader.foreign.lending import in_file_order
 from shardload.loader.foreign.watch import Watch
-from shardload.loader.load import ORIGINS, Load, Origin, as_model_names_it, value_check
-from shardload.loader.patterns import matches
+from shardload.loader.load import PROVENANCES, Load, Provenance, as_model_names_it, value_check
 from shardload.loader.planning.names import absent_names, match_names
 from shardload.loader.planning.regions import Region, plannable
 from shardload.loader.planning.slots import ShardId, Slot, Slots, find_slots
-from shardload.loader.values import Joined, LazyTensor
 
 Sources = Mapping[Slot, Mapping[ShardId, str]]
 
 
 def fill_foreign(
-    load: Load, model: nn.Module, slots: Slots, origin: Origin, device: torch.device
+    load: Load, model: nn.Module, slots: Slots, origin: Provenance, device: torch.device
 ) -> None:
     """The planner checks all names, allocates, and fills what it can; then the loaders run."""
     checkpoint = as_model_names_it(model, origin.prepared)
@@ -38,7 +38,7 @@ def fill_foreign(
     progress = _Progress(load, sum(checkpoint[name].nbytes for name in foreign))
     planned = dataclasses.replace(load, progress=progress.planned)
     planned.fill(model, _with_stand_ins(slots), origin, device)
-    del ORIGINS[model]  # The weights are not those of `origin` yet.
+    del PROVENANCES[model]  # The weights are not those of `origin` yet.
 
     sources = _follow_allocation(model, slots, received)
     check = value_check(model, slots, origin)
@@ -64,7 +64,7 @@ def fill_foreign(
         copied = sum(part.nbytes for part in {part for part, _, _ in loan.copies})
         load.report.bytes_read += copied if loan.mapped and copied else loan.value.nbytes
     load.agree(check)
-    ORIGINS[model] = origin
+    PROVENANCES[model] = origin
 
 
 @dataclasses.dataclass

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from shardload.loader.errors import quote
+from shardload.loader.core.errors import quote
 from shardload.loader.foreign.extents import Extent
 from shardload.loader.foreign.lending import Loan
 

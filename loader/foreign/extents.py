@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardload.loader.values import Shape
+from shardload.loader.core.values import Shape
 
 
 class Extent(NamedTuple):

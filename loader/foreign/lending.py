@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch.utils._mode_utils import no_dispatch
 
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.dtypes import element_of
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.dtypes import element_of
+from shardload.loader.core.files import ByteSource
+from shardload.loader.core.values import LazyTensor, Stored, row_major_strides
 from shardload.loader.engine.reading import Reading
-from shardload.loader.files import ByteSource
 from shardload.loader.foreign.extents import Extent
 from shardload.loader.foreign.read_ahead import ReadAhead
 from shardload.loader.transfer import read_tensor
-from shardload.loader.values import LazyTensor, Stored, row_major_strides
 
 
 @dataclass(eq=False)

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 import torch
 
+from shardload.loader.core.values import Stored
 from shardload.loader.engine.job import Job
 from shardload.loader.engine.table import CopyTable
 from shardload.loader.foreign.extents import Extent
 from shardload.loader.foreign.lending import Loan
-from shardload.loader.values import Stored
 
 _BATCH_BYTES = 32 << 20
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from shardload import _engine
-from shardload.loader.files import ByteSource
-from shardload.loader.values import LazyTensor
+from shardload.loader.core.files import ByteSource
+from shardload.loader.core.values import LazyTensor
 
 WINDOW_BYTES = 512 << 20
 SPAN_BYTES = 16 << 20

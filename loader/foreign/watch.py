@@ -9,9 +9,9 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardload.loader.dtypes import PLAIN_FLOATS, cast_problem, element_of
+from shardload.loader.core.dtypes import PLAIN_FLOATS, cast_problem, element_of
+from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.engine.reading import Reading
-from shardload.loader.errors import CheckpointError, quote
 from shardload.loader.foreign.extents import Extent, union_bytes
 from shardload.loader.foreign.first_touch import FirstTouch
 from shardload.loader.foreign.lending import Lender, Loan, as_stored

@@ -5,27 +5,27 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Unpack
 
-from shardload.loader import surgery
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.errors import CheckpointError, UsageError, quote, refuse_if
-from shardload.loader.files import ByteSource, refuse_placeholder
+from shardload.loader.core import surgery
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import CheckpointError, UsageError, quote, refuse_if
+from shardload.loader.core.files import ByteSource, refuse_placeholder
+from shardload.loader.core.limits import MAX_TENSORS
+from shardload.loader.core.patterns import as_patterns, dotted, matches
+from shardload.loader.core.report import Note
+from shardload.loader.core.values import LazyTensor
+from shardload.loader.families.cosyvoice import with_speech_config
+from shardload.loader.families.flux.mflux import from_mflux
 from shardload.loader.formats import safetensors, torch_file
-from shardload.loader.formats.cosyvoice import with_speech_config
-from shardload.loader.formats.folder import (
+from shardload.loader.formats.layout import Layout, choose_files
+from shardload.loader.formats.other import refuse_other_format
+from shardload.loader.formats.pipeline import open_pipeline
+from shardload.loader.sources.folder import (
     Folder,
     HubOptions,
     hub_options,
     locate,
     read_optional_json,
 )
-from shardload.loader.formats.layout import Layout, choose_files
-from shardload.loader.formats.mflux import from_mflux
-from shardload.loader.formats.other import refuse_other_format
-from shardload.loader.formats.pipeline import open_pipeline
-from shardload.loader.limits import MAX_TENSORS
-from shardload.loader.patterns import as_patterns, dotted, matches
-from shardload.loader.report import Note
-from shardload.loader.values import LazyTensor
 
 Source = str | os.PathLike[str] | Checkpoint
 

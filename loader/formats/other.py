@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from shardload.loader.errors import CheckpointError, quote
-from shardload.loader.files import ByteSource
+from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.files import ByteSource
 from shardload.loader.formats import safetensors
 
 _CURE = "use the safetensors or PyTorch release of this model"

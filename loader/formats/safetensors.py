@@ -3,12 +3,12 @@
 import math
 from typing import Any, TypeGuard
 
-from shardload.loader.dtypes import BY_CODE, ElementType
-from shardload.loader.errors import CheckpointError, quote, refuse_if
-from shardload.loader.files import ByteSource
-from shardload.loader.jsonfile import parse_object
-from shardload.loader.limits import MAX_DIMENSIONS, MAX_HEADER_BYTES
-from shardload.loader.values import Shape, Stored, row_major_strides
+from shardload.loader.core.dtypes import BY_CODE, ElementType
+from shardload.loader.core.errors import CheckpointError, quote, refuse_if
+from shardload.loader.core.files import ByteSource
+from shardload.loader.core.jsonfile import parse_object
+from shardload.loader.core.limits import MAX_DIMENSIONS, MAX_HEADER_BYTES
+from shardload.loader.core.values import Shape, Stored, row_major_strides
 
 LENGTH_BYTES = 8
 METADATA = "__metadata__"

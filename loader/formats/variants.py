@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from shardload.loader.errors import CheckpointError, quote, quote_some
+from shardload.loader.core.errors import CheckpointError, quote, quote_some
 
 MODEL_STEMS = ("model", "diffusion_pytorch_model", "pytorch_model")
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from shardload.loader.errors import Speller, quote, quote_some
+from shardload.loader.core.errors import NameFinder, quote, quote_some
+from shardload.loader.core.report import Note
 from shardload.loader.planning.slots import WRAPPERS, ShardId, Slot, Slots
-from shardload.loader.report import Note
 
 # Older releases of transformers saved these; models now compute them from the config.
 _SAVED_BUFFER = re.compile(
@@ -34,7 +34,7 @@ def match_names(model: nn.Module, slots: Slots, names: Collection[str]) -> Match
     matching = Matching()
     cleaned = {name: _WRAPPER.sub("", name) if "_" in name else name for name in names}
     removed, added = _choose_prefix(model, cleaned.values(), routes, matching.problems)
-    speller = None
+    finder = None
     for name, clean in cleaned.items():
         known = added + clean.removeprefix(removed)
         if known in routes:
@@ -50,8 +50,8 @@ def match_names(model: nn.Module, slots: Slots, names: Collection[str]) -> Match
         elif known in slots.transient or _SAVED_BUFFER.search(known):
             matching.notes.append(Note("skipped", name, "a buffer that the model computes"))
         else:
-            speller = speller or Speller(routes)
-            nearest = speller.nearest(known)
+            finder = finder or NameFinder(routes)
+            nearest = finder.nearest(known)
             hint = f"; the nearest name there is {quote(nearest)}" if nearest else ""
             matching.unexpected.append(name)
             matching.problems.append(f"{quote(name)} has no place in the model{hint}")

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from torch import nn
 
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.errors import quote, refuse_if
-from shardload.loader.patterns import matches
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import quote, refuse_if
+from shardload.loader.core.patterns import matches
+from shardload.loader.core.report import Note
+from shardload.loader.core.values import LazyTensor, Shape
 from shardload.loader.planning.names import absent_names, match_names
 from shardload.loader.planning.regions import Misfit
 from shardload.loader.planning.slots import ShardId, Slot, Slots
-from shardload.loader.report import Note
-from shardload.loader.values import LazyTensor, Shape
 
 
 class Step(NamedTuple):

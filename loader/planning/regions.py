@@ -9,10 +9,10 @@ from typing import TypeVar
 
 import torch
 
-from shardload.loader.dtypes import ElementType, cast_problem, element_of
-from shardload.loader.errors import CheckpointError
+from shardload.loader.core.dtypes import ElementType, cast_problem, element_of
+from shardload.loader.core.errors import CheckpointError
+from shardload.loader.core.values import LazyTensor, Shape, checked_dim, replaced
 from shardload.loader.transfer.overflow import store
-from shardload.loader.values import LazyTensor, Shape, checked_dim, replaced
 
 Loader = TypeVar("Loader", bound=Callable[..., None])
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardload.loader.dtypes import element_of
+from shardload.loader.core.dtypes import element_of
 from shardload.loader.planning.regions import Destination, Region, Weight, is_plannable, write
 
 ShardId = Hashable

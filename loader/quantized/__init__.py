@@ -4,14 +4,14 @@ import dataclasses
 import re
 from collections.abc import Iterable, Mapping
 
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.dtypes import PLAIN_FLOATS
-from shardload.loader.errors import CheckpointError, refuse_if
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.dtypes import PLAIN_FLOATS
+from shardload.loader.core.errors import CheckpointError, refuse_if
+from shardload.loader.core.report import Note
+from shardload.loader.core.surgery import derived
+from shardload.loader.core.values import LazyTensor, commonest_float
 from shardload.loader.quantized.schemes import method_of, read_schemes, unsupported
 from shardload.loader.quantized.weight import FP8, INT8, PARTS, QuantizedWeight
-from shardload.loader.report import Note
-from shardload.loader.surgery import derived
-from shardload.loader.values import LazyTensor, commonest_float
 
 _CONFIG_KEYS = ("quantization_config", "compression_config")  # The second is an early name.
 _ACTIVATION_SCALE = re.compile(

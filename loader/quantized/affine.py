@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from shardload.loader.dtypes import ElementType
-from shardload.loader.errors import CheckpointError, quote
-from shardload.loader.formulas import Formula, Grids, formula_of
-from shardload.loader.values import Computed, LazyTensor, Shape
+from shardload.loader.core.dtypes import ElementType
+from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.formulas import Formula, Grids, formula_of
+from shardload.loader.core.values import Computed, LazyTensor, Shape
 
 if TYPE_CHECKING:
     import torch

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from shardload.loader.dtypes import BY_CODE
-from shardload.loader.formulas import Formula, Integers, as_bytes
-from shardload.loader.values import Computed, LazyTensor, Shape, Stored, replaced
+from shardload.loader.core.dtypes import BY_CODE
+from shardload.loader.core.formulas import Formula, Integers, as_bytes
+from shardload.loader.core.values import Computed, LazyTensor, Shape, Stored, replaced
 
 if TYPE_CHECKING:
     import torch

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shardload.loader.errors import CheckpointError, quote
-from shardload.loader.settings import Settings
-from shardload.loader.values import Shape
+from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.settings import Settings
+from shardload.loader.core.values import Shape
 
 _MAX_SCHEMES = 64  # Each is tried on every weight.
 _WHOLE = 0  # In a scheme's block: all rows, or all columns.

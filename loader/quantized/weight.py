@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardload.loader.dtypes import BY_CODE, PLAIN_FLOATS, ElementType
-from shardload.loader.errors import CheckpointError, quote
+from shardload.loader.core.dtypes import BY_CODE, PLAIN_FLOATS, ElementType
+from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.settings import Settings
+from shardload.loader.core.values import Joined, LazyTensor, Shape, Stored, replaced
 from shardload.loader.quantized.affine import affine, by_column, fits_grid
 from shardload.loader.quantized.bits import packed_length, unpacked
 from shardload.loader.quantized.schemes import PER_TENSOR, Scheme
-from shardload.loader.settings import Settings
-from shardload.loader.values import Joined, LazyTensor, Shape, Stored, replaced
 
 FP8 = tuple(BY_CODE[code] for code in ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ"))
 INT8, _INT32 = BY_CODE["I8"], BY_CODE["I32"]

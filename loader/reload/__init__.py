@@ -9,24 +9,32 @@ import torch
 from torch import nn
 
 from shardload.loader.adapters.vocabulary import find_tie, is_head
-from shardload.loader.agreement import Ranks
-from shardload.loader.changes import Opening, take_stamps
-from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import UsageError, quote
+from shardload.loader.core.patterns import as_patterns
+from shardload.loader.core.report import LoadReport
+from shardload.loader.core.surgery import derived
 from shardload.loader.damage import ValueCheck
-from shardload.loader.errors import UsageError, quote
 from shardload.loader.formats import OpenOptions, Source, open_checkpoint
-from shardload.loader.load import ORIGINS, Load, Origin, Progress, ranks_of, start_load, value_check
-from shardload.loader.patterns import as_patterns
+from shardload.loader.load import (
+    PROVENANCES,
+    Load,
+    Progress,
+    Provenance,
+    ranks_of,
+    start_load,
+    value_check,
+)
+from shardload.loader.planning.changes import Opening, take_stamps
 from shardload.loader.planning.plan import Target
 from shardload.loader.planning.slots import Slots, find_slots
 from shardload.loader.prepare import Adapters, prepare
 from shardload.loader.quantized import holds_quantized
+from shardload.loader.ranks.agreement import Ranks
+from shardload.loader.ranks.memory_check import require_host_memory
 from shardload.loader.reload.commit import Reserves, reserve_for, write_block
 from shardload.loader.reload.config import attributes_to_follow
 from shardload.loader.reload.plan import Change, plan_changes
-from shardload.loader.reload.room import require_host_memory
-from shardload.loader.report import LoadReport
-from shardload.loader.surgery import derived
 from shardload.loader.transfer import Piece
 from shardload.loader.transfer.memory import allocate_like
 
@@ -80,7 +88,7 @@ def stage_reload(
     if not isinstance(module, nn.Module):
         raise UsageError(f"a {type(model).__name__} is not a model that can be reloaded")
     with start_load(group or ranks_of(module), progress) as load:
-        slots, old = _reloadable_slots(module), ORIGINS.get(module)
+        slots, old = _reloadable_slots(module), PROVENANCES.get(module)
         with load.report.timing("open"):
             new = _open(source, adapters, options, slots, old)
         if allow_values is not None:
@@ -104,12 +112,12 @@ def stage_reload(
 class StagedReload:
     """Either all ranks commit it, or all discard it."""
 
-    origin: Origin
+    origin: Provenance
     report: LoadReport
     _model: Any
     _module: nn.Module
     _slots: Slots
-    _replaces: Origin | None
+    _replaces: Provenance | None
     _attributes: dict[str, object]
     _copies: list[tuple[torch.Tensor, torch.Tensor]]
     """Each block of a parameter, with its new values."""
@@ -124,9 +132,11 @@ class StagedReload:
         """Copy from memory to memory, while the model is not running."""
         if self._spent:
             raise UsageError("this reload was already committed or discarded; stage it again")
-        if ORIGINS.get(self._module) is not self._replaces:
+        if PROVENANCES.get(self._module) is not self._replaces:
             raise UsageError("the model was loaded again after this reload was staged")
-        ORIGINS.pop(self._module, None)  # If this is interrupted, the next reload reads everything.
+        PROVENANCES.pop(
+            self._module, None
+        )  # If this is interrupted, the next reload reads everything.
         copies, reserves = self._copies, self._reserves
         self.discard()
         with self.report.timing("commit"), torch.inference_mode():
@@ -134,7 +144,9 @@ class StagedReload:
                 write_block(*copies.pop(), reserves)
         for name, value in self._attributes.items():
             setattr(self._module, name, value)
-        ORIGINS[self._module] = dataclasses.replace(self.origin, stamps=take_stamps(self._slots))
+        PROVENANCES[self._module] = dataclasses.replace(
+            self.origin, stamps=take_stamps(self._slots)
+        )
         if hasattr(self._model, "load_report"):
             self._model.load_report = self.report
         return self.report
@@ -154,8 +166,8 @@ def _reloadable_slots(model: nn.Module) -> Slots:
 
 
 def _open(
-    source: Source, adapters: Adapters, options: OpenOptions, slots: Slots, old: Origin | None
-) -> Origin:
+    source: Source, adapters: Adapters, options: OpenOptions, slots: Slots, old: Provenance | None
+) -> Provenance:
     opening: Opening | None
     if old and old.opening and old.opening.repeats(source, options, old.base):
         base, opening = old.base, old.opening
@@ -164,7 +176,7 @@ def _open(
         opening = Opening.of(source, options, base)
     prepared = prepare(base, adapters, dequantize=not holds_quantized(slots.by_name), hub=options)
     allowed = (old.allow_missing, old.allow_values) if old else ((), ())
-    return Origin(base, adapters, _with_own_head(prepared, slots), opening, *allowed)
+    return Provenance(base, adapters, _with_own_head(prepared, slots), opening, *allowed)
 
 
 def _with_own_head(checkpoint: Checkpoint, slots: Slots) -> Checkpoint:

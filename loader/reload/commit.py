@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import torch
 
-from shardload.loader.errors import CheckpointError
-from shardload.loader.values import blocks
+from shardload.loader.core.errors import CheckpointError
+from shardload.loader.core.values import blocks
 
 RESERVE_BYTES = 32 << 20
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.errors import quote, refuse_if
-from shardload.loader.jsonfile import JsonObject
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import quote, refuse_if
+from shardload.loader.core.jsonfile import JsonObject
 
 # Where a model came from, how it was stored or trained, and how its text is framed.
 _WITHOUT_EFFECT = re.compile(

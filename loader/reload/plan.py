@@ -5,23 +5,23 @@ from collections.abc import Collection, Iterator, Mapping
 
 from torch import nn
 
-from shardload.loader.changes import is_same, stamp
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.collector import collector_paused
-from shardload.loader.errors import quote, refuse_if
-from shardload.loader.fingerprint import fingerprint
-from shardload.loader.load import Load, Origin, as_model_names_it
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import quote, refuse_if
+from shardload.loader.core.values import Joined, LazyTensor, Shape, replaced
+from shardload.loader.load import Load, Provenance, as_model_names_it
+from shardload.loader.planning.changes import is_same, stamp
 from shardload.loader.planning.plan import Step
 from shardload.loader.planning.regions import Misfit
 from shardload.loader.planning.slots import ShardId, Slot, Slots
-from shardload.loader.values import Joined, LazyTensor, Shape, replaced
+from shardload.loader.ranks.fingerprint import fingerprint
+from shardload.loader.system.collector import collector_paused
 
 Change = tuple[Slot, Step]
 
 
 @collector_paused()
 def plan_changes(
-    load: Load, model: nn.Module, slots: Slots, old: Origin | None, new: Origin
+    load: Load, model: nn.Module, slots: Slots, old: Provenance | None, new: Provenance
 ) -> list[Change]:
     """Changes that every rank has found sound. Without `old`, everything counts as changed."""
     with load.report.timing("plan"):
@@ -54,7 +54,7 @@ def _plan_all(
     load: Load,
     model: nn.Module,
     slots: Slots,
-    new: Origin,
+    new: Provenance,
     changed: Collection[str],
     written: set[Slot],
 ) -> list[Change]:

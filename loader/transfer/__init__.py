@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, cast
 
 import torch
 
+from shardload.loader.core.errors import UsageError
+from shardload.loader.core.values import Joined, LazyTensor, Stored, replaced
 from shardload.loader.engine.job import Advance
 from shardload.loader.engine.reading import Reading
-from shardload.loader.errors import UsageError
 from shardload.loader.transfer.compute import is_transposed, run_in_blocks
 from shardload.loader.transfer.cpu import CpuTransfer
 from shardload.loader.transfer.pieces import Piece, Transfer
-from shardload.loader.values import Joined, LazyTensor, Stored, replaced
 
 if TYPE_CHECKING:
     from shardload.loader.transfer.cuda.ring import Ring
@@ -51,7 +51,7 @@ def open_transfer(
             with CpuTransfer(reading, advance) as direct:
                 yield direct
         else:
-            from shardload.loader.transfer.cuda.pipeline import RingTransfer
+            from shardload.loader.transfer.cuda.ring_transfer import RingTransfer
 
             with RingTransfer(ring, reading, advance) as through_ring:
                 yield through_ring

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 import torch
 
-from shardload.loader import trace
-from shardload.loader.dtypes import PLAIN_FLOATS
-from shardload.loader.formulas import Formula, formula_of
+from shardload.loader.core import trace
+from shardload.loader.core.dtypes import PLAIN_FLOATS
+from shardload.loader.core.formulas import Formula, formula_of
+from shardload.loader.core.values import Computed, Joined, LazyTensor, Shape, Stored, blocks
 from shardload.loader.transfer.magnitudes import Magnitudes
 from shardload.loader.transfer.pieces import Piece, Transfer
-from shardload.loader.values import Computed, Joined, LazyTensor, Shape, Stored, blocks
 
 _FORMULA_ELEMENTS = 16 << 20  # A formula has no temporaries, so its blocks can be large.
 _FORMULA_DTYPES = (torch.float16, torch.bfloat16, torch.float32)

@@ -7,13 +7,13 @@ from typing import Self
 import torch
 
 from shardload import _engine
-from shardload.loader.dtypes import element_of
+from shardload.loader.core.dtypes import element_of
+from shardload.loader.core.formulas import Formula
+from shardload.loader.core.values import BLOCK_ELEMENTS, LazyTensor, Stored
 from shardload.loader.engine.job import Advance, Buffer, Job
 from shardload.loader.engine.reading import Reading
 from shardload.loader.engine.table import CopyTable
-from shardload.loader.formulas import Formula
 from shardload.loader.transfer.pieces import BlockSizes, Piece, tables_of
-from shardload.loader.values import BLOCK_ELEMENTS, LazyTensor, Stored
 
 _BATCH_BYTES = 8 << 20
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import torch
 
-from shardload.loader.errors import CheckpointError
+from shardload.loader.core.errors import CheckpointError
 
 _ALIGNMENT = 64  # What torch's allocator gives, and its vectorised kernels prefer.
 _SMALL_BYTES = 16 << 10

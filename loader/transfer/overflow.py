@@ -4,8 +4,13 @@ import functools
 
 import torch
 
-from shardload.loader.dtypes import OVERFLOW_HEADING, PLAIN_FLOATS, element_of, overflow_problem
-from shardload.loader.errors import refuse_if
+from shardload.loader.core.dtypes import (
+    OVERFLOW_HEADING,
+    PLAIN_FLOATS,
+    element_of,
+    overflow_problem,
+)
+from shardload.loader.core.errors import refuse_if
 
 
 @functools.cache

@@ -8,11 +8,11 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 
-from shardload.loader.dtypes import element_of
+from shardload.loader.core.dtypes import element_of
+from shardload.loader.core.formulas import Formula
+from shardload.loader.core.values import LazyTensor, Shape, Stored
 from shardload.loader.engine.job import Job
 from shardload.loader.engine.table import CopyTable
-from shardload.loader.formulas import Formula
-from shardload.loader.values import LazyTensor, Shape, Stored
 
 Value = TypeVar("Value", bound=LazyTensor, covariant=True)
 

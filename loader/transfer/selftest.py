@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from safetensors.torch import save
 
+from shardload.loader.core.files import InMemory
+from shardload.loader.core.values import Stored
 from shardload.loader.engine.reading import Reading
-from shardload.loader.files import InMemory
 from shardload.loader.formats.safetensors import read_header
 from shardload.loader.transfer import open_transfer, prepare_ring
 from shardload.loader.transfer.pieces import Piece
-from shardload.loader.values import Stored
 
 _RING_BYTES = 1 << 20  # So small that every slot is used several times.
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

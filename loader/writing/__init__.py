@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.dtypes import ElementType, float_element
-from shardload.loader.errors import CheckpointError
-from shardload.loader.formats import cosyvoice
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.dtypes import ElementType, float_element
+from shardload.loader.core.errors import CheckpointError
+from shardload.loader.core.jsonfile import JsonObject
+from shardload.loader.families import cosyvoice
 from shardload.loader.formats.pipeline import per_component
-from shardload.loader.jsonfile import JsonObject
 from shardload.loader.quantized import dequantized
 from shardload.loader.writing.companions import copy_companions, copy_text_model
 from shardload.loader.writing.output import atomic_folder, files_under

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from shardload.loader.formats import cosyvoice
-from shardload.loader.formats.folder import Folder, open_file, read_optional_json
+from shardload.loader.families import cosyvoice
+from shardload.loader.sources.folder import Folder, open_file, read_optional_json
 from shardload.loader.writing.safetensors import write_json
 
 _COMPANION = re.compile(

@@ -4,11 +4,11 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.errors import quote, refuse_if
-from shardload.loader.formats.mflux import export_levels
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import quote, refuse_if
+from shardload.loader.families.flux.configs import require_decided
+from shardload.loader.families.flux.mflux import export_levels
 from shardload.loader.formats.pipeline import INDEX, SCHEDULER_CONFIG, Pipeline, files_in
-from shardload.loader.formats.pipeline_config import require_decided
 from shardload.loader.writing.companions import copy_companions
 from shardload.loader.writing.safetensors import write_json
 

@@ -4,11 +4,11 @@ import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from shardload.loader.dtypes import PLAIN_FLOATS, ElementType
-from shardload.loader.errors import CheckpointError, quote
+from shardload.loader.core.dtypes import PLAIN_FLOATS, ElementType
+from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.limits import MAX_HEADER_BYTES
+from shardload.loader.core.values import LazyTensor
 from shardload.loader.formats.safetensors import LENGTH_BYTES, METADATA
-from shardload.loader.limits import MAX_HEADER_BYTES
-from shardload.loader.values import LazyTensor
 from shardload.loader.writing.stream import stream_bytes
 
 MAX_SHARD_BYTES = 5_000_000_000

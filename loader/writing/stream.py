@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from shardload.loader.dtypes import BY_CODE, ElementType
+from shardload.loader.core.dtypes import BY_CODE, ElementType
+from shardload.loader.core.values import LazyTensor, Stored, blocks
 from shardload.loader.transfer import Piece, move
-from shardload.loader.values import LazyTensor, Stored, blocks
 
 BUFFER_BYTES = 16 << 20
 

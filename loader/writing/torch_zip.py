@@ -12,8 +12,8 @@ from typing import IO
 
 import torch
 
+from shardload.loader.core.values import LazyTensor, Stored, row_major_strides
 from shardload.loader.formats.torch_file.tensors import TYPED_STORAGES
-from shardload.loader.values import LazyTensor, Stored, row_major_strides
 from shardload.loader.writing.safetensors import Advance
 from shardload.loader.writing.stream import stream_bytes
 

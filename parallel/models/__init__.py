@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.dtypes import PLAIN_FLOATS, float_element
-from shardload.loader.errors import CheckpointError, quote
-from shardload.loader.settings import Settings, architecture_of
-from shardload.loader.values import commonest_float
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.dtypes import PLAIN_FLOATS, float_element
+from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.settings import Settings, architecture_of
+from shardload.loader.core.values import commonest_float
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.layer import Placement
 

@@ -6,11 +6,11 @@ task S + 1, and text token t at S + 2 + t. The head predicts speech tokens only.
 
 import dataclasses
 
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.errors import CheckpointError, quote, refuse_if
-from shardload.loader.formats.cosyvoice import TEXT_MODEL_FOLDER
-from shardload.loader.report import Note
-from shardload.loader.surgery import derived
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import CheckpointError, quote, refuse_if
+from shardload.loader.core.report import Note
+from shardload.loader.core.surgery import derived
+from shardload.loader.families.cosyvoice import TEXT_MODEL_FOLDER
 from shardload.parallel.models import BuildOptions
 from shardload.parallel.models.decoder import CausalLM
 from shardload.parallel.models.decoder_config import read_decoder_config

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from shardload.loader.checkpoint import Checkpoint
+from shardload.loader.core.checkpoint import Checkpoint
 from shardload.parallel.attention import attend, attention_backend
 from shardload.parallel.embedding import ParallelLMHead, VocabParallelEmbedding
 from shardload.parallel.experts import ParallelExperts

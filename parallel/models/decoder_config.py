@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.limits import MAX_TENSORS
-from shardload.loader.settings import Settings
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.limits import MAX_TENSORS
+from shardload.loader.core.settings import Settings
 from shardload.parallel.experts import PART_NAMES
 from shardload.parallel.models.rope import Rope, read_rope
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from transformers import DeepseekV2Config, DeepseekV2ForCausalLM
 
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.settings import Settings
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.settings import Settings
 from shardload.parallel.experts import ParallelExperts
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models import BuildOptions, swap

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.errors import CheckpointError
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import CheckpointError
+from shardload.loader.core.settings import Settings, architecture_of
+from shardload.loader.families.flux.configs import require_decided
 from shardload.loader.formats.pipeline import Pipeline
-from shardload.loader.formats.pipeline_config import require_decided
-from shardload.loader.settings import Settings, architecture_of
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models import BuildOptions, swap
 from shardload.parallel.splits import scaled, split_heads

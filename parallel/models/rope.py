@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardload.loader.settings import Settings
+from shardload.loader.core.settings import Settings
 
 _COMMON_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
 _LENGTH = "original_max_position_embeddings"

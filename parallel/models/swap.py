@@ -13,8 +13,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from shardload.loader.errors import CheckpointError, quote
-from shardload.loader.settings import Settings
+from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.settings import Settings
 from shardload.parallel.embedding import ParallelLMHead, VocabParallelEmbedding
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.layer import Placement

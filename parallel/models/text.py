@@ -7,10 +7,10 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.errors import CheckpointError, quote
-from shardload.loader.formats.folder import read_optional_json
-from shardload.loader.settings import Settings
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.settings import Settings
+from shardload.loader.sources.folder import read_optional_json
 from shardload.parallel.group import ParallelGroup
 
 

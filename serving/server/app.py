@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from shardload.loader.errors import quote
+from shardload.loader.core.errors import quote
 from shardload.serving.server.answers import Answer
 from shardload.serving.server.protocol import (
     ApiError,

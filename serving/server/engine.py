@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from shardload.loader.core.report import LoadReport
 from shardload.loader.reload import StagedReload, stage_reload
-from shardload.loader.report import LoadReport
 from shardload.parallel.kv_cache import CachedSequence, KVCache
 from shardload.parallel.models.decoder import CausalLM
 from shardload.serving.server.scheduler import Job, Scheduler

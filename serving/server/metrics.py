@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 
-from shardload.loader.report import LoadReport
+from shardload.loader.core.report import LoadReport
 
 
 class Metrics:

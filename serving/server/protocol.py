@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from shardload.loader.errors import CheckpointError, quote
-from shardload.loader.jsonfile import JsonObject, parse_object
+from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.jsonfile import JsonObject, parse_object
 
 
 class ApiError(Exception):

@@ -13,10 +13,10 @@ from typing import NoReturn
 
 import uvicorn
 
-from shardload.loader.agreement import Agreement
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.errors import UsageError, printable, quote
-from shardload.loader.settings import architecture_of
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import UsageError, printable, quote
+from shardload.loader.core.settings import architecture_of
+from shardload.loader.ranks.agreement import Agreement
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.kv_cache import KVCache, pages_for
 from shardload.parallel.models.decoder import CausalLM

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from shardload.loader.errors import CheckpointError
+from shardload.loader.core.errors import CheckpointError
 from shardload.parallel.kv_cache import CachedSequence, KVCache, pages_for
 from shardload.serving.sampling import Sampler
 from shardload.serving.text_stream import TextStream

@@ -10,8 +10,8 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import TypeVar
 
-from shardload.loader.errors import CheckpointError, UsageError, quote
-from shardload.loader.report import LoadReport
+from shardload.loader.core.errors import CheckpointError, UsageError, quote
+from shardload.loader.core.report import LoadReport
 from shardload.parallel.kv_cache import PAGE_TOKENS
 from shardload.serving.generation import checked_prompt
 from shardload.serving.sampling import Sampler

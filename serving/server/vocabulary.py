@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from shardload.loader.adapters.source import tokenizer_folder
-from shardload.loader.changes import identities_in
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.errors import UsageError
-from shardload.loader.files import Identity
-from shardload.loader.formats.folder import Folder, locate
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import UsageError
+from shardload.loader.core.files import Identity
 from shardload.loader.formats.tokenizer_files import TOKENIZER_FILES, has_tokenizer
+from shardload.loader.planning.changes import identities_in
 from shardload.loader.prepare import open_adapters
+from shardload.loader.sources.folder import Folder, locate
 from shardload.serving.server.settings import ServerSettings, Weights
 from shardload.serving.tokenizer import Tokenizer
 

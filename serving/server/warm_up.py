@@ -6,8 +6,8 @@ find that the model cannot run.
 
 import torch
 
-from shardload.loader.devices import failure_text
-from shardload.loader.errors import CheckpointError
+from shardload.loader.core.errors import CheckpointError
+from shardload.loader.system.devices import failure_text
 from shardload.parallel.kv_cache import CachedSequence
 from shardload.serving.sampling import Sampler
 from shardload.serving.server.engine import Rank

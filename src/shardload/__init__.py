@@ -3,10 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.errors import CheckpointError
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import CheckpointError
+from shardload.loader.core.report import LoadReport
 from shardload.loader.formats import open_checkpoint
-from shardload.loader.report import LoadReport
 
 if TYPE_CHECKING:
     from shardload.loader.adapters import Adapter, mark_trainable

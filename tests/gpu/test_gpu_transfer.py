@@ -8,13 +8,13 @@ from gpu_support import GPU, real_gpu
 
 from formula_cases import CODES, Matrix, in_memory, quantized_matrices
 from shardload import CheckpointError
-from shardload.loader import trace
-from shardload.loader.devices import require_room
-from shardload.loader.dtypes import FLOAT32
+from shardload.loader.core import trace
+from shardload.loader.core.dtypes import FLOAT32
+from shardload.loader.core.files import READ_PATH_VARIABLE
 from shardload.loader.engine.reading import Reading
-from shardload.loader.files import READ_PATH_VARIABLE
-from shardload.loader.nvml import find_gpu
 from shardload.loader.quantized.affine import affine
+from shardload.loader.system.devices import require_room
+from shardload.loader.system.nvml import find_gpu
 from shardload.loader.transfer import Piece, move, open_transfer
 from shardload.loader.transfer.cuda.launcher import launcher_for
 from shardload.loader.transfer.cuda.runtime import CudaRuntime

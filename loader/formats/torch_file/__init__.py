@@ -1,14 +1,14 @@
 """Files of torch.save, read without torch and without running anything that they name."""
 
-from shardload.loader.errors import CheckpointError, quote
-from shardload.loader.files import ByteSource
+from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.files import ByteSource
+from shardload.loader.core.report import Note
+from shardload.loader.core.values import Stored
 from shardload.loader.formats.torch_file.archive import ZIP_MAGIC
 from shardload.loader.formats.torch_file.containers import LEGACY_MAGIC, read_legacy, read_zip
 from shardload.loader.formats.torch_file.pickles import Budget, Damaged
 from shardload.loader.formats.torch_file.tensors import Unsupported, view_of
 from shardload.loader.formats.torch_file.weights import find_weights
-from shardload.loader.report import Note
-from shardload.loader.values import Stored
 
 SNIFFED_BYTES = 512
 """How much of a file's start tells its format."""

@@ -4,11 +4,11 @@ import io
 import struct
 import zipfile
 
-from shardload.loader.errors import CheckpointError, quote
-from shardload.loader.files import ByteSource
+from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.files import ByteSource
+from shardload.loader.core.limits import MAX_HEADER_BYTES
 from shardload.loader.formats.torch_file.compressed import METHODS, CompressedMember
 from shardload.loader.formats.torch_file.pickles import Damaged
-from shardload.loader.limits import MAX_HEADER_BYTES
 
 ZIP_MAGIC = b"PK\x03\x04"
 

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
 
-from shardload.loader.errors import CheckpointError, quote
-from shardload.loader.files import ByteSource
+from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.files import ByteSource
 
 METHODS = (zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 

@@ -4,8 +4,8 @@ import functools
 import zlib
 from typing import Any
 
-from shardload.loader.errors import CheckpointError, quote, quote_some
-from shardload.loader.files import ByteSource
+from shardload.loader.core.errors import CheckpointError, quote, quote_some
+from shardload.loader.core.files import ByteSource
 from shardload.loader.formats.torch_file.archive import Archive
 from shardload.loader.formats.torch_file.pickles import (
     MAX_PICKLE_BYTES,

@@ -9,8 +9,8 @@ import pickletools
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardload.loader.errors import CheckpointError
-from shardload.loader.files import ByteSource
+from shardload.loader.core.errors import CheckpointError
+from shardload.loader.core.files import ByteSource
 
 MAX_PICKLE_BYTES = 256_000_000
 MAX_STEPS = 10_000_000  # A tensor takes about 50.

@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeGuard
 
-from shardload.loader.dtypes import BY_NAME, ElementType
-from shardload.loader.errors import quote
-from shardload.loader.files import ByteSource
+from shardload.loader.core.dtypes import BY_NAME, ElementType
+from shardload.loader.core.errors import quote
+from shardload.loader.core.files import ByteSource
+from shardload.loader.core.limits import MAX_DIMENSIONS
+from shardload.loader.core.values import Shape, Stored, row_major_strides
 from shardload.loader.formats.torch_file.pickles import (
     MAX_KEY_CHARACTERS,
     Call,
@@ -14,8 +16,6 @@ from shardload.loader.formats.torch_file.pickles import (
     Global,
     Persistent,
 )
-from shardload.loader.limits import MAX_DIMENSIONS
-from shardload.loader.values import Shape, Stored, row_major_strides
 
 MAX_EXPANDED_BYTES = 1 << 30
 """For a view that repeats its values: a file of a few bytes could otherwise fill any memory."""

@@ -4,8 +4,9 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from shardload.loader.errors import CheckpointError, quote, quote_some
-from shardload.loader.files import ByteSource
+from shardload.loader.core.errors import CheckpointError, quote, quote_some
+from shardload.loader.core.files import ByteSource
+from shardload.loader.core.report import Note
 from shardload.loader.formats.torch_file.pickles import (
     MAX_KEY_CHARACTERS,
     Budget,
@@ -14,7 +15,6 @@ from shardload.loader.formats.torch_file.pickles import (
     safe_key,
 )
 from shardload.loader.formats.torch_file.tensors import is_tensor
-from shardload.loader.report import Note
 
 WHOLE_FILE = "."
 """The key that takes every tensor of the file."""

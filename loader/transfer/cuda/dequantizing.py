@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from shardload.loader.dtypes import element_of
+from shardload.loader.core.dtypes import element_of
+from shardload.loader.core.formulas import Formula, Integers
+from shardload.loader.core.values import LazyTensor
 from shardload.loader.engine.table import BYTE, KINDS
-from shardload.loader.formulas import Formula, Integers
 from shardload.loader.transfer.cuda.launcher import DEQUANTIZE, DEQUANTIZED_TILE, Launcher
 from shardload.loader.transfer.pieces import Piece
-from shardload.loader.values import LazyTensor
 
 
 def has_kernel(formula: Formula) -> bool:

@@ -113,7 +113,7 @@ def dequantize(
     group_columns: tl.int32,
     skipped_columns: tl.int32,
 ):
-    """The formula of loader/formulas.py, without products, over dense codes and float32 grids.
+    """The formula of loader/core/formulas.py, without products, over dense codes and float32 grids.
 
     `zero` and `bias` may be 0, for none. A block is small enough for 32-bit indices.
     """

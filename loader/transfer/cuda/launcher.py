@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardload.loader.devices import failure_text
+from shardload.loader.system.devices import failure_text
 from shardload.loader.transfer.cuda.runtime import use_device
 
 _OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}

@@ -8,7 +8,7 @@ from typing import Self
 import torch
 
 from shardload import _engine
-from shardload.loader.devices import ring_bytes
+from shardload.loader.system.devices import ring_bytes
 from shardload.loader.transfer.cuda.launcher import COPY, Launcher, launcher_for
 from shardload.loader.transfer.cuda.runtime import CudaRuntime, Runtime, Stream
 

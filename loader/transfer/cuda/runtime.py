@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 import torch
 
-from shardload.loader.devices import kept_for_reuse
 from shardload.loader.engine.reading import reader_threads
-from shardload.loader.nvml import find_gpu
+from shardload.loader.system.devices import kept_for_reuse
+from shardload.loader.system.nvml import find_gpu
 
 _PORTABLE = 1  # cudaHostRegisterPortable
 

@@ -9,10 +9,10 @@ from shardload.loader.engine.table import ELEMENTS
 
 
 def unpack_with_torch(
-    cargo: _engine.Cargo, staged: torch.Tensor, bytes_of: Callable[[int], torch.Tensor]
+    packed: _engine.PackedSlot, staged: torch.Tensor, bytes_of: Callable[[int], torch.Tensor]
 ) -> None:
     """`bytes_of` gives a buffer as flat bytes."""
-    for scatter in cargo.scatters.tolist():
+    for scatter in packed.scatters.tolist():
         _, first, width, buffer, offset, stride, rows, run, stored, held, *_ = scatter
         flat = bytes_of(buffer)
         written = width if stored == held else run * ELEMENTS[held].size

@@ -8,7 +8,7 @@ import typer
 
 from shardload.cli import output, verbs
 from shardload.cli.ranks import exit_with
-from shardload.loader.errors import CheckpointError
+from shardload.loader.core.errors import CheckpointError
 
 
 def build_app() -> typer.Typer:

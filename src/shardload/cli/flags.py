@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from shardload.loader.limits import MAX_RANKS
+from shardload.loader.core.limits import MAX_RANKS
 
 Source = Annotated[str, typer.Argument(help="A folder, a file or a Hub id.", show_default=False)]
 Tp = Annotated[int | None, typer.Option("--tp", min=1, max=MAX_RANKS, help="The number of ranks.")]

@@ -6,11 +6,11 @@ from contextlib import ExitStack
 from typing import Any
 
 from shardload.cli import output
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.collector import collector_paused
-from shardload.loader.errors import CheckpointError
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import CheckpointError
 from shardload.loader.formats import open_checkpoint
-from shardload.loader.launch import local_rank, ranks_on_this_machine, world_size
+from shardload.loader.system.collector import collector_paused
+from shardload.loader.system.launch import local_rank, ranks_on_this_machine, world_size
 
 
 def open_on_all_ranks(
@@ -29,11 +29,11 @@ def open_on_all_ranks(
         except CheckpointError as error:
             failure = error  # The other ranks must hear of it.
         if read_ahead and not failure and share[1] == world_size():
-            from shardload.loader.read_ahead import reading_ahead
+            from shardload.loader.engine.prefetch import reading_ahead
 
             stack.enter_context(reading_ahead(checkpoint, *share))
         with collector_paused():  # Importing torch makes objects that all stay.
-            from shardload.loader.agreement import Agreement
+            from shardload.loader.ranks.agreement import Agreement
             from shardload.parallel.group import ParallelGroup
 
             gc.freeze()
@@ -42,7 +42,7 @@ def open_on_all_ranks(
         if failure:
             raise failure
         if verify:
-            from shardload.loader.verify import require_whole
+            from shardload.loader.verify.check import require_whole
 
             require_whole(checkpoint, agreement.poll, share)
         agreement.exchange()

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from shardload.loader.errors import pattern_of, printable
-from shardload.loader.report import Note
+from shardload.loader.core.errors import pattern_of, printable
+from shardload.loader.core.report import Note
 
 # Controls but tab and newline, line separators, and changes of direction. `printable` escapes more:
 # also the wide and no-break spaces and the joiners, which belong to ordinary text in many scripts.

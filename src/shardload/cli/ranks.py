@@ -13,11 +13,11 @@ from typing import Any, NoReturn
 import typer
 
 from shardload.cli import output
-from shardload.loader.collector import collector_paused
-from shardload.loader.errors import CheckpointError, UsageError
+from shardload.loader.core.errors import CheckpointError, UsageError
 from shardload.loader.formats import open_checkpoint
-from shardload.loader.host_cores import usable_cores
-from shardload.loader.launch import local_rank
+from shardload.loader.system.collector import collector_paused
+from shardload.loader.system.host_cores import usable_cores
+from shardload.loader.system.launch import local_rank
 
 _MESSAGE_WAIT = timedelta(seconds=10)
 _SHARED_MODULES = (
@@ -53,7 +53,7 @@ def start_ranks(tp: int | None, source: str, read_ahead: bool, **options: Any) -
 
 def _reading_local_files(source: str, options: dict[str, Any]) -> AbstractContextManager[None]:
     """Downloads are left to the ranks: their connections and threads would not survive a fork."""
-    from shardload.loader.read_ahead import reading_ahead
+    from shardload.loader.engine.prefetch import reading_ahead
 
     # The ranks open the source too, and report what is wrong with it.
     with suppress(CheckpointError), warnings.catch_warnings(action="ignore"):

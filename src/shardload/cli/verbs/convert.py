@@ -7,12 +7,12 @@ from typing import Annotated
 import typer
 
 from shardload.cli import flags, output
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.errors import UsageError, quote
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import UsageError, quote
+from shardload.loader.core.jsonfile import read_json
+from shardload.loader.core.patterns import dotted, matches
 from shardload.loader.formats import open_checkpoint
-from shardload.loader.formats.folder import locate, open_file
-from shardload.loader.jsonfile import read_json
-from shardload.loader.patterns import dotted, matches
+from shardload.loader.sources.folder import locate, open_file
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,15})?) *(?:([kmgt])(i?))?b?", re.ASCII)
 

@@ -5,7 +5,7 @@ from importlib import metadata
 from typing import Any
 
 from shardload.cli import flags, output
-from shardload.loader.errors import CheckpointError, quote_some
+from shardload.loader.core.errors import CheckpointError, quote_some
 
 _PACKAGES = ("shardload", "torch", "triton", "flash-attn", "nvidia-ml-py", "transformers")
 _USUAL_HEAD_SIZE = 128
@@ -15,7 +15,7 @@ def command(device: flags.Device = "auto", as_json: flags.Json = False) -> None:
     """Show what this machine offers, and test the transfer path."""
     import torch
 
-    from shardload.loader.devices import choose_device, why_no_gpu
+    from shardload.loader.system.devices import choose_device, why_no_gpu
     from shardload.loader.transfer.selftest import run_self_test
     from shardload.parallel.attention import attention_backend
 
@@ -52,7 +52,7 @@ def command(device: flags.Device = "auto", as_json: flags.Json = False) -> None:
 def _versions() -> dict[str, Any]:
     import torch
 
-    from shardload.loader.nvml import driver_version
+    from shardload.loader.system.nvml import driver_version
 
     versions: dict[str, Any] = {"Python": platform.python_version()}
     for package in _PACKAGES:
@@ -67,7 +67,7 @@ def _devices() -> dict[str, str]:
     import torch
 
     from shardload.loader.engine.reading import reader_threads
-    from shardload.loader.nvml import find_gpu
+    from shardload.loader.system.nvml import find_gpu
 
     devices = {"cpu": f"{platform.machine()}, {reader_threads()} reader threads"}
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):

@@ -9,8 +9,8 @@ import typer
 from shardload.cli import flags, output
 from shardload.cli.loading import load_with_progress, open_on_all_ranks
 from shardload.cli.ranks import start_ranks
-from shardload.loader.errors import UsageError, quote
-from shardload.loader.formats import cosyvoice
+from shardload.loader.core.errors import UsageError, quote
+from shardload.loader.families import cosyvoice
 from shardload.loader.formats.pipeline import Pipeline
 
 

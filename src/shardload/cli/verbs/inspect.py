@@ -6,13 +6,13 @@ from typing import Annotated, Any
 import typer
 
 from shardload.cli import flags, output
-from shardload.loader.checkpoint import Checkpoint
-from shardload.loader.errors import pattern_of, printable
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import pattern_of, printable
+from shardload.loader.core.settings import architecture_of
+from shardload.loader.families.flux.mflux import export_levels
 from shardload.loader.formats import open_checkpoint
-from shardload.loader.formats.mflux import export_levels
 from shardload.loader.formats.pipeline import Pipeline
 from shardload.loader.quantized import quantization_method
-from shardload.loader.settings import architecture_of
 
 
 def command(

@@ -9,9 +9,9 @@ import typer
 from shardload.cli import flags, output
 from shardload.cli.loading import load_with_progress, open_on_all_ranks
 from shardload.cli.ranks import start_ranks
-from shardload.loader import trace
-from shardload.loader.errors import UsageError
-from shardload.loader.report import LoadReport, Note
+from shardload.loader.core import trace
+from shardload.loader.core.errors import UsageError
+from shardload.loader.core.report import LoadReport, Note
 
 
 def command(
@@ -46,7 +46,7 @@ def command(
             checkpoint, device, dtype, adapter, expert_parallel, allow_values
         )
     model.load_report.seconds = before.seconds | model.load_report.seconds
-    from shardload.loader.agreement import Agreement
+    from shardload.loader.ranks.agreement import Agreement
     from shardload.parallel.group import ParallelGroup
 
     with Agreement(ParallelGroup.from_env(device)) as agreement:

@@ -32,7 +32,7 @@ def command(
     adapters = [dataclasses.replace(Adapter.of(each), **given) for each in adapter or ()]
     if not output.is_first_rank():
         return
-    from shardload.loader.merging import merge
+    from shardload.loader.writing.merging import merge
 
     options = flags.given(revision=revision, variant=variant, key=key)
     with output.progress_bar("Merging") as progress:

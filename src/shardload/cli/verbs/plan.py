@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from shardload.cli import flags, output
-from shardload.loader.errors import UsageError, quote, refuse_if
+from shardload.loader.core.errors import UsageError, quote, refuse_if
+from shardload.loader.core.report import Note
 from shardload.loader.formats import open_checkpoint
-from shardload.loader.launch import world_size
-from shardload.loader.report import Note
+from shardload.loader.system.launch import world_size
 
 _UNITS = {"k": 1, "m": 2, "g": 3, "t": 4}
 
@@ -37,7 +37,7 @@ def command(
     if not output.is_first_rank():
         return
     from shardload.loader.prepare import prepare
-    from shardload.parallel.survey import survey
+    from shardload.parallel.dry_run import survey
 
     options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
     checkpoint = prepare(open_checkpoint(source, headers_only=True, **options), adapter or ())

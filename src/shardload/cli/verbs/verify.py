@@ -4,7 +4,7 @@ import dataclasses
 import os
 
 from shardload.cli import flags, output
-from shardload.loader.errors import printable
+from shardload.loader.core.errors import printable
 from shardload.loader.formats import open_checkpoint
 
 
@@ -20,7 +20,7 @@ def command(
     """Check that a checkpoint is whole: its structure, its digests, and no NaN or infinity."""
     if not output.is_first_rank():
         return
-    from shardload.loader.verify import verify
+    from shardload.loader.verify.check import verify
 
     options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
     checkpoint = open_checkpoint(source, **options)

@@ -1,0 +1,115 @@
+"""A checkpoint: names mapped to lazy tensors, with what is known about where they came from."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from shardload.loader.core import surgery
+from shardload.loader.core.files import ByteSource
+from shardload.loader.core.jsonfile import JsonObject
+from shardload.loader.core.patterns import as_patterns, matches
+from shardload.loader.core.report import Note
+from shardload.loader.core.values import LazyTensor
+
+if TYPE_CHECKING:
+    import torch
+
+    from shardload.loader.formats import Source
+    from shardload.loader.sources.folder import Folder
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Checkpoint(Mapping[str, LazyTensor]):
+    """A read-only mapping from names to lazy tensors. `open_checkpoint` makes one.
+
+    It holds no file open, and is accepted wherever a source is. Its methods return another
+    checkpoint and read no tensor, `save` aside.
+    """
+
+    tensors: Mapping[str, LazyTensor]
+    source: str
+    """What the user asked for, to name the checkpoint in messages."""
+    folder: Folder
+    """Where its config and tokenizer files are."""
+    files: tuple[ByteSource, ...]
+    config: JsonObject | None = None
+    """The content of config.json."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    notes: tuple[Note, ...] = ()
+    """What opening and transforming it left out or changed. They end up in the load's report."""
+
+    def __getitem__(self, name: str) -> LazyTensor:
+        return self.tensors[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.tensors)
+
+    def __len__(self) -> int:
+        return len(self.tensors)
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self.source!r}: {len(self)} tensors in {len(self.files)} files>"
+
+    def select(self, prefix: str) -> Checkpoint:
+        """The sub-model whose names start with `prefix`, in whole dotted parts, without it."""
+        return surgery.select(self, prefix)
+
+    def ignore(self, *patterns: str | Iterable[str]) -> Checkpoint:
+        """Without the tensors that a name, a prefix of whole dotted parts or a glob matches."""
+        listed = [pattern for given in patterns for pattern in as_patterns(given)]
+        return surgery.without(self, {name for name in self if matches(name, listed)})
+
+    def rename(self, renaming: surgery.Renaming) -> Checkpoint:
+        """Map names or prefixes to new ones, the longest first. The prefix "" fits every name.
+
+        A function gets each name, and returns the new one, or None to drop the tensor.
+        """
+        return surgery.rename(self, renaming)
+
+    def overlay(self, other: Source, *, allow_new: bool = False) -> Checkpoint:
+        """With the tensors of `other`, a partial checkpoint, in place of those of the same name."""
+        from shardload.loader.formats import open_checkpoint
+
+        return surgery.overlay(self, open_checkpoint(other), allow_new)
+
+    def resize_vocab(
+        self, size: int, *, names: str | Iterable[str] = (), keep: int | None = None
+    ) -> Checkpoint:
+        """Cut the embedding and the head to `size` rows, or pad them with zeros.
+
+        `names` has patterns for tables with unusual names. With `keep`, only so many old rows
+        stay. The config's `vocab_size` follows.
+        """
+        return surgery.resize_vocab(self, size, as_patterns(names), keep)
+
+    def join(self, name: str, parts: Iterable[str | LazyTensor]) -> Checkpoint:
+        """With a tensor `name` that has the rows of `parts`. Parts given by name are used up."""
+        return surgery.join(self, name, [parts] if isinstance(parts, str) else list(parts))
+
+    def with_config(self, config: Mapping[str, Any]) -> Checkpoint:
+        """With another content of config.json, which trainer files lack."""
+        return dataclasses.replace(self, config=dict(config))
+
+    def save(
+        self,
+        output: str | os.PathLike[str],
+        *,
+        dtype: torch.dtype | str | None = None,
+        max_shard_bytes: int | None = None,
+        overwrite: bool = False,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> list[str]:
+        """Write a folder of indexed safetensors, config and tokenizer, whole or not at all.
+
+        `dtype` casts the floats, and dequantizes. Returns the paths within the folder.
+        """
+        from shardload.loader.writing import save
+
+        return save(self, output, dtype, max_shard_bytes, overwrite, progress)

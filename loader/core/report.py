@@ -1,0 +1,82 @@
+"""What a load did, and everything about the checkpoint that it did not take as it stood."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from shardload.loader.core import trace
+
+NoteKind = Literal["ignored_file", "skipped", "renamed", "cast", "warning"]
+
+
+class Note(NamedTuple):
+    kind: NoteKind
+    name: str
+    reason: str
+
+
+@dataclass
+class LoadReport:
+    """One rank's account of a load."""
+
+    source: str = ""
+    rank: int = 0
+    ranks: int = 1
+    device: str = "cpu"
+    bytes_read: int = 0
+    """The size of this rank's slices as the files store them."""
+    bytes_held: int = 0
+    """The size of the tensors that were filled."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    """Time by phase."""
+    backends: dict[str, str] = field(default_factory=dict)
+    """Which implementation did each job, for people to read."""
+    notes: list[Note] = field(default_factory=list)
+
+    @property
+    def total_seconds(self) -> float:
+        return sum(self.seconds.values())
+
+    @property
+    def ignored_files(self) -> dict[str, str]:
+        return self._reasons("ignored_file")
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        return self._reasons("skipped")
+
+    @property
+    def renamed(self) -> dict[str, str]:
+        return self._reasons("renamed")
+
+    @property
+    def cast(self) -> dict[str, str]:
+        return self._reasons("cast")
+
+    @property
+    def warnings(self) -> dict[str, str]:
+        return self._reasons("warning")
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as JSON types."""
+        return {**asdict(self), "notes": [note._asdict() for note in self.notes]}
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        """Add the time of the `with` block to a phase."""
+        start = time.perf_counter()
+        with trace.span(phase, "phases"):
+            yield
+        self.seconds[phase] = self.seconds.get(phase, 0.0) + time.perf_counter() - start
+
+    def _reasons(self, kind: NoteKind) -> dict[str, str]:
+        reasons: dict[str, str] = {}
+        for note in self.notes:
+            if note.kind == kind:
+                earlier = reasons.get(note.name)
+                reasons[note.name] = f"{earlier}; {note.reason}" if earlier else note.reason
+        return reasons

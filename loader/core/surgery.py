@@ -1,0 +1,279 @@
+"""The transformations behind the methods of `Checkpoint`. None of them reads a tensor."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from shardload.loader.core.dtypes import FLOAT32, FLOAT64, PLAIN_FLOATS, ElementType, cast_problem
+from shardload.loader.core.errors import (
+    CheckpointError,
+    NameFinder,
+    UsageError,
+    quote,
+    quote_some,
+    refuse_if,
+)
+from shardload.loader.core.files import ByteSource
+from shardload.loader.core.patterns import dotted, matches
+from shardload.loader.core.report import Note
+from shardload.loader.core.values import Computed, Joined, LazyTensor, Shape, Stored, replaced
+
+if TYPE_CHECKING:
+    import torch
+
+    from shardload.loader.core.checkpoint import Checkpoint
+
+Renaming = Mapping[str, str] | Callable[[str], str | None]
+
+_VOCABULARY_TABLE = re.compile(
+    r"(^|\.)(embed_tokens|(tok_|word_)?embeddings|wte|shared|lm_head|output)\.(weight|bias)$"
+)
+_PADDED = "padded with zeros"
+
+
+def derived(
+    checkpoint: Checkpoint,
+    tensors: Mapping[str, LazyTensor],
+    notes: Iterable[Note] = (),
+    files: Iterable[ByteSource] = (),
+) -> Checkpoint:
+    """The result of a transformation, which adds its own notes and files."""
+    return replace(
+        checkpoint,
+        tensors=tensors,
+        notes=(*checkpoint.notes, *notes),
+        files=tuple(dict.fromkeys((*checkpoint.files, *files))),
+    )
+
+
+def select(checkpoint: Checkpoint, prefix: str) -> Checkpoint:
+    if not prefix:
+        return checkpoint
+    prefix = dotted(prefix)
+    tensors, notes = {}, []
+    for name, value in checkpoint.tensors.items():
+        if name.startswith(prefix):
+            tensors[name.removeprefix(prefix)] = value
+            notes.append(Note("renamed", name, f"the prefix {prefix} is removed"))
+        else:
+            notes.append(Note("skipped", name, f"outside the prefix {prefix}"))
+    if not tensors:
+        raise CheckpointError(
+            f"no name in {checkpoint.source} starts with {quote(prefix)}; "
+            f"they start with {quote_some(_prefixes_like(checkpoint, prefix))}"
+        )
+    return derived(checkpoint, tensors, notes)
+
+
+def _prefixes_like(names: Collection[str], prefix: str) -> list[str]:
+    """Prefixes that end as `prefix` does, then those of one part."""
+    deeper = (name[: at + 1 + len(prefix)] for name in names if (at := name.find(f".{prefix}")) > 0)
+    first_parts = ("".join(name.partition(".")[:2]) for name in names)
+    return list(dict.fromkeys((*deeper, *first_parts)))
+
+
+def without(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:
+    tensors = {name: value for name, value in checkpoint.tensors.items() if name not in names}
+    notes = [Note("skipped", name, "ignored, as asked") for name in checkpoint if name in names]
+    return derived(checkpoint, tensors, notes)
+
+
+def rename(checkpoint: Checkpoint, renaming: Renaming) -> Checkpoint:
+    new_name = renaming if callable(renaming) else _by_longest_prefix(checkpoint, renaming)
+    tensors, notes, problems = {}, [], []
+    old_names: dict[str, str] = {}
+    for name, value in checkpoint.tensors.items():
+        new = new_name(name)
+        if new is None:
+            notes.append(Note("skipped", name, "the renaming drops it"))
+            continue
+        if new in tensors:
+            problems.append(f"{quote(old_names[new])} and {quote(name)} both become {quote(new)}")
+        elif new != name:
+            notes.append(Note("renamed", name, f"to {new}"))
+        tensors[new], old_names[new] = value, name
+    refuse_if(problems, f"renaming would lose tensors of {checkpoint.source}; ignore one of each")
+    return derived(checkpoint, tensors, notes)
+
+
+def _by_longest_prefix(checkpoint: Checkpoint, mapping: Mapping[str, str]) -> Callable[[str], str]:
+    table = {old.removesuffix("."): new.removesuffix(".") for old, new in mapping.items()}
+    unused = dict.fromkeys(table)
+    renamed = {}
+    for name in checkpoint:
+        parts = name.split(".")
+        heads = (".".join(parts[:count]) for count in range(len(parts), -1, -1))
+        if found := [head for head in heads if head in table]:
+            rest = name.removeprefix(found[0]).removeprefix(".")
+            renamed[name] = ".".join(filter(None, (table[found[0]], rest))) or name
+            for head in found:
+                unused.pop(head, None)
+    refuse_if(_absent(unused, checkpoint), f"{checkpoint.source} cannot be renamed")
+    return lambda name: renamed.get(name, name)
+
+
+def _absent(names: Collection[str], checkpoint: Checkpoint) -> list[str]:
+    if not names:
+        return []
+    finder = NameFinder(checkpoint)
+    return [
+        f"{quote(name)} is not in {checkpoint.source}"
+        + (f"; the nearest name is {quote(nearest)}" if (nearest := finder.nearest(name)) else "")
+        for name in names
+    ]
+
+
+def overlay(base: Checkpoint, top: Checkpoint, allow_new: bool) -> Checkpoint:
+    new_names = [name for name in top if name not in base]
+    problems = [
+        f"{problem}. Ignore or rename it, or allow new names (allow_new, --allow-new)"
+        for problem in _absent(() if allow_new else new_names, base)
+    ]
+    successors: dict[object, dict[object, str]] = {}
+    for name, value in top.tensors.items():
+        if name in base:
+            successors.setdefault(_identity(base[name]), {}).setdefault(_identity(value), name)
+            if problem := _replacement_problem(base[name], value):
+                problems.append(f"{quote(name)} {problem}")
+    taken = {name: name for name in top}
+    # Names that share their bytes in the base were one parameter, so they change together.
+    for name, value in base.tensors.items():
+        if name not in top and (sources := [*successors.get(_identity(value), {}).values()]):
+            taken[name] = sources[0]
+            if len(sources) > 1:
+                problems.append(
+                    f"{quote(name)} is tied in the base to {quote_some(sources)}, which the "
+                    "overlay stores apart, so it could follow either; ignore it in the base"
+                )
+    refuse_if(problems, f"{top.source} does not fit on {base.source}")
+
+    reason = f"the copy in {base.source}: {top.source} replaces it"
+    notes = [*top.notes, *(Note("skipped", name, reason) for name in taken if name in base)]
+    standing = [n for n in base.notes if not (n.name in taken and n.reason.startswith(_PADDED))]
+    tensors = {**base.tensors, **{name: top[source] for name, source in taken.items()}}
+    return derived(replace(base, notes=tuple(standing)), tensors, notes, top.files)
+
+
+def _replacement_problem(old: LazyTensor, new: LazyTensor) -> str | None:
+    if new.shape != old.shape:
+        cure = "; for another vocabulary, resize the base first (resize_vocab, --vocab-size)"
+        return f"has the shape {list(new.shape)}, but {list(old.shape)} in the base" + cure * (
+            new.shape[1:] == old.shape[1:]
+        )
+    if cast_problem(new.element, old.element):
+        return f"is {new.element.name}, but {old.element.name} in the base"
+    return None
+
+
+def _identity(value: LazyTensor) -> object:
+    """Equal for two names of one tensor."""
+    if isinstance(value, Stored) and value.numel():
+        return value.identity
+    return id(value)
+
+
+def resize_vocab(
+    checkpoint: Checkpoint, size: int, patterns: Sequence[str], keep: int | None
+) -> Checkpoint:
+    if size < 1:
+        raise UsageError(f"a vocabulary cannot have {size} rows")
+    if keep is not None and not 0 <= keep <= size:
+        raise UsageError(f"a vocabulary cannot have {size} rows, of which {keep} are kept")
+    names = _vocabulary_tables(checkpoint, patterns)
+    rows = checkpoint[names[0]].shape[0]
+    if keep is not None and keep > rows:
+        raise CheckpointError(f"{quote(names[0])} has {rows} rows, so {keep} cannot be kept")
+    kept = min(rows, size) if keep is None else keep
+    tensors, notes = dict(checkpoint.tensors), []
+    resized: dict[object, LazyTensor] = {}  # Tied names stay one tensor.
+    for name in names:
+        value = checkpoint[name]
+        parts = [value.narrow(0, 0, kept)]
+        if kept < rows:
+            notes.append(Note("skipped", name, f"rows from {kept} on are cut, as asked"))
+        if kept < size:
+            padding = replaced(value.shape, 0, size - kept)
+            parts.append(Computed.whole(Zeros(value.element), padding, value.element))
+            reason = f"{_PADDED} from row {kept} on; such tokens can still be sampled"
+            notes.append(Note("warning", name, reason))
+        tensors[name] = resized.setdefault(_identity(value), _concatenated(parts))
+    config = checkpoint.config
+    # A config borrowed from a base model has that model's size. Named tables may be other ones.
+    if config and "vocab_size" in config and (not patterns or config["vocab_size"] == rows):
+        config = {**config, "vocab_size": size}
+    return derived(replace(checkpoint, config=config), tensors, notes)
+
+
+def _vocabulary_tables(checkpoint: Checkpoint, patterns: Sequence[str]) -> list[str]:
+    if patterns:
+        unmatched = [p for p in patterns if not any(matches(name, [p]) for name in checkpoint)]
+        refuse_if(_absent(unmatched, checkpoint), "the vocabulary cannot be resized")
+        names = [name for name in checkpoint if matches(name, patterns)]
+    else:
+        names = list(filter(_VOCABULARY_TABLE.search, checkpoint))
+    rows = {checkpoint[name].shape[:1] for name in names}
+    if len(rows) != 1 or () in rows:
+        found = [f"{name} {list(checkpoint[name].shape)}" for name in names]
+        raise CheckpointError(
+            f"{checkpoint.source} has no one vocabulary to resize (found: "
+            f"{quote_some(found) or 'no table'}); name its embedding and head with names="
+        )
+    refuse_if(
+        [quote(name) for name in names if checkpoint[name].element not in PLAIN_FLOATS],
+        "quantized tables cannot be resized; convert the checkpoint with a dtype first",
+    )
+    return names
+
+
+@dataclass(frozen=True)
+class Zeros:
+    element: ElementType
+
+    def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
+        return ()
+
+    def compute(
+        self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device
+    ) -> torch.Tensor:
+        import torch
+
+        return torch.zeros(shape, dtype=self.element.dtype, device=device)
+
+
+def join(checkpoint: Checkpoint, name: str, parts: Sequence[str | LazyTensor]) -> Checkpoint:
+    if not parts or not all(isinstance(part, str | LazyTensor) for part in parts):
+        raise UsageError(f"give {quote(name)} parts that are names or tensors of a checkpoint")
+    heading = f"{quote(name)} cannot be joined"
+    consumed = dict.fromkeys(part for part in parts if isinstance(part, str))
+    refuse_if(_absent([part for part in consumed if part not in checkpoint], checkpoint), heading)
+    if name in checkpoint and name not in consumed:
+        raise CheckpointError(f"{heading}: {checkpoint.source} has that name; ignore it first")
+    values = [checkpoint[part] if isinstance(part, str) else part for part in parts]
+    first = values[0]
+    if any(
+        not value.shape
+        or value.shape[1:] != first.shape[1:]
+        or cast_problem(value.element, first.element)
+        for value in values
+    ):
+        found = ", ".join(f"{value.element.name} {list(value.shape)}" for value in values)
+        raise CheckpointError(f"{heading}: its parts must differ only in their rows, not {found}")
+    tensors = {other: value for other, value in checkpoint.items() if other not in consumed}
+    tensors[name] = _concatenated(values)
+    notes = [Note("renamed", part, f"joined into {name}") for part in consumed]
+    sources = (stored.file for stored in tensors[name].stored_parts())
+    files = (getattr(source, "container", source) for source in sources)  # Not a zip's members.
+    return derived(checkpoint, tensors, notes, files)
+
+
+def _concatenated(parts: Sequence[LazyTensor]) -> LazyTensor:
+    if len(parts) == 1:
+        return parts[0]
+    elements = {part.element for part in parts}
+    # Floats of several widths take a type that holds them all exactly.
+    widest = FLOAT64 if FLOAT64 in elements else FLOAT32
+    shape = replaced(parts[0].shape, 0, sum(part.shape[0] for part in parts))
+    return Joined(tuple(parts), 0, shape, elements.pop() if len(elements) == 1 else widest)

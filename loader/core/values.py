@@ -1,0 +1,218 @@
+"""Lazy tensors: what a checkpoint holds, before any of it is read.
+
+There are three kinds. `Stored` is a view of bytes in a file, `Joined` is a concatenation, and
+`Computed` is a function of other lazy tensors. Every transformation is made of these.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from shardload.loader.core.dtypes import FLOAT32, PLAIN_FLOATS, ElementType
+from shardload.loader.core.files import ByteSource
+
+if TYPE_CHECKING:
+    import torch
+
+Shape = tuple[int, ...]
+
+BLOCK_ELEMENTS = 1 << 20
+"""How much of a tensor is in scratch memory at a time, where it cannot go straight to its place."""
+
+
+def replaced(values: Shape, dim: int, value: int) -> Shape:
+    return (*values[:dim], value, *values[dim + 1 :])
+
+
+def checked_dim(shape: Shape, dim: int, start: int, length: int) -> int:
+    """`dim` as a position from the front, if the range lies within it."""
+    if not -len(shape) <= dim < len(shape) or not 0 <= start <= start + length <= shape[dim]:
+        raise IndexError(f"[{start}, {start + length}) in dimension {dim} is outside {list(shape)}")
+    return dim % len(shape)
+
+
+def row_major_strides(shape: Shape) -> Shape:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= size
+    return tuple(reversed(strides))
+
+
+class LazyTensor:  # Not an ABC, whose `isinstance` is slow enough to show in a plan.
+    """A tensor whose shape and dtype are known. Only `read` does any I/O."""
+
+    __slots__ = ()
+    shape: Shape
+    element: ElementType
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.element.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel() * self.element.bits // 8
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def narrow(self, dim: int, start: int, length: int) -> LazyTensor:
+        """Like `torch.Tensor.narrow`. Reading the result touches only what it needs."""
+        dim = checked_dim(self.shape, dim, start, length)
+        return self if length == self.shape[dim] else self._narrow(dim, start, length)
+
+    def crop(self, start: Shape, shape: Shape) -> LazyTensor:
+        """`narrow` in every dimension."""
+        value = self
+        for dim, (first, length) in enumerate(zip(start, shape, strict=True)):
+            value = value.narrow(dim, first, length)
+        return value
+
+    def read(self) -> torch.Tensor:
+        """The values, as a CPU tensor that owns its memory."""
+        from shardload.loader.transfer import read_tensor
+
+        return read_tensor(self)
+
+    def stored_bytes(self) -> int:
+        return sum(part.nbytes for part in self.stored_parts())
+
+    def __repr__(self) -> str:
+        return f"<lazy {self.element.name} tensor of shape {list(self.shape)}>"
+
+    @abstractmethod
+    def stored_parts(self) -> Iterator[Stored]:
+        """Everything that must be read from files to give this value."""
+
+    @abstractmethod
+    def _narrow(self, dim: int, start: int, length: int) -> LazyTensor: ...
+
+
+@dataclass(slots=True, repr=False)
+class Stored(LazyTensor):
+    """A strided view of a file. `offset` counts bytes, and `strides` count elements."""
+
+    file: ByteSource
+    offset: int
+    shape: Shape
+    strides: Shape
+    element: ElementType
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Hashable, and equal for the same view of the same bytes, as torch files store ties."""
+        return self.file, self.offset, self.shape, self.strides, self.element
+
+    def permute(self, order: Sequence[int]) -> Stored:
+        shape = tuple(self.shape[dim] for dim in order)
+        strides = tuple(self.strides[dim] for dim in order)
+        return Stored(self.file, self.offset, shape, strides, self.element)
+
+    def stored_parts(self) -> Iterator[Stored]:
+        yield self
+
+    def stored_bytes(self) -> int:
+        return math.prod(self.shape) * self.element.bits // 8
+
+    def _narrow(self, dim: int, start: int, length: int) -> Stored:
+        offset = self.offset + start * self.strides[dim] * self.element.size
+        shape = replaced(self.shape, dim, length)
+        return Stored(self.file, offset, shape, self.strides, self.element)
+
+
+@dataclass(slots=True, repr=False)
+class Joined(LazyTensor):
+    """`parts`, concatenated along `dim`. They agree in every other dimension."""
+
+    parts: tuple[LazyTensor, ...]
+    dim: int
+    shape: Shape
+    element: ElementType
+
+    def placed_parts(self) -> Iterator[tuple[int, LazyTensor]]:
+        """Each part, with the position along `dim` at which it starts."""
+        position = 0
+        for part in self.parts:
+            yield position, part
+            position += part.shape[self.dim]
+
+    def stored_parts(self) -> Iterator[Stored]:
+        for part in self.parts:
+            yield from part.stored_parts()
+
+    def _narrow(self, dim: int, start: int, length: int) -> Joined:
+        parts = []
+        for position, part in self.placed_parts():
+            origin = position if dim == self.dim else 0
+            first, stop = max(start - origin, 0), min(start + length - origin, part.shape[dim])
+            if first < stop:
+                parts.append(part.narrow(dim, first, stop - first))
+        return Joined(tuple(parts), self.dim, replaced(self.shape, dim, length), self.element)
+
+
+class Recipe(Protocol):
+    """Makes any block of a tensor, given by its `start` and `shape`, from other tensors.
+
+    One that is dequantizing or a low-rank update also has a method `formula` (formulas.py).
+    """
+
+    def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
+        """What the block is made from, narrowed to what it needs."""
+
+    def compute(
+        self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device
+    ) -> torch.Tensor:
+        """The block, from `inputs` as scratch tensors on `device`, which it may overwrite.
+
+        It may be wider than the declared dtype: rounding happens once, on the way to the target.
+        So an input that is itself computed arrives unrounded too.
+        """
+
+
+@dataclass(slots=True, repr=False)
+class Computed(LazyTensor):
+    """The block of a recipe's result that begins at `start`."""
+
+    recipe: Recipe
+    start: Shape
+    shape: Shape
+    element: ElementType
+
+    @classmethod
+    def whole(cls, recipe: Recipe, shape: Shape, element: ElementType) -> Computed:
+        return cls(recipe, (0,) * len(shape), shape, element)
+
+    def stored_parts(self) -> Iterator[Stored]:
+        if self.numel():
+            for value in self.recipe.inputs(self.start, self.shape):
+                yield from value.stored_parts()
+
+    def _narrow(self, dim: int, start: int, length: int) -> Computed:
+        first = replaced(self.start, dim, self.start[dim] + start)
+        return Computed(self.recipe, first, replaced(self.shape, dim, length), self.element)
+
+
+def blocks(shape: Shape, limit: int = BLOCK_ELEMENTS) -> Iterator[tuple[Shape, Shape]]:
+    """Tile `shape` in row-major order with (start, shape) blocks of at most `limit` elements."""
+    if math.prod(shape) <= limit:
+        if all(shape):
+            yield (0,) * len(shape), shape
+        return
+    step = max(1, limit // math.prod(shape[1:]))
+    for row in range(0, shape[0], step):
+        for start, inner in blocks(shape[1:], limit):
+            yield (row, *start), (min(step, shape[0] - row), *inner)
+
+
+def commonest_float(values: Iterable[LazyTensor]) -> ElementType:
+    """The plain float type that most elements have, or float32 if none has one."""
+    counts: Counter[ElementType] = Counter()
+    for value in values:
+        counts[value.element] += value.numel()
+    return max((FLOAT32, *PLAIN_FLOATS), key=counts.__getitem__)

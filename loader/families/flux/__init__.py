@@ -1,0 +1,1 @@
+"""FLUX: its configs, its LoRAs, and the exports of mflux."""

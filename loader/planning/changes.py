@@ -1,0 +1,85 @@
+"""Telling what has changed since a load, in the files and in the model, without reading either."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.files import Identity, LocalFile
+from shardload.loader.formats import Source
+from shardload.loader.planning.slots import Slots
+from shardload.loader.sources.folder import hub_options, locate
+
+Stamp = tuple[int, int]
+
+
+def stamp(tensor: torch.Tensor) -> Stamp:
+    """Changes when torch replaces a tensor's memory or writes to it, unless through `.data`."""
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+
+
+def take_stamps(slots: Slots) -> dict[str, Stamp]:
+    """Of the tensors that the slots hold now."""
+    return {name: stamp(getattr(s.module, s.attribute)) for name, s in slots.by_name.items()}
+
+
+@dataclass(frozen=True)
+class Opening:
+    """A call of `open_checkpoint`. While its files stay as they were, it need not be repeated."""
+
+    source: str
+    options: Mapping[str, Any]
+    folders: Mapping[Path, Mapping[str, Identity]]
+
+    @classmethod
+    def of(cls, source: Source, options: Mapping[str, Any], result: Checkpoint) -> Opening | None:
+        if isinstance(source, Checkpoint):
+            return None
+        local = (file.path.parent for file in result.files if isinstance(file, LocalFile))
+        folders = {path: identities_in(path) for path in {result.folder.path, *local}}
+        return cls(os.fspath(source), dict(options), folders)
+
+    def repeats(self, source: Source, options: Mapping[str, Any], result: Checkpoint) -> bool:
+        """Whether opening `source` now would give `result` again."""
+        if self != Opening.of(source, options, result):
+            return False
+        # The same words lead elsewhere once a Hub branch or the working directory has moved.
+        folder, _ = locate(self.source, hub_options(options))
+        return folder.path == result.folder.path and all(
+            isinstance(file, LocalFile) and is_same(file, LocalFile.at(file.path))
+            for file in result.files
+        )
+
+
+def identities_in(folder: Path) -> dict[str, Identity]:
+    """Of what lies directly inside it. What cannot be seen is left out."""
+    identities = {}
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            with suppress(OSError):
+                identities[entry.name] = Identity.of(entry.stat())
+    return identities
+
+
+def is_same(a: object, b: object) -> bool:
+    """Whether two lazy tensors are surely equal: made in the same way, from the same bytes."""
+    if a is b:
+        return True
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, LocalFile) and isinstance(b, LocalFile):
+        return a.identity == b.identity
+    if isinstance(a, tuple | list) and isinstance(b, tuple | list):
+        return len(a) == len(b) and all(map(is_same, a, b))
+    if dataclasses.is_dataclass(a):
+        names = (field.name for field in dataclasses.fields(a))
+        return all(is_same(getattr(a, name), getattr(b, name)) for name in names)
+    return isinstance(a, int | float | str) and a == b

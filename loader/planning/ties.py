@@ -1,0 +1,80 @@
+"""Tied parameters for which the checkpoint has a tensor each: they stay tied only if equal."""
+
+import itertools
+from collections.abc import Callable, Collection
+
+import torch
+
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.report import Note
+from shardload.loader.core.values import LazyTensor, blocks
+from shardload.loader.planning.plan import Plan, Target
+
+Pair = tuple[str, str]
+
+
+def find_differences(
+    plan: Plan, checkpoint: Checkpoint, part: int, parts: int, poll: Callable[[], None]
+) -> list[Pair]:
+    """The twins that differ in this one of `parts` shares of their blocks."""
+
+    def differ(a: Target, b: Target) -> bool:
+        return a.sources.keys() != b.sources.keys() or any(
+            _values_differ(checkpoint[name], checkpoint[b.sources[shard]], part, parts, poll)
+            for shard, name in a.sources.items()
+        )
+
+    return [
+        (a.name, b.name)
+        for target in plan.targets
+        for a, b in itertools.combinations((target, *target.twins), 2)
+        if differ(a, b)
+    ]
+
+
+def settle_twins(plan: Plan, differences: Collection[Pair]) -> None:
+    """Give each twin to a target with its values, or make it a target of its own."""
+    for target in list(plan.targets):
+        distinct = [target]
+        for twin in target.twins:
+            same = next((t for t in distinct if (t.name, twin.name) not in differences), None)
+            if same is None:
+                _untie(plan, twin, distinct)
+                continue
+            same.slots += twin.slots
+            reason = f"equal to {same.name}, to which it is tied"
+            plan.notes += [Note("skipped", name, reason) for name in twin.sources.values()]
+        target.twins = []
+
+
+def _untie(plan: Plan, twin: Target, distinct: list[Target]) -> None:
+    own, first = twin.slots[0], distinct[0].name
+    for slot in (slot for other in distinct for slot in other.slots):
+        if slot.module is own.module and slot.attribute == own.attribute:
+            raise CheckpointError(
+                f"{quote(own.name)} and {quote(slot.name)} differ in {plan.source}, "
+                "but the model uses one module for both; give it two, or drop one tensor"
+            )
+    twin.untied = True
+    distinct.append(twin)
+    plan.targets.append(twin)
+    reason = f"the model ties it to {first}, but the checkpoint's values differ: both are kept"
+    plan.notes.append(Note("warning", own.name, reason))
+
+
+def _values_differ(
+    a: LazyTensor, b: LazyTensor, part: int, parts: int, poll: Callable[[], None]
+) -> bool:
+    if a is b or a == b:  # Views of the same bytes, as torch files store ties.
+        return False
+    if a.shape != b.shape:
+        return True
+    for start, shape in itertools.islice(blocks(a.shape), part, None, parts):
+        poll()
+        left, right = a.crop(start, shape).read(), b.crop(start, shape).read()
+        common = torch.promote_types(left.dtype, right.dtype) if a.dtype != b.dtype else a.dtype
+        left, right = (side.to(common).reshape(-1).view(torch.uint8) for side in (left, right))
+        if left.numpy().tobytes() != right.numpy().tobytes():
+            return True
+    return False

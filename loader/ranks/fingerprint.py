@@ -1,0 +1,43 @@
+"""A cheap hash that tells, as a best effort, whether ranks see the same checkpoint."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterator
+
+from shardload._engine import ReadPath
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.values import Stored
+from shardload.loader.engine.gather import gather
+
+SAMPLES_PER_FILE = 64
+SAMPLE_BYTES = 4096
+
+
+def fingerprint(checkpoint: Checkpoint) -> str:
+    """Covers the config, names, shapes, dtypes, scales, and evenly spaced samples of each file."""
+    # Keys such as `_name_or_path` say where a copy came from, not what it is.
+    config = {k: v for k, v in (checkpoint.config or {}).items() if not k.startswith("_")}
+    tensors = sorted(
+        f"{name}{t.shape}{t.element.code}{[*_scales(t)]}" for name, t in checkpoint.tensors.items()
+    )
+    digest = hashlib.sha256(json.dumps([config, tensors], sort_keys=True, default=str).encode())
+    for file in checkpoint.files:
+        spacing = max(file.size // SAMPLES_PER_FILE // SAMPLE_BYTES, 1) * SAMPLE_BYTES
+        offsets = range(0, file.size, spacing)
+        samples = [(offset, 0, 1, min(SAMPLE_BYTES, file.size - offset)) for offset in offsets]
+        # Directly: a lone page in the cache would keep the load from reading a huge one there.
+        digest.update(gather(file, samples, ReadPath.DIRECT))
+    return digest.hexdigest()
+
+
+def _scales(item: object) -> Iterator[float]:
+    """Those in a tensor's recipe. An adapter's scale and alpha need not come from any file."""
+    if isinstance(item, float):
+        yield item
+    elif isinstance(item, tuple):
+        for part in item:
+            yield from _scales(part)
+    elif not isinstance(item, Stored) and dataclasses.is_dataclass(item):
+        for field in dataclasses.fields(item):
+            yield from _scales(getattr(item, field.name))

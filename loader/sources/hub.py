@@ -1,0 +1,146 @@
+"""A repository on the Hugging Face Hub, as a folder whose files are downloaded on demand."""
+
+import dataclasses
+import os
+import uuid
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import constants, errors
+from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
+from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
+
+from shardload.loader.core.files import ByteSource, LocalFile
+from shardload.loader.sources.folder import Folder, HubOptions, LocalFolder, is_description
+from shardload.loader.sources.hub_errors import explained
+from shardload.loader.sources.hub_file import HubFile
+
+_LISTING_SECONDS = 30
+_DOWNLOADS_AT_ONCE = 8
+_HEADERS_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class HubFolder:
+    """Pinned to one commit, so that a push during the download cannot mix two versions."""
+
+    repository: str
+    snapshot: Path
+    """`models--*/snapshots/<commit>` in the cache."""
+    listing: frozenset[str]
+    options: HubOptions = field(repr=False)  # May hold a token.
+    prefix: str = ""
+    _remote: dict[str, HubFile] = field(default_factory=dict, repr=False, compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.repository}/{self.prefix}".rstrip("/")
+
+    @property
+    def path(self) -> Path:
+        return self.snapshot / self.prefix
+
+    def names(self) -> list[str]:
+        inside = (n.removeprefix(self.prefix) for n in self.listing if n.startswith(self.prefix))
+        return sorted(name for name in inside if "/" not in name)
+
+    def subfolder(self, name: str) -> "HubFolder":
+        return dataclasses.replace(self, prefix=f"{self.prefix}{name}/")
+
+    def weights(self, name: str) -> ByteSource:
+        return self._remote.get(self.prefix + name) or LocalFile.at(self.path / name)
+
+    def fetch(self, names: Sequence[str]) -> None:
+        wanted = sorted(self.listing.intersection(self.prefix + name for name in names))
+        absent = [name for name in wanted if not (self.snapshot / name).exists()]
+        with explained(self.repository, self.options.get("revision")):
+            if self.options.get("headers_only"):
+                self._download([name for name in absent if is_description(name)])
+                weights = [name for name in absent if not is_description(name)]
+                _in_parallel(self._fetch_header, weights, _HEADERS_AT_ONCE)
+            else:
+                self._download(absent)
+                if not all(map(is_description, wanted)):
+                    self._record_revision()
+
+    def _fetch_header(self, name: str) -> None:
+        file = HubFile(self.repository, self.snapshot.name, name, self.options.get("token"))
+        self._remote.setdefault(name, file).read_ahead()
+
+    def _download(self, names: Sequence[str]) -> None:
+        if not names:
+            return
+        _, storage, cache, *_ = self.snapshot.parents
+
+        def download(name: str) -> None:
+            huggingface_hub.hf_hub_download(
+                self.repository,
+                name,
+                revision=self.snapshot.name,
+                cache_dir=cache,
+                token=self.options.get("token"),
+            )
+
+        # One rank downloads, and draws the bars. The others then find the files in the cache.
+        locks = cache / ".locks" / storage.name
+        locks.mkdir(parents=True, exist_ok=True)
+        with WeakFileLock(locks / "shardload.lock"):
+            _in_parallel(download, names, _DOWNLOADS_AT_ONCE)
+
+    def _record_revision(self) -> None:
+        """Tell the cache which commit the revision's name stands for, as an offline load needs.
+
+        Not before the weights are there: until then the name should lead to the last whole copy.
+        """
+        revision, commit = self.options.get("revision") or "main", self.snapshot.name
+        storage = self.snapshot.parents[1]
+        ref = storage / "refs" / revision
+        with suppress(OSError):  # A read-only cache still serves this load.
+            if revision != commit and not (ref.is_file() and ref.read_text() == commit):
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                draft = storage / f".{uuid.uuid4().hex}"
+                draft.write_text(commit)
+                draft.replace(ref)
+
+
+def open_repository(repository: str, options: HubOptions) -> Folder:
+    """The repository at the revision asked for; without the Hub, what the cache has of it."""
+    revision = options.get("revision")
+    cache = Path(os.path.expanduser(options.get("cache_dir") or constants.HF_HUB_CACHE)).resolve()
+    with explained(repository, revision):
+        if options.get("local_files_only") or constants.HF_HUB_OFFLINE:
+            return _cached(repository, revision, cache)
+        try:
+            api = huggingface_hub.HfApi(token=options.get("token"))
+            info = api.model_info(repository, revision=revision, timeout=_LISTING_SECONDS)
+        except errors.RevisionNotFoundError:
+            raise
+        except Exception as error:  # The HTTP library, and so its errors, varies by release.
+            try:
+                return _cached(repository, revision, cache)
+            except errors.LocalEntryNotFoundError:
+                raise error from None
+        if not REGEX_COMMIT_HASH.fullmatch(commit := info.sha or ""):
+            raise ValueError("the server named no commit")
+    listing = frozenset(file.rfilename for file in info.siblings or ())
+    storage = cache / repo_folder_name(repo_id=repository, repo_type="model")
+    return HubFolder(repository, storage / "snapshots" / commit, listing, options)
+
+
+def _cached(repository: str, revision: str | None, cache: Path) -> LocalFolder:
+    # No pattern: which files must be there is decided later, as for any folder.
+    snapshot = huggingface_hub.snapshot_download(
+        repository, revision=revision, cache_dir=cache, allow_patterns=[], local_files_only=True
+    )
+    return LocalFolder(Path(snapshot))
+
+
+def _in_parallel(function: Callable[[str], None], names: Sequence[str], threads: int) -> None:
+    if len(names) == 1:
+        function(names[0])  # On this thread, Ctrl-C ends it at once.
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(function, names))  # After an error, those that have not begun never do.

@@ -1,0 +1,1 @@
+"""This process's machine: its devices, cores and memory, and what its launcher says."""

@@ -1,0 +1,261 @@
+"""Reading, copying and unpacking, each at work on other slots of the ring.
+
+The engine's threads fill slots, and the calling thread queues all work for the device. Every wait
+is in this file, and the tests fail if any one is taken out.
+"""
+
+import ctypes
+import functools
+import itertools
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from shardload import _engine
+from shardload.loader.core import trace
+from shardload.loader.core.errors import CheckpointError
+from shardload.loader.core.formulas import Formula
+from shardload.loader.core.values import BLOCK_ELEMENTS, LazyTensor, Stored
+from shardload.loader.engine.job import Advance, Job
+from shardload.loader.engine.reading import Reading
+from shardload.loader.system.devices import RING_VARIABLE
+from shardload.loader.transfer.cuda import dequantizing
+from shardload.loader.transfer.cuda.launcher import CAST, COPY, DEQUANTIZE
+from shardload.loader.transfer.cuda.ring import SLOTS, Ring
+from shardload.loader.transfer.cuda.runtime import Event, Stream
+from shardload.loader.transfer.cuda.unpacking import unpack_with_torch
+from shardload.loader.transfer.pieces import BlockSizes, Piece, tables_of
+
+FILLING = SLOTS - 3
+"""Slots that the engine has. The others are queued on the link, which so never runs dry."""
+STAGES = 2
+"""Copies of a slot on the device."""
+DIRECT_SHARE = 8
+"""A plain part of at least this share of a slot goes straight to its place, past the staging."""
+_BATCHES_AHEAD = 3
+_FREE_BYTES_FOR_AN_ELEMENT = 128  # Of a block: its inputs, those ahead of it, and its temporaries.
+
+
+@dataclass
+class _Buffer:
+    """A slot or a stage."""
+
+    memory: torch.Tensor
+    emptied: Event | None = None
+
+
+@dataclass
+class _Shipment:
+    """The contents of one slot, and the tensors that it is for."""
+
+    ticket: int
+    packed: _engine.PackedSlot
+    bytes_of: Callable[[int], torch.Tensor]
+    after: Event | None
+    """The caller may have work pending on the tensors, or on what their memory held before."""
+
+
+class RingTransfer:
+    """A `Transfer` for a `with` block, at whose end the device is done, also after an error."""
+
+    def __init__(self, ring: Ring, reading: Reading, advance: Advance) -> None:
+        self._ring, self._runtime, self._launcher = ring, ring.runtime, ring.launcher
+        self.device, self._started = ring.runtime.device, time.perf_counter()
+        self._copies, self._kernels = ring.streams()
+        self._slots: Iterator[_Buffer] = itertools.cycle(map(_Buffer, ring.slots()))
+        try:
+            self._staging = torch.empty(
+                STAGES, ring.slot_bytes, dtype=torch.uint8, device=self.device
+            )
+        except torch.OutOfMemoryError:
+            raise CheckpointError(
+                f"{self.device} has no room for {STAGES * ring.slot_bytes / 1e6:,.0f} MB of "
+                f"staging; free some memory, or set {RING_VARIABLE} lower"
+            ) from None
+        self._stages = itertools.cycle([_Buffer(row) for row in self._staging])
+        cpus = self._runtime.near_cpus(reading.threads)
+        self.job = Job(reading, advance, cpus=cpus, fills_ring=True)
+        self._tickets = 0
+        self._waiting: deque[Iterator[_Shipment]] = deque()
+        self._filling: deque[tuple[_Shipment, _Buffer, int]] = deque()
+        self._unpacked_by: Counter[str] = Counter()
+        self._timed: list[tuple[str, str, Event, Event]] = []
+        self._sent_bytes, self._seconds = 0, 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        with ExitStack() as cleanup:  # Runs each, last first, even after a second Ctrl-C.
+            cleanup.callback(self._release)
+            cleanup.callback(self._drain)
+            cleanup.enter_context(self.job)
+            if kind is None:
+                self._send_up_to(self._tickets)
+        self._seconds = time.perf_counter() - self._started
+        if kind is None and self._timed:
+            self._record_trace()
+
+    @property
+    def backends(self) -> dict[str, str]:
+        ring = "pinned ring" if self._ring.is_pinned else "pageable ring (pinning was refused)"
+        rate = self._sent_bytes / (self._seconds or time.perf_counter() - self._started)
+        link = f" over {self._runtime.link}" if self._runtime.link else ""
+        if self._launcher.failure:
+            unpack = f"torch, because Triton cannot launch: {self._launcher.failure}"
+        elif early := self._unpacked_by["torch"]:
+            unpack = f"Triton; torch for {early / self._unpacked_by.total():.0%}, while it started"
+        else:
+            unpack = "Triton"
+        return {
+            "transfer": f"{ring}, with a copy stream and an unpack stream",
+            "unpack": unpack,
+            "link": f"{rate / 1e9:.1f} GB/s to {self.device}{link}",
+        }
+
+    def start(self, pieces: Sequence[Piece[Stored]]) -> int:
+        self._tickets += 1
+        after = self._runtime.current_stream().record()
+        self._waiting.append(self._pack(pieces, self._tickets, after))
+        self._fill_slots()
+        return self._tickets
+
+    def wait(self, ticket: int) -> None:
+        self._send_up_to(ticket)
+        self._runtime.current_stream().wait(self._kernels.record())
+
+    def block_sizes(self) -> BlockSizes:
+        room = self._runtime.free_bytes() // _FREE_BYTES_FOR_AN_ELEMENT
+        elements = max(BLOCK_ELEMENTS, min(self._ring.slot_bytes // 2, room))
+        return BlockSizes(elements, 2 * elements, _BATCHES_AHEAD)
+
+    def operands(self, formula: Formula) -> list[LazyTensor | None] | None:
+        if not dequantizing.has_kernel(formula):
+            return None
+        is_ready = self._launcher.is_ready(DEQUANTIZE)
+        self._unpacked_by["Triton" if is_ready else "torch"] += formula.codes.nbytes
+        return [formula.codes, *formula.operands()] if is_ready else None
+
+    def apply(
+        self, formula: Formula, operands: Sequence[torch.Tensor | None], block: Piece[LazyTensor]
+    ) -> torch.Tensor:
+        magnitudes = torch.zeros(2, dtype=torch.float32, device=self.device)
+        self._runtime.current_stream().submit(
+            lambda: dequantizing.dequantize(self._launcher, formula, operands, block, magnitudes)
+        )
+        return magnitudes
+
+    def _pack(
+        self, pieces: Sequence[Piece[Stored]], ticket: int, after: Event | None
+    ) -> Iterator[_Shipment]:
+        size = self._ring.slot_bytes
+        layout = size, size // DIRECT_SHARE, self.job.reading.may_read_directly
+        for table, tensors in tables_of(pieces, self.job):
+            bytes_of = functools.cache(functools.partial(_flat_bytes, tensors))
+            for packed in _engine.pack(table.rows(), table.buffers, *layout):
+                yield _Shipment(ticket, packed, bytes_of, after)
+                after = None
+
+    def _fill_slots(self) -> None:
+        while self._waiting and len(self._filling) < FILLING:
+            if (shipment := next(self._waiting[0], None)) is None:
+                self._waiting.popleft()
+                continue
+            slot = next(self._slots)
+            if slot.emptied is not None:
+                slot.emptied.synchronize()
+            buffer = (slot.memory.data_ptr(), self._ring.slot_bytes)
+            self._filling.append((shipment, slot, self.job.submit(shipment.packed.fills, [buffer])))
+
+    def _send_up_to(self, ticket: int) -> None:
+        while self._filling and self._filling[0][0].ticket <= ticket:
+            shipment, slot, filled = self._filling.popleft()
+            self.job.wait(filled)
+            self._send(shipment, slot)
+            self._fill_slots()
+
+    def _send(self, shipment: _Shipment, slot: _Buffer) -> None:
+        """A copy for each large part and one for all others, and at most one kernel."""
+        sends, stage, unpack = shipment.packed.sends, None, None
+        nbytes = sum(send[-1] for send in sends)
+        if shipment.after is not None:
+            self._copies.wait(shipment.after)
+        if any(buffer == _engine.NONE for _, buffer, _, _ in sends):
+            stage = next(self._stages)
+            unpack = self._unpacker(shipment, slot.memory, stage.memory, sends)
+            if stage.emptied is not None:
+                self._copies.wait(stage.emptied)
+
+        def copy() -> None:
+            for first, buffer, offset, size in sends:
+                is_staged = buffer == _engine.NONE
+                target = stage.memory if stage and is_staged else shipment.bytes_of(buffer)
+                source = slot.memory[first : first + size]
+                target[offset : offset + size].copy_(source, non_blocking=True)
+
+        self._submit("copies", self._copies, nbytes, copy)
+        slot.emptied = self._copies.record()
+        # Also without a kernel: the end of the unpack stream then stands for all the work.
+        self._kernels.wait(slot.emptied)
+        if stage and unpack:
+            self._submit("kernels", self._kernels, nbytes, unpack)
+            stage.emptied = self._kernels.record()
+        self._sent_bytes += nbytes
+
+    def _unpacker(
+        self,
+        shipment: _Shipment,
+        slot: torch.Tensor,
+        staged: torch.Tensor,
+        sends: list[tuple[int, int, int, int]],
+    ) -> Callable[[], None]:
+        """Triton needs descriptors. They go behind the slot's data, and join `sends`."""
+        packed = shipment.packed
+        kernel = CAST if packed.has_casts else COPY
+        is_ready = self._launcher.is_ready(kernel)
+        staged_bytes = sum(size for _, buffer, _, size in sends if buffer == _engine.NONE)
+        self._unpacked_by["Triton" if is_ready else "torch"] += staged_bytes
+        if not is_ready:
+            return lambda: unpack_with_torch(packed, staged, shipment.bytes_of)
+        descriptors, address = packed.descriptors, staged.data_ptr()
+        ctypes.memmove(slot.data_ptr() + packed.end, descriptors, len(descriptors))
+        sends.append((packed.end, _engine.NONE, packed.end, len(descriptors)))
+        arguments = address, address + packed.end, len(descriptors) // _engine.DESCRIPTOR_BYTES
+        return lambda: self._launcher.launch(kernel, packed.tiles, *arguments)
+
+    def _submit(self, track: str, stream: Stream, nbytes: int, work: Callable[[], object]) -> None:
+        start = stream.record(timed=True) if trace.active() else None
+        stream.submit(work)
+        if start is not None:
+            self._timed.append((f"{nbytes / 1e6:.1f} MB", track, start, stream.record(timed=True)))
+
+    def _drain(self) -> None:
+        # Both, since Ctrl-C can come between a copy and the wait for it.
+        for stream in (self._copies, self._kernels):
+            stream.record().synchronize()
+
+    def _release(self) -> None:
+        """Now: a traceback, or whoever reads `backends`, would keep the memory."""
+        self._staging.untyped_storage().resize_(0)
+        self._slots = iter(())
+        self._waiting.clear()
+        self._filling.clear()
+
+    def _record_trace(self) -> None:
+        """Events know only the time between them, so count back from one that passes now."""
+        last = self._kernels.record(timed=True)
+        last.synchronize()
+        now = time.perf_counter()
+        for name, track, *events in self._timed:
+            start, end = (now - event.elapsed_time(last) / 1000 for event in events)
+            trace.record(name, track, start, end)
+
+
+def _flat_bytes(tensors: Sequence[torch.Tensor], buffer: int) -> torch.Tensor:
+    tensor = tensors[buffer]
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)

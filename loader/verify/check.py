@@ -1,0 +1,236 @@
+"""Whether a checkpoint is whole: its digests and its values. Opening checked its structure."""
+
+import functools
+import os
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import CheckpointError, printable, quote, quote_some, refuse_if
+from shardload.loader.core.files import ByteSource, LocalFile, range_reader
+from shardload.loader.core.values import Stored
+from shardload.loader.families.flux.configs import FLUX_INDEX
+from shardload.loader.formats.pipeline import INDEX, Pipeline
+from shardload.loader.sources.folder import LocalFolder, is_description
+from shardload.loader.system.host_cores import usable_cores
+from shardload.loader.verify import scan
+from shardload.loader.verify.digests import SUMS_NAME, Digest, hub_digest, path_key, read_sums
+
+_MAX_THREADS = 16
+_TASK_BYTES = 32 << 20
+_POLL_SECONDS = 0.1
+_SUSPECT_ZEROS = 4096  # A failed copy leaves whole blocks of the file system unwritten.
+
+
+@dataclass
+class FileVerdict:
+    path: str
+    bytes: int
+    digests: list[str]
+    """Where the digests come from that it is compared with."""
+    matches: bool | None = None
+    """None if it was not hashed."""
+
+
+@dataclass
+class Verdict:
+    source: str
+    files: list[FileVerdict] = field(default_factory=list)
+    tensors_scanned: int = 0
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    """What is suspect, but may be meant."""
+    unchecked: list[str] = field(default_factory=list)
+
+    def require_whole(self) -> None:
+        refuse_if(self.problems, f"{self.source} is damaged")
+
+
+def verify(
+    checkpoint: Checkpoint,
+    progress: Callable[[int, int], None] | None = None,
+    share: tuple[int, int] = (0, 1),
+) -> Verdict:
+    """Check one `share` of the work, given as (which, of how many), on this process's cores.
+
+    `progress` gets the bytes read and the bytes to read, many times a second. It may raise.
+    """
+    check = _Check(checkpoint)
+    check.run(*share, progress or (lambda done, total: None))
+    return check.verdict
+
+
+def require_whole(
+    checkpoint: Checkpoint, poll: Callable[[], None], share: tuple[int, int] = (0, 1)
+) -> None:
+    """`verify` before a load: refuse a damaged checkpoint, and warn of what stays unknown."""
+    verdict = verify(checkpoint, lambda done, total: poll(), share)
+    verdict.require_whole()
+    for text in (*verdict.warnings, *(f"not checked: {text}" for text in verdict.unchecked)):
+        warnings.warn(printable(text), stacklevel=2)
+
+
+_Named = tuple[str, Stored]
+_Task = Callable[[], Iterator[int]]
+"""Yields the bytes that it has read since it last did, and can be stopped there."""
+
+
+class _Check:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.verdict = Verdict(checkpoint.source)
+        self._hashes: list[tuple[int, _Task]] = []
+        self._scans: list[tuple[int, _Task]] = []
+        self._not_finite: list[tuple[str, int]] = []
+        self._plan_hashes(checkpoint)
+        self._plan_scans(checkpoint)
+
+    def run(self, part: int, parts: int, progress: Callable[[int, int], None]) -> None:
+        # A file is hashed from end to end by one thread, so those tasks begin first.
+        tasks = [*self._hashes[part::parts], *self._scans[part::parts]]
+        total, done = sum(size for size, _ in tasks), [0] * len(tasks)
+        stop = threading.Event()
+
+        def work(index: int) -> None:
+            for count in tasks[index][1]():
+                done[index] += count
+                if stop.is_set():
+                    return
+
+        pool = ThreadPoolExecutor(min(max(usable_cores() // parts, 2), _MAX_THREADS))
+        try:
+            pending = {pool.submit(work, index) for index in range(len(tasks))}
+            while pending:
+                finished, pending = wait(pending, _POLL_SECONDS)
+                for future in finished:
+                    future.result()
+                progress(sum(done), total)
+        finally:
+            stop.set()
+            pool.shutdown(cancel_futures=True)
+        counts: Counter[str] = Counter()
+        for name, count in self._not_finite:
+            counts[name] += count
+        self.verdict.problems.sort()
+        self.verdict.problems += [
+            f"{quote(name)} is NaN or infinite in {count:,} of its values"
+            for name, count in sorted(counts.items())
+        ]
+
+    def _plan_hashes(self, checkpoint: Checkpoint) -> None:
+        verdict, root = self.verdict, checkpoint.folder.path
+        weights = [file for file in checkpoint.files if isinstance(file, LocalFile)]
+        if len(weights) < len(checkpoint.files):
+            raise CheckpointError(f"{checkpoint.source} was opened with headers_only")
+        checkpoint.folder.fetch([SUMS_NAME])
+        folders = list(dict.fromkeys([root, *(file.path.parent for file in weights)]))
+        if isinstance(checkpoint, Pipeline):
+            folders += [root / name for name in checkpoint.weightless if (root / name).is_dir()]
+        sums = [*map(read_sums, folders), _sums_of_its_pipeline(root)]
+        beside = [f / name for f in folders for name in LocalFolder(f).names()]
+        others = [path for path in beside if is_description(path.name)]
+        files = {file.path: file for file in weights}
+        unknown = []
+        for path in dict.fromkeys([*files, *others]):
+            stated = [hub_digest(path), *(listed.pop(path_key(path), None) for listed in sums)]
+            if digests := list(dict.fromkeys(filter(None, stated))):
+                file = files.get(path) or LocalFile.at(path)
+                entry = FileVerdict(str(file), file.size, [digest.origin for digest in digests])
+                self._hashes.append(
+                    (file.size, functools.partial(self._hash, file, digests, entry))
+                )
+                verdict.files.append(entry)
+            elif path in files:
+                unknown.append(os.path.relpath(path, root))
+                verdict.files.append(FileVerdict(str(path), files[path].size, []))
+                self._look_at_tail(files[path])
+        if unknown:
+            verdict.unchecked.append(
+                f"no digest is known for {quote_some(unknown)}, so a changed value that is still "
+                f"a number cannot be seen; put a {SUMS_NAME} file beside the weights"
+            )
+        unused = [os.path.relpath(p, root) for listed in sums for p in listed]
+        if unused := [name for name in unused if name != SUMS_NAME]:
+            verdict.unchecked.append(
+                f"{SUMS_NAME} also lists files that are absent or not part of the checkpoint: "
+                + quote_some(unused)
+            )
+
+    def _look_at_tail(self, file: LocalFile) -> None:
+        if file.read(max(file.size - _SUSPECT_ZEROS, 0), _SUSPECT_ZEROS) == bytes(_SUSPECT_ZEROS):
+            self.verdict.warnings.append(
+                f"{file} ends in at least {_SUSPECT_ZEROS:,} zero bytes, as after a failed copy; "
+                "compare it with its source"
+            )
+
+    def _hash(
+        self, file: LocalFile, digests: Sequence[Digest], entry: FileVerdict
+    ) -> Iterator[int]:
+        hashes = {len(digest.value): digest.new_hash(file.size) for digest in digests}
+        with range_reader(file) as read:
+            for offset in range(0, file.size, scan.CHUNK_BYTES):
+                data = read(offset, scan.CHUNK_BYTES)
+                for running in hashes.values():
+                    running.update(data)
+                yield len(data)
+        differing = [d for d in digests if hashes[len(d.value)].hexdigest() != d.value]
+        entry.matches = not differing
+        self.verdict.problems += [
+            f"{file} does not have the digest that {digest.origin} gives it; {digest.cure}"
+            for digest in differing
+        ]
+
+    def _plan_scans(self, checkpoint: Checkpoint) -> None:
+        views: dict[tuple[object, ...], _Named] = {}
+        scanned, unscanned = set(), {}
+        for name, value in checkpoint.items():
+            for part in value.stored_parts():
+                if scan.can_scan(part):
+                    scanned.add(name)
+                    views.setdefault(part.identity, (name, part))  # Tied ones once.
+                else:
+                    unscanned[name] = part.element.name
+        self.verdict.tensors_scanned = len(scanned)
+        if unscanned:
+            self.verdict.unchecked.append(
+                f"the values of {len(unscanned):,} tensors of "
+                f"{', '.join(sorted(set(unscanned.values())))}, in which NaN is not looked for"
+            )
+        by_file: dict[ByteSource, list[_Named]] = {}
+        for name, view in sorted(views.values(), key=lambda named: named[1].offset):
+            by_file.setdefault(view.file, []).extend((name, chunk) for chunk in scan.chunks(view))
+        for file in sorted(by_file, key=str):
+            for size, batch in _batches(by_file[file]):
+                self._scans.append((size, functools.partial(self._scan, batch)))
+
+    def _scan(self, chunks: Sequence[_Named]) -> Iterator[int]:
+        with range_reader(chunks[0][1].file) as read:
+            for name, chunk in chunks:
+                if count := scan.count_not_finite(chunk, read):
+                    self._not_finite.append((name, count))
+                yield scan.span(chunk)
+
+
+def _sums_of_its_pipeline(folder: Path) -> dict[str, Digest]:
+    """If `folder` is a component, what the list in the pipeline's root says of its files."""
+    if folder.name not in FLUX_INDEX and not (folder.parent / INDEX).is_file():
+        return {}
+    inside = path_key(folder) + os.sep
+    return {key: value for key, value in read_sums(folder.parent).items() if key.startswith(inside)}
+
+
+def _batches(chunks: Sequence[_Named]) -> Iterator[tuple[int, list[_Named]]]:
+    """Runs of chunks that are each worth a task, with their sizes."""
+    size, batch = 0, []
+    for name, chunk in chunks:
+        size += scan.span(chunk)
+        batch.append((name, chunk))
+        if size >= _TASK_BYTES:
+            yield size, batch
+            size, batch = 0, []
+    if batch:
+        yield size, batch

@@ -1,0 +1,79 @@
+"""The digests that a checkpoint's files are known to have had."""
+
+import hashlib
+import os
+import re
+import unicodedata
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from shardload.loader.core.errors import quote, refuse_if
+from shardload.loader.core.files import LocalFile, read_whole
+from shardload.loader.core.limits import MAX_CONFIG_BYTES
+
+SUMS_NAME = "SHA256SUMS"
+
+_HEX = r"(?P<digest>[0-9a-fA-F]{64})"
+_SUM_LINES = (
+    re.compile(rf"\\?{_HEX}[ \t]+\*?(?P<name>.+)"),  # sha256sum and shasum
+    re.compile(rf"\\?SHA(?:2-)?256 ?\((?P<name>.+)\) ?= ?{_HEX}"),  # BSD, OpenSSL and --tag
+)
+_ETAG = re.compile(r"[0-9a-f]{64}|[0-9a-f]{40}")
+_MAX_LINKS = 40
+
+
+class Digest(NamedTuple):
+    value: str
+    origin: str
+    """Where it is stated, for messages."""
+    cure: str = "download or copy it again"
+
+    def new_hash(self, size: int) -> "hashlib._Hash":
+        """The Hub names large files by their SHA-256, and small ones as git does."""
+        if len(self.value) == 64:
+            return hashlib.sha256()
+        return hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False)
+
+
+def read_sums(folder: Path) -> dict[str, Digest]:
+    """What the folder's SHA256SUMS lists, by `path_key`. The names in it are never opened."""
+    if not os.path.lexists(folder / SUMS_NAME):
+        return {}
+    file = LocalFile.at(folder / SUMS_NAME)
+    data = read_whole(file, MAX_CONFIG_BYTES)
+    encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    sums: dict[str, Digest] = {}
+    problems = []
+    lines = map(str.strip, data.decode(encoding, errors="replace").splitlines())
+    for number, line in enumerate(lines, 1):
+        if not line or line.startswith("#"):
+            continue
+        found = next(filter(None, (form.fullmatch(line) for form in _SUM_LINES)), None)
+        if found is None:
+            problems.append(f"line {number} is not a SHA-256 and a file name: {quote(line)}")
+            continue
+        digest = Digest(found["digest"].lower(), SUMS_NAME)
+        if sums.setdefault(path_key(folder / found["name"].replace("\\", "/")), digest) != digest:
+            problems.append(f"line {number} gives {quote(found['name'])} a second digest")
+    refuse_if(problems, f"{file} cannot be used; write it with `sha256sum *`")
+    return sums
+
+
+def path_key(path: Path) -> str:
+    """Equal for the spellings of one path."""
+    return unicodedata.normalize("NFC", os.path.normpath(path))
+
+
+def hub_digest(path: Path) -> Digest | None:
+    """The cache links each file to `models--*/blobs/<digest>`, which may be a link itself."""
+    with suppress(OSError):  # At the first path that is not a link.
+        for _ in range(_MAX_LINKS):
+            path = path.parent / path.readlink()
+            blobs = path.parent.resolve()
+            in_cache = blobs.name == "blobs" and blobs.parent.name.startswith("models--")
+            if in_cache and _ETAG.fullmatch(path.name):
+                return Digest(
+                    path.name, "the Hub cache", f"delete {blobs / path.name} and load again"
+                )
+    return None

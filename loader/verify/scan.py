@@ -1,0 +1,62 @@
+"""Finding NaN and infinity in stored tensors, from their bits and without torch."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from shardload.loader.core.errors import CheckpointError
+from shardload.loader.core.values import Stored, blocks
+
+CHUNK_BYTES = 4 << 20
+
+# A value is not finite if its bits, under the first number, reach the second.
+_NOT_FINITE = {
+    "F16": (0x7FFF, 0x7C00),
+    "BF16": (0x7FFF, 0x7F80),
+    "F32": (0x7FFF_FFFF, 0x7F80_0000),
+    "F64": (0x7FFF_FFFF_FFFF_FFFF, 0x7FF0_0000_0000_0000),
+    "F8_E4M3": (0x7F, 0x7F),
+    "F8_E5M2": (0x7F, 0x7C),
+    "F8_E8M0": (0xFF, 0xFF),
+}
+_NEGATIVE_ZERO_IS_NAN = ("F8_E4M3FNUZ", "F8_E5M2FNUZ")
+
+
+def can_scan(value: Stored) -> bool:
+    return value.element.code in _NOT_FINITE or value.element.code in _NEGATIVE_ZERO_IS_NAN
+
+
+def span(value: Stored) -> int:
+    """The bytes from its first element to the end of its last."""
+    last = sum((size - 1) * step for size, step in zip(value.shape, value.strides, strict=True))
+    return (last + 1) * value.element.size
+
+
+def chunks(value: Stored) -> Iterator[Stored]:
+    """Views in file order that hold each element, and span about `CHUNK_BYTES` at most."""
+    if not value.numel():
+        return
+    # A dimension of stride 0 repeats its values.
+    axes = sorted(zip(value.strides, value.shape, strict=True), reverse=True)
+    axes = [(stride, size) for stride, size in axes if stride and size > 1]
+    shape, strides = tuple(size for _, size in axes), tuple(stride for stride, _ in axes)
+    whole = Stored(value.file, value.offset, shape, strides, value.element)
+    limit = min(CHUNK_BYTES * math.prod(shape) // span(whole), CHUNK_BYTES)
+    for start, extent in blocks(shape, max(limit, 1)):
+        offset = whole.offset + sum(map(int.__mul__, start, strides)) * whole.element.size
+        yield Stored(whole.file, offset, extent, strides, whole.element)
+
+
+def count_not_finite(chunk: Stored, read: Callable[[int, int], bytes]) -> int:
+    data = read(chunk.offset, span(chunk))
+    if len(data) < span(chunk):
+        raise CheckpointError(f"{chunk.file} shrank while it was read")
+    size = chunk.element.size
+    strides = [stride * size for stride in chunk.strides]
+    bits = np.ndarray(chunk.shape, f"<u{size}", data, strides=strides)
+    if chunk.element.code in _NEGATIVE_ZERO_IS_NAN:
+        return int(np.count_nonzero(bits == 0x80))
+    mask, least = _NOT_FINITE[chunk.element.code]
+    magnitudes = bits & mask
+    return int(np.count_nonzero(magnitudes >= least)) if magnitudes.max() >= least else 0

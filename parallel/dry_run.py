@@ -1,0 +1,56 @@
+"""What a load would do on each rank, from headers alone."""
+
+from typing import Any
+
+import torch
+
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.dtypes import element_of
+from shardload.loader.load import as_model_names_it
+from shardload.loader.planning.plan import make_plan
+from shardload.loader.planning.slots import find_slots
+from shardload.loader.system.collector import collector_paused
+from shardload.parallel.group import ParallelGroup
+from shardload.parallel.models import BuildOptions, build_model, choose_dtype
+from shardload.parallel.sizing import largest_size, smallest_fitting_size
+
+
+@collector_paused()
+def survey(
+    checkpoint: Checkpoint,
+    size: int,
+    only_rank: int | None,
+    dtype: torch.dtype | str,
+    expert_parallel: bool,
+    budget: int | None,
+) -> dict[str, Any]:
+    """The content of `shardload plan --json`."""
+    chosen = choose_dtype(checkpoint, dtype)
+    ranks = []
+    # Most findings are the same on every rank; a dict keeps each once, in order.
+    found: dict[str, dict[Any, None]] = {
+        kind: {} for kind in ("missing", "unexpected", "problems", "notes", "undecided")
+    }
+    for rank in range(size) if only_rank is None else [only_rank]:
+        options = BuildOptions(ParallelGroup(rank, size), chosen, expert_parallel)
+        model = build_model(checkpoint, options)
+        plan = make_plan(model, find_slots(model), as_model_names_it(model, checkpoint))
+        ranks.append({"rank": rank, "bytes_read": plan.bytes_read, "bytes_held": plan.bytes_held})
+        for kind in ("missing", "unexpected", "problems", "notes"):
+            found[kind] |= dict.fromkeys(getattr(plan, kind))
+        for target in plan.targets:
+            for twin in target.twins:
+                found["undecided"][f"whether {twin.name} equals its tied {target.name}"] = None
+    if size > 1:
+        found["undecided"]["whether all ranks see the same files"] = None
+    fitting = None if budget is None else smallest_fitting_size(checkpoint, options, budget)
+    return {
+        "source": checkpoint.source,
+        "dtype": element_of(chosen).name,
+        "tp": size,
+        "ranks": ranks,
+        "tp_sizes": list(range(1, largest_size(checkpoint, options) + 1)),
+        "smallest_fitting_tp": fitting,
+        **{kind: list(items) for kind, items in found.items()},
+        "notes": [note._asdict() for note in found["notes"]],
+    }

@@ -1,0 +1,268 @@
+"""The value checks: damage is refused where it matters, and warned about elsewhere."""
+
+import contextlib
+import random
+import warnings
+
+import pytest
+import torch
+from benchmarks import checkpoints
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import shardload
+from adapter_support import train
+from late_streams import through_the_ring
+from shardload import CheckpointError
+from shardload.loader.core.files import READ_PATH_VARIABLE
+from shardload.loader.foreign.watch import LARGE_BYTES
+from support import TOKENS, cli, tiny_model
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+DOWN = "model.layers.1.mlp.down_proj.weight"
+EMBEDDING = "model.embed_tokens.weight"
+ESSENTIAL = [
+    DOWN,
+    "model.layers.0.self_attn.k_proj.weight",
+    "model.layers.0.input_layernorm.weight",
+    "model.norm.weight",
+    "lm_head.weight",
+]
+
+
+def put(path, name, value, position=-1):
+    """Overwrites one value of a tensor in a safetensors file."""
+    tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
+    tensors[name].view(-1)[position] = value
+    save_file(tensors, path, {"format": "pt"})
+
+
+def zero(path, start, stop=None):
+    data = bytearray(path.read_bytes())
+    data[start:stop] = bytes(len(data[start:stop]))
+    path.write_bytes(data)
+
+
+def load(folder, **options):
+    return shardload.from_pretrained(folder, **{"device": "cpu", **options})
+
+
+@pytest.fixture
+def weights(llama):
+    return llama / "model.safetensors"
+
+
+@pytest.mark.parametrize("name", ESSENTIAL)
+@pytest.mark.parametrize(("value", "word"), [(torch.nan, "NaN"), (-torch.inf, "infinity")])
+def test_what_is_not_finite_is_refused_with_file_and_tensor(weights, name, value, word):
+    put(weights, name, value)
+    with pytest.raises(CheckpointError, match="allow_values") as raised:
+        load(weights.parent)
+    assert raised.value.problems == (f"'{name}' gets {word} from {weights}",)
+
+
+@pytest.mark.parametrize("device", [contextlib.nullcontext, through_the_ring], ids=["cpu", "ring"])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("path", ["auto", "read", "direct"])
+def test_a_flipped_exponent_bit_on_every_path(weights, monkeypatch, path, dtype, device):
+    monkeypatch.setenv(READ_PATH_VARIABLE, path)
+    data = bytearray(weights.read_bytes())
+    data[shardload.open_checkpoint(weights)[DOWN].offset + 4 * 50 + 3] ^= 0x40
+    weights.write_bytes(data)
+    with (
+        device(),
+        pytest.raises(CheckpointError, match=rf"'{DOWN}' gets a value of magnitude .*e\+3"),
+    ):
+        load(weights.parent, dtype=dtype)
+
+
+def test_large_values_that_training_leaves_pass(weights):
+    put(weights, "model.norm.weight", 3e5)
+    assert not load(weights.parent).load_report.warnings
+
+
+def test_junk_in_an_embedding_is_a_warning(weights):
+    put(weights, EMBEDDING, torch.nan)
+    with pytest.warns(UserWarning, match=f"{EMBEDDING}: it gets NaN"):
+        model = load(weights.parent)
+    assert list(model.load_report.warnings) == [EMBEDDING]
+    assert model(torch.tensor(TOKENS)).isfinite().all()
+
+
+def test_an_embedding_that_is_also_the_head_is_essential(tmp_path):
+    tiny_model(tie_word_embeddings=True).save_pretrained(tmp_path)
+    put(tmp_path / "model.safetensors", EMBEDDING, torch.nan)
+    with pytest.raises(CheckpointError, match=f"'{EMBEDDING}' gets NaN"):
+        load(tmp_path)
+
+
+def test_one_expert_is_named(tmp_path):
+    config = checkpoints.EXPERTS | checkpoints.SMALL | {"num_experts": 8}
+    (path,) = checkpoints.write_checkpoint(tmp_path, config).glob("*.safetensors")
+    put(path, name := "model.layers.1.mlp.experts.5.up_proj.weight", torch.inf)
+    with pytest.raises(CheckpointError, match=f"'{name}' gets infinity"):
+        load(tmp_path)
+
+
+def test_any_module_has_roles(tmp_path):
+    def build():
+        module = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Embedding(4, 4))
+        module.register_buffer("mask", torch.zeros(4))
+        module.gain = nn.Parameter(torch.ones(4))
+        return module
+
+    path, verdicts = tmp_path / "model.safetensors", {}
+    for name in (tensors := build().state_dict()):
+        save_file(tensors, path)
+        put(path, name, -torch.inf)
+        with pytest.raises((CheckpointError, UserWarning)) as raised:
+            shardload.load_model(torch.compile(build()) if name == "0.bias" else build(), path)
+        verdicts.setdefault(raised.type, set()).add(name)
+    assert verdicts[UserWarning] == {"mask", "gain", "2.weight"}
+    assert verdicts[CheckpointError] == {"0.weight", "0.bias", "1.weight", "1.bias"}
+
+
+@pytest.mark.parametrize("allowed", ["*.k_proj.weight", "model.layers.0", ["*.qkv_proj.*"]])
+def test_allow_values_exempts_names_of_the_file_or_the_model(weights, allowed):
+    put(weights, ESSENTIAL[1], torch.nan)
+    model = load(weights.parent, allow_values=allowed)
+    assert model.model.layers[0].self_attn.qkv_proj.weight.isnan().sum() == 1
+    put(weights, DOWN, torch.nan)
+    with pytest.raises(CheckpointError) as raised:
+        load(weights.parent, allow_values=allowed)
+    assert len(raised.value.problems) == 1 and DOWN in raised.value.problems[0]
+
+
+def test_the_command_line(weights):
+    put(weights, DOWN, torch.nan)
+    refused = cli("load", weights.parent, "--device", "cpu")
+    assert refused.returncode == 1 and "--allow-values" in refused.stderr
+    assert cli("load", weights.parent, "--device", "cpu", "--allow-values", DOWN).returncode == 0
+
+
+def outcome(group, folder):
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return load(folder, group=group).load_report.warnings
+    except CheckpointError as error:
+        return str(error)
+
+
+def test_what_one_rank_finds_reaches_all(ranks, weights):
+    put(weights, EMBEDDING, torch.nan)
+    assert all(list(found) == [EMBEDDING] for found in ranks.run(3, outcome, weights.parent))
+    put(weights, DOWN, torch.nan)
+    assert all(f"'{DOWN}' gets NaN" in found for found in ranks.run(3, outcome, weights.parent))
+
+
+def test_a_damaged_adapter_is_named(llama_original, llama_reference, tmp_path):
+    train(llama_reference, tmp_path)
+    path = tmp_path / "adapter_model.safetensors"
+    put(path, "base_model.model.model.layers.1.mlp.down_proj.lora_B.weight", torch.nan)
+    with pytest.raises(CheckpointError) as raised:
+        load(llama_original, adapters=[tmp_path])
+    assert raised.value.problems == (f"'{DOWN}' gets NaN from {path}",)
+
+
+@pytest.mark.parametrize("use_dora", [False, True], ids=["by the engine", "by torch"])
+def test_what_arithmetic_makes_is_checked(llama_original, llama_reference, tmp_path, use_dora):
+    train(llama_reference, tmp_path / "a", use_dora=use_dora)
+    train(llama_reference, tmp_path / "b")
+    adapters = [shardload.Adapter(tmp_path / "b", 1e20), tmp_path / "a"]
+    with pytest.raises(CheckpointError, match="from the arithmetic of its scales or adapters"):
+        load(llama_original, adapters=adapters)
+
+
+@pytest.mark.parametrize("name", [DOWN, f"{DOWN}_scale_inv"])
+def test_fp8_codes_and_scales(tmp_path, name):
+    config = checkpoints.DENSE | checkpoints.SMALL | checkpoints.FP8
+    (path,) = checkpoints.write_checkpoint(tmp_path, config).glob("*.safetensors")
+    put(path, name, torch.nan)
+    with pytest.raises(CheckpointError) as raised:
+        load(tmp_path)
+    assert raised.value.problems == (f"'{DOWN}' gets NaN from {path}",)
+
+
+def test_a_transposed_tensor_of_a_torch_file(tmp_path):
+    weight = torch.ones(8, 4).T
+    weight[2, 5] = torch.nan
+    torch.save({"weight": weight}, tmp_path / "model.pt")
+    with pytest.raises(CheckpointError, match=r"'weight' gets NaN from .*model\.pt"):
+        shardload.load_model(nn.Linear(8, 4, bias=False), tmp_path / "model.pt")
+
+
+@pytest.mark.parametrize(
+    "take", [lambda w: w[:, 256:], lambda w: w[:, 256:] * 1], ids=["copied", "computed"]
+)
+@pytest.mark.parametrize("rows", [2, LARGE_BYTES // 1024], ids=["small", "large"])
+def test_loaders_of_other_engines(tmp_path, rows, take):
+    layer, path = nn.Linear(256, rows, bias=False), tmp_path / "model.safetensors"
+    layer.tp_size = 2
+    layer.weight.weight_loader = lambda param, weight: param.data.copy_(take(weight))
+    save_file({"weight": torch.ones(rows, 512)}, path)
+    shardload.load_model(layer, path)
+    put(path, "weight", torch.nan)
+    with pytest.raises(CheckpointError, match="'weight' gets NaN"):
+        shardload.load_model(layer, path)
+
+
+def test_a_reload_keeps_the_old_weights_and_the_exemptions(llama_original, weights):
+    put(weights, DOWN, torch.nan)
+    model = load(llama_original)
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    with pytest.raises(CheckpointError, match=f"'{DOWN}' gets NaN"):
+        shardload.reload(model, weights.parent)
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    shardload.reload(model, weights.parent, allow_values=[DOWN])
+    shardload.reload(model, weights.parent, force=True)
+    assert model.state_dict()[DOWN].isnan().any()
+
+
+def test_a_half_zeroed_shard(ranks, weights):
+    zero(weights, weights.stat().st_size // 2)
+    with pytest.raises(
+        CheckpointError, match=f"zero bytes of {weights}, which begin in the middle"
+    ):
+        load(weights.parent)
+    assert all("zero bytes" in found for found in ranks.run(3, outcome, weights.parent))
+
+
+def test_holes_anywhere_that_cross_from_the_middle_of_a_row(weights):
+    tensors, original, chance = (
+        shardload.open_checkpoint(weights),
+        weights.read_bytes(),
+        random.Random(0),
+    )
+    matrices = [v for v in tensors.values() if len(v.shape) == 2]
+    for value in matrices:
+        rows, columns = value.shape
+        first = chance.randrange(1, rows - 5) * columns + chance.randrange(1, columns - 2)
+        weights.write_bytes(original)
+        zero(weights, value.offset + 4 * first + 1, value.offset + value.nbytes + 64)
+        with pytest.raises(CheckpointError, match="zero bytes"):
+            load(weights.parent)
+
+
+def pruned(weight):
+    weight[torch.rand(weight.shape, generator=torch.manual_seed(0)) < 0.6] = 0
+    weight[-1, -5:] = 0
+
+
+ON_PURPOSE = {
+    "a whole matrix": lambda weight: weight.zero_(),
+    "the last rows": lambda weight: weight[20:].zero_(),
+    "padding on both sides": lambda weight: (weight[20:].zero_(), weight[:, 30:].zero_()),
+    "pruning": pruned,
+    "a triangle": lambda weight: weight.tril_(),
+}
+
+
+@pytest.mark.parametrize("pattern", ON_PURPOSE)
+def test_zeros_on_purpose_pass(weights, pattern):
+    """The tensor after it in the file is zero too."""
+    tensors = {key: tensor.clone() for key, tensor in load_file(weights).items()}
+    ON_PURPOSE[pattern](tensors[DOWN])
+    tensors[DOWN.replace("down", "gate")].zero_()
+    save_file(tensors, weights)
+    assert not load(weights.parent).load_report.warnings

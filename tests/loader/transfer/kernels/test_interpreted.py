@@ -1,0 +1,167 @@
+"""The kernels in Triton's interpreter, behind the real pipeline, against torch.
+
+The interpreter rounds wrongly, so these casts need no rounding. test_compiled.py and the
+GPU tests check the rest.
+"""
+
+import importlib.util
+import mmap
+import struct
+import threading
+from unittest import mock
+
+import pytest
+import torch
+
+from formula_cases import CODES, in_memory, quantized_matrices
+from late_streams import through_the_ring
+from shardload import CheckpointError, _engine
+from shardload.loader.core.dtypes import FLOAT32
+from shardload.loader.engine.job import Job
+from shardload.loader.engine.reading import Reading
+from shardload.loader.quantized.affine import affine
+from shardload.loader.transfer import Piece, move
+from shardload.loader.transfer.cuda import launcher, ring_transfer
+from shardload.loader.transfer.pieces import tables_of
+from transfer_cases import FLOAT_PAIRS, SAME_PAIRS, Cases, bits
+
+pytestmark = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def interpreter():
+    """A private copy of the module: `triton.jit` reads the variable when it decorates."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_INTERPRET", "1")
+        spec = importlib.util.find_spec("shardload.loader.transfer.cuda.kernels")
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        patch.setattr(launcher, "load_kernels", lambda: module)
+        yield
+
+
+def launches(pieces, ring=1 << 20, reading=None):
+    """Returns the kernel of each launch."""
+    ready, kernels, one_at_a_time = launcher.Launcher(torch.device("cpu")), [], threading.Lock()
+    ready.compile_now()
+    launch = ready.launch
+
+    def counted(kernel, *arguments):
+        kernels.append(kernel)
+        with one_at_a_time:  # The interpreter keeps its state in globals.
+            launch(kernel, *arguments)
+
+    ready.launch = counted
+    with mock.patch.object(ring_transfer, "DIRECT_SHARE", 1), through_the_ring(ring, ready):
+        assert move(pieces, reading=reading)["unpack"] == "Triton"
+    return kernels
+
+
+def scatter(pieces, ring=1 << 20):
+    return len(launches(pieces, ring))
+
+
+def alignments(pieces):
+    with Job(Reading(), lambda _: None) as job:
+        ((table, _),) = tables_of(pieces, job)
+    (packed,) = _engine.pack(table.rows(), table.buffers, 1 << 20, 1 << 20, False)
+    return [aligned for (aligned,) in struct.iter_unpack("48x q 16x", packed.descriptors)]
+
+
+@pytest.mark.parametrize(("source", "target"), dict.fromkeys(FLOAT_PAIRS + SAME_PAIRS), ids=str)
+def test_each_pair_of_dtypes_on_both_paths(tmp_path, source, target):
+    cases = Cases(tmp_path / "data", exact=True)
+    cases.add(cases.values((5, 48), source), target, before=16, after=16, skip=16)
+    cases.add(cases.values((7, 13), source), target, before=1, after=2)
+    pieces = cases.pieces()
+    assert alignments(pieces) == [1, 0]
+    assert scatter(pieces) == 1
+    assert not cases.wrong(piece.tensor for piece in pieces)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_mixtures(tmp_path, seed):
+    cases = Cases(tmp_path / "data", seed=seed, exact=True)
+    pieces = cases.add_random(25, FLOAT_PAIRS + SAME_PAIRS, sizes=(1, 3, 8, 16)).pieces()
+    scatter(pieces, ring=32 << 10)
+    assert not cases.wrong(piece.tensor for piece in pieces)
+
+
+@pytest.mark.parametrize("target", [torch.bfloat16, torch.float32], ids=str)
+def test_a_tensor_of_many_tiles_and_slots(tmp_path, target):
+    cases = Cases(tmp_path / "data", exact=True)
+    pieces = cases.add(cases.values((150, 200), torch.bfloat16), target, 8, 8).pieces()
+    assert scatter(pieces, ring=160 << 10) == 3
+    assert not cases.wrong([pieces[0].tensor])
+
+
+def test_three_tensors_fuse_in_one_launch(tmp_path):
+    cases = Cases(tmp_path / "data", exact=True)
+    parts = [cases.values((rows, 24), torch.float32) for rows in (16, 4, 4)]
+    for part in parts:
+        cases.add(part)
+    fused = torch.full((24, 24), torch.nan, dtype=torch.bfloat16)
+    places = zip(cases.pieces(), (0, 16, 20), strict=True)
+    assert scatter([Piece(p.name, p.source, fused, (row, 0)) for p, row in places]) == 1
+    assert torch.equal(fused, torch.cat(parts).bfloat16())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("column", [0, 1], ids=["aligned", "misaligned"])
+def test_offsets_past_32_bits(tmp_path, column, dtype):
+    cases = Cases(tmp_path / "data", exact=True)
+    values = cases.values((4, 16), torch.float16)
+    source = cases.add(values).pieces()[0].source
+    no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Only the pages written cost memory.
+    pages = mmap.mmap(-1, (5 << 30) * dtype.itemsize, mmap.MAP_PRIVATE | no_reserve)
+    target = torch.frombuffer(pages, dtype=dtype).view(5, 1 << 30)
+    scatter([Piece("wide", source, target, (1, column))])
+    assert torch.equal(target[1:, column : column + 16], values.to(dtype))
+    assert not target[0, :32].any()
+
+
+@pytest.mark.parametrize("length", [16, 15], ids=["aligned", "misaligned"])
+@pytest.mark.parametrize(
+    ("source", "target", "large"),
+    [
+        (torch.bfloat16, torch.float16, -1e5),
+        (torch.float32, torch.float16, 65520),
+        (torch.float64, torch.float32, 1e39),
+        (torch.float64, torch.bfloat16, 1e39),
+    ],
+    ids=str,
+)
+def test_only_the_piece_that_overflows_is_named(tmp_path, source, target, large, length):
+    cases = Cases(tmp_path / "data")
+    for last in (torch.inf, 60000, large, torch.nan):
+        cases.add(torch.tensor([1.0] * (length - 1) + [last], dtype=source), target)
+    with pytest.raises(CheckpointError) as raised:
+        scatter(cases.pieces())
+    assert [problem.split()[0] for problem in raised.value.problems] == ["'t2'"]
+
+
+@pytest.mark.parametrize("kind", CODES)
+def test_dequantizing_equals_torch_bit_for_bit(kind):
+    for matrix in quantized_matrices(kind, shapes=[(30, 150)]):
+        piece, expected = matrix.piece(torch.float32)
+        assert launches([piece]).count(launcher.DEQUANTIZE) == 1
+        assert torch.equal(bits(piece.tensor), bits(expected))
+
+
+@pytest.mark.parametrize("target", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_every_fp8_code(dtype, target):
+    codes, reading = torch.arange(256, dtype=torch.uint8).view(dtype).view(2, 128), Reading()
+    value = affine(in_memory(codes), in_memory(torch.ones(())), (2, 128), FLOAT32)
+    piece = Piece.whole("codes", value, torch.empty(2, 128, dtype=target))
+    assert launcher.DEQUANTIZE in launches([piece], reading=reading)
+    torch.testing.assert_close(piece.tensor.float(), codes.float(), atol=0, rtol=0, equal_nan=True)
+    (extreme,) = reading.findings.extremes
+    assert extreme.has_nan and not extreme.overflowed
+
+
+def test_a_dequantized_value_that_overflows_is_named():
+    codes, scale = torch.full((2, 16), 127, dtype=torch.int8), torch.tensor([[1.0], [520.0]])
+    value = affine(in_memory(codes), in_memory(scale), (1, 16), FLOAT32)
+    with pytest.raises(CheckpointError, match="'large' has values too large for float16"):
+        launches([Piece.whole("large", value, torch.empty(2, 16, dtype=torch.float16))])

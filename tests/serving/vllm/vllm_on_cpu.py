@@ -1,0 +1,105 @@
+"""A real vLLM on the CPU. Import this before vLLM and torch: it sets their environment."""
+
+import importlib
+import multiprocessing
+import os
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+
+os.environ.update(
+    VLLM_NO_USAGE_STATS="1",
+    DO_NOT_TRACK="1",
+    HF_HUB_OFFLINE="1",
+    TORCHDYNAMO_DISABLE="1",  # Even in eager mode, two ranks would compile C++ for minutes.
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    VLLM_TARGET_DEVICE="cpu",
+    VLLM_CPU_OMP_THREADS_BIND="nobind",
+    VLLM_ENABLE_V1_MULTIPROCESSING="0",
+    OMP_NUM_THREADS="1",
+)
+
+import cpu_shim  # noqa: F401
+from vllm import LLM, EngineArgs, SamplingParams
+from vllm.config import set_current_vllm_config
+from vllm.distributed import (
+    destroy_model_parallel,
+    ensure_model_parallel_initialized,
+    init_distributed_environment,
+)
+from vllm.model_executor.models import registry
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.executor import multiproc_executor
+
+SETTINGS = {
+    "skip_tokenizer_init": True,
+    "dtype": "float32",
+    "enforce_eager": True,
+    "max_model_len": 128,
+    "max_num_seqs": 2,
+    "kv_cache_memory_bytes": 64 << 20,
+    "compilation_config": {"custom_ops": ["none"]},
+    "kernel_config": {"enable_jit_warmup": False},
+}
+PROMPT = [5, 17, 3, 60, 9]
+
+# vLLM imports itself anew in a subprocess to look at each architecture, only to spare CUDA.
+registry._run_in_subprocess = lambda function: function()
+# Its workers would each import it again too.
+multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")
+
+
+def import_models():
+    """Import once what each fork would."""
+    for name in ("qwen3", "qwen3_moe", "mistral", "transformers"):
+        importlib.import_module(f"vllm.model_executor.models.{name}")
+    importlib.import_module("vllm.v1.worker.cpu_worker")
+
+
+def in_children(function, *calls):
+    """`function(*arguments)` for each of `calls`, side by side in forks, which import nothing."""
+    with ProcessPoolExecutor(len(calls), multiprocessing.get_context("fork")) as pool:
+        jobs = [pool.submit(function, *arguments) for arguments in calls]
+        try:
+            return [job.result(timeout=600) for job in jobs]
+        except TimeoutError:
+            for child in multiprocessing.active_children():
+                child.kill()
+            raise
+
+
+def on_ranks(function, model, *arguments, **settings):
+    """`function(vllm_config, *arguments)` on each of vLLM's ranks, which have no engine."""
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = range(settings.get("tensor_parallel_size", 1))
+        shared = function, arguments, model, settings, f"file://{folder}/rendezvous"
+        return in_children(_as_rank, *((rank, *shared) for rank in ranks))
+
+
+def greedy(model, settings):
+    """Six tokens from vLLM's engine, and whether its Transformers back end made them."""
+    llm = LLM(str(model), **SETTINGS | settings)
+    try:
+        sampling = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
+        (result,) = llm.generate({"prompt_token_ids": PROMPT}, sampling, use_tqdm=False)
+        return list(result.outputs[0].token_ids), llm.model_config.using_transformers_backend()
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+
+
+def _as_rank(rank, function, arguments, model, settings, rendezvous):
+    config = EngineArgs(str(model), **SETTINGS | settings).create_engine_config()
+    size = config.parallel_config.tensor_parallel_size
+    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+        init_distributed_environment(size, rank, rendezvous, rank, "gloo")
+        ensure_model_parallel_initialized(size, 1)
+        try:
+            return function(config, *arguments)
+        finally:
+            destroy_model_parallel()  # It frees shared memory, which a fork's exit does not.
+
+
+if __name__ == "__main__":  # vLLM's own command line. Its processes import this file again.
+    from vllm.entrypoints.cli.main import main
+
+    main()
