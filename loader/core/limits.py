@@ -1,4 +1,4 @@
-"""The sizes past which input is refused. docs/loading.md lists them for users.
+"""The sizes past which input is refused. docs/guides/loading.md lists them for users.
 
 An expert model of 1T parameters has about 200,000 tensors, and 25 MB each of index and headers.
 """

@@ -1,4 +1,4 @@
-"""`load_model` on plain modules, and the examples of docs/engines.md."""
+"""`load_model` on plain modules, and the examples of docs/guides/engines.md."""
 
 import pytest
 import torch
@@ -83,13 +83,13 @@ def test_documented_gpt2_on_the_meta_device(tmp_path, headless):
 
     reference = randomise(GPT2LMHeadModel(GPT2Config(**SMALL, bos_token_id=0, eos_token_id=0)))
     (reference.transformer if headless else reference).save_pretrained(tmp_path / "gpt2-folder")
-    model = run_doc("engines.md", "Any module", tmp_path)["model"].eval()
+    model = run_doc("guides/engines.md", "Any module", tmp_path)["model"].eval()
     assert_close(reference_logits(model, TOKENS), reference_logits(reference, TOKENS))
 
 
 def documented_mlp(group, folder, x, width):
     given = {"group": group, "hidden": x.shape[-1], "width": width}
-    return run_doc("engines.md", "Our layers in your model", folder, **given)["mlp"](x)
+    return run_doc("guides/engines.md", "Our layers in your model", folder, **given)["mlp"](x)
 
 
 def test_documented_layers(llama_reference, tmp_path, ranks):
@@ -110,6 +110,6 @@ def test_documented_engine_with_an_adapter(tmp_path):
     tuned = get_peft_model(reference, lora)
     tuned.save_pretrained(tmp_path / "my-lora")
     given = {"Engine": Engine, "config": reference.config, "tp_rank": 1, "tp_size": 2}
-    model = run_doc("engines.md", "Your own weight loaders", tmp_path, **given)["model"]
+    model = run_doc("guides/engines.md", "Your own weight loaders", tmp_path, **given)["model"]
     expected = expected_shard(tuned.merge_and_unload().state_dict(), 1, 2)
     assert_close(dict(model.state_dict()), expected)

@@ -483,7 +483,7 @@ def test_applying_an_adapter_needs_no_torch(llama_original, lora):
 
 def test_the_example_in_the_docs(trained, llama_original, lora):
     names = run_doc(
-        "adapters.md", "Loading with adapters", base=llama_original, style=lora, tone=lora
+        "guides/adapters.md", "Loading with adapters", base=llama_original, style=lora, tone=lora
     )
     expected = our_logits(None, llama_original, adapters=[Adapter(lora, 1.5)])
     assert_close(names["model"](torch.tensor(TOKENS)), expected)

@@ -1,4 +1,4 @@
-"""The examples of docs/torch-files.md and docs/surgery.md, against torch and transformers."""
+"""The examples of the guides to torch files and surgery, against torch and transformers."""
 
 import contextlib
 import copy
@@ -30,7 +30,7 @@ def test_loading_a_trainers_file(tmp_path, capsys):
     trained, model = small_model(1), small_model(2)
     content = {"state_dict": under("model.", trained), "epoch": 3}
     torch.save({**content, "hyper_parameters": OmegaConf.create({"a": 1})}, tmp_path / "last.ckpt")
-    run_doc("torch-files.md", "Loading a trainer's file", tmp_path, model=model)
+    run_doc("guides/torch-files.md", "Loading a trainer's file", tmp_path, model=model)
     assert_same_weights(model, trained)
     assert "hyper_parameters" in capsys.readouterr().out
 
@@ -39,7 +39,7 @@ def test_choosing_among_several_models(tmp_path):
     average, model = small_model(1), small_model(2)
     content = {"generator": small_model(3).state_dict(), "generator_ema": average.state_dict()}
     torch.save(content, tmp_path / "gan.pth")
-    run_doc("torch-files.md", "Choosing among several models", tmp_path, model=model)
+    run_doc("guides/torch-files.md", "Choosing among several models", tmp_path, model=model)
     assert_same_weights(model, average)
 
 
@@ -48,7 +48,7 @@ def test_take_a_sub_model(tmp_path):
     weights = under("vae.", trained) | under("ref_model.vae.", small_model(3))
     weights |= under("vae.loss.", small_model(4)) | {"vae.ema.num_updates": torch.tensor(9)}
     torch.save({"state_dict": weights}, tmp_path / "last.ckpt")
-    run_doc("surgery.md", "Take a sub-model", tmp_path, vae=vae)
+    run_doc("guides/surgery.md", "Take a sub-model", tmp_path, vae=vae)
     assert_same_weights(vae, trained)
 
 
@@ -61,7 +61,7 @@ def test_rename_and_join(llama_reference, tmp_path):
     weights["tokens.weight"], weights["new_tokens.weight"] = rows
     llama_reference.config.save_pretrained(tmp_path / "run")
     torch.save(weights, tmp_path / "run" / "weights.pt")
-    model = run_doc("surgery.md", "Rename and join", tmp_path)["model"]
+    model = run_doc("guides/surgery.md", "Rename and join", tmp_path)["model"]
     assert_close(model(torch.tensor(TOKENS)).cpu(), reference_logits(llama_reference))
 
 
@@ -80,14 +80,14 @@ def tuned(llama, llama_reference, tmp_path):
 
 
 def test_overlay_a_partial_checkpoint(tuned, tmp_path):
-    model = run_doc("surgery.md", "Overlay a partial checkpoint", tmp_path)["model"]
+    model = run_doc("guides/surgery.md", "Overlay a partial checkpoint", tmp_path)["model"]
     tokens = [*TOKENS, 44]
     assert_close(model(torch.tensor(tokens)).cpu(), reference_logits(tuned, tokens))
     assert not model.load_report.warnings
 
 
 def test_resize_the_vocabulary(tuned, llama_reference, tmp_path):
-    model = run_doc("surgery.md", "Resize the vocabulary", tmp_path)["model"]
+    model = run_doc("guides/surgery.md", "Resize the vocabulary", tmp_path)["model"]
     tokens = [1, 31, 7]
     expected = reference_logits(llama_reference, tokens)[:, :32]
     assert_close(model(torch.tensor(tokens)).cpu(), expected)
@@ -95,7 +95,7 @@ def test_resize_the_vocabulary(tuned, llama_reference, tmp_path):
 
 def test_convert(tuned, llama_reference, tmp_path):
     torch.save({"state_dict": under("llm.", llama_reference)}, tmp_path / "last.ckpt")
-    [(_, commands)] = doc_blocks("surgery.md", "Convert", "sh")
+    [(_, commands)] = doc_blocks("guides/surgery.md", "Convert", "sh")
     with contextlib.chdir(tmp_path):
         for command in commands.splitlines():
             assert cli(*shlex.split(command)[1:]).returncode == 0

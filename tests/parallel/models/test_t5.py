@@ -1,4 +1,4 @@
-"""T5, the recipes of docs/t5.md and the swap mechanism, against transformers."""
+"""T5, the recipes of docs/guides/t5.md and the swap mechanism, against transformers."""
 
 import argparse
 import copy
@@ -100,7 +100,7 @@ def test_real_models_equal_transformers(ranks, name):
             assert (tokens, tied) == (expected, "flan" not in name)
     if "flan" in name:
         text = tokenizer.decode(expected, skip_special_tokens=True)
-        assert run_doc("t5.md", "Generating")["text"] == text
+        assert run_doc("guides/t5.md", "Generating")["text"] == text
 
 
 def test_the_command_line_gives_the_logprobs_of_transformers(saved):
@@ -219,7 +219,7 @@ def prefixed(prefix, module):
 
 def recipe_for_3d_llm(group, folder):
     with warnings.catch_warnings(record=True, action="always") as caught:
-        model = run_doc("t5.md", "3D-LLM", folder)["model"]
+        model = run_doc("guides/t5.md", "3D-LLM", folder)["model"]
     inputs = {**INPUTS, "input_ids": PROMPTS + 18}  # With some of the new tokens.
     return logits(model, inputs), ["padded" in str(warning.message) for warning in caught]
 
@@ -261,7 +261,7 @@ def recipe_for_motion_gpt(group, folder):
     reference = motion_gpt(7, T5ForConditionalGeneration(t5_config(vocab_size=45, **FLAN)))
     vae = copy.deepcopy(reference.vae)
     with warnings.catch_warnings(action="ignore"):
-        model = run_doc("t5.md", "MotionGPT", folder, vae=vae, reference=reference)["model"]
+        model = run_doc("guides/t5.md", "MotionGPT", folder, vae=vae, reference=reference)["model"]
     assert not reference.training and not any(p.requires_grad for p in reference.parameters())
     return logits(model), vae.cpu().state_dict(), reference.cpu().state_dict()
 
@@ -290,7 +290,7 @@ def test_motion_gpt_recipe(ranks, tmp_path):
 
 
 def table_for_gemma(group, folder):
-    model = run_doc("models.md", "Adding a swap table", folder)["model"]
+    model = run_doc("guides/models.md", "Adding a swap table", folder)["model"]
     return reference_logits(model), model.model.layers[0].self_attn.q_proj.weight.shape[0]
 
 

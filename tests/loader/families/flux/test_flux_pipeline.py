@@ -143,7 +143,7 @@ def test_the_hub_sends_only_what_is_asked_for(flux, hub):
 
 
 def test_the_example_of_the_docs(flux_original, tmp_path):
-    run_doc("flux.md", "Drawing an image", cwd=tmp_path, source=flux_original, size=16)
+    run_doc("guides/flux.md", "Drawing an image", cwd=tmp_path, source=flux_original, size=16)
     assert (tmp_path / "fox.png").read_bytes().startswith(b"\x89PNG")
 
 
