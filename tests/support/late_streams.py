@@ -4,7 +4,6 @@ A stream may be stalled: it then runs only what somebody is waiting for, which i
 CUDA allows. Each wait is known by the line that asks for it, so a test can take out any one.
 """
 
-import linecache
 import queue
 import random
 import sys
@@ -15,7 +14,6 @@ from unittest import mock
 
 import torch
 
-from shardload.loader import transfer as transfers
 from shardload.loader.engine.reading import Reading
 from shardload.loader.transfer.cuda.launcher import Launcher
 from shardload.loader.transfer.cuda.ring import Ring
@@ -172,8 +170,7 @@ class LateRuntime:
 
     def keeps_wait(self):
         frame = sys._getframe(2)
-        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
-        wait = f"{frame.f_code.co_name}: {line}"
+        wait = f"{frame.f_code.co_name}, line {frame.f_lineno}"
         self.waits.add(wait)
         return wait != self._without
 
@@ -213,7 +210,7 @@ def through_the_ring(size=32 << 10, launcher=None):
             yield ring
 
     with (
-        mock.patch.object(transfers, "prepare_ring", prepare_ring),
+        mock.patch("shardload.loader.transfer.moving.prepare_ring", prepare_ring),
         mock.patch("shardload.loader.transfer.selftest.prepare_ring", prepare_ring),
     ):
         yield

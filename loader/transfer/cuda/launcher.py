@@ -1,7 +1,10 @@
 """Triton's kernels, compiled on a thread of their own: its start alone outlasts a whole load."""
 
 import functools
+import sys
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -11,6 +14,8 @@ from shardload.loader.system.devices import failure_text
 from shardload.loader.transfer.cuda.runtime import use_device
 
 _OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+_SWITCH_SECONDS = 5e-5
+_COMPILER = ThreadPoolExecutor(1, "shardload-triton")
 
 
 class Kernel(NamedTuple):
@@ -27,18 +32,28 @@ DEQUANTIZED_TILE = 2048
 """The elements that one program of that kernel writes."""
 
 
+@contextmanager
+def _yielding_the_gil() -> Iterator[None]:
+    """Triton's start is mostly Python. By default a load would wait 5 ms for it at every call."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(min(usual, _SWITCH_SECONDS))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)
+
+
 class Launcher:
     def __init__(self, device: torch.device) -> None:
         self.failure: str | None = None
         """Why Triton is out of use."""
         self._device = device
         self._compiled: dict[Kernel, Future[Any]] = {}
-        self._thread = ThreadPoolExecutor(1, "shardload-triton")
 
     def is_ready(self, kernel: Kernel) -> bool:
         """It never waits. The first call starts to compile."""
         if self.failure is None and kernel not in self._compiled:
-            self._compiled[kernel] = self._thread.submit(self._compile, kernel)
+            self._compiled[kernel] = _COMPILER.submit(self._compile, kernel)
         return kernel in self._compiled and self._compiled[kernel].done() and self.failure is None
 
     def compile_now(self) -> None:
@@ -51,6 +66,7 @@ class Launcher:
         """On the current device and stream, once it is ready."""
         _launch(self._compiled[kernel].result(), kernel, programs, *arguments)
 
+    @_yielding_the_gil()
     def _compile(self, kernel: Kernel) -> Any:
         try:
             function = getattr(load_kernels(), kernel.name)

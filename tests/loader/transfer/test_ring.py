@@ -1,6 +1,5 @@
 """The CUDA pipeline, driven by streams made of threads."""
 
-import inspect
 import os
 import re
 import signal
@@ -22,7 +21,7 @@ from shardload.loader.engine.job import Job
 from shardload.loader.engine.reading import Reading
 from shardload.loader.engine.table import Field
 from shardload.loader.transfer import Piece, move
-from shardload.loader.transfer.cuda import launcher, ring_transfer
+from shardload.loader.transfer.cuda import launcher
 from shardload.loader.transfer.pieces import tables_of
 from shardload.loader.transfer.selftest import run_self_test
 from support import TOKENS, assert_close, reference_logits
@@ -110,8 +109,7 @@ def test_every_wait_is_needed(tmp_path):
         with LateRuntime(stalled=stalled) as runtime:
             scenario(tmp_path / "data", runtime)
         waits |= runtime.waits
-    source = inspect.getsource(ring_transfer)
-    assert len(waits) == len(re.findall(r"(?<!job)\.(wait|synchronize)\(", source))
+    assert len(waits) == 7  # The six that the docs list, and the trace's.
 
     def fails_without(wait, scenario, stalled):
         try:

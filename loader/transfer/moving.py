@@ -1,0 +1,114 @@
+"""One move: its pieces sorted by device, and each device's in one job."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, cast
+
+import torch
+
+from shardload.loader.core.errors import UsageError
+from shardload.loader.core.values import Joined, LazyTensor, Stored, replaced
+from shardload.loader.engine.job import Advance
+from shardload.loader.engine.reading import Reading
+from shardload.loader.transfer.compute import is_transposed, run_in_blocks
+from shardload.loader.transfer.cpu import CpuTransfer
+from shardload.loader.transfer.pieces import Piece, Transfer
+
+if TYPE_CHECKING:
+    from shardload.loader.transfer.cuda.ring import Ring
+
+
+def prepare_ring(
+    device: torch.device, nbytes: int | None = None
+) -> AbstractContextManager[Ring | None]:
+    """Get a GPU ready, in the background, for a move of about `nbytes`. A CPU needs no ring."""
+    if device.type == "cpu":
+        return nullcontext()
+    if device.type != "cuda":
+        raise UsageError(f"weights cannot be loaded to {device}; use cpu or cuda")
+    from shardload.loader.transfer.cuda.ring import ring_for
+
+    return ring_for(device, nbytes)
+
+
+@contextmanager
+def open_transfer(
+    device: torch.device,
+    reading: Reading,
+    advance: Advance,
+    ring: Ring | None = None,
+    nbytes: int | None = None,
+) -> Iterator[Transfer]:
+    """Through `ring` if that leads to `device`, and else through one for `nbytes`."""
+    is_prepared = ring is not None and ring.runtime.device == device
+    with nullcontext(ring) if is_prepared else prepare_ring(device, nbytes) as ring:
+        if ring is None:
+            with CpuTransfer(reading, advance) as direct:
+                yield direct
+        else:
+            from shardload.loader.transfer.cuda.ring_transfer import RingTransfer
+
+            with RingTransfer(ring, reading, advance) as through_ring:
+                yield through_ring
+
+
+def move(
+    pieces: Iterable[Piece[LazyTensor]],
+    advance: Advance = lambda _: None,
+    reading: Reading | None = None,
+    ring: Ring | None = None,
+) -> dict[str, str]:
+    """Fill the pieces, whose shapes and dtypes have been checked. Returns the back ends used.
+
+    A cast that overflows raises, unless the caller gives a `reading`, and so judges that itself.
+    """
+    is_judged, reading, backends = reading is not None, reading or Reading(), {}
+    for device, (copies, computed) in _sort_out(pieces).items():
+        needs_ring = ring is None and device.type != "cpu"
+        nbytes = sum(p.source.nbytes for p in (*copies, *computed)) if needs_ring else None
+        with open_transfer(device, reading, advance, ring, nbytes) as transfer, torch.no_grad():
+            transfer.start(cast(list[Piece[Stored]], copies))
+            run_in_blocks(computed, transfer)
+        backends.update(transfer.backends)
+    if not is_judged:
+        reading.judge()
+    return backends
+
+
+def read_tensor(
+    value: LazyTensor, name: str = "a tensor", reading: Reading | None = None
+) -> torch.Tensor:
+    tensor = torch.empty(value.shape, dtype=value.dtype, device="cpu")
+    move([Piece.whole(name, value, tensor)], reading=reading)
+    return tensor
+
+
+def _sort_out(
+    pieces: Iterable[Piece[LazyTensor]],
+) -> dict[torch.device, tuple[list[Piece[LazyTensor]], list[Piece[LazyTensor]]]]:
+    """For each device, the plain copies and the compute steps."""
+    by_device: dict[torch.device, tuple[list[Piece[LazyTensor]], list[Piece[LazyTensor]]]]
+    by_device, tensor = defaultdict(lambda: ([], [])), None
+    for whole in pieces:
+        if whole.tensor is not tensor:  # The pieces of a tensor follow each other.
+            tensor = whole.tensor
+            (copies, computed), is_contiguous = by_device[tensor.device], tensor.is_contiguous()
+        for piece in _unjoined(whole):
+            source = piece.source
+            is_plain = is_contiguous and isinstance(source, Stored) and not is_transposed(source)
+            (copies if is_plain else computed).append(piece)
+    return by_device
+
+
+def _unjoined(piece: Piece[LazyTensor]) -> Iterator[Piece[LazyTensor]]:
+    source = piece.source
+    if isinstance(source, Joined):
+        dim = source.dim + len(piece.start) - len(source.shape)
+        for position, part in source.placed_parts():
+            start = replaced(piece.start, dim, piece.start[dim] + position)
+            yield from _unjoined(Piece(piece.name, part, piece.tensor, start))
+    elif all(source.shape):
+        yield piece
