@@ -13,6 +13,7 @@ from torch import nn
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import printable
+from shardload.loader.core.names import WRAPPERS
 from shardload.loader.core.patterns import as_patterns
 from shardload.loader.core.report import LoadReport, Note
 from shardload.loader.damage import Uses, ValueCheck
@@ -22,7 +23,7 @@ from shardload.loader.formats import OpenOptions, Source, open_checkpoint
 from shardload.loader.planning.changes import Opening, Stamp, take_stamps
 from shardload.loader.planning.names import match_names
 from shardload.loader.planning.plan import Plan, Target, make_plan
-from shardload.loader.planning.slots import WRAPPERS, Slots, find_slots
+from shardload.loader.planning.slots import Slots, find_slots
 from shardload.loader.planning.ties import find_differences, settle_twins
 from shardload.loader.prepare import Adapters, prepare
 from shardload.loader.quantized import holds_quantized

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardload.loader.core.errors import CheckpointError, UsageError, quote
+from shardload.loader.core.files import Folder
 from shardload.loader.formats.tokenizer_files import TOKENIZER_FILES, has_tokenizer
-from shardload.loader.sources.folder import Folder
 
 
 class Tokenizer:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from shardload.loader.adapters.edits import Delta, Edit, LowRank, NewRows, Replacement
-from shardload.loader.adapters.vocabulary import is_table
 from shardload.loader.core.dtypes import PLAIN_FLOATS, cast_problem
 from shardload.loader.core.errors import NameFinder, quote
+from shardload.loader.core.names import is_table
 from shardload.loader.core.values import LazyTensor, Shape, Stored
 
 _PACKED_NAMES = ("qweight", "weight_packed")

@@ -14,9 +14,9 @@ from shardload.loader.adapters.names import BaseNames
 from shardload.loader.adapters.source import ESFT_CONFIG, OpenAdapter
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import UsageError, quote, refuse_if
-from shardload.loader.core.files import LocalFile
 from shardload.loader.core.jsonfile import read_json
 from shardload.loader.core.settings import Settings
+from shardload.loader.sources.local import LocalFile
 
 if TYPE_CHECKING:
     from torch import nn

@@ -17,16 +17,16 @@ from shardload.loader.adapters.names import BaseNames
 from shardload.loader.adapters.peft_config import lora_config
 from shardload.loader.adapters.source import ESFT_CONFIG, OpenAdapter
 from shardload.loader.adapters.stacked import Pair, expert_edits, targeted_parameters
-from shardload.loader.adapters.vocabulary import is_embedding, is_head, is_table
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, quote, quote_some
+from shardload.loader.core.names import OUTER_WRAPPERS, is_embedding, is_head, is_table
 from shardload.loader.core.report import Note
 
 _SUFFIXES: dict[str, Role] = {
     **COMMON_SUFFIXES,
     ".token_adapter.trainable_tokens_delta": "new_rows",
 }
-_PREFIX = re.compile(r"^(?:(?:module|_orig_mod|model)\.)*base_model\.model\.")
+_PREFIX = re.compile(rf"^(?:(?:{'|'.join(sorted(OUTER_WRAPPERS))}|model)\.)*base_model\.model\.")
 # The state dict of a live model has the adapter's name, usually "default", after these parts.
 _ADAPTER_NAME = re.compile(
     r"(\.(?:lora_(?:embedding_)?[AB]|lora_magnitude_vector|modules_to_save|trainable_tokens_\w+))"

@@ -5,12 +5,10 @@ import re
 
 from shardload.loader.adapters.edits import Part
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.names import OUTER_WRAPPERS
 
 # Parts that wrappers, task heads and releases of transformers add to or take from a name.
-_FILLERS = frozenset(
-    {"model", "base_model", "transformer", "text_model", "module", "_orig_mod"}
-    | {"_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
-)
+_FILLERS = OUTER_WRAPPERS | {"model", "base_model", "transformer", "text_model"}
 _MIXTRAL_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _MIXTRAL_EXPERT = re.compile(r"(\bexperts\.\d+\.)(w[123])\b")
 _ONE_EXPERT = re.compile(r"(.*\bexperts)\.(\d{1,9})\.(gate_proj|up_proj|down_proj)\.weight")

@@ -12,8 +12,9 @@ from typing import Any
 
 from shardload.loader.adapters.source import PEFT_CONFIG, OpenAdapter
 from shardload.loader.core.errors import CheckpointError, quote
-from shardload.loader.core.files import LocalFile, read_whole
+from shardload.loader.core.files import read_whole
 from shardload.loader.core.settings import Settings
+from shardload.loader.sources.local import LocalFile
 
 MAX_YAML_BYTES = 64_000
 MAX_PATTERN_CHARACTERS = 10_000

@@ -10,18 +10,13 @@ from typing import Any
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, UsageError, quote, quote_some, refuse_if
-from shardload.loader.core.files import ByteSource, LocalFile
+from shardload.loader.core.files import ByteSource, Folder
 from shardload.loader.core.jsonfile import JsonObject, read_json
 from shardload.loader.core.values import LazyTensor
 from shardload.loader.formats import open_folder
 from shardload.loader.formats.tokenizer_files import has_tokenizer
-from shardload.loader.sources.folder import (
-    Folder,
-    LocalFolder,
-    hub_options,
-    locate,
-    open_file,
-)
+from shardload.loader.sources.folder import LocalFolder, hub_options, locate, open_file
+from shardload.loader.sources.local import LocalFile
 
 PEFT_CONFIG = "adapter_config.json"
 ESFT_CONFIG = "expert_cfg.json"

@@ -9,34 +9,16 @@ from shardload.loader.adapters.edits import Edit, Replacement
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import quote
 from shardload.loader.core.jsonfile import JsonObject
+from shardload.loader.core.names import is_embedding, is_head, is_table, unwrapped
 from shardload.loader.core.values import LazyTensor
 
-_EMBEDDINGS = (
-    *(".embed_tokens.weight", ".wte.weight", ".shared.weight", ".word_embeddings.weight"),
-    *(".embed_in.weight", ".backbone.embeddings.weight"),
-)
-_HEADS = (".lm_head.weight", ".lm_head.bias", ".embed_out.weight")
-_TABLES = _EMBEDDINGS + _HEADS
 _WITH_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMaskedLM")
 # Models whose head is not called lm_head, by their embedding or else by their type.
 _WITH_ANOTHER_HEAD = ("embeddings.word_embeddings.weight", "embed_in.weight")
 _TYPES_WITH_ANOTHER_HEAD = (
     *("whisper", "moonshine", "canary", "cohere_asr", "biogpt", "trocr", "kosmos-2", "ultrabert"),
 )
-_WRAPPER_PREFIX = re.compile(r"^((module|_orig_mod)\.)+")
 _HEAD_NAME = "lm_head.weight"
-
-
-def is_embedding(name: str) -> bool:
-    return f".{name}".endswith(_EMBEDDINGS)
-
-
-def is_head(name: str) -> bool:
-    return f".{name}".endswith(_HEADS)
-
-
-def is_table(name: str) -> bool:
-    return f".{name}".endswith(_TABLES)
 
 
 @dataclass(frozen=True)
@@ -113,7 +95,7 @@ def find_tie(base: Checkpoint) -> Tie | None:
     if len(heads) > 1 or (len(inputs) > 1 and not _are_aliases(inputs)) or not tables:
         return None
     stored, said = base[(inputs or heads)[0]], config.get("tie_word_embeddings")
-    wrapper = tables[0].removesuffix(_WRAPPER_PREFIX.sub("", tables[0]))
+    wrapper = tables[0].removesuffix(unwrapped(tables[0]))
     if not inputs:
         usual = said is not False and f"{wrapper}model.norm.weight" in base
         return Tie((f"{wrapper}model.embed_tokens.weight",), heads[0], stored) if usual else None

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from shardload.loader.core import surgery
-from shardload.loader.core.files import ByteSource
+from shardload.loader.core.files import ByteSource, Folder
 from shardload.loader.core.jsonfile import JsonObject
 from shardload.loader.core.patterns import as_patterns, matches
 from shardload.loader.core.report import Note
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     import torch
 
     from shardload.loader.formats import Source
-    from shardload.loader.sources.folder import Folder
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -17,6 +16,7 @@ from shardload.loader.core.errors import (
     refuse_if,
 )
 from shardload.loader.core.files import ByteSource
+from shardload.loader.core.names import may_be_table
 from shardload.loader.core.patterns import dotted, matches
 from shardload.loader.core.report import Note
 from shardload.loader.core.values import Computed, Joined, LazyTensor, Shape, Stored, replaced
@@ -28,9 +28,6 @@ if TYPE_CHECKING:
 
 Renaming = Mapping[str, str] | Callable[[str], str | None]
 
-_VOCABULARY_TABLE = re.compile(
-    r"(^|\.)(embed_tokens|(tok_|word_)?embeddings|wte|shared|lm_head|output)\.(weight|bias)$"
-)
 _PADDED = "padded with zeros"
 
 
@@ -213,7 +210,7 @@ def _vocabulary_tables(checkpoint: Checkpoint, patterns: Sequence[str]) -> list[
         refuse_if(_absent(unmatched, checkpoint), "the vocabulary cannot be resized")
         names = [name for name in checkpoint if matches(name, patterns)]
     else:
-        names = list(filter(_VOCABULARY_TABLE.search, checkpoint))
+        names = list(filter(may_be_table, checkpoint))
     rows = {checkpoint[name].shape[:1] for name in names}
     if len(rows) != 1 or () in rows:
         found = [f"{name} {list(checkpoint[name].shape)}" for name in names]

@@ -9,8 +9,9 @@ from contextlib import contextmanager, suppress
 from shardload._engine import ReadPath
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError
-from shardload.loader.core.files import READ_PATH_VARIABLE, ByteSource, LocalFile
+from shardload.loader.core.files import READ_PATH_VARIABLE, ByteSource
 from shardload.loader.engine.gather import gather
+from shardload.loader.sources.local import LocalFile
 from shardload.loader.system.host_memory import available_bytes
 
 _BLOCK = 2 << 20  # What one fault of the engine's map reads.

@@ -2,7 +2,8 @@
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError
-from shardload.loader.sources.folder import Folder, read_optional_json
+from shardload.loader.core.files import Folder
+from shardload.loader.sources.folder import read_optional_json
 
 MODEL_TYPE = "cosyvoice2"
 TEXT_MODEL_FOLDER = "CosyVoice-BlankEN"

@@ -8,7 +8,7 @@ from typing import Unpack
 from shardload.loader.core import surgery
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, UsageError, quote, refuse_if
-from shardload.loader.core.files import ByteSource, refuse_placeholder
+from shardload.loader.core.files import ByteSource, Folder, refuse_placeholder
 from shardload.loader.core.limits import MAX_TENSORS
 from shardload.loader.core.patterns import as_patterns, dotted, matches
 from shardload.loader.core.report import Note
@@ -19,13 +19,7 @@ from shardload.loader.formats import safetensors, torch_file
 from shardload.loader.formats.layout import Layout, choose_files
 from shardload.loader.formats.other import refuse_other_format
 from shardload.loader.formats.pipeline import open_pipeline
-from shardload.loader.sources.folder import (
-    Folder,
-    HubOptions,
-    hub_options,
-    locate,
-    read_optional_json,
-)
+from shardload.loader.sources.folder import HubOptions, hub_options, locate, read_optional_json
 
 Source = str | os.PathLike[str] | Checkpoint
 

@@ -6,12 +6,13 @@ import re
 from dataclasses import dataclass
 
 from shardload.loader.core.errors import CheckpointError, UsageError, quote, quote_some, refuse_if
+from shardload.loader.core.files import Folder
 from shardload.loader.core.jsonfile import read_json
 from shardload.loader.core.limits import MAX_INDEX_BYTES, MAX_TENSORS
 from shardload.loader.core.report import Note
 from shardload.loader.formats.other import refuse_other_formats
 from shardload.loader.formats.variants import MODEL_STEMS, choose_variant, plain_name, variant_of
-from shardload.loader.sources.folder import Folder, open_file
+from shardload.loader.sources.folder import open_file
 
 _TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".tar")
 WEIGHT_SUFFIXES = (".safetensors", *_TORCH_SUFFIXES, ".gguf", ".h5", ".msgpack")

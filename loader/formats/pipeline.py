@@ -6,13 +6,14 @@ from typing import Any, TypeVar
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, quote, quote_some, refuse_if
+from shardload.loader.core.files import Folder
 from shardload.loader.core.jsonfile import JsonObject
 from shardload.loader.core.patterns import as_patterns, dotted, matches
 from shardload.loader.core.report import Note
 from shardload.loader.core.surgery import derived
 from shardload.loader.families.flux import configs as pipeline_config
 from shardload.loader.formats.layout import WEIGHT_SUFFIXES
-from shardload.loader.sources.folder import Folder, LocalFolder, read_optional_json
+from shardload.loader.sources.folder import LocalFolder, read_optional_json
 
 INDEX = "model_index.json"
 SCHEDULER_CONFIG = "scheduler_config.json"

@@ -1,6 +1,6 @@
 """The files that make up a tokenizer."""
 
-from shardload.loader.sources.folder import Folder
+from shardload.loader.core.files import Folder
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 TOKENIZER_FILES = (

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.files import Identity, LocalFile
 from shardload.loader.formats import Source
 from shardload.loader.planning.slots import Slots
 from shardload.loader.sources.folder import hub_options, locate
+from shardload.loader.sources.local import Identity, LocalFile
 
 Stamp = tuple[int, int]
 

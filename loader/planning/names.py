@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from shardload.loader.core.errors import NameFinder, quote, quote_some
+from shardload.loader.core.names import WRAPPERS
 from shardload.loader.core.report import Note
-from shardload.loader.planning.slots import WRAPPERS, ShardId, Slot, Slots
+from shardload.loader.planning.slots import ShardId, Slot, Slots
 
 # Older releases of transformers saved these; models now compute them from the config.
 _SAVED_BUFFER = re.compile(

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from shardload.loader.core.dtypes import element_of
+from shardload.loader.core.names import WRAPPERS
 from shardload.loader.planning.regions import Destination, Region, Weight, is_plannable, write
 
 ShardId = Hashable
@@ -131,9 +132,6 @@ def _walk(
 
 
 _MAPPING = "packed_modules_mapping"
-
-WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
-"""What torch's wrappers put into names, at any depth. Names are compared without them."""
 
 
 def _read_packing(declared: Mapping[str, Any]) -> Packing:

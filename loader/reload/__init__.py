@@ -8,9 +8,10 @@ from typing import Any, Unpack
 import torch
 from torch import nn
 
-from shardload.loader.adapters.vocabulary import find_tie, is_head
+from shardload.loader.adapters.vocabulary import find_tie
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import UsageError, quote
+from shardload.loader.core.names import is_head
 from shardload.loader.core.patterns import as_patterns
 from shardload.loader.core.report import LoadReport
 from shardload.loader.core.surgery import derived

@@ -7,11 +7,12 @@ import urllib.parse
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypedDict, cast
+from typing import Any, TypedDict, cast
 
 from shardload.loader.core.errors import CheckpointError, UsageError, quote
-from shardload.loader.core.files import ByteSource, LocalFile, unreadable
+from shardload.loader.core.files import Folder
 from shardload.loader.core.jsonfile import JsonObject, read_json
+from shardload.loader.sources.local import LocalFile, unreadable
 
 _HUB_ID = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*(?:/\w[\w.-]*)?)/?", re.ASCII)
 _FILE_SUFFIX = re.compile(r".*\.(safetensors|json|bin|pt|pth|ckpt|tar|gguf)")
@@ -32,25 +33,6 @@ class HubOptions(TypedDict, total=False):
 def hub_options(options: Mapping[str, Any]) -> HubOptions:
     """Those of `options` that concern the Hub."""
     return cast(HubOptions, {k: v for k, v in options.items() if k in HubOptions.__annotations__})
-
-
-class Folder(Protocol):
-    """`str` names it in messages."""
-
-    @property
-    def path(self) -> Path:
-        """Where fetched files lie on this machine."""
-
-    def names(self) -> list[str]:
-        """The files directly inside it, sorted."""
-
-    def subfolder(self, name: str) -> "Folder": ...
-
-    def fetch(self, names: Sequence[str]) -> None:
-        """Make those of the files that exist ready: for `weights`, and otherwise under `path`."""
-
-    def weights(self, name: str) -> ByteSource:
-        """A file of tensors, after `fetch`."""
 
 
 @dataclass(frozen=True)

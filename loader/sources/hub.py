@@ -14,10 +14,11 @@ from huggingface_hub import constants, errors
 from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
-from shardload.loader.core.files import ByteSource, LocalFile
-from shardload.loader.sources.folder import Folder, HubOptions, LocalFolder, is_description
+from shardload.loader.core.files import ByteSource, Folder
+from shardload.loader.sources.folder import HubOptions, LocalFolder, is_description
 from shardload.loader.sources.hub_errors import explained
 from shardload.loader.sources.hub_file import HubFile
+from shardload.loader.sources.local import LocalFile
 
 _LISTING_SECONDS = 30
 _DOWNLOADS_AT_ONCE = 8

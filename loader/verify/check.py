@@ -12,11 +12,12 @@ from pathlib import Path
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, printable, quote, quote_some, refuse_if
-from shardload.loader.core.files import ByteSource, LocalFile, range_reader
+from shardload.loader.core.files import ByteSource, range_reader
 from shardload.loader.core.values import Stored
 from shardload.loader.families.flux.configs import FLUX_INDEX
 from shardload.loader.formats.pipeline import INDEX, Pipeline
 from shardload.loader.sources.folder import LocalFolder, is_description
+from shardload.loader.sources.local import LocalFile
 from shardload.loader.system.host_cores import usable_cores
 from shardload.loader.verify import scan
 from shardload.loader.verify.digests import SUMS_NAME, Digest, hub_digest, path_key, read_sums

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardload.loader.core.errors import quote, refuse_if
-from shardload.loader.core.files import LocalFile, read_whole
+from shardload.loader.core.files import read_whole
 from shardload.loader.core.limits import MAX_CONFIG_BYTES
+from shardload.loader.sources.local import LocalFile
 
 SUMS_NAME = "SHA256SUMS"
 

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from shardload.loader.core.files import Folder
 from shardload.loader.families import cosyvoice
-from shardload.loader.sources.folder import Folder, open_file, read_optional_json
+from shardload.loader.sources.folder import open_file, read_optional_json
 from shardload.loader.writing.safetensors import write_json
 
 _COMPANION = re.compile(

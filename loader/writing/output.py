@@ -12,11 +12,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shardload.loader.core.errors import CheckpointError, UsageError, quote_some
-from shardload.loader.core.files import ByteSource, LocalFile
+from shardload.loader.core.files import ByteSource
 from shardload.loader.core.jsonfile import read_json
 from shardload.loader.families.cosyvoice import TEXT_MODEL_FOLDER
 from shardload.loader.formats.layout import WEIGHT_SUFFIXES, has_model_stem
 from shardload.loader.formats.pipeline import INDEX
+from shardload.loader.sources.local import LocalFile
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _MAX_STEM = 48  # In UTF-8, a draft's name then fits the 255 bytes that file systems allow.

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from shardload.loader.adapters.source import tokenizer_folder
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import UsageError
-from shardload.loader.core.files import Identity
+from shardload.loader.core.files import Folder
 from shardload.loader.formats.tokenizer_files import TOKENIZER_FILES, has_tokenizer
 from shardload.loader.planning.changes import identities_in
 from shardload.loader.prepare import open_adapters
-from shardload.loader.sources.folder import Folder, locate
+from shardload.loader.sources.folder import locate
+from shardload.loader.sources.local import Identity
 from shardload.serving.server.settings import ServerSettings, Weights
 from shardload.serving.tokenizer import Tokenizer
 

@@ -16,13 +16,14 @@ from vllm.model_executor.model_loader.weight_utils import maybe_download_from_mo
 from shardload.loader.adapters.vocabulary import find_tie
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, UsageError, printable, quote, refuse_if
+from shardload.loader.core.files import Folder
 from shardload.loader.damage import ValueCheck
 from shardload.loader.engine.reading import Reading
 from shardload.loader.foreign.lending import Lender, in_file_order
 from shardload.loader.foreign.watch import Watch
 from shardload.loader.formats import open_checkpoint, open_folder
 from shardload.loader.prepare import prepare
-from shardload.loader.sources.folder import Folder, HubOptions, locate
+from shardload.loader.sources.folder import HubOptions, locate
 from shardload.serving.vllm.checks import dropped_biases, missing, oversized, uses_of
 
 logger = init_logger("vllm.shardload")  # Only loggers below "vllm" reach vLLM's handlers.

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import torch
 
 from shardload.loader.core.dtypes import element_of
-from shardload.loader.core.files import LocalFile
 from shardload.loader.core.values import Stored, row_major_strides
+from shardload.loader.sources.local import LocalFile
 from shardload.loader.transfer import Piece
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

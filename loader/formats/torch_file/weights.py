@@ -6,6 +6,7 @@ from typing import Any
 
 from shardload.loader.core.errors import CheckpointError, quote, quote_some
 from shardload.loader.core.files import ByteSource
+from shardload.loader.core.names import DATA_PARALLEL
 from shardload.loader.core.report import Note
 from shardload.loader.formats.torch_file.pickles import (
     MAX_KEY_CHARACTERS,
@@ -98,7 +99,7 @@ def _choose(tensors: dict[Path, Call], place: Path, file: ByteSource) -> Path:
 
 
 def _bare_names(tensors: Iterable[Path]) -> set[str]:
-    return {".".join(path).removeprefix("module.") for path in tensors}
+    return {".".join(path).removeprefix(f"{DATA_PARALLEL}.") for path in tensors}
 
 
 def _is_weight_name(name: str) -> bool:

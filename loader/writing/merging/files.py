@@ -6,13 +6,13 @@ from pathlib import Path
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError
-from shardload.loader.core.files import ByteSource
+from shardload.loader.core.files import ByteSource, Folder
 from shardload.loader.core.jsonfile import JsonObject, read_json
 from shardload.loader.core.limits import MAX_INDEX_BYTES
 from shardload.loader.core.values import LazyTensor
 from shardload.loader.formats import safetensors, torch_file
 from shardload.loader.formats.torch_file.compressed import CompressedMember
-from shardload.loader.sources.folder import Folder, open_file
+from shardload.loader.sources.folder import open_file
 from shardload.loader.writing.companions import copy_companions, copy_text_model
 from shardload.loader.writing.safetensors import Advance, write_file, write_json, write_shards
 from shardload.loader.writing.torch_zip import write_state_dict

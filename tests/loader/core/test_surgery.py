@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 import shardload
 from shardload import CheckpointError, ParallelGroup, open_checkpoint
 from shardload.parallel import VocabParallelEmbedding
+from support import tiny_model
 from torch_files import assert_holds, save
 
 
@@ -111,6 +112,18 @@ def test_resizing_touches_only_the_vocabulary(stored):
     assert_holds(result, {**tensors, "wte.weight": padded, "lm_head.bias": bias})
     assert result.config == {"vocab_size": 5}
     assert {n.name for n in result.notes if n.kind == "warning"} == {"wte.weight", "lm_head.bias"}
+
+
+def test_resizing_pythia_equals_that_of_transformers(tmp_path):
+    model = tiny_model("gpt_neox", num_attention_heads=3)
+    model.save_pretrained(tmp_path)
+    base = open_checkpoint(tmp_path)
+    assert {"gpt_neox.embed_in.weight", "embed_out.weight"} <= base.keys()
+    resized = base.resize_vocab(30)
+    model.resize_token_embeddings(30)
+    assert resized.config["vocab_size"] == 30
+    assert resized["gpt_neox.embed_in.weight"].read().equal(model.get_input_embeddings().weight)
+    assert resized["embed_out.weight"].read().equal(model.get_output_embeddings().weight)
 
 
 def test_a_borrowed_config_takes_the_new_size_unless_another_table_is_meant(stored):

@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 from late_streams import through_the_ring
 from shardload import CheckpointError, _engine
 from shardload.loader.core.dtypes import element_of
-from shardload.loader.core.files import READ_PATH_VARIABLE, InMemory, LocalFile
+from shardload.loader.core.files import READ_PATH_VARIABLE, InMemory
 from shardload.loader.core.values import Stored
 from shardload.loader.engine.reading import Reading
+from shardload.loader.sources.local import LocalFile
 from shardload.loader.transfer import Piece, move
 from transfer_cases import FLOAT_PAIRS, SAME_PAIRS, Cases, Filled
 

@@ -16,10 +16,11 @@ from formula_cases import Matrix
 from late_streams import STREAMS, TIMEOUT_SECONDS, LateRuntime, through_the_ring
 from shardload import CheckpointError, _engine
 from shardload.loader.core import trace
-from shardload.loader.core.files import READ_PATH_VARIABLE, LocalFile
+from shardload.loader.core.files import READ_PATH_VARIABLE
 from shardload.loader.engine.job import Job
 from shardload.loader.engine.reading import Reading
 from shardload.loader.engine.table import Field
+from shardload.loader.sources.local import LocalFile
 from shardload.loader.transfer import Piece, move
 from shardload.loader.transfer.cuda import launcher
 from shardload.loader.transfer.pieces import tables_of
