@@ -18,7 +18,7 @@ TENSORS_PER_FILE = 500
 _PLAN = """
 import contextlib, io, sys, time
 import shardload.parallel.dry_run, shardload.parallel.models.decoder
-from shardload.cli import build_app
+from shardload.cli.app import build_app
 start = time.perf_counter()
 with contextlib.redirect_stdout(io.StringIO()):
     build_app()(["plan", sys.argv[1], "--tp", "8", "--rank", "0"], standalone_mode=False)

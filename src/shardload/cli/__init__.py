@@ -1,41 +1,5 @@
 """The command line. Each module of `verbs` is one verb, and imports torch only when it runs."""
 
-import importlib
-import pkgutil
-import sys
+from shardload.cli.app import main
 
-import typer
-
-from shardload.cli import output, verbs
-from shardload.cli.ranks import exit_with
-from shardload.loader.core.errors import CheckpointError
-
-
-def build_app() -> typer.Typer:
-    app = typer.Typer(
-        help="A tensor-parallel checkpoint loader for inference.",
-        no_args_is_help=True,
-        add_completion=False,
-        pretty_exceptions_enable=False,
-    )
-    for verb in pkgutil.iter_modules(verbs.__path__):
-        module = importlib.import_module(f"{verbs.__name__}.{verb.name}")
-        app.command(verb.name)(module.command)
-    return app
-
-
-def main() -> None:
-    output.configure()
-    try:
-        build_app()(prog_name="shardload")
-    except CheckpointError as error:
-        exit_with(error)
-    except RuntimeError as error:
-        torch = sys.modules.get("torch")
-        if torch is None or not isinstance(error, torch.OutOfMemoryError):
-            raise
-        exit_with(
-            CheckpointError(
-                "the GPU is full; free some memory, ask for fewer tokens, or raise --tp"
-            )
-        )
+__all__ = ["main"]

@@ -25,7 +25,7 @@ _HOST = "127.0.0.1"
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
-def run_forked(program: Callable[[], None], count: int) -> int:
+def run_forked(program: Callable[[], object], count: int) -> int:
     """Run `program` on `count` ranks, with torchrun's variables. Returns the job's exit status."""
     # The ranks can connect to it before the store's thread exists.
     listener = socket.create_server((_HOST, 0), backlog=socket.SOMAXCONN)
@@ -82,7 +82,7 @@ def _variables(rank: int, count: int, port: int) -> dict[str, str]:
     return {name: str(value) for name, value in variables.items()}
 
 
-def _run_and_exit(program: Callable[[], None]) -> NoReturn:
+def _run_and_exit(program: Callable[[], object]) -> NoReturn:
     """Like any fork of multiprocessing, a rank ends without shutting Python down.
 
     It does not return to the launcher, which would hide a traceback, and would hold this rank

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import os
+import runpy
 import signal
 import sys
 import warnings
@@ -45,10 +46,10 @@ def start_ranks(tp: int | None, source: str, read_ahead: bool, **options: Any) -
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // tp)))
         with _reading_local_files(source, options) if read_ahead else nullcontext():
             _import_for_all_ranks()
-        from shardload.cli import main
         from shardload.cli.forking import run_forked
 
-        raise typer.Exit(run_forked(main, tp))
+        # Each rank runs the command line from its start, as under torchrun.
+        raise typer.Exit(run_forked(lambda: runpy.run_module("shardload"), tp))
 
 
 def _reading_local_files(source: str, options: dict[str, Any]) -> AbstractContextManager[None]:
