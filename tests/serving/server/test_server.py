@@ -14,6 +14,9 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 from safetensors.torch import load_file, save_file
+
+from adapter_support import train
+from mock_hub import MockHub
 from server_support import (
     ADMIN_KEY,
     API_KEY,
@@ -27,9 +30,6 @@ from server_support import (
     refuses_connections,
     wait_until,
 )
-
-from adapter_support import train
-from mock_hub import MockHub
 from support import cli, edit_json
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai, on its completions route.

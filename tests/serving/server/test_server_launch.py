@@ -6,6 +6,7 @@ import socket
 
 import openai
 import pytest
+
 from server_support import (
     ADMIN_KEY,
     CONTEXT,
@@ -16,7 +17,6 @@ from server_support import (
     launch,
     ranks_of,
 )
-
 from support import DEMO_MODEL
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai, on its completions route.

@@ -4,9 +4,9 @@ import socket
 
 import pytest
 import torch
-from server_support import TextModel, refuses_connections
 
 import shardload
+from server_support import TextModel, refuses_connections
 from shardload.parallel.models.decoder import CausalLM
 from shardload.serving.server.engine import Rank
 from shardload.serving.server.warm_up import warm_up
