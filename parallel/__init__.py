@@ -1,8 +1,10 @@
 """The group of ranks, sharded layers, and the models made of them."""
 
+from shardload.loader.planning.regions import expect_shape, plannable, write
 from shardload.parallel.embedding import ParallelLMHead, VocabParallelEmbedding
 from shardload.parallel.experts import ParallelExperts
 from shardload.parallel.group import ParallelGroup
+from shardload.parallel.layer import ShardedLayer
 from shardload.parallel.linear import (
     ColumnParallelLinear,
     MergedColumnParallelLinear,
@@ -20,5 +22,9 @@ __all__ = [
     "QKVParallelLinear",
     "ReplicatedLinear",
     "RowParallelLinear",
+    "ShardedLayer",
     "VocabParallelEmbedding",
+    "expect_shape",
+    "plannable",
+    "write",
 ]

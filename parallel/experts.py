@@ -74,7 +74,7 @@ class ParallelExperts(ShardedLayer):
 
     def _load_stack(self, param: Destination, stack: Weight) -> None:
         hidden, width = self.hidden_size, self.intermediate_size
-        is_down = tuple(param.shape[1:]) == (hidden, len(self.width))  # No gate_up has this shape.
+        is_down = self.name_of(param) == "down_proj"
         expect_shape(
             stack, (self.num_experts, *((hidden, width) if is_down else (2 * width, hidden)))
         )

@@ -1,5 +1,7 @@
 """What all sharded layers share: a group, and parameters that carry their layer's loader."""
 
+import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any, Self, TypedDict, Unpack
@@ -7,7 +9,15 @@ from typing import Any, Self, TypedDict, Unpack
 import torch
 from torch import nn
 
-from shardload.loader.planning.regions import Destination, Weight, is_plannable
+from shardload.loader.core.errors import UsageError
+from shardload.loader.planning.regions import (
+    Destination,
+    Region,
+    Weight,
+    is_plannable,
+    plannable,
+    write,
+)
 from shardload.parallel.group import ParallelGroup
 
 _LOADER = "weight_loader"
@@ -22,7 +32,11 @@ class Placement(TypedDict, total=False):
 
 
 class ShardedLayer(nn.Module):
-    """Its parameters are not initialised, and have the attribute `weight_loader`."""
+    """The base of a layer of which each rank of `parallel_group` holds a part.
+
+    A subclass makes its parameters with `new_parameter`, and says how they are split in a
+    `@plannable` `weight_loader`. Each parameter also carries that method as an attribute.
+    """
 
     def __init__(self, **placement: Unpack[Placement]) -> None:
         super().__init__()
@@ -31,13 +45,28 @@ class ShardedLayer(nn.Module):
         self.parallel_group = placement.get("group") or ParallelGroup.from_env()
         self._dtype, self._device = placement.get("dtype"), placement.get("device")
 
+    @plannable
     def weight_loader(
         self, param: Destination, loaded_weight: Weight, shard_id: Any = None
     ) -> None:
-        """Put this rank's slice of a whole tensor in its place in `param`."""
-        raise NotImplementedError
+        """Put this rank's slice of a whole tensor in its place in `param`: by default, all of it.
+
+        It is called for every parameter and persistent buffer of the layer. Only a layer that
+        fuses several tensors needs to take a `shard_id`.
+        """
+        write(param, loaded_weight)
+
+    def name_of(self, param: Destination) -> str:
+        """Which of the layer's tensors a `weight_loader` was given, such as "weight" or "bias"."""
+        if isinstance(param, Region):
+            return param.attribute
+        for name, own in (*self._parameters.items(), *self._buffers.items()):
+            if own is param or (own is not None and _is_alias(own, param)):
+                return name
+        raise UsageError(f"the tensor to fill is not a parameter of this {type(self).__name__}")
 
     def new_parameter(self, *shape: int) -> nn.Parameter:
+        """With the layer's dtype and device, and not initialised."""
         empty = torch.empty(shape, dtype=self._dtype, device=self._device)
         return nn.Parameter(empty, requires_grad=False)
 
@@ -62,6 +91,17 @@ class ShardedLayer(nn.Module):
                 setattr(param, _LOADER, _LayerLoader(self))
 
 
+def _is_alias(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Loading loops also pass `param.data`, which is a new object each time."""
+    same_storage = a.untyped_storage() is b.untyped_storage()
+    return same_storage and (a.storage_offset(), a.shape) == (b.storage_offset(), b.shape)
+
+
+@functools.cache
+def _takes_shard_id(loader: Callable[..., None]) -> bool:
+    return len(inspect.signature(loader).parameters) > 3  # The first is `self`.
+
+
 class _LayerLoader:
     """A layer's `weight_loader`, held weakly: a cycle would keep a dropped model's memory."""
 
@@ -73,7 +113,10 @@ class _LayerLoader:
         layer = self._layer()
         if layer is None:
             raise ReferenceError("the layer of this parameter no longer exists")
-        layer.weight_loader(param, loaded_weight, shard_id)
+        if shard_id is None and not _takes_shard_id(type(layer).weight_loader):
+            layer.weight_loader(param, loaded_weight)
+        else:
+            layer.weight_loader(param, loaded_weight, shard_id)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # An unpickled layer attaches a new one.

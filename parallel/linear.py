@@ -35,12 +35,6 @@ class ReplicatedLinear(_Linear):
         super().__init__(**placement)
         self._create(output_size, input_size, bias)
 
-    @plannable
-    def weight_loader(
-        self, param: Destination, loaded_weight: Weight, shard_id: None = None
-    ) -> None:
-        write(param, loaded_weight)
-
 
 class ColumnParallelLinear(_Linear):
     """Each rank computes some outputs: `rows` of the weight, by default an even share."""
@@ -163,7 +157,7 @@ class RowParallelLinear(_Linear):
     def weight_loader(
         self, param: Destination, loaded_weight: Weight, shard_id: None = None
     ) -> None:
-        if len(param.shape) == 1:  # The bias is whole on every rank.
+        if self.name_of(param) == "bias":  # It is whole on every rank.
             write(param, loaded_weight)
             return
         expect_shape(loaded_weight, (param.shape[0], self.input_size))

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from shardload.loader.core import trace
 
-NoteKind = Literal["ignored_file", "skipped", "renamed", "cast", "warning"]
+NoteKind = Literal["ignored_file", "skipped", "renamed", "cast", "unplanned", "warning"]
 
 
 class Note(NamedTuple):
@@ -56,6 +56,11 @@ class LoadReport:
     @property
     def cast(self) -> dict[str, str]:
         return self._reasons("cast")
+
+    @property
+    def unplanned(self) -> dict[str, str]:
+        """The layers whose `weight_loader` is not `@plannable`, and what that costs."""
+        return self._reasons("unplanned")
 
     @property
     def warnings(self) -> dict[str, str]:

@@ -63,6 +63,7 @@ def fill_foreign(
     for loan in watch.lender.loans:
         copied = sum(part.nbytes for part in {part for part, _, _ in loan.copies})
         load.report.bytes_read += copied if loan.mapped and copied else loan.value.nbytes
+    load.report.notes += slots.unplanned()
     load.agree(check)
     PROVENANCES[model] = origin
 

@@ -115,7 +115,7 @@ def _plan_slot(
     for shard_id, name in sources.items():
         value = checkpoint[name]
         try:
-            slot.load(whole, value, shard_id)
+            slot.plan(whole, value, shard_id)
         except Misfit as misfit:
             plan.problems.append(f"{quote(name)} {misfit.predicate}")
         if whole.writes and value.element is not element:
@@ -160,5 +160,8 @@ def _coverage_problems(name: str, shape: Shape, steps: list[Step], complete: boo
         reaching.append((step, stop))
     unwritten = math.prod(shape) - sum(step.source.numel() for step in steps)
     if unwritten and complete:
-        return [f"its weight loader leaves {unwritten:,} elements of {quote(name)} unwritten"]
+        return [
+            f"its weight loader leaves {unwritten:,} elements of {quote(name)} unwritten; "
+            "only what it passes to write(param, ...) counts"
+        ]
     return []

@@ -34,14 +34,20 @@ class Region:
     shape: Shape
     element: ElementType
     writes: list[tuple[Shape, LazyTensor]]
+    attribute: str
+    """What the parameter is called in its layer."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.element.dtype
 
     def narrow(self, dim: int, start: int, length: int) -> Region:
         first, shape = _narrowed(self.start, self.shape, dim, start, length)
-        return Region(first, shape, self.element, self.writes)
+        return Region(first, shape, self.element, self.writes, self.attribute)
 
     def __getitem__(self, index: int) -> Region:
         first, shape = _narrowed(self.start, self.shape, 0, index, 1)
-        return Region(first, shape[1:], self.element, self.writes)
+        return Region(first, shape[1:], self.element, self.writes, self.attribute)
 
 
 @functools.lru_cache(maxsize=4096)  # Every layer of experts is cut in the same places.
@@ -56,7 +62,11 @@ Weight = torch.Tensor | LazyTensor
 
 
 def plannable(loader: Loader) -> Loader:
-    """Declare that a `weight_loader` only narrows and calls `write`, so its copies may wait."""
+    """Declare that a `weight_loader` only chooses slices and calls `write`, so its copies may wait.
+
+    It is then called with stand-ins that hold no values, maybe several times. Both have `shape`,
+    `dtype` and `narrow`, and that of the parameter also takes one index, as in `param[expert]`.
+    """
     loader.plannable = True  # type: ignore[attr-defined]
     return loader
 
@@ -66,13 +76,16 @@ def is_plannable(loader: object) -> bool:
 
 
 def expect_shape(weight: Weight, shape: Sequence[int]) -> None:
-    """Loaders check the whole tensor first: a slice of a wrong one can have the right shape."""
+    """Refuse any other shape. Call it before narrowing: a slice of a wrong tensor may well fit."""
     if tuple(weight.shape) != tuple(shape):
         raise Misfit(f"has the shape {list(weight.shape)}, but the model needs {list(shape)}")
 
 
 def write(destination: Destination, weight: Weight) -> None:
-    """Copy exactly: never broadcast, and cast only between plain floats."""
+    """Copy `weight` into `destination`, now or as a step of the plan.
+
+    The shapes must be equal. It casts only between plain floats.
+    """
     expect_shape(weight, destination.shape)
     source = weight.element if isinstance(weight, LazyTensor) else element_of(weight.dtype)
     target = (
@@ -86,4 +99,4 @@ def write(destination: Destination, weight: Weight) -> None:
     elif isinstance(weight, LazyTensor):
         destination.writes.append((destination.start, weight))
     else:
-        raise TypeError("a plannable weight_loader may write only slices of its loaded weight")
+        raise TypeError("write was given a tensor that is no slice of the loaded weight")

@@ -8,8 +8,18 @@ import torch
 from torch import nn
 
 from shardload.loader.core.dtypes import element_of
+from shardload.loader.core.errors import CheckpointError, UsageError, quote
 from shardload.loader.core.names import WRAPPERS
-from shardload.loader.planning.regions import Destination, Region, Weight, is_plannable, write
+from shardload.loader.core.report import Note
+from shardload.loader.core.values import LazyTensor
+from shardload.loader.planning.regions import (
+    Destination,
+    Misfit,
+    Region,
+    Weight,
+    is_plannable,
+    write,
+)
 
 ShardId = Hashable
 
@@ -17,6 +27,11 @@ _USUAL_PACKING = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
 }
+
+_COST_OF_LEAVING_THE_PLAN = (
+    "its weight_loader is not @plannable, so it gets whole tensors and its shapes are checked only "
+    "as it writes; the model cannot be reloaded, and load_model does not dequantize for it"
+)
 
 Packing = Mapping[str, Mapping[str, ShardId]]
 """For the name of a fused module, the shard id of each part's name."""
@@ -40,6 +55,11 @@ class Slot:
         return self.loader is not None and not is_plannable(self.loader)
 
     @property
+    def layer_name(self) -> str:
+        """Of the module that holds it. The model itself goes by its class."""
+        return self.name.rpartition(".")[0] or type(self.module).__name__
+
+    @property
     def memory(self) -> Hashable:
         """Equal for slots that are tied."""
         tensor = self.tensor
@@ -53,11 +73,31 @@ class Slot:
     def stand_in(self) -> Region:
         """The whole tensor, as a region that records what is written to it."""
         shape = tuple(self.tensor.shape)
-        return Region((0,) * len(shape), shape, element_of(self.tensor.dtype), [])
+        return Region((0,) * len(shape), shape, element_of(self.tensor.dtype), [], self.attribute)
 
     def load(self, param: Destination, weight: Weight, shard_id: ShardId) -> None:
         """Run its loader, or copy whole. Loaders of unfused layers may take no shard id."""
         (self.loader or write)(param, weight, *(() if shard_id is None else (shard_id,)))
+
+    def plan(self, region: Region, weight: LazyTensor, shard_id: ShardId) -> None:
+        """`load` into a stand-in. Raises `Misfit` where the tensor is at fault."""
+        try:
+            self.load(region, weight, shard_id)
+        except CheckpointError:
+            raise
+        except IndexError as error:  # A loader without `expect_shape` has met a small tensor.
+            raise Misfit(
+                f"has the shape {list(weight.shape)}, which the weight_loader of "
+                f"{quote(self.layer_name)} cannot slice: {error}"
+            ) from error
+        except Exception as error:
+            raise UsageError(
+                f"the weight_loader of {quote(self.layer_name)}, a {type(self.module).__name__}, "
+                f"cannot be planned: for {quote(self.attribute)} it raised {type(error).__name__} "
+                f"{quote(error)}. A @plannable loader gets stand-ins without values, and may only "
+                "use shape, dtype, narrow, expect_shape and write; if it needs more, remove "
+                "@plannable"
+            ) from error
 
     def install(self, tensor: torch.Tensor) -> None:
         setattr(self.module, self.attribute, tensor)
@@ -77,6 +117,11 @@ class Slots:
                 routes[name] = slot, shard_id
         routes.update((name, (slot, None)) for name, slot in self.by_name.items())
         return routes
+
+    def unplanned(self) -> list[Note]:
+        """A note for each layer whose loader cannot be planned."""
+        layers = {slot.layer_name: None for slot in self.by_name.values() if slot.is_foreign}
+        return [Note("unplanned", name, _COST_OF_LEAVING_THE_PLAN) for name in layers]
 
     def ties(self) -> list[list[Slot]]:
         """The slots, grouped by the tensor that they hold."""

@@ -159,7 +159,7 @@ def _reloadable_slots(model: nn.Module) -> Slots:
         if slot.is_foreign:
             raise UsageError(
                 f"{quote(name)} has a weight_loader of its own, which writes at once, so a failed "
-                "reload could not keep the old weights; use load_model"
+                "reload could not keep the old weights; make it @plannable, or use load_model"
             )
         if slot.tensor.is_meta:
             raise UsageError(f"{quote(name)} has no memory to reload into; use load_model")

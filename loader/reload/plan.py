@@ -97,7 +97,7 @@ def _plan_few(
 
 def _writes(slot: Slot, shard_id: ShardId, value: LazyTensor) -> list[tuple[Shape, LazyTensor]]:
     whole = slot.stand_in()
-    slot.load(whole, value, shard_id)
+    slot.plan(whole, value, shard_id)
     return whole.writes
 
 
