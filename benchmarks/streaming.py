@@ -13,8 +13,8 @@ import shardload
 from benchmarks import checkpoints, machine
 from benchmarks.loading.slices import Layout
 from shardload.loader.engine.reading import Reading
+from shardload.loader.planning.entries import find_entries
 from shardload.loader.planning.plan import make_plan
-from shardload.loader.planning.slots import find_slots
 from shardload.loader.system.collector import collector_paused
 from shardload.loader.system.devices import ring_bytes
 from shardload.loader.transfer import Piece, move
@@ -51,8 +51,8 @@ class Discarding(Launcher):
 def planned_pieces(folder: Path, size: int, device: torch.device) -> list[Piece[Any]]:
     checkpoint = shardload.open_checkpoint(folder)
     model = build_model(checkpoint, BuildOptions(shardload.ParallelGroup(0, size), torch.bfloat16))
-    targets = make_plan(model, find_slots(model), checkpoint).targets
-    tensors = allocate_like([target.slots[0].tensor for target in targets], device)
+    targets = make_plan(model, find_entries(model), checkpoint).targets
+    tensors = allocate_like([target.entries[0].tensor for target in targets], device)
     return [
         Piece(name, source, tensor, start)
         for target, tensor in zip(targets, tensors, strict=True)

@@ -21,10 +21,10 @@ from shardload.loader.damage.roles import holders_by_name
 from shardload.loader.engine.reading import Reading, reader_threads
 from shardload.loader.formats import OpenOptions, Source, open_checkpoint
 from shardload.loader.planning.changes import Opening, Stamp, take_stamps
+from shardload.loader.planning.entries import StateEntries, find_entries
 from shardload.loader.planning.names import match_names
 from shardload.loader.planning.plan import Plan, Target, make_plan
-from shardload.loader.planning.slots import Slots, find_slots
-from shardload.loader.planning.ties import find_differences, settle_twins
+from shardload.loader.planning.ties import find_differences, settle_ties
 from shardload.loader.prepare import Adapters, prepare
 from shardload.loader.quantized import holds_quantized
 from shardload.loader.ranks.agreement import Agreement, Ranks, SharedFailure
@@ -95,10 +95,10 @@ def load_model(
     """
     model = getattr(model, "loaded_module", model)  # A pipeline is no module itself.
     with start_load(group or ranks_of(model), progress) as load:
-        slots = find_slots(model)
-        foreign = any(slot.is_foreign for slot in slots.by_name.values())
+        entries = find_entries(model)
+        foreign = any(entry.is_foreign for entry in entries.by_name.values())
         with load.report.timing("open"):
-            dequantize = not foreign and not holds_quantized(slots.by_name)
+            dequantize = not foreign and not holds_quantized(entries.by_name)
             origin = Provenance.of(
                 source, adapters, options, allow_missing, allow_values, dequantize
             )
@@ -107,9 +107,9 @@ def load_model(
         if foreign:
             from shardload.loader.foreign import fill_foreign
 
-            fill_foreign(load, model, slots, origin, place)
+            fill_foreign(load, model, entries, origin, place)
         else:
-            load.fill(model, slots, origin, place)
+            load.fill(model, entries, origin, place)
     return load.report
 
 
@@ -125,13 +125,13 @@ def as_model_names_it(model: nn.Module, checkpoint: Checkpoint) -> Checkpoint:
     return adapt(checkpoint) if adapt else checkpoint
 
 
-def value_check(model: nn.Module, slots: Slots, origin: Provenance) -> ValueCheck:
+def value_check(model: nn.Module, entries: StateEntries, origin: Provenance) -> ValueCheck:
     def uses() -> Uses:
         checkpoint = as_model_names_it(model, origin.prepared)
         holders = holders_by_name(model, WRAPPERS)
         return {
-            name: (checkpoint[name], holders[slot.name])
-            for slot, names in match_names(model, slots, checkpoint).received.items()
+            name: (checkpoint[name], holders[entry.name])
+            for entry, names in match_names(model, entries, checkpoint).received.items()
             for name in names.values()
         }
 
@@ -175,40 +175,40 @@ class Load:
     def fill(
         self,
         model: nn.Module,
-        slots: Slots,
+        entries: StateEntries,
         origin: Provenance,
         device: torch.device,
         fitting: FittingSize | None = None,
     ) -> None:
         """Load `origin.prepared`. Parameters on the meta device get memory on `device`."""
-        plan = self.checked_plan(model, slots, origin)
+        plan = self.checked_plan(model, entries, origin)
         with self.report.timing("allocate"):
             fresh = [target for target in plan.targets if target.needs_memory]
-            tensors = {target: target.slots[0].tensor for target in plan.targets}
+            tensors = {target: target.entries[0].tensor for target in plan.targets}
             tensors |= _allocate(fresh, device, fitting)
             if self.ring:
                 self.ring.slots()
         PROVENANCES.pop(model, None)  # From here on, a failure leaves the weights of neither.
-        check = value_check(model, slots, origin)
+        check = value_check(model, entries, origin)
         self.move(tensors, check)
         self.agree(check)
         for target in fresh:
             _install(target, tensors[target])
-        PROVENANCES[model] = replace(origin, stamps=take_stamps(slots))
+        PROVENANCES[model] = replace(origin, stamps=take_stamps(entries))
 
-    def checked_plan(self, model: nn.Module, slots: Slots, origin: Provenance) -> Plan:
+    def checked_plan(self, model: nn.Module, entries: StateEntries, origin: Provenance) -> Plan:
         """A plan that every rank has found sound. No parameter has changed."""
         report, agreement = self.report, self.agreement
         with report.timing("plan"):
             checkpoint = as_model_names_it(model, origin.prepared)
-            plan = make_plan(model, slots, checkpoint, origin.allow_missing)
+            plan = make_plan(model, entries, checkpoint, origin.allow_missing)
         with report.timing("check"):
             plan.check()
             share = (agreement.rank, agreement.size) if agreement.connected else (0, 1)
             differences = find_differences(plan, checkpoint, *share, agreement.poll)
             self.require_same_checkpoint(checkpoint)
             found = agreement.exchange(differences)
-            settle_twins(plan, {(a, b) for pairs in found for a, b in pairs})
+            settle_ties(plan, {(a, b) for pairs in found for a, b in pairs})
         report.source, report.notes = checkpoint.source, plan.notes
         return plan
 
@@ -278,20 +278,20 @@ def _allocate(
 ) -> dict[Target, torch.Tensor]:
     by_device: dict[torch.device, list[Target]] = {}
     for target in targets:
-        current = target.slots[0].tensor
+        current = target.entries[0].tensor
         by_device.setdefault(device if current.is_meta else current.device, []).append(target)
     tensors: dict[Target, torch.Tensor] = {}
     for place, local in by_device.items():
-        templates = [target.slots[0].tensor for target in local]
+        templates = [target.entries[0].tensor for target in local]
         require_room(place, sum(template.nbytes for template in templates), fitting)
         tensors.update(zip(local, allocate_like(templates, place), strict=True))
     return tensors
 
 
 def _install(target: Target, tensor: torch.Tensor) -> None:
-    old = target.slots[0].tensor
+    old = target.entries[0].tensor
     if isinstance(old, nn.Parameter):
         tensor = nn.Parameter(tensor, old.requires_grad)
         vars(tensor).update(vars(old))
-    for slot in target.slots:
-        slot.install(tensor)
+    for entry in target.entries:
+        entry.install(tensor)

@@ -7,8 +7,8 @@ import torch
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.dtypes import element_of
 from shardload.loader.load import as_model_names_it
+from shardload.loader.planning.entries import find_entries
 from shardload.loader.planning.plan import make_plan
-from shardload.loader.planning.slots import find_slots
 from shardload.loader.system.collector import collector_paused
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models import BuildOptions, build_model, choose_dtype
@@ -16,7 +16,7 @@ from shardload.parallel.sizing import largest_size, smallest_fitting_size
 
 
 @collector_paused()
-def survey(
+def plan_every_rank(
     checkpoint: Checkpoint,
     size: int,
     only_rank: int | None,
@@ -34,13 +34,13 @@ def survey(
     for rank in range(size) if only_rank is None else [only_rank]:
         options = BuildOptions(ParallelGroup(rank, size), chosen, expert_parallel)
         model = build_model(checkpoint, options)
-        plan = make_plan(model, find_slots(model), as_model_names_it(model, checkpoint))
+        plan = make_plan(model, find_entries(model), as_model_names_it(model, checkpoint))
         ranks.append({"rank": rank, "bytes_read": plan.bytes_read, "bytes_held": plan.bytes_held})
         for kind in ("missing", "unexpected", "problems", "notes"):
             found[kind] |= dict.fromkeys(getattr(plan, kind))
         for target in plan.targets:
-            for twin in target.twins:
-                found["undecided"][f"whether {twin.name} equals its tied {target.name}"] = None
+            for copy in target.tied_copies:
+                found["undecided"][f"whether {copy.name} equals its tied {target.name}"] = None
     if size > 1:
         found["undecided"]["whether all ranks see the same files"] = None
     fitting = None if budget is None else smallest_fitting_size(checkpoint, options, budget)

@@ -8,7 +8,7 @@ import torch
 
 from shardload.loader.formats import OpenOptions, Source
 from shardload.loader.load import Progress, Provenance, start_load
-from shardload.loader.planning.slots import find_slots
+from shardload.loader.planning.entries import find_entries
 from shardload.loader.prepare import Adapters
 from shardload.loader.system.collector import collector_paused
 from shardload.loader.system.devices import Device, choose_device
@@ -46,9 +46,9 @@ def from_pretrained(
         with load.report.timing("build"):
             build = BuildOptions(group, choose_dtype(prepared, dtype), expert_parallel)
             model = build_model(prepared, build)
-            slots = find_slots(model)
+            entries = find_entries(model)
         fitting = functools.partial(smallest_fitting_size, prepared, build)
-        load.fill(model, slots, origin, place, fitting)
+        load.fill(model, entries, origin, place, fitting)
         if place.type != "cpu":
             model.to(place)  # The buffers that it computed while it was built.
         load.report.backends |= getattr(model, "backends", {})

@@ -5,7 +5,7 @@ import dataclasses
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.limits import MAX_RANKS
-from shardload.loader.planning.slots import find_slots
+from shardload.loader.planning.entries import find_entries
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models import BuildOptions, build_model
 from shardload.parallel.splits import TooManyRanks
@@ -29,7 +29,7 @@ def smallest_fitting_size(checkpoint: Checkpoint, options: BuildOptions, budget:
     def held(rank: int, size: int) -> int:
         group = ParallelGroup(rank, size)
         model = build_model(checkpoint, dataclasses.replace(options, group=group))
-        return sum(tied[0].tensor.nbytes for tied in find_slots(model).ties())
+        return sum(tied[0].tensor.nbytes for tied in find_entries(model).ties())
 
     sizes = range(1, largest_size(checkpoint, options) + 1)
     # Rank 0 rules most sizes out, but where heads split unevenly another rank may hold more.

@@ -1,7 +1,7 @@
 """Loading for `weight_loader`s that we do not own.
 
 They may read a parameter back, write it twice or keep what they get, so nothing is deferred:
-they are lent real tensors (lending.py), and watched while they work (watch.py).
+they are fed real tensors (feed.py), and what they write is recorded (recorder.py).
 """
 
 import dataclasses
@@ -18,97 +18,97 @@ from shardload.loader.core.patterns import matches
 from shardload.loader.core.values import Joined, LazyTensor
 from shardload.loader.foreign.cropping import cropped
 from shardload.loader.foreign.extents import Extent
-from shardload.loader.foreign.lending import in_file_order
-from shardload.loader.foreign.watch import Watch
+from shardload.loader.foreign.feed import in_file_order
+from shardload.loader.foreign.recorder import WriteRecorder
 from shardload.loader.load import PROVENANCES, Load, Provenance, as_model_names_it, value_check
+from shardload.loader.planning.entries import ShardId, StateEntries, StateEntry, find_entries
 from shardload.loader.planning.names import absent_names, match_names
 from shardload.loader.planning.regions import Region, plannable
-from shardload.loader.planning.slots import ShardId, Slot, Slots, find_slots
 
-Sources = Mapping[Slot, Mapping[ShardId, str]]
+Sources = Mapping[StateEntry, Mapping[ShardId, str]]
 
 
 def fill_foreign(
-    load: Load, model: nn.Module, slots: Slots, origin: Provenance, device: torch.device
+    load: Load, model: nn.Module, entries: StateEntries, origin: Provenance, device: torch.device
 ) -> None:
     """The planner checks all names, allocates, and fills what it can; then the loaders run."""
     checkpoint = as_model_names_it(model, origin.prepared)
-    received = match_names(model, slots, checkpoint).received
-    foreign = {n for slot in received if slot.is_foreign for n in received[slot].values()}
+    received = match_names(model, entries, checkpoint).received
+    foreign = {n for entry in received if entry.is_foreign for n in received[entry].values()}
     progress = _Progress(load, sum(checkpoint[name].nbytes for name in foreign))
     planned = dataclasses.replace(load, progress=progress.planned)
-    planned.fill(model, _with_stand_ins(slots), origin, device)
+    planned.fill(model, _with_stand_ins(entries), origin, device)
     del PROVENANCES[model]  # The weights are not those of `origin` yet.
 
-    sources = _follow_allocation(model, slots, received)
-    check = value_check(model, slots, origin)
-    reading = dataclasses.replace(load.reading(check), alone=False)  # Loans need the page cache.
-    tensors = {slot.name: slot.tensor for slot in sources}
-    watch = Watch(tensors, reading, load.agreement.poll, ring=load.ring)
-    with load.report.timing("move"), closing(watch):
-        _run_loaders(watch, checkpoint, sources, progress)
-        watch.finish()
-        watch.release_files(model)
+    sources = _follow_allocation(model, entries, received)
+    check = value_check(model, entries, origin)
+    reading = dataclasses.replace(load.reading(check), alone=False)  # Maps need the page cache.
+    tensors = {entry.name: entry.tensor for entry in sources}
+    recorder = WriteRecorder(tensors, reading, load.agreement.poll, ring=load.ring)
+    with load.report.timing("move"), closing(recorder):
+        _run_loaders(recorder, checkpoint, sources, progress)
+        recorder.finish()
+        recorder.release_files(model)
     with load.report.timing("check"):
         reading.judge()
         strict = {s: n for s, n in sources.items() if not matches(s.name, origin.allow_missing)}
-        problems = _unwritten(watch, strict, origin.allow_missing)
-        problems += _oversized(load, watch, strict)
+        problems = _unwritten(recorder, strict, origin.allow_missing)
+        problems += _oversized(load, recorder, strict)
         refuse_if(
             problems,
             f"{checkpoint.source} does not fit the model; if that is intended, as with padding, "
             "name the parameters in allow_missing",
         )
-    load.report.backends |= {**watch.backends, "loaders": "the model's own, on mapped tensors"}
-    for loan in watch.lender.loans:
-        copied = sum(part.nbytes for part in {part for part, _, _ in loan.copies})
-        load.report.bytes_read += copied if loan.mapped and copied else loan.value.nbytes
-    load.report.notes += slots.unplanned()
+    load.report.backends |= {**recorder.backends, "loaders": "the model's own, on mapped tensors"}
+    for fed in recorder.feed.history:
+        copied = sum(part.nbytes for part in {part for part, _, _ in fed.copies})
+        load.report.bytes_read += copied if fed.mapped and copied else fed.value.nbytes
+    load.report.notes += entries.unplanned()
     load.agree(check)
     PROVENANCES[model] = origin
 
 
 @dataclasses.dataclass
 class _Progress:
-    """One count over both halves of the load. A lent tensor counts whole."""
+    """One count over both halves of the load. A tensor that is fed to a loader counts whole."""
 
     load: Load
     foreign_total: int
     planned_total: int = 0
-    lent: int = 0
+    fed: int = 0
 
     def planned(self, done: int, total: int) -> None:
         self.planned_total = total
         if self.load.progress:
-            self.load.progress(done + self.lent, total + self.foreign_total)
+            self.load.progress(done + self.fed, total + self.foreign_total)
 
-    def add_lent(self, count: int) -> None:
-        self.lent += count
+    def add_fed(self, count: int) -> None:
+        self.fed += count
         self.load.agreement.poll()
         self.planned(self.planned_total, self.planned_total)
 
 
-def _with_stand_ins(slots: Slots) -> Slots:
+def _with_stand_ins(entries: StateEntries) -> StateEntries:
     """For the planner, each foreign loader claims its whole tensor and copies nothing."""
 
-    def stand_in(slot: Slot) -> Slot:
-        shapes = iter([tuple(slot.tensor.shape)])
+    def stand_in(entry: StateEntry) -> StateEntry:
+        shapes = iter([tuple(entry.tensor.shape)])
 
         @plannable
         def claim(param: Region, weight: LazyTensor, shard_id: ShardId = None) -> None:
             param.writes.append((param.start, Joined((), 0, next(shapes, (0,)), param.element)))
 
-        return dataclasses.replace(slot, loader=claim) if slot.is_foreign else slot
+        return dataclasses.replace(entry, loader=claim) if entry.is_foreign else entry
 
-    by_name = {name: stand_in(slot) for name, slot in slots.by_name.items()}
-    return dataclasses.replace(slots, by_name=by_name)
+    by_name = {name: stand_in(entry) for name, entry in entries.by_name.items()}
+    return dataclasses.replace(entries, by_name=by_name)
 
 
-def _follow_allocation(model: nn.Module, slots: Slots, received: Sources) -> Sources:
-    """The slots left to load, with the tensors that they hold now. A tie is loaded once."""
+def _follow_allocation(model: nn.Module, entries: StateEntries, received: Sources) -> Sources:
+    """The entries left to load, with the tensors that they hold now. A tie is loaded once."""
     sources = {}
-    for tied in find_slots(model).ties():
-        before = next((b for s in tied if (b := slots.by_name[s.name]) in received), None)
+    for tied in find_entries(model).ties():
+        before = next((b for s in tied if (b := entries.by_name[s.name]) in received), None)
         if before and before.is_foreign:
             tensor = getattr(before.module, before.attribute)
             tensor.__class__ = type(before.tensor)  # Loaders call methods of their subclasses.
@@ -117,45 +117,45 @@ def _follow_allocation(model: nn.Module, slots: Slots, received: Sources) -> Sou
 
 
 def _run_loaders(
-    watch: Watch, checkpoint: Checkpoint, sources: Sources, progress: _Progress
+    recorder: WriteRecorder, checkpoint: Checkpoint, sources: Sources, progress: _Progress
 ) -> None:
-    routes = {name: (slot, shard) for slot in sources for shard, name in sources[slot].items()}
+    routes = {name: (entry, shard) for entry in sources for shard, name in sources[entry].items()}
     values = ((name, checkpoint[name]) for name in in_file_order(checkpoint, routes))
-    with closing(watch.lender.lend(values)) as tensors:
+    with closing(recorder.feed.iterate(values)) as tensors:
         for name, tensor in tensors:
-            slot, shard_id = routes[name]
-            with watch.loading():
-                slot.load(slot.tensor, tensor, shard_id)
-            progress.add_lent(tensor.nbytes)
-    progress.add_lent(progress.foreign_total - progress.lent)  # The twins that were left out.
+            entry, shard_id = routes[name]
+            with recorder.loading():
+                entry.load(entry.tensor, tensor, shard_id)
+            progress.add_fed(tensor.nbytes)
+    progress.add_fed(progress.foreign_total - progress.fed)  # The tied copies that were left out.
 
 
-def _unwritten(watch: Watch, sources: Sources, allowed: Collection[str]) -> list[str]:
-    unused = {loan.name for loan in watch.lender.loans if not loan.used}
+def _unwritten(recorder: WriteRecorder, sources: Sources, allowed: Collection[str]) -> list[str]:
+    unused = {fed.name for fed in recorder.feed.history if not fed.used}
     problems = []
-    for slot, names in sources.items():
-        tensor = getattr(slot.module, slot.attribute)  # A loader may have replaced it.
-        if tensor is None or (written := watch.written_bytes(tensor)) == tensor.nbytes:
+    for entry, names in sources.items():
+        tensor = getattr(entry.module, entry.attribute)  # A loader may have replaced it.
+        if tensor is None or (written := recorder.written_bytes(tensor)) == tensor.nbytes:
             continue
         if not written:
-            problems.append(f"the weight loader of {quote(slot.name)} wrote nothing")
+            problems.append(f"the weight loader of {quote(entry.name)} wrote nothing")
         elif dropped := [name for name in names.values() if name in unused]:
             problems += [
-                f"the weight loader of {quote(slot.name)} left out {quote(name)}"
+                f"the weight loader of {quote(entry.name)} left out {quote(name)}"
                 for name in dropped
                 if not matches(name, allowed)
             ]
-        elif not absent_names(slot, names):
+        elif not absent_names(entry, names):
             count = (tensor.nbytes - written) // tensor.element_size()
             problems.append(
-                f"the weight loader of {quote(slot.name)} left {count:,} of its "
+                f"the weight loader of {quote(entry.name)} left {count:,} of its "
                 f"{tensor.numel():,} elements unwritten"
             )
     return problems
 
 
-def _oversized(load: Load, watch: Watch, sources: Sources) -> list[str]:
-    modules = {slot.name: slot.module for slot in sources}
+def _oversized(load: Load, recorder: WriteRecorder, sources: Sources) -> list[str]:
+    modules = {entry.name: entry.module for entry in sources}
     ranks = dist.get_world_size() if dist.is_initialized() else None
     if load.agreement.size > 1:
         ranks = load.agreement.size
@@ -166,4 +166,4 @@ def _oversized(load: Load, watch: Watch, sources: Sources) -> list[str]:
         declared = getattr(modules[name], "tp_size", None)
         return declared if isinstance(declared, int) else ranks
 
-    return cropped(watch.lender.loans, shares)
+    return cropped(recorder.feed.history, shares)

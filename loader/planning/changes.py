@@ -14,7 +14,7 @@ import torch
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.formats import Source
-from shardload.loader.planning.slots import Slots
+from shardload.loader.planning.entries import StateEntries
 from shardload.loader.sources.folder import hub_options, locate
 from shardload.loader.sources.local import Identity, LocalFile
 
@@ -26,9 +26,9 @@ def stamp(tensor: torch.Tensor) -> Stamp:
     return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
 
 
-def take_stamps(slots: Slots) -> dict[str, Stamp]:
-    """Of the tensors that the slots hold now."""
-    return {name: stamp(getattr(s.module, s.attribute)) for name, s in slots.by_name.items()}
+def take_stamps(entries: StateEntries) -> dict[str, Stamp]:
+    """Of the tensors that the entries hold now."""
+    return {name: stamp(getattr(s.module, s.attribute)) for name, s in entries.by_name.items()}
 
 
 @dataclass(frozen=True)

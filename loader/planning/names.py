@@ -10,7 +10,7 @@ from torch import nn
 from shardload.loader.core.errors import NameFinder, quote, quote_some
 from shardload.loader.core.names import WRAPPERS
 from shardload.loader.core.report import Note
-from shardload.loader.planning.slots import ShardId, Slot, Slots
+from shardload.loader.planning.entries import ShardId, StateEntries, StateEntry
 
 # Older releases of transformers saved these; models now compute them from the config.
 _SAVED_BUFFER = re.compile(
@@ -23,15 +23,15 @@ _MAX_PREFIX_PARTS = 8
 
 @dataclass
 class Matching:
-    received: dict[Slot, dict[ShardId, str]] = field(default_factory=dict)
-    """For each slot, the checkpoint's name for the whole (shard id None) or for each part."""
+    received: dict[StateEntry, dict[ShardId, str]] = field(default_factory=dict)
+    """For each entry, the checkpoint's name for the whole (shard id None) or for each part."""
     unexpected: list[str] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
 
-def match_names(model: nn.Module, slots: Slots, names: Collection[str]) -> Matching:
-    routes = slots.routes()
+def match_names(model: nn.Module, entries: StateEntries, names: Collection[str]) -> Matching:
+    routes = entries.routes()
     matching = Matching()
     cleaned = {name: _WRAPPER.sub("", name) if "_" in name else name for name in names}
     removed, added = _choose_prefix(model, cleaned.values(), routes, matching.problems)
@@ -39,8 +39,8 @@ def match_names(model: nn.Module, slots: Slots, names: Collection[str]) -> Match
     for name, clean in cleaned.items():
         known = added + clean.removeprefix(removed)
         if known in routes:
-            slot, shard_id = routes[known]
-            parts = matching.received.setdefault(slot, {})
+            entry, shard_id = routes[known]
+            parts = matching.received.setdefault(entry, {})
             if shard_id in parts:
                 matching.problems.append(
                     f"{quote(name)} and {quote(parts[shard_id])} are both {quote(known)}; drop one"
@@ -48,7 +48,7 @@ def match_names(model: nn.Module, slots: Slots, names: Collection[str]) -> Match
             parts[shard_id] = name
             if known != name:
                 matching.notes.append(Note("renamed", name, f"the model calls it {known}"))
-        elif known in slots.transient or _SAVED_BUFFER.search(known):
+        elif known in entries.transient or _SAVED_BUFFER.search(known):
             matching.notes.append(Note("skipped", name, "a buffer that the model computes"))
         else:
             finder = finder or NameFinder(routes)
@@ -59,13 +59,13 @@ def match_names(model: nn.Module, slots: Slots, names: Collection[str]) -> Match
     return matching
 
 
-def absent_names(slot: Slot, received: Collection[ShardId]) -> list[str]:
-    """The tensors that `slot` still needs, given the shard ids that it has."""
+def absent_names(entry: StateEntry, received: Collection[ShardId]) -> list[str]:
+    """The tensors that `entry` still needs, given the shard ids that it has."""
     if None in received:
         return []
-    if not slot.parts:
-        return [slot.name]
-    return [name for name, shard_id in slot.parts.items() if shard_id not in received]
+    if not entry.parts:
+        return [entry.name]
+    return [name for name, shard_id in entry.parts.items() if shard_id not in received]
 
 
 def _choose_prefix(

@@ -13,9 +13,9 @@ from shardload.loader.core.errors import quote, refuse_if
 from shardload.loader.core.patterns import matches
 from shardload.loader.core.report import Note
 from shardload.loader.core.values import LazyTensor, Shape
+from shardload.loader.planning.entries import ShardId, StateEntries, StateEntry
 from shardload.loader.planning.names import absent_names, match_names
 from shardload.loader.planning.regions import Misfit
-from shardload.loader.planning.slots import ShardId, Slot, Slots
 
 
 class Step(NamedTuple):
@@ -33,23 +33,23 @@ class Step(NamedTuple):
 
 @dataclass(eq=False)
 class Target:
-    """A tensor to fill, and the slots that are to hold it."""
+    """A tensor to fill, and the entries that are to hold it."""
 
-    slots: list[Slot]
+    entries: list[StateEntry]
     sources: Mapping[ShardId, str]
     steps: list[Step]
-    twins: list["Target"] = field(default_factory=list)
-    """Slots tied to these for which the checkpoint has tensors too. Only values can decide."""
+    tied_copies: list["Target"] = field(default_factory=list)
+    """Entries tied to these for which the checkpoint has tensors too. Only values can decide."""
     untied: bool = False
-    """Whether it needs memory of its own, because its values differ from its twin's."""
+    """Whether it needs memory of its own, because its values differ from the tied one's."""
 
     @property
     def name(self) -> str:
-        return self.slots[0].name
+        return self.entries[0].name
 
     @property
     def needs_memory(self) -> bool:
-        return self.untied or self.slots[0].tensor.is_meta
+        return self.untied or self.entries[0].tensor.is_meta
 
 
 @dataclass
@@ -67,55 +67,58 @@ class Plan:
 
     @property
     def bytes_held(self) -> int:
-        return sum(target.slots[0].tensor.nbytes for target in self.targets)
+        return sum(target.entries[0].tensor.nbytes for target in self.targets)
 
     def check(self) -> None:
         refuse_if(self.problems, f"{self.source} does not fit the model")
 
 
 def make_plan(
-    model: nn.Module, slots: Slots, checkpoint: Checkpoint, allow_missing: Collection[str] = ()
+    model: nn.Module,
+    entries: StateEntries,
+    checkpoint: Checkpoint,
+    allow_missing: Collection[str] = (),
 ) -> Plan:
     """Run every weight loader on stand-ins. It reads no tensor, and gathers all problems."""
-    matching = match_names(model, slots, checkpoint)
+    matching = match_names(model, entries, checkpoint)
     notes = [*checkpoint.notes, *matching.notes]
     plan = Plan(checkpoint.source, [], notes, matching.problems, [], matching.unexpected)
-    for tied in slots.ties():
-        fed = [slot for slot in tied if slot in matching.received]
+    for tied in entries.ties():
+        fed = [entry for entry in tied if entry in matching.received]
         if not fed:
             _note_absent(plan, tied[0], (), allow_missing)
             continue
-        first, *twins = (
-            _plan_slot(plan, slot, matching.received[slot], checkpoint, allow_missing)
-            for slot in fed
+        first, *copies = (
+            _plan_entry(plan, entry, matching.received[entry], checkpoint, allow_missing)
+            for entry in fed
         )
-        first.slots += [slot for slot in tied if slot not in matching.received]
-        first.twins = twins
+        first.entries += [entry for entry in tied if entry not in matching.received]
+        first.tied_copies = copies
         plan.targets.append(first)
     plan.problems += [
         f"the buffer {quote(name)} is on the meta device, and no checkpoint fills it; "
         "build the model with only its parameters there"
-        for name, buffer in slots.transient.items()
+        for name, buffer in entries.transient.items()
         if buffer.is_meta
     ]
     return plan
 
 
-def _plan_slot(
+def _plan_entry(
     plan: Plan,
-    slot: Slot,
+    entry: StateEntry,
     sources: Mapping[ShardId, str],
     checkpoint: Checkpoint,
     allow_missing: Collection[str],
 ) -> Target:
-    whole = slot.stand_in()
+    whole = entry.stand_in()
     shape, element = whole.shape, whole.element
     problems_before = len(plan.problems)
     steps = []
     for shard_id, name in sources.items():
         value = checkpoint[name]
         try:
-            slot.plan(whole, value, shard_id)
+            entry.plan(whole, value, shard_id)
         except Misfit as misfit:
             plan.problems.append(f"{quote(name)} {misfit.predicate}")
         if whole.writes and value.element is not element:
@@ -127,19 +130,19 @@ def _plan_slot(
     if None in sources and len(sources) > 1:
         part = next(name for shard_id, name in sources.items() if shard_id is not None)
         plan.problems.append(f"{quote(sources[None])} and its part {quote(part)} are both stored")
-    complete = not _note_absent(plan, slot, sources, allow_missing)
+    complete = not _note_absent(plan, entry, sources, allow_missing)
     if len(plan.problems) == problems_before:
-        plan.problems += _coverage_problems(slot.name, shape, steps, complete)
-    return Target([slot], sources, steps)
+        plan.problems += _coverage_problems(entry.name, shape, steps, complete)
+    return Target([entry], sources, steps)
 
 
 def _note_absent(
-    plan: Plan, slot: Slot, received: Collection[ShardId], allow_missing: Collection[str]
+    plan: Plan, entry: StateEntry, received: Collection[ShardId], allow_missing: Collection[str]
 ) -> list[str]:
-    absent = absent_names(slot, received)
+    absent = absent_names(entry, received)
     for name in absent:
-        allowed = matches(name, allow_missing) or matches(slot.name, allow_missing)
-        if allowed and not slot.tensor.is_meta:
+        allowed = matches(name, allow_missing) or matches(entry.name, allow_missing)
+        if allowed and not entry.tensor.is_meta:
             plan.notes.append(Note("skipped", name, "missing, as allowed: it keeps its values"))
             continue
         plan.missing.append(name)

@@ -17,7 +17,7 @@ Pair = tuple[str, str]
 def find_differences(
     plan: Plan, checkpoint: Checkpoint, part: int, parts: int, poll: Callable[[], None]
 ) -> list[Pair]:
-    """The twins that differ in this one of `parts` shares of their blocks."""
+    """The tied pairs that differ in this one of `parts` shares of their blocks."""
 
     def differ(a: Target, b: Target) -> bool:
         return a.sources.keys() != b.sources.keys() or any(
@@ -28,37 +28,37 @@ def find_differences(
     return [
         (a.name, b.name)
         for target in plan.targets
-        for a, b in itertools.combinations((target, *target.twins), 2)
+        for a, b in itertools.combinations((target, *target.tied_copies), 2)
         if differ(a, b)
     ]
 
 
-def settle_twins(plan: Plan, differences: Collection[Pair]) -> None:
-    """Give each twin to a target with its values, or make it a target of its own."""
+def settle_ties(plan: Plan, differences: Collection[Pair]) -> None:
+    """Give each tied copy to a target with its values, or make it a target of its own."""
     for target in list(plan.targets):
         distinct = [target]
-        for twin in target.twins:
-            same = next((t for t in distinct if (t.name, twin.name) not in differences), None)
+        for copy in target.tied_copies:
+            same = next((t for t in distinct if (t.name, copy.name) not in differences), None)
             if same is None:
-                _untie(plan, twin, distinct)
+                _untie(plan, copy, distinct)
                 continue
-            same.slots += twin.slots
+            same.entries += copy.entries
             reason = f"equal to {same.name}, to which it is tied"
-            plan.notes += [Note("skipped", name, reason) for name in twin.sources.values()]
-        target.twins = []
+            plan.notes += [Note("skipped", name, reason) for name in copy.sources.values()]
+        target.tied_copies = []
 
 
-def _untie(plan: Plan, twin: Target, distinct: list[Target]) -> None:
-    own, first = twin.slots[0], distinct[0].name
-    for slot in (slot for other in distinct for slot in other.slots):
-        if slot.module is own.module and slot.attribute == own.attribute:
+def _untie(plan: Plan, copy: Target, distinct: list[Target]) -> None:
+    own, first = copy.entries[0], distinct[0].name
+    for entry in (entry for other in distinct for entry in other.entries):
+        if entry.module is own.module and entry.attribute == own.attribute:
             raise CheckpointError(
-                f"{quote(own.name)} and {quote(slot.name)} differ in {plan.source}, "
+                f"{quote(own.name)} and {quote(entry.name)} differ in {plan.source}, "
                 "but the model uses one module for both; give it two, or drop one tensor"
             )
-    twin.untied = True
-    distinct.append(twin)
-    plan.targets.append(twin)
+    copy.untied = True
+    distinct.append(copy)
+    plan.targets.append(copy)
     reason = f"the model ties it to {first}, but the checkpoint's values differ: both are kept"
     plan.notes.append(Note("warning", own.name, reason))
 

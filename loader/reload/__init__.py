@@ -27,15 +27,15 @@ from shardload.loader.load import (
     value_check,
 )
 from shardload.loader.planning.changes import Opening, take_stamps
+from shardload.loader.planning.entries import StateEntries, find_entries
 from shardload.loader.planning.plan import Target
-from shardload.loader.planning.slots import Slots, find_slots
 from shardload.loader.prepare import Adapters, prepare
 from shardload.loader.quantized import holds_quantized
 from shardload.loader.ranks.agreement import Ranks
 from shardload.loader.ranks.memory_check import require_host_memory
 from shardload.loader.reload.commit import Reserves, reserve_for, write_block
 from shardload.loader.reload.config import attributes_to_follow
-from shardload.loader.reload.plan import Change, plan_changes
+from shardload.loader.reload.plan import Rewrite, plan_rewrites
 from shardload.loader.transfer import Piece
 from shardload.loader.transfer.memory import allocate_like
 
@@ -89,9 +89,9 @@ def stage_reload(
     if not isinstance(module, nn.Module):
         raise UsageError(f"a {type(model).__name__} is not a model that can be reloaded")
     with start_load(group or ranks_of(module), progress) as load:
-        slots, old = _reloadable_slots(module), PROVENANCES.get(module)
+        entries, old = _reloadable_entries(module), PROVENANCES.get(module)
         with load.report.timing("open"):
-            new = _open(source, adapters, options, slots, old)
+            new = _open(source, adapters, options, entries, old)
         if allow_values is not None:
             new = dataclasses.replace(new, allow_values=as_patterns(allow_values))
         with load.report.timing("check"):
@@ -101,12 +101,12 @@ def stage_reload(
             # Bare weights: later reloads must still be compared with what the model was built from.
             prepared = dataclasses.replace(new.prepared, config=built_from)
             new = dataclasses.replace(new, prepared=prepared)
-        changes = plan_changes(load, module, slots, None if force else old, new)
-        check = value_check(module, slots, new)
-        copies = _stage(load, changes, check)
+        rewrites = plan_rewrites(load, module, entries, None if force else old, new)
+        check = value_check(module, entries, new)
+        copies = _stage(load, rewrites, check)
         reserves = reserve_for(block for block, _ in copies)
         load.agree(check)
-    return StagedReload(new, load.report, model, module, slots, old, attributes, copies, reserves)
+    return StagedReload(new, load.report, model, module, entries, old, attributes, copies, reserves)
 
 
 @dataclass
@@ -117,7 +117,7 @@ class StagedReload:
     report: LoadReport
     _model: Any
     _module: nn.Module
-    _slots: Slots
+    _entries: StateEntries
     _replaces: Provenance | None
     _attributes: dict[str, object]
     _copies: list[tuple[torch.Tensor, torch.Tensor]]
@@ -146,28 +146,32 @@ class StagedReload:
         for name, value in self._attributes.items():
             setattr(self._module, name, value)
         PROVENANCES[self._module] = dataclasses.replace(
-            self.origin, stamps=take_stamps(self._slots)
+            self.origin, stamps=take_stamps(self._entries)
         )
         if hasattr(self._model, "load_report"):
             self._model.load_report = self.report
         return self.report
 
 
-def _reloadable_slots(model: nn.Module) -> Slots:
-    slots = find_slots(model)
-    for name, slot in slots.by_name.items():
-        if slot.is_foreign:
+def _reloadable_entries(model: nn.Module) -> StateEntries:
+    entries = find_entries(model)
+    for name, entry in entries.by_name.items():
+        if entry.is_foreign:
             raise UsageError(
                 f"{quote(name)} has a weight_loader of its own, which writes at once, so a failed "
                 "reload could not keep the old weights; make it @plannable, or use load_model"
             )
-        if slot.tensor.is_meta:
+        if entry.tensor.is_meta:
             raise UsageError(f"{quote(name)} has no memory to reload into; use load_model")
-    return slots
+    return entries
 
 
 def _open(
-    source: Source, adapters: Adapters, options: OpenOptions, slots: Slots, old: Provenance | None
+    source: Source,
+    adapters: Adapters,
+    options: OpenOptions,
+    entries: StateEntries,
+    old: Provenance | None,
 ) -> Provenance:
     opening: Opening | None
     if old and old.opening and old.opening.repeats(source, options, old.base):
@@ -175,14 +179,16 @@ def _open(
     else:
         base = open_checkpoint(source, **options)
         opening = Opening.of(source, options, base)
-    prepared = prepare(base, adapters, dequantize=not holds_quantized(slots.by_name), hub=options)
+    prepared = prepare(base, adapters, dequantize=not holds_quantized(entries.by_name), hub=options)
     allowed = (old.allow_missing, old.allow_values) if old else ((), ())
-    return Provenance(base, adapters, _with_own_head(prepared, slots), opening, *allowed)
+    return Provenance(base, adapters, _with_own_head(prepared, entries), opening, *allowed)
 
 
-def _with_own_head(checkpoint: Checkpoint, slots: Slots) -> Checkpoint:
+def _with_own_head(checkpoint: Checkpoint, entries: StateEntries) -> Checkpoint:
     """A head that an adapter has untied keeps its memory, so a tied table must fill both."""
-    heads = [group[0].name for group in slots.ties() if len(group) == 1 and is_head(group[0].name)]
+    heads = [
+        group[0].name for group in entries.ties() if len(group) == 1 and is_head(group[0].name)
+    ]
     if all(name in checkpoint for name in heads):
         return checkpoint
     tie = find_tie(checkpoint)
@@ -192,19 +198,19 @@ def _with_own_head(checkpoint: Checkpoint, slots: Slots) -> Checkpoint:
 
 
 def _stage(
-    load: Load, changes: list[Change], check: ValueCheck
+    load: Load, rewrites: list[Rewrite], check: ValueCheck
 ) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Read each step into a tensor of its own: one expert costs one expert's memory."""
     with load.report.timing("allocate"):
         blocks = [
-            Piece(name, source, s.tensor, start).view() for s, (name, source, start) in changes
+            Piece(name, source, s.tensor, start).view() for s, (name, source, start) in rewrites
         ]
         require_host_memory(sum(block.nbytes for block in blocks), load.agreement)
         staged = allocate_like(blocks, torch.device("cpu"))
     load.move(
         {
-            Target([slot], {}, [step._replace(start=(0,) * tensor.dim())]): tensor
-            for (slot, step), tensor in zip(changes, staged, strict=True)
+            Target([entry], {}, [step._replace(start=(0,) * tensor.dim())]): tensor
+            for (entry, step), tensor in zip(rewrites, staged, strict=True)
         },
         check,
     )

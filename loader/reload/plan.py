@@ -10,94 +10,96 @@ from shardload.loader.core.errors import quote, refuse_if
 from shardload.loader.core.values import Joined, LazyTensor, Shape, replaced
 from shardload.loader.load import Load, Provenance, as_model_names_it
 from shardload.loader.planning.changes import is_same, stamp
+from shardload.loader.planning.entries import ShardId, StateEntries, StateEntry
 from shardload.loader.planning.plan import Step
 from shardload.loader.planning.regions import Misfit
-from shardload.loader.planning.slots import ShardId, Slot, Slots
 from shardload.loader.ranks.fingerprint import fingerprint
 from shardload.loader.system.collector import collector_paused
 
-Change = tuple[Slot, Step]
+Rewrite = tuple[StateEntry, Step]
 
 
 @collector_paused()
-def plan_changes(
-    load: Load, model: nn.Module, slots: Slots, old: Provenance | None, new: Provenance
-) -> list[Change]:
-    """Changes that every rank has found sound. Without `old`, everything counts as changed."""
+def plan_rewrites(
+    load: Load, model: nn.Module, entries: StateEntries, old: Provenance | None, new: Provenance
+) -> list[Rewrite]:
+    """Rewrites that every rank has found sound. Without `old`, everything counts as changed."""
     with load.report.timing("plan"):
         checkpoint = as_model_names_it(model, new.prepared)
         before = as_model_names_it(model, old.prepared).tensors if old else {}
         stamps = old.stamps if old else {}
-        written = {s for name, s in slots.by_name.items() if stamps.get(name) != stamp(s.tensor)}
+        written = {s for name, s in entries.by_name.items() if stamps.get(name) != stamp(s.tensor)}
         changed: Mapping[str, LazyTensor] = checkpoint.tensors
-        changes = None
+        rewrites = None
         if before.keys() == changed.keys():
             changed = {
                 name: value
                 for name, value in changed.items()
                 if value is not before[name] and not is_same(value, before[name])
             }
-            changes = None if written else _plan_few(changed, before, slots)
+            rewrites = None if written else _plan_few(changed, before, entries)
     with load.report.timing("check"):
         # Machines have their own copies of the files, so they may differ on what has changed.
-        digest = None if changes is None else ""
-        if changes is not None and load.agreement.connected:
+        digest = None if rewrites is None else ""
+        if rewrites is not None and load.agreement.connected:
             digest = fingerprint(_only(checkpoint, changed))
         agreed = all(other == digest for other in load.agreement.exchange(digest))
-    if changes is None or not agreed:
-        return _plan_all(load, model, slots, new, changed, written)
+    if rewrites is None or not agreed:
+        return _plan_all(load, model, entries, new, changed, written)
     load.report.source, load.report.notes = checkpoint.source, list(checkpoint.notes)
-    return changes
+    return rewrites
 
 
 def _plan_all(
     load: Load,
     model: nn.Module,
-    slots: Slots,
+    entries: StateEntries,
     new: Provenance,
     changed: Collection[str],
-    written: set[Slot],
-) -> list[Change]:
-    plan = load.checked_plan(model, slots, new)
+    written: set[StateEntry],
+) -> list[Rewrite]:
+    plan = load.checked_plan(model, entries, new)
     untied = [target.name for target in plan.targets if target.untied]
     refuse_if(
         [f"{quote(name)} differs from the tensor that it is tied to" for name in untied],
         f"{plan.source} would untie parameters that share memory; load it as a new model",
     )
     return [
-        (target.slots[0], step)
+        (target.entries[0], step)
         for target in plan.targets
         for step in target.steps
-        if step.name in changed or not written.isdisjoint(target.slots)
+        if step.name in changed or not written.isdisjoint(target.entries)
     ]
 
 
 def _plan_few(
-    changed: Mapping[str, LazyTensor], before: Mapping[str, LazyTensor], slots: Slots
-) -> list[Change] | None:
+    changed: Mapping[str, LazyTensor], before: Mapping[str, LazyTensor], entries: StateEntries
+) -> list[Rewrite] | None:
     """The steps of the changed tensors alone, or None where only a whole plan can judge them.
 
     A tensor with the name and shape of one that passed all checks goes to the same place.
     """
-    routes = slots.routes()
-    tied = {slot for group in slots.ties() if len(group) > 1 for slot in group}
-    changes = []
+    routes = entries.routes()
+    tied = {entry for group in entries.ties() if len(group) > 1 for entry in group}
+    rewrites = []
     for name, value in changed.items():
-        slot, shard_id = routes.get(name, (None, None))
-        if slot is None or slot in tied or value.shape != before[name].shape:
+        entry, shard_id = routes.get(name, (None, None))
+        if entry is None or entry in tied or value.shape != before[name].shape:
             return None
         try:
-            new, old = (_writes(slot, shard_id, side) for side in (value, before[name]))
+            new, old = (_writes(entry, shard_id, side) for side in (value, before[name]))
         except Misfit:
             return None
         for (start, source), (_, previous) in zip(new, old, strict=True):
-            changes += [(slot, step) for step in _differing(Step(name, source, start), previous)]
-    return changes
+            rewrites += [(entry, step) for step in _differing(Step(name, source, start), previous)]
+    return rewrites
 
 
-def _writes(slot: Slot, shard_id: ShardId, value: LazyTensor) -> list[tuple[Shape, LazyTensor]]:
-    whole = slot.stand_in()
-    slot.plan(whole, value, shard_id)
+def _writes(
+    entry: StateEntry, shard_id: ShardId, value: LazyTensor
+) -> list[tuple[Shape, LazyTensor]]:
+    whole = entry.stand_in()
+    entry.plan(whole, value, shard_id)
     return whole.writes
 
 

@@ -22,7 +22,7 @@ from shardload.loader.damage import Uses
 from shardload.loader.damage.roles import holders_by_name
 from shardload.loader.foreign.cropping import cropped
 from shardload.loader.foreign.extents import Extent, union_bytes
-from shardload.loader.foreign.watch import Watch
+from shardload.loader.foreign.recorder import WriteRecorder
 
 # A quantized layer also has parameters that valid checkpoints leave at their defaults: scales of
 # activations and of the KV cache, zero points, group indices. Only these have no such default.
@@ -33,7 +33,7 @@ _SCALES = re.compile(r"(w13_|w2_)?(weight_scale(_inv)?|scales)")
 def missing(
     model: nn.Module,
     model_config: Any,
-    watch: Watch,
+    recorder: WriteRecorder,
     reported: Collection[str] | None,
     allowed: Collection[str],
 ) -> list[str]:
@@ -50,9 +50,11 @@ def missing(
                 continue
             if absent := [shard for owner, _, shard in parts if owner == attribute]:
                 problems.append(f"{quote(name)} is missing its part {quote_some(absent)}")
-            elif isinstance(module, RoutedExperts) and watch.writes_to(param):
-                problems += _short_experts(name, module, param, watch)
-            elif name not in (reported or ()) and param.numel() and not watch.written_bytes(param):
+            elif isinstance(module, RoutedExperts) and recorder.writes_to(param):
+                problems += _short_experts(name, module, param, recorder)
+            elif (
+                name not in (reported or ()) and param.numel() and not recorder.written_bytes(param)
+            ):
                 problems.append(f"{quote(name)} is missing")
     return problems
 
@@ -65,7 +67,9 @@ def _is_required(module: nn.Module, attribute: str, reported: Collection[str] | 
     return bool(_VALUES.fullmatch(attribute) or _SCALES.fullmatch(attribute))
 
 
-def _short_experts(name: str, layer: Any, param: torch.Tensor, watch: Watch) -> Iterator[str]:
+def _short_experts(
+    name: str, layer: Any, param: torch.Tensor, recorder: WriteRecorder
+) -> Iterator[str]:
     """Experts are padded, so what shows a gap is one that got less than the others."""
     if param.dim() < 3 or layer.shared_expert_online_loader is not None:
         return
@@ -74,7 +78,7 @@ def _short_experts(name: str, layer: Any, param: torch.Tensor, watch: Watch) -> 
     expert_bytes = param.stride(0) * param.element_size()
     writes: dict[int, list[Extent]] = {expert: [] for expert in range(len(param))}
     first = Extent.of(param).start
-    for extent in watch.writes_to(param):
+    for extent in recorder.writes_to(param):
         expert, last = ((at - first) // expert_bytes for at in (extent.start, extent.stop - 1))
         if expert != last or expert not in writes:
             return  # The checkpoint stacks its experts, so none can be absent alone.
@@ -90,7 +94,7 @@ def _short_experts(name: str, layer: Any, param: torch.Tensor, watch: Watch) -> 
         yield f"{quote(name)} is missing all or part of this rank's experts {quote_some(short)}"
 
 
-def oversized(model: nn.Module, watch: Watch, allowed: Collection[str]) -> list[str]:
+def oversized(model: nn.Module, recorder: WriteRecorder, allowed: Collection[str]) -> list[str]:
     modules = dict(model.named_modules())
     ranks: int = get_tensor_model_parallel_world_size()
 
@@ -107,17 +111,19 @@ def oversized(model: nn.Module, watch: Watch, allowed: Collection[str]) -> list[
         # A model may cut a tensor by rank itself, for a layer that does not know of it.
         return max(int(layer.tp_size), ranks)
 
-    return cropped(watch.lender.loans, shares)
+    return cropped(recorder.feed.history, shares)
 
 
-def dropped_biases(model: nn.Module, watch: Watch, allowed: Collection[str]) -> Iterator[str]:
+def dropped_biases(
+    model: nn.Module, recorder: WriteRecorder, allowed: Collection[str]
+) -> Iterator[str]:
     """vLLM drops any bias that has no place. That is harmless for the zeros of some quantizers."""
-    loans = watch.lender.loans
-    unused = {loan.name: loan for loan in loans if loan.name.endswith(".bias") and not loan.used}
-    for loan in loans if unused else ():
-        if not loan.copies or not (bias := unused.pop(_bias_beside(loan.name), None)):
+    history = recorder.feed.history
+    unused = {fed.name: fed for fed in history if fed.name.endswith(".bias") and not fed.used}
+    for fed in history if unused else ():
+        if not fed.copies or not (bias := unused.pop(_bias_beside(fed.name), None)):
             continue
-        name = _bias_beside(loan.copies[0][1])
+        name = _bias_beside(fed.copies[0][1])
         layer = model.get_submodule(name.rpartition(".")[0])
         # A layer that has a bias may rightly leave it to another rank.
         has_place = any(attribute.endswith("bias") for attribute, _ in layer.named_parameters())
@@ -129,13 +135,13 @@ def _bias_beside(name: str) -> str:
     return f"{name.rpartition('.')[0]}.bias"
 
 
-def uses_of(model: nn.Module, watch: Watch) -> Uses:
+def uses_of(model: nn.Module, recorder: WriteRecorder) -> Uses:
     """Only its copies tell where vLLM has put a tensor."""
     holders = holders_by_name(model)
     return {
-        loan.name: (
-            loan.value,
-            dict(holder for _, name, _ in loan.copies for holder in holders.get(name, {}).items()),
+        fed.name: (
+            fed.value,
+            dict(holder for _, name, _ in fed.copies for holder in holders.get(name, {}).items()),
         )
-        for loan in watch.lender.loans
+        for fed in recorder.feed.history
     }

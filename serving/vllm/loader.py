@@ -19,8 +19,8 @@ from shardload.loader.core.errors import CheckpointError, UsageError, printable,
 from shardload.loader.core.files import Folder
 from shardload.loader.damage import ValueCheck
 from shardload.loader.engine.reading import Reading
-from shardload.loader.foreign.lending import Lender, in_file_order
-from shardload.loader.foreign.watch import Watch
+from shardload.loader.foreign.feed import TensorFeed, in_file_order
+from shardload.loader.foreign.recorder import WriteRecorder
 from shardload.loader.formats import open_checkpoint, open_folder
 from shardload.loader.prepare import prepare
 from shardload.loader.sources.folder import HubOptions, locate
@@ -44,7 +44,7 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
         inherited.load_format = "hf"
         inherited.model_loader_extra_config = {"enable_weights_track": True}
         super().__init__(inherited)
-        self._lender: Lender | None = None
+        self._feed: TensorFeed | None = None
         self._reported: set[str] | None = None
 
     def download_model(self, model_config: Any) -> None:
@@ -52,26 +52,28 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
 
     def load_weights(self, model: nn.Module, model_config: Any) -> None:
         tensors = dict(model.named_parameters()) | dict(model.named_buffers())
-        check = ValueCheck(lambda: uses_of(model, watch), self._allowed_values)
+        check = ValueCheck(lambda: uses_of(model, recorder), self._allowed_values)
         reading = Reading(check=check)
-        watch: Watch = Watch(tensors, reading, quantized=model_config.quantization is not None)
-        self._lender = watch.lender
+        recorder: WriteRecorder = WriteRecorder(
+            tensors, reading, quantized=model_config.quantization is not None
+        )
+        self._feed = recorder.feed
         try:
-            with closing(watch):
-                with watch.loading():
+            with closing(recorder):
+                with recorder.loading():
                     super().load_weights(model, model_config)
-                watch.finish()
+                recorder.finish()
         finally:
-            self._lender = None
-        watch.release_files(model)
+            self._feed = None
+        recorder.release_files(model)
         reading.judge()
         for name, reason in check.warnings.items():
             logger.warning("%s", printable(f"warning {name}: {reason}"))
         refuse_if(
             [
-                *missing(model, model_config, watch, self._reported, self._allowed),
-                *oversized(model, watch, self._allowed),
-                *dropped_biases(model, watch, self._allowed),
+                *missing(model, model_config, recorder, self._reported, self._allowed),
+                *oversized(model, recorder, self._allowed),
+                *dropped_biases(model, recorder, self._allowed),
             ],
             f"{model_config.model} does not fit the model; if that is intended, name the "
             'parameters under "allow_missing" in --model-loader-extra-config',
@@ -120,8 +122,8 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
             for name in in_file_order(base, base)
             if files[name] <= needed and not should_skip_weight(name, self.local_expert_ids)
         ]
-        lender = self._lender or Lender()
-        yield from lender.lend((source.prefix + name, checkpoint[name]) for name in names)
+        feed = self._feed or TensorFeed()
+        yield from feed.iterate((source.prefix + name, checkpoint[name]) for name in names)
 
     def _hub(self, source: Any) -> HubOptions:
         return {"revision": source.revision, "cache_dir": self.load_config.download_dir}

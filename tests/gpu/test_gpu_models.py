@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import shardload
 from adapter_support import logits_of, train
-from shardload.loader.foreign.watch import LARGE_BYTES
+from shardload.loader.foreign.recorder import LARGE_BYTES
 from shardload.loader.reload import commit, stage_reload
 from shardload.parallel import flash
 from shardload.parallel.attention import attend

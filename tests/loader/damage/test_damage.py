@@ -15,7 +15,7 @@ from adapter_support import train
 from late_streams import through_the_ring
 from shardload import CheckpointError
 from shardload.loader.core.files import READ_PATH_VARIABLE
-from shardload.loader.foreign.watch import LARGE_BYTES
+from shardload.loader.foreign.recorder import LARGE_BYTES
 from support import TOKENS, cli, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -17,8 +17,8 @@ from foreign_engine import Engine, Sharded, expected_shard
 from shardload import CheckpointError, load_model
 from shardload._engine import is_cached
 from shardload.loader.foreign.extents import Extent, union_bytes
-from shardload.loader.foreign.lending import Lender
-from shardload.loader.foreign.watch import LARGE_BYTES
+from shardload.loader.foreign.feed import TensorFeed
+from shardload.loader.foreign.recorder import LARGE_BYTES
 from support import tiny_model
 
 EVEN = {
@@ -324,7 +324,9 @@ def test_torch_files_with_views_and_ties(tmp_path):
     weights = {"a": base, "b": base, "c": base.t(), "d": base.flatten()[6:].view(5, 6)}
     torch.save(weights, tmp_path / "model.pt")
     lent = {}
-    for name, tensor in Lender().lend(shardload.open_checkpoint(tmp_path / "model.pt").items()):
+    for name, tensor in TensorFeed().iterate(
+        shardload.open_checkpoint(tmp_path / "model.pt").items()
+    ):
         lent[name] = tensor.clone()
         tensor.zero_()
     torch.testing.assert_close(lent, weights)
@@ -365,7 +367,7 @@ def test_reading_ahead_fills_the_cache(save):
         size = path.stat().st_size
         if is_cached(file.fileno(), size, size - 1):
             pytest.skip("this file system keeps its files in memory")
-        tensors = Lender().lend(checkpoint.items())
+        tensors = TensorFeed().iterate(checkpoint.items())
         next(tensors)
         deadline = time.monotonic() + 60
         while not is_cached(file.fileno(), size, size - 1):

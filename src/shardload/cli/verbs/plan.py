@@ -37,11 +37,11 @@ def command(
     if not output.is_first_rank():
         return
     from shardload.loader.prepare import prepare
-    from shardload.parallel.dry_run import survey
+    from shardload.parallel.dry_run import plan_every_rank
 
     options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
     checkpoint = prepare(open_checkpoint(source, headers_only=True, **options), adapter or ())
-    result = survey(checkpoint, tp or world_size(), rank, dtype, expert_parallel, budget)
+    result = plan_every_rank(checkpoint, tp or world_size(), rank, dtype, expert_parallel, budget)
     if as_json:
         output.say_json(result)
     else:

@@ -1,4 +1,4 @@
-"""Watches foreign loaders at work: records what they write, and runs their large copies."""
+"""Records what foreign loaders write, and runs their large copies."""
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,9 +13,9 @@ from shardload.loader.core.dtypes import PLAIN_FLOATS, cast_problem, element_of
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.engine.reading import Reading
 from shardload.loader.foreign.extents import Extent, union_bytes
+from shardload.loader.foreign.feed import FedTensor, TensorFeed, as_stored
 from shardload.loader.foreign.first_touch import FirstTouch
-from shardload.loader.foreign.lending import Lender, Loan, as_stored
-from shardload.loader.foreign.looking import Looker
+from shardload.loader.foreign.value_scan import ValueScanner
 from shardload.loader.transfer import open_transfer
 from shardload.loader.transfer.compute import is_transposed
 from shardload.loader.transfer.overflow import store
@@ -38,7 +38,7 @@ _OVERWRITING = {
 }
 
 
-class Watch(TorchDispatchMode):
+class WriteRecorder(TorchDispatchMode):
     """Sees every torch operation of this thread, and lets each take effect in program order.
 
     `tensors` are the model's, by name. With `quantized`, packed values may go into floats,
@@ -56,7 +56,7 @@ class Watch(TorchDispatchMode):
         quantized: bool = False,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.lender = Lender(reading)
+        self.feed = TensorFeed(reading)
         self.backends: dict[str, str] = {}
         self._reading, self._ring, self._poll, self._quantized = reading, ring, poll, quantized
         self._transfers: dict[torch.device, Transfer] = {}
@@ -66,14 +66,14 @@ class Watch(TorchDispatchMode):
         for name, tensor in tensors.items():
             if _has_memory(tensor):
                 self._writes.setdefault(tensor.untyped_storage(), (name, []))
-        # Tensors are lent by name, so this is about the order in which they will be written.
+        # Tensors are fed by name, so this is about the order in which they will be written.
         on_cpu = [t for _, t in sorted(tensors.items()) if _has_memory(t) and t.is_cpu]
         self._stack.callback(FirstTouch(on_cpu).close)
-        self._looker = Looker(self._transfer_to(torch.device("cpu")).job)
+        self._scanner = ValueScanner(self._transfer_to(torch.device("cpu")).job)
 
     def finish(self) -> None:
         """Call it when the loaders are done, before `close`."""
-        self._looker.finish(self.lender.loans)
+        self._scanner.finish(self.feed.history)
 
     def close(self) -> None:
         """Wait for the copies, and free what made them."""
@@ -89,12 +89,12 @@ class Watch(TorchDispatchMode):
         except torch.OutOfMemoryError:
             raise
         except _COMPLAINTS as error:
-            if isinstance(error, CheckpointError) or not self.lender.loans:
+            if isinstance(error, CheckpointError) or not self.feed.history:
                 raise
-            loan = self.lender.loans[-1]
+            fed = self.feed.history[-1]
             raise CheckpointError(
-                f"the model's loader failed at {quote(loan.name)}, of shape "
-                f"{list(loan.value.shape)}, with {quote(error)}; check that the config and the "
+                f"the model's loader failed at {quote(fed.name)}, of shape "
+                f"{list(fed.value.shape)}, with {quote(error)}; check that the config and the "
                 "weights belong together"
             ) from error
 
@@ -121,7 +121,7 @@ class Watch(TorchDispatchMode):
         """Give memory of their own to tensors that a loader installed as it got them."""
         copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
         for tensor in (*model.parameters(), *model.buffers()):
-            if _has_memory(tensor) and (loan := self.lender.loan_of(tensor)) and loan.mapped:
+            if _has_memory(tensor) and (fed := self.feed.origin_of(tensor)) and fed.mapped:
                 storage = tensor.untyped_storage()
                 if storage not in copies:
                     copies[storage] = storage.clone()
@@ -159,8 +159,8 @@ class Watch(TorchDispatchMode):
     ) -> None:
         for argument in (*args, *kwargs.values()):
             for item in argument if isinstance(argument, list | tuple) else (argument,):
-                if _has_memory(item) and (loan := self.lender.loan_of(item)):
-                    loan.computed_on = True
+                if _has_memory(item) and (fed := self.feed.origin_of(item)):
+                    fed.computed_on = True
         overwrites = func is _COPY or func.overloadpacket in _OVERWRITING
         if _has_memory(target := args[0] if overwrites else kwargs.get("out")):
             self._record(target)
@@ -173,44 +173,44 @@ class Watch(TorchDispatchMode):
         return record[0]
 
     def _copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        name, loan = self._record(target), self.lender.loan_of(source)
-        if loan is None or name is None:
-            if loan:
-                loan.computed_on = True
+        name, fed = self._record(target), self.feed.origin_of(source)
+        if fed is None or name is None:
+            if fed:
+                fed.computed_on = True
             _COPY(target, source)
             return
         if name.endswith(("weight", "bias")):  # Scales are rightly broadcast.
-            self._require_exact(loan, source, target)
-        loan.copies.append((Extent.of(source), name, Extent.of(target)))
-        if source.nbytes >= LARGE_BYTES and self._copy_from_file(loan, source, target):
+            self._require_exact(fed, source, target)
+        fed.copies.append((Extent.of(source), name, Extent.of(target)))
+        if source.nbytes >= LARGE_BYTES and self._copy_from_file(fed, source, target):
             return
-        self._looker.add(loan, loan.copies[-1][0], source.dtype)
+        self._scanner.add(fed, fed.copies[-1][0], source.dtype)
         if source.dtype != target.dtype and source.is_floating_point():
-            store(loan.name, target, source)
+            store(fed.name, target, source)
         else:
             _COPY(target, source)
 
-    def _require_exact(self, loan: Loan, source: torch.Tensor, target: torch.Tensor) -> None:
+    def _require_exact(self, fed: FedTensor, source: torch.Tensor, target: torch.Tensor) -> None:
         if source.numel() < target.numel():
             raise CheckpointError(
-                f"{quote(loan.name)} has the shape {list(loan.value.shape)}, and its loader would "
+                f"{quote(fed.name)} has the shape {list(fed.value.shape)}, and its loader would "
                 f"repeat it over {list(target.shape)}; the config and the weights disagree"
             )
         if source.dtype != target.dtype and not self._quantized:
             stored, held = element_of(source.dtype), element_of(target.dtype)
             if held in PLAIN_FLOATS and (problem := cast_problem(stored, held)):
-                raise CheckpointError(f"{quote(loan.name)} {problem}")
+                raise CheckpointError(f"{quote(fed.name)} {problem}")
 
-    def _copy_from_file(self, loan: Loan, source: torch.Tensor, target: torch.Tensor) -> bool:
+    def _copy_from_file(self, fed: FedTensor, source: torch.Tensor, target: torch.Tensor) -> bool:
         if target.shape != source.shape or not target.is_contiguous():
             return False
-        stored = as_stored(loan, source) if target.is_cpu or target.is_cuda else None
+        stored = as_stored(fed, source) if target.is_cpu or target.is_cuda else None
         if stored is None or is_transposed(stored):
             return False
         if cast_problem(stored.element, element_of(target.dtype)):
             return False
         transfer = self._transfer_to(target.device)
-        transfer.wait(transfer.start([Piece(loan.name, stored, target, (0,) * target.dim())]))
+        transfer.wait(transfer.start([Piece(fed.name, stored, target, (0,) * target.dim())]))
         self.backends |= transfer.backends
         return True
 

@@ -23,7 +23,7 @@ from shardload.loader.transfer import read_tensor
 
 
 @dataclass(eq=False)
-class Loan:
+class FedTensor:
     """A tensor that was handed out, and what became of it."""
 
     name: str
@@ -39,35 +39,36 @@ class Loan:
         return self.computed_on or bool(self.copies)
 
 
-class Lender:
+class TensorFeed:
     """Hands out contiguous tensors. Writing to one changes neither its file nor another."""
 
     def __init__(self, reading: Reading | None = None) -> None:
         self._reading = reading
-        self.loans: list[Loan] = []
-        self._by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, Loan]
+        self.history: list[FedTensor] = []
+        """What was handed out so far."""
+        self._by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, FedTensor]
         self._by_storage = weakref.WeakKeyDictionary()
 
-    def lend(
+    def iterate(
         self, values: Iterable[tuple[str, LazyTensor]]
     ) -> Generator[tuple[str, torch.Tensor], None, None]:
-        loans = [Loan(name, value) for name, value in values]
+        queue = [FedTensor(name, value) for name, value in values]
         files = _Files()
-        with ReadAhead([loan.value for loan in loans]) as read_ahead:
-            for position, loan in enumerate(loans):
+        with ReadAhead([fed.value for fed in queue]) as read_ahead:
+            for position, fed in enumerate(queue):
                 read_ahead.reach(position)
-                self.loans.append(loan)
-                with no_dispatch():  # A watch may be on; these operations are not the borrower's.
-                    tensor = files.view(loan.value)
-                    loan.mapped = tensor is not None
+                self.history.append(fed)
+                with no_dispatch():  # A recorder may be on; these operations are not the loader's.
+                    tensor = files.view(fed.value)
+                    fed.mapped = tensor is not None
                     if tensor is None:
-                        tensor = read_tensor(loan.value, loan.name, self._reading)
-                self._by_storage[tensor.untyped_storage()] = loan
-                yield loan.name, tensor
+                        tensor = read_tensor(fed.value, fed.name, self._reading)
+                self._by_storage[tensor.untyped_storage()] = fed
+                yield fed.name, tensor
         files.require_unchanged()
 
-    def loan_of(self, tensor: torch.Tensor) -> Loan | None:
-        """The loan of which `tensor` is a view."""
+    def origin_of(self, tensor: torch.Tensor) -> FedTensor | None:
+        """The fed tensor of which `tensor` is a view."""
         return self._by_storage.get(tensor.untyped_storage())
 
 
@@ -82,10 +83,10 @@ def in_file_order(checkpoint: Checkpoint, names: Iterable[str]) -> list[str]:
     return sorted(names, key=place)
 
 
-def as_stored(loan: Loan, view: torch.Tensor) -> Stored | None:
-    """Where a view of a loan lies in its file, if the file still has the view's values."""
-    whole = loan.value
-    if not loan.mapped or not isinstance(whole, Stored) or view.is_neg() or view.is_conj():
+def as_stored(fed: FedTensor, view: torch.Tensor) -> Stored | None:
+    """Where a view of a fed tensor lies in its file, if the file still has the view's values."""
+    whole = fed.value
+    if not fed.mapped or not isinstance(whole, Stored) or view.is_neg() or view.is_conj():
         return None
     if not all(view.stride()) or view.dtype != whole.dtype:
         return None
@@ -103,7 +104,7 @@ class _Files:
         self._seen: dict[ByteSource, None] = {}
         self._file: ByteSource | None = None
         self._mapping: torch.UntypedStorage | None = None
-        self._lent: list[tuple[int, int]] = []
+        self._claimed: list[tuple[int, int]] = []
 
     def view(self, value: LazyTensor) -> torch.Tensor | None:
         if not isinstance(value, Stored) or not value.numel():
@@ -116,7 +117,7 @@ class _Files:
                 self._file = value.file
                 self._mapping = _map(access, value.file.size) if isinstance(access, int) else None
                 self._seen[value.file] = None
-                self._lent.clear()
+                self._claimed.clear()
         start, stop = value.offset, value.offset + value.nbytes
         if self._mapping is None or not self._claim(start, stop):
             return None
@@ -124,12 +125,12 @@ class _Files:
         return empty.set_(self._mapping[start:stop], 0, value.shape, value.strides)
 
     def _claim(self, start: int, stop: int) -> bool:
-        """Lend each byte once: tensors of a torch file may overlap, and a holder may write."""
-        position = bisect.bisect(self._lent, (start, stop))
-        neighbours = self._lent[max(position - 1, 0) : position + 1]
+        """Hand out each byte once: tensors of a torch file may overlap, and a holder may write."""
+        position = bisect.bisect(self._claimed, (start, stop))
+        neighbours = self._claimed[max(position - 1, 0) : position + 1]
         if any(start < end and begin < stop for begin, end in neighbours):
             return False
-        self._lent.insert(position, (start, stop))
+        self._claimed.insert(position, (start, stop))
         return True
 
     def require_unchanged(self) -> None:

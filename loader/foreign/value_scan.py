@@ -1,4 +1,4 @@
-"""The value checks for lent bytes that torch, and not the engine, has read."""
+"""The value checks for mapped bytes that torch, and not the engine, has read."""
 
 from collections.abc import Iterable
 
@@ -8,36 +8,36 @@ from shardload.loader.core.values import Stored
 from shardload.loader.engine.job import Job
 from shardload.loader.engine.table import CopyTable
 from shardload.loader.foreign.extents import Extent
-from shardload.loader.foreign.lending import Loan
+from shardload.loader.foreign.feed import FedTensor
 
 _BATCH_BYTES = 32 << 20
 
 
-class Looker:
+class ValueScanner:
     """Has the engine's threads read those bytes again, while the loaders go on."""
 
     def __init__(self, job: Job) -> None:
         self._job, self._table, self._bytes = job, CopyTable(job), 0
 
-    def add(self, loan: Loan, part: Extent, dtype: torch.dtype) -> None:
-        """A loan that is not mapped was looked at when it was read."""
-        whole = loan.value
-        if not loan.mapped or not isinstance(whole, Stored) or not part.nbytes:
+    def add(self, fed: FedTensor, part: Extent, dtype: torch.dtype) -> None:
+        """A tensor that is not mapped was scanned when it was read."""
+        whole = fed.value
+        if not fed.mapped or not isinstance(whole, Stored) or not part.nbytes:
             return
         if dtype is whole.dtype:  # In file order, and what is repeated only once.
             axes = sorted(filter(all, zip(part.strides, part.shape, strict=True)), reverse=True)
             shape, strides = tuple(size for _, size in axes), tuple(step for step, _ in axes)
             whole = Stored(whole.file, whole.offset + part.start, shape, strides, whole.element)
-        self._look(loan.name, whole)
+        self._scan(fed.name, whole)
 
-    def finish(self, loans: Iterable[Loan]) -> None:
+    def finish(self, history: Iterable[FedTensor]) -> None:
         """What a loader has computed on counts whole."""
-        for loan in loans:
-            if loan.mapped and loan.computed_on and isinstance(loan.value, Stored):
-                self._look(loan.name, loan.value)
+        for fed in history:
+            if fed.mapped and fed.computed_on and isinstance(fed.value, Stored):
+                self._scan(fed.name, fed.value)
         self._job.wait(self._table.submit())
 
-    def _look(self, name: str, view: Stored) -> None:
+    def _scan(self, name: str, view: Stored) -> None:
         self._table.add_look(name, view)
         self._bytes += view.nbytes
         if self._bytes >= _BATCH_BYTES:

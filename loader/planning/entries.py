@@ -38,8 +38,8 @@ Packing = Mapping[str, Mapping[str, ShardId]]
 
 
 @dataclass(eq=False, slots=True)
-class Slot:
-    """One name of a parameter or of a persistent buffer. Tied ones have several slots."""
+class StateEntry:
+    """One entry of a model's state dict. Tied parameters have several."""
 
     name: str
     module: nn.Module
@@ -61,7 +61,7 @@ class Slot:
 
     @property
     def memory(self) -> Hashable:
-        """Equal for slots that are tied."""
+        """Equal for entries that are tied."""
         tensor = self.tensor
         if not tensor.numel():
             return id(tensor)
@@ -104,40 +104,40 @@ class Slot:
 
 
 @dataclass
-class Slots:
-    by_name: dict[str, Slot] = field(default_factory=dict)
+class StateEntries:
+    by_name: dict[str, StateEntry] = field(default_factory=dict)
     transient: dict[str, torch.Tensor] = field(default_factory=dict)
     """Buffers that the model computes for itself."""
 
-    def routes(self) -> dict[str, tuple[Slot, ShardId]]:
+    def routes(self) -> dict[str, tuple[StateEntry, ShardId]]:
         """Every name that a checkpoint may use. The shard id of a whole tensor is None."""
-        routes: dict[str, tuple[Slot, ShardId]] = {}
-        for slot in self.by_name.values():
-            for name, shard_id in slot.parts.items():
-                routes[name] = slot, shard_id
-        routes.update((name, (slot, None)) for name, slot in self.by_name.items())
+        routes: dict[str, tuple[StateEntry, ShardId]] = {}
+        for entry in self.by_name.values():
+            for name, shard_id in entry.parts.items():
+                routes[name] = entry, shard_id
+        routes.update((name, (entry, None)) for name, entry in self.by_name.items())
         return routes
 
     def unplanned(self) -> list[Note]:
         """A note for each layer whose loader cannot be planned."""
-        layers = {slot.layer_name: None for slot in self.by_name.values() if slot.is_foreign}
+        layers = {entry.layer_name: None for entry in self.by_name.values() if entry.is_foreign}
         return [Note("unplanned", name, _COST_OF_LEAVING_THE_PLAN) for name in layers]
 
-    def ties(self) -> list[list[Slot]]:
-        """The slots, grouped by the tensor that they hold."""
-        groups: dict[Hashable, list[Slot]] = {}
-        for slot in self.by_name.values():
-            groups.setdefault(slot.memory, []).append(slot)
+    def ties(self) -> list[list[StateEntry]]:
+        """The entries, grouped by the tensor that they hold."""
+        groups: dict[Hashable, list[StateEntry]] = {}
+        for entry in self.by_name.values():
+            groups.setdefault(entry.memory, []).append(entry)
         return list(groups.values())
 
 
-def find_slots(model: nn.Module) -> Slots:
+def find_entries(model: nn.Module) -> StateEntries:
     """A module names fused parts with `packed_modules_mapping`, for everything below it.
 
     One that stacks tensors has a method `checkpoint_parts(attribute)`, which maps names relative
     to the module to shard ids.
     """
-    slots = Slots()
+    entries = StateEntries()
     for prefix, module, packing in _walk(model, "", _read_packing(_USUAL_PACKING)):
         parent, _, leaf = prefix[:-1].rpartition(".")
         for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
@@ -145,17 +145,17 @@ def find_slots(model: nn.Module) -> Slots:
                 continue
             name = prefix + attribute
             if attribute in module._non_persistent_buffers_set:
-                slots.transient[name] = tensor
+                entries.transient[name] = tensor
                 continue
-            slot = Slot(name, module, attribute, tensor, _loader_of(module, tensor))
-            slots.by_name[name] = slot
+            entry = StateEntry(name, module, attribute, tensor, _loader_of(module, tensor))
+            entries.by_name[name] = entry
             if hasattr(type(module), "checkpoint_parts"):
                 stacked = module.checkpoint_parts(attribute)  # type: ignore[operator]
-                slot.parts = {prefix + part: shard for part, shard in stacked.items()}
-            elif slot.loader is not None:
+                entry.parts = {prefix + part: shard for part, shard in stacked.items()}
+            elif entry.loader is not None:
                 for part, shard in packing.get(leaf, {}).items():
-                    slot.parts[f"{parent}.{part}.{attribute}".removeprefix(".")] = shard
-    return slots
+                    entry.parts[f"{parent}.{part}.{attribute}".removeprefix(".")] = shard
+    return entries
 
 
 def _loader_of(module: nn.Module, tensor: torch.Tensor) -> Callable[..., Any] | None:
