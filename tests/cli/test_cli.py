@@ -1,17 +1,24 @@
 """The verbs generate, load, plan and inspect, and the three ways to start them."""
 
+import itertools
 import json
 import os
+import pkgutil
 import pty
+import re
 import subprocess
 import sys
+import tomllib
 from contextlib import suppress
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from shardload.cli import output
+from adapter_support import train
+from shardload.cli import flags, output, verbs
 from support import DEMO_MODEL, TOKENS, cli, cli_process, edit_json
 
 IDS = ",".join(map(str, TOKENS))
@@ -141,3 +148,80 @@ def test_a_terminal_gets_a_progress_bar(llama):
         os.close(screen)
         assert json.loads(job.stdout.read())["ranks"][0]["bytes_read"] > 0
     assert b"Loading" in drawn
+
+
+def on_a_narrow_terminal(*arguments):
+    with mock.patch.dict(os.environ, COLUMNS="80"):
+        lines = cli(*arguments, terminal=True).stdout.splitlines()
+    assert lines and max(map(len, lines)) <= 80
+    return lines
+
+
+def test_the_version_is_the_projects():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert cli("--version").stdout == f"shardload {project['version']}\n"
+
+
+@pytest.mark.parametrize("verb", [verb.name for verb in pkgutil.iter_modules(verbs.__path__)])
+def test_help_names_values_and_shows_switches_bare(verb):
+    text = "\n".join(on_a_narrow_terminal(verb, "-h")).partition("Options:")[2]
+    assert re.search(r"--json +Print one", text) and not re.search(r"<[a-z]", text)
+
+
+def test_load_shows_every_phase_and_ends_with_its_time_and_rate(llama, llama_reference):
+    ticks = mock.Mock(perf_counter=itertools.count().__next__)  # Each phase takes whole seconds.
+    with mock.patch("shardload.loader.core.report.time", ticks):
+        seconds = json.loads(cli("load", llama, "--json").stdout)["ranks"][0]["seconds"]
+        lines = on_a_narrow_terminal("load", llama)
+    assert all([name, f"{time:.3f}"] in map(str.split, lines) for name, time in seconds.items())
+    size, total = 4 * llama_reference.num_parameters() / 1e3, sum(seconds.values()) - 1
+    assert lines[-1] == (
+        f"Loaded {size:.2f} kB on 1 rank in {total:.2f} s ({size / total:.2f} kB/s), "
+        "after 1.00 s to start"
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "verdict"),
+    [
+        ([], "it will load on 1 rank, with 76.57 kB of weights"),
+        (["--tp=3"], "it will load on 3 ranks, with at most 26.24 kB of weights on each"),
+        (["--tp=3", "--rank=0"], "rank 0 of 3 will load, with 26.24 kB of weights"),
+        (["--gpu-memory=30kB"], "76.57 kB of weights on a rank do not fit in 30.00 kB; use --tp 3"),
+        (["--gpu-memory=1kB"], "do not fit in 1.00 kB; no TP size helps"),
+        (["--ignore=model.norm"], "it will not load, because of 1 problem"),
+    ],
+)
+def test_plan_ends_with_a_verdict(llama_original, arguments, verdict):
+    last = on_a_narrow_terminal("plan", llama_original, *arguments)[-1]
+    assert last.startswith("verdict: ") and last.endswith(verdict)
+
+
+def test_merge_has_one_line_for_all_layers(llama, llama_reference, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    adapted = train(llama_reference, "lora", target_modules=["v_proj"])
+    layers = [layer.self_attn.v_proj for layer in adapted.base_model.model.model.layers]
+    deltas = [layer.get_delta_weight("default") for layer in layers]
+    relative = max(d.norm() / layer.weight.norm() for d, layer in zip(deltas, layers, strict=True))
+    lines = on_a_narrow_terminal("merge", llama, "--adapter=lora", "--output=out")
+    assert [line.split() for line in lines if "v_proj" in line] == [
+        [
+            *("model.layers.#.self_attn.v_proj.weight", "2", "100%"),
+            *(f"{max(delta.abs().max() for delta in deltas):.3g}", f"{relative:.3g}"),
+        ]
+    ]
+
+
+def test_a_long_name_stays_whole_on_a_narrow_terminal(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_file({"n" * 70: torch.ones(2, 3)}, "model.safetensors")
+    lines = on_a_narrow_terminal("inspect", ".")
+    assert lines[-2] == "n" * 70 and lines[-1].split()[0] == "float32"
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("7", 70), ("7b", 7), ("0.1GB", 10**8), (" 2\tKiB ", 2048), ("3m", 3 * 10**6), ("1ti", 2**40)],
+)
+def test_sizes(text, size):
+    assert flags.parse_size(text, "--flag", bare_unit=10) == size

@@ -70,12 +70,13 @@ def edit_json(path, **changes):
     path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
 
 
-def cli(*arguments):
+def cli(*arguments, terminal=False):
     """Run the command line in this process, which saves importing torch. One rank only."""
     from shardload.cli import main
 
     argv = ["shardload", *map(str, arguments)]
     stdout, stderr, code = io.StringIO(), io.StringIO(), 0
+    stdout.isatty = lambda: terminal
     with (
         mock.patch.object(sys, "argv", argv),
         mock.patch("warnings.showwarning"),

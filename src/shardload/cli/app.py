@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 import sys
+from typing import Annotated
 
 import typer
 
@@ -13,15 +14,35 @@ from shardload.loader.core.errors import CheckpointError
 
 def build_app() -> typer.Typer:
     app = typer.Typer(
-        help="A tensor-parallel checkpoint loader for inference.",
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
+        # Boxes would leave the help of a flag a third of the line, and give switches a type.
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
     )
+    app.callback()(_program)
     for verb in pkgutil.iter_modules(verbs.__path__):
         module = importlib.import_module(f"{verbs.__name__}.{verb.name}")
         app.command(verb.name)(module.command)
     return app
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib import metadata
+
+        output.say(f"shardload {metadata.version('shardload')}")
+        raise typer.Exit
+
+
+def _program(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    """A tensor-parallel checkpoint loader for inference."""
 
 
 def main() -> None:

@@ -1,15 +1,29 @@
 """The arguments that several verbs share."""
 
+import math
+import re
+from decimal import Decimal
 from typing import Annotated, Any
 
 import typer
 
+from shardload.loader.core.errors import UsageError, quote
 from shardload.loader.core.limits import MAX_RANKS
 
-Source = Annotated[str, typer.Argument(help="A folder, a file or a Hub id.", show_default=False)]
-Tp = Annotated[int | None, typer.Option("--tp", min=1, max=MAX_RANKS, help="The number of ranks.")]
-Device = Annotated[str, typer.Option("--device", help="auto, cpu, cuda or cuda:N.")]
-Dtype = Annotated[str, typer.Option("--dtype", help="auto, bfloat16, float16 or float32.")]
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)\s*(?:([kmgt])(i?)b?|(b))?")
+
+Source = Annotated[
+    str, typer.Argument(metavar="SOURCE", help="A folder, a file or a Hub id.", show_default=False)
+]
+Tp = Annotated[
+    int | None, typer.Option("--tp", metavar="N", min=1, max=MAX_RANKS, help="The number of ranks.")
+]
+Device = Annotated[
+    str, typer.Option("--device", metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")
+]
+Dtype = Annotated[
+    str, typer.Option("--dtype", metavar="DTYPE", help="auto, bfloat16, float16 or float32.")
+]
 ExpertParallel = Annotated[
     bool, typer.Option("--expert-parallel", help="Give each rank whole experts.")
 ]
@@ -18,26 +32,38 @@ Adapters = Annotated[
     typer.Option("--adapter", metavar="PATH[:SCALE]", help="An adapter to apply. Repeatable."),
 ]
 Revision = Annotated[
-    str | None, typer.Option("--revision", help="A branch, tag or commit on the Hub.")
+    str | None,
+    typer.Option("--revision", metavar="NAME", help="A branch, tag or commit on the Hub."),
 ]
-Variant = Annotated[str | None, typer.Option("--variant", help="Which files to take, as in fp16.")]
+Variant = Annotated[
+    str | None, typer.Option("--variant", metavar="NAME", help="Which files to take, as in fp16.")
+]
 Key = Annotated[
-    str | None, typer.Option("--key", help="The entry of a torch file that holds the weights.")
+    str | None,
+    typer.Option("--key", metavar="KEY", help="The entry of a torch file that holds the weights."),
 ]
 Prefix = Annotated[
-    str | None, typer.Option("--prefix", help="Take only the sub-model with this prefix.")
+    str | None,
+    typer.Option("--prefix", metavar="PREFIX", help="Take only the sub-model with this prefix."),
 ]
 Ignore = Annotated[
-    list[str] | None, typer.Option("--ignore", help="A prefix or glob to leave out. Repeatable.")
+    list[str] | None,
+    typer.Option("--ignore", metavar="PATTERN", help="A prefix or glob to leave out. Repeatable."),
 ]
 AllowValues = Annotated[
     list[str] | None,
-    typer.Option("--allow-values", help="A prefix or glob that may hold any value. Repeatable."),
+    typer.Option(
+        "--allow-values",
+        metavar="PATTERN",
+        help="A prefix or glob that may hold any value. Repeatable.",
+    ),
 ]
 Verify = Annotated[
     bool, typer.Option("--verify", help="Check the files' digests and values first.")
 ]
-Output = Annotated[str, typer.Option("--output", help="The new folder.", show_default=False)]
+Output = Annotated[
+    str, typer.Option("--output", metavar="FOLDER", help="The new folder.", show_default=False)
+]
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace a checkpoint that is at the output.")
 ]
@@ -47,3 +73,13 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 def given(**options: Any) -> dict[str, Any]:
     """The options that the user set, as keywords for `open_checkpoint`."""
     return {name: value for name, value in options.items() if value is not None}
+
+
+def parse_size(text: str, flag: str, bare_unit: int = 1) -> int:
+    """The bytes in `500MB`, `2 GiB` or `80g`. A number alone counts `bare_unit`s."""
+    found = _SIZE.fullmatch(text.strip().lower())
+    if not found:
+        raise UsageError(f"{flag} is {quote(text)}; give a size such as 80GB, 500MB or 24GiB")
+    number, prefix, binary, byte = found.groups()
+    unit = (1024 if binary else 1000) ** " kmgt".index(prefix or " ")
+    return math.ceil(Decimal(number) * (unit if prefix or byte else bare_unit))

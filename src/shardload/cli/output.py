@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import shutil
 import sys
 import warnings
 from collections import Counter
@@ -11,12 +12,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from rich.cells import cell_len, set_cell_size
+
 from shardload.loader.core.errors import pattern_of, printable
 from shardload.loader.core.report import Note
 
 # Controls but tab and newline, line separators, and changes of direction. `printable` escapes more:
 # also the wide and no-break spaces and the joiners, which belong to ordinary text in many scripts.
 _ACTIVE = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_GAP = "  "
 
 
 def is_first_rank() -> bool:
@@ -51,17 +55,23 @@ def say_json(value: dict[str, Any]) -> None:
 
 
 def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
+    """No name is cut or folded, so each can be copied and searched for.
 
-    columns = (Column(heading, overflow="fold") for heading in headings)
-    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text(printable(str(cell))) for cell in row))
-    # In a pipe there is no width to fit, and a folded name could not be searched for.
-    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+    A first cell that would push its row past the terminal's edge gets a line of its own.
+    """
+    lines = [[printable(str(cell)) for cell in row] for row in (headings, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    if sys.stdout.isatty():
+        room = shutil.get_terminal_size().columns - sum(len(_GAP) + width for width in widths[1:])
+        widths[0] = min(widths[0], max(room, len(headings[0])))
+    lines.insert(1, ["-" * width for width in widths])
+    shown = []
+    for first, *others in lines:
+        if cell_len(first) > widths[0]:
+            shown.append(first)
+            first = ""
+        shown.append(_GAP.join(map(set_cell_size, (first, *others), widths)).rstrip())
+    say("\n".join(shown))
 
 
 def say_notes(notes: Sequence[Note]) -> None:
@@ -72,6 +82,10 @@ def say_notes(notes: Sequence[Note]) -> None:
         if count := counts.pop(kind, 0):
             more = f" (and {count - 1} more like it)" if count > 1 else ""
             say(printable(f"{note.kind.replace('_', ' ')}: {note.name}: {note.reason}{more}"))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def size_text(count: float) -> str:

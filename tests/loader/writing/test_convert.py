@@ -118,7 +118,7 @@ def test_overwriting_must_be_asked_for(can_exchange, llama, tmp_path, monkeypatc
         ("thesis/draft.tex/out", [], "cannot be written"),
         ("out", ["--ignore", "*"], "no tensor"),
         ("out", ["--dtype", "int8"], "cannot be cast"),
-        ("out", ["--max-shard-size", "big"], "such as 500MB"),
+        ("out", ["--max-shard-size", "big"], "give a size such as"),
         ("out", ["--rename", "model"], "OLD=NEW"),
     ],
 )

@@ -121,7 +121,7 @@ def test_an_untrained_adapter_gives_a_warning(llama, lora, tmp_path):
     edit_tensors(lora / "adapter_model.safetensors", lambda t: {k: v * 0 for k, v in t.items()})
     result = cli("merge", llama, "--adapter", lora, "--output", tmp_path / "out")
     assert result.returncode == 0 and "no value changed" in result.stderr
-    assert "model.layers.1.mlp.down_proj.weight" in result.stdout
+    assert "model.layers.#.mlp.down_proj.weight" in result.stdout
     assert "0 of 4 targeted tensors changed" in result.stdout
 
 

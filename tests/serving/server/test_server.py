@@ -393,7 +393,7 @@ def test_what_cannot_be_served_is_refused_before_the_load(llama, monkeypatch, ki
 
 def test_a_missing_extra_is_named(first, monkeypatch):
     monkeypatch.setitem(sys.modules, "fastapi", None)
-    assert "pip install 'shardload[serving]'" in cli("serve", first.folder).stderr
+    assert "pip install '.[serving]'" in cli("serve", first.folder).stderr
 
 
 def test_sigterm_drains_and_leaves_no_process(server, first):

@@ -1,7 +1,6 @@
 """shardload convert"""
 
 import dataclasses
-import re
 from typing import Annotated
 
 import typer
@@ -14,14 +13,17 @@ from shardload.loader.core.patterns import dotted, matches
 from shardload.loader.formats import open_checkpoint
 from shardload.loader.sources.folder import locate, open_file
 
-_SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,15})?) *(?:([kmgt])(i?))?b?", re.ASCII)
-
 
 def command(
     source: flags.Source,
     folder: flags.Output,
     dtype: Annotated[
-        str, typer.Option(help="bfloat16, float16 or float32; auto keeps what is stored.")
+        str,
+        typer.Option(
+            "--dtype",
+            metavar="DTYPE",
+            help="bfloat16, float16 or float32; auto keeps what is stored.",
+        ),
     ] = "auto",
     revision: flags.Revision = None,
     variant: flags.Variant = None,
@@ -33,24 +35,35 @@ def command(
         typer.Option(metavar="OLD=NEW", help="Rename a tensor or a prefix. Repeatable."),
     ] = None,
     vocab_size: Annotated[
-        int | None, typer.Option(min=1, help="Cut or pad the embedding and head to so many rows.")
+        int | None,
+        typer.Option(metavar="N", min=1, help="Cut or pad the embedding and head to so many rows."),
     ] = None,
     base: Annotated[
-        str | None, typer.Option(help="Lay the source over this model, whose config is kept.")
+        str | None,
+        typer.Option(
+            metavar="SOURCE", help="Lay the source over this model, whose config is kept."
+        ),
     ] = None,
     allow_new: Annotated[
         bool, typer.Option("--allow-new", help="The source may have tensors that the base lacks.")
     ] = False,
     config: Annotated[
         str | None,
-        typer.Option(help="Take config and tokenizer from this folder, config file or Hub id."),
+        typer.Option(
+            metavar="SOURCE",
+            help="Take config and tokenizer from this folder, config file or Hub id.",
+        ),
     ] = None,
-    max_shard_size: Annotated[str, typer.Option(help="Such as 500MB or 2GiB.")] = "5GB",
+    max_shard_size: Annotated[
+        str, typer.Option(metavar="SIZE", help="Such as 500MB or 2GiB.")
+    ] = "5GB",
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
     """Write a checkpoint, or a part of it, as safetensors."""
-    renaming, max_shard_bytes = _parse_renaming(rename or []), _parse_size(max_shard_size)
+    renaming = _parse_renaming(rename or [])
+    if not (max_shard_bytes := flags.parse_size(max_shard_size, "--max-shard-size")):
+        raise UsageError("--max-shard-size is zero; give a size such as 500MB")
     options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
     checkpoint = open_checkpoint(source, **options)
     _warn_of_idle_patterns(checkpoint, ignore or [], prefix or "")
@@ -77,7 +90,7 @@ def command(
         output.say_json({"output": folder, "files": files, "notes": notes})
         return
     output.say_notes(result.notes)
-    output.say(f"Wrote {len(files)} files to {folder}")
+    output.say(f"Wrote {output.counted(len(files), 'file')} to {folder}")
 
 
 def _with_companions_of(checkpoint: Checkpoint, source: str) -> Checkpoint:
@@ -103,11 +116,3 @@ def _parse_renaming(pairs: list[str]) -> dict[str, str]:
         if not equals or renaming.setdefault(old, new) != new:
             raise UsageError(f"--rename is {quote(pair)}; give OLD=NEW, once for each OLD")
     return renaming
-
-
-def _parse_size(text: str) -> int:
-    found = _SIZE.fullmatch(text.strip().lower())
-    if not found or not float(found[1]):
-        raise UsageError(f"--max-shard-size is {quote(text)}; give a size such as 500MB or 2GiB")
-    unit: int = (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
-    return max(1, int(float(found[1]) * unit))

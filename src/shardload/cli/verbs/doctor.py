@@ -12,7 +12,7 @@ _USUAL_HEAD_SIZE = 128
 
 
 def command(device: flags.Device = "auto", as_json: flags.Json = False) -> None:
-    """Show what this machine offers, and test the transfer path."""
+    """Show what this machine offers, and test a load on it."""
     import torch
 
     from shardload.loader.system.devices import choose_device, why_no_gpu

@@ -17,16 +17,26 @@ from shardload.loader.formats.pipeline import Pipeline
 def command(
     source: flags.Source,
     prompt: Annotated[
-        str | None, typer.Option(help="Text. It goes through the chat template, if there is one.")
+        str | None,
+        typer.Option(
+            metavar="TEXT", help="Text. It goes through the chat template, if there is one."
+        ),
     ] = None,
     token_ids: Annotated[
-        str | None, typer.Option(help="A prompt such as 1,2,3, which needs no tokenizer.")
+        str | None,
+        typer.Option(metavar="IDS", help="A prompt such as 1,2,3, which needs no tokenizer."),
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Do not use the chat template.")] = False,
-    max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to generate.")] = 64,
-    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
-    top_p: Annotated[float, typer.Option(min=0, max=1, help="Nucleus sampling.")] = 1.0,
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    max_tokens: Annotated[
+        int, typer.Option(metavar="N", min=1, help="The most tokens to generate.")
+    ] = 64,
+    temperature: Annotated[float, typer.Option(metavar="T", min=0, help="0 is greedy.")] = 0.0,
+    top_p: Annotated[
+        float, typer.Option(metavar="P", min=0, max=1, help="Nucleus sampling.")
+    ] = 1.0,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", help="Makes sampling repeatable.")
+    ] = None,
     tp: flags.Tp = None,
     expert_parallel: flags.ExpertParallel = False,
     device: flags.Device = "auto",

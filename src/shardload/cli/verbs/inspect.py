@@ -38,11 +38,12 @@ def command(
     method = summary["quantization"]
     counted = "stored values" if method and not export_levels(checkpoint) else "parameters"
     counted += f" ({method})" if method else ""
+    output.say(printable(f"{source}: {summary['model_type'] or 'no model type'}"))
     output.say(
         printable(
-            f"{source}: {summary['model_type'] or 'no model type'}, {len(checkpoint):,} tensors, "
-            f"{summary['parameters']:,} {counted}, {output.size_text(summary['bytes'])} "
-            f"in {len(checkpoint.files)} file{'s' * (len(checkpoint.files) != 1)}"
+            f"{output.counted(len(checkpoint), 'tensor')}, {summary['parameters']:,} {counted}, "
+            f"{output.size_text(summary['bytes'])} "
+            f"in {output.counted(len(checkpoint.files), 'file')}"
         )
     )
     lines = Counter(

@@ -1,8 +1,9 @@
 """shardload load"""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -30,7 +31,12 @@ def command(
     verify: flags.Verify = False,
     trace_file: Annotated[
         Path | None,
-        typer.Option("--trace", dir_okay=False, help="Write a Perfetto timeline of every rank."),
+        typer.Option(
+            "--trace",
+            metavar="FILE",
+            dir_okay=False,
+            help="Write a Perfetto timeline of every rank.",
+        ),
     ] = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -62,18 +68,43 @@ def command(
     if as_json:
         output.say_json({"source": source, "ranks": reports})
         return
-    phases = list(reports[0]["seconds"])
+    _show(reports)
+
+
+def _show(reports: Sequence[dict[str, Any]]) -> None:
+    times = [report["seconds"] for report in reports]
+    # The start is mostly the import of torch, which would hide the speed of a small load.
+    totals = [sum(seconds.values()) - seconds["start"] for seconds in times]
     output.say_table(
-        ["rank", "device", "read", "held", *(f"{phase} s" for phase in phases)],
+        ["rank", "device", "read", "held", "seconds", "rate"],
         (
             [
                 *(report["rank"], report["device"]),
                 *(output.size_text(report[size]) for size in ("bytes_read", "bytes_held")),
-                *(f"{report['seconds'][phase]:.3f}" for phase in phases),
+                *(f"{total:.3f}", _rate(report["bytes_read"], total)),
             ]
-            for report in reports
+            for report, total in zip(reports, totals, strict=True)
         ),
     )
+    output.say("")
+    columns = {"seconds": max} if len(reports) == 1 else {"fastest rank": min, "slowest rank": max}
+    output.say_table(
+        ["phase", *columns],
+        (
+            [phase, *(f"{pick(t.get(phase, 0) for t in times):.3f}" for pick in columns.values())]
+            for phase in dict.fromkeys(phase for seconds in times for phase in seconds)
+        ),
+    )
+    output.say("")
     for job, name in dict.fromkeys(item for r in reports for item in r["backends"].items()):
         output.say(f"{job}: {name}")
     output.say_notes(list(dict.fromkeys(Note(**note) for r in reports for note in r["notes"])))
+    read, start = sum(r["bytes_read"] for r in reports), max(t["start"] for t in times)
+    output.say(
+        f"Loaded {output.size_text(read)} on {output.counted(len(reports), 'rank')} in "
+        f"{max(totals):.2f} s ({_rate(read, max(totals))}), after {start:.2f} s to start"
+    )
+
+
+def _rate(count: int, seconds: float) -> str:
+    return f"{output.size_text(count / seconds)}/s"

@@ -1,11 +1,18 @@
 """shardload merge"""
 
 import dataclasses
-from typing import Annotated
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from shardload.cli import flags, output
+from shardload.loader.core.errors import pattern_of
+
+if TYPE_CHECKING:
+    from shardload.loader.writing.merging.validation import TensorChange
 
 
 def command(
@@ -13,11 +20,13 @@ def command(
     folder: flags.Output,
     adapter: flags.Adapters = None,
     lora_alpha: Annotated[
-        float | None, typer.Option(help="LoRA's alpha, for every adapter given.")
+        float | None, typer.Option(metavar="ALPHA", help="LoRA's alpha, for every adapter given.")
     ] = None,
     lora_config: Annotated[
         str | None,
-        typer.Option(help="A YAML or JSON config, or a name such as r_8_alpha_16."),
+        typer.Option(
+            metavar="CONFIG", help="A YAML or JSON config, or a name such as r_8_alpha_16."
+        ),
     ] = None,
     revision: flags.Revision = None,
     variant: flags.Variant = None,
@@ -25,7 +34,10 @@ def command(
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Write a model with adapters merged in, in its own format, and validate it."""
+    """Write a model with adapters merged in, in its own format.
+
+    The result is read back and compared with the base. --json has the change of each tensor.
+    """
     from shardload.loader.adapters import Adapter
 
     given = flags.given(alpha=lora_alpha, config=lora_config)
@@ -44,19 +56,31 @@ def command(
         notes = [note._asdict() for note in report.notes]
         output.say_json({"output": folder, **dataclasses.asdict(report), "notes": notes})
         return
-    output.say_table(
-        ["tensor", "shape", "elements changed", "largest change", "relative change"],
-        (
-            [
-                *(change.name, list(change.shape), f"{change.changed:,}", f"{change.largest:.3g}"),
-                "-" if change.relative is None else f"{change.relative:.3g}",
-            ]
-            for change in report.changes
-        ),
-    )
+    _show(report.changes)
     output.say_notes([note for note in report.notes if note.kind != "warning"])
     changed = sum(bool(change.changed) for change in report.changes)
-    output.say(
-        f"Wrote {len(report.files)} files to {folder}: {changed} of {len(report.changes)} targeted "
-        f"tensors changed, and the other {report.untouched} are bit-identical to the base"
-    )
+    output.say(f"{changed:,} of {len(report.changes):,} targeted tensors changed")
+    output.say(f"other tensors, all bit-identical to the base: {report.untouched:,}")
+    output.say(f"Wrote {output.counted(len(report.files), 'file')} to {folder}")
+
+
+def _show(changes: Sequence["TensorChange"]) -> None:
+    """One line for all layers, with the share of elements that changed and the largest changes."""
+    kinds = defaultdict(list)
+    for change in changes:
+        kinds[pattern_of(change.name)].append(change)
+    rows = []
+    for pattern, alike in kinds.items():
+        changed = sum(change.changed for change in alike)
+        # Rows that an adapter removes count as changed, but are not in the shape.
+        elements = max(sum(math.prod(change.shape) for change in alike), changed, 1)
+        relative = [change.relative for change in alike if change.relative is not None]
+        rows.append(
+            [
+                *(pattern if len(alike) > 1 else alike[0].name, len(alike)),
+                f"{100 * changed / elements:.3g}%",
+                f"{max(change.largest for change in alike):.3g}",
+                f"{max(relative):.3g}" if relative else "-",
+            ]
+        )
+    output.say_table(["tensor", "count", "changed", "largest", "relative"], rows)

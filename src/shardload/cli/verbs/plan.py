@@ -1,26 +1,29 @@
 """shardload plan"""
 
-import re
 from typing import Annotated, Any
 
 import typer
 
 from shardload.cli import flags, output
-from shardload.loader.core.errors import UsageError, quote, refuse_if
+from shardload.loader.core.errors import refuse_if
 from shardload.loader.core.report import Note
 from shardload.loader.formats import open_checkpoint
 from shardload.loader.system.launch import world_size
 
-_UNITS = {"k": 1, "m": 2, "g": 3, "t": 4}
+_GIGABYTE = 10**9
 
 
 def command(
     source: flags.Source,
     tp: flags.Tp = None,
-    rank: Annotated[int | None, typer.Option(min=0, help="Plan this rank alone.")] = None,
+    rank: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="Plan this rank alone.")
+    ] = None,
     gpu_memory: Annotated[
         str | None,
-        typer.Option(help="Name the fewest ranks whose weights fit in this much, as in 80GB."),
+        typer.Option(
+            metavar="SIZE", help="Name the fewest ranks whose weights fit in this much, as in 80GB."
+        ),
     ] = None,
     expert_parallel: flags.ExpertParallel = False,
     dtype: flags.Dtype = "auto",
@@ -32,8 +35,12 @@ def command(
     ignore: flags.Ignore = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Check a load from headers alone, and show what each rank would read and hold."""
-    budget = None if gpu_memory is None else _parse_size(gpu_memory)
+    """Tell from headers alone whether a model will load.
+
+    It also shows what each rank would read and hold.
+    """
+    # A bare number is gigabytes, as GPUs are sold.
+    budget = None if gpu_memory is None else flags.parse_size(gpu_memory, "--gpu-memory", _GIGABYTE)
     if not output.is_first_rank():
         return
     from shardload.loader.prepare import prepare
@@ -46,6 +53,7 @@ def command(
         output.say_json(result)
     else:
         _show(result, gpu_memory)
+        output.say(f"verdict: {_verdict(result, budget)}")
     refuse_if(result["problems"], f"{source} does not fit the model")
 
 
@@ -65,10 +73,18 @@ def _show(result: dict[str, Any], gpu_memory: str | None) -> None:
         output.say(f"undecided until the load: {question}")
 
 
-def _parse_size(text: str) -> int:
-    """Bytes. A bare number is gigabytes, as GPUs are sold."""
-    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*(?:([kmgt])(i?)b?|(b))?", text.strip().lower())
-    if not found:
-        raise UsageError(f"--gpu-memory is {quote(text)}; give a size such as 80GB or 24GiB")
-    power = 0 if found[4] else _UNITS[found[2] or "g"]
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
+def _verdict(result: dict[str, Any], budget: int | None) -> str:
+    if problems := result["problems"]:
+        return f"it will not load, because of {output.counted(len(problems), 'problem')}"
+    ranks, size = result["ranks"], result["tp"]
+    held = max(rank["bytes_held"] for rank in ranks)
+    weights = f"{output.size_text(held)} of weights"
+    if budget is not None and held > budget:
+        fitting = result["smallest_fitting_tp"]
+        cure = f"use --tp {fitting}" if fitting else "no TP size helps"
+        return f"{weights} on a rank do not fit in {output.size_text(budget)}; {cure}"
+    if len(ranks) < size:
+        return f"rank {ranks[0]['rank']} of {size} will load, with {weights}"
+    if size == 1:
+        return f"it will load on 1 rank, with {weights}"
+    return f"it will load on {size} ranks, with at most {weights} on each"

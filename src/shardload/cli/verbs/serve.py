@@ -16,32 +16,46 @@ from shardload.serving.server.settings import Limits, ServerSettings, Weights
 
 def command(
     source: flags.Source,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="The address to listen on.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(metavar="N", min=0, max=65535, help="0 takes a free one.")
+    ] = 8000,
     name: Annotated[
         str | None,
-        typer.Option("--name", "--served-model-name", help="The model's name, if not SOURCE."),
+        typer.Option(
+            "--name", "--served-model-name", metavar="NAME", help="The model's name, if not SOURCE."
+        ),
     ] = None,
     tokenizer: Annotated[
-        str | None, typer.Option(help="A folder or Hub id, if SOURCE's tokenizer is not wanted.")
+        str | None,
+        typer.Option(
+            metavar="SOURCE", help="A folder or Hub id, if SOURCE's tokenizer is not wanted."
+        ),
     ] = None,
     cache_tokens: Annotated[
-        int, typer.Option(min=1, max=2**30, help="The size of the KV cache, for all requests.")
+        int,
+        typer.Option(
+            metavar="N", min=1, max=2**30, help="The size of the KV cache, for all requests."
+        ),
     ] = Limits.cache_tokens,
     max_context: Annotated[
-        int | None, typer.Option(min=2, help="The most tokens of a prompt and its answer.")
+        int | None,
+        typer.Option(metavar="N", min=2, help="The most tokens of a prompt and its answer."),
     ] = Limits.max_context,
     max_batch: Annotated[
-        int, typer.Option(min=1, max=512, help="The most requests that run at once.")
+        int, typer.Option(metavar="N", min=1, max=512, help="The most requests that run at once.")
     ] = Limits.max_batch,
     max_queue: Annotated[
-        int, typer.Option(min=0, help="The most requests that wait besides.")
+        int, typer.Option(metavar="N", min=0, help="The most requests that wait besides.")
     ] = Limits.max_queue,
     max_body_bytes: Annotated[
-        int, typer.Option(min=1, help="The size of the largest request.")
+        int, typer.Option(metavar="N", min=1, help="The size of the largest request.")
     ] = Limits.max_body_bytes,
     drain_seconds: Annotated[
-        float, typer.Option(min=0, help="How long open requests may go on after SIGTERM.")
+        float,
+        typer.Option(metavar="S", min=0, help="How long open requests may go on after SIGTERM."),
     ] = Limits.drain_seconds,
     tp: flags.Tp = None,
     expert_parallel: flags.ExpertParallel = False,
@@ -99,7 +113,7 @@ def _require_extra() -> None:
     if missing := [module for module in needed if importlib.util.find_spec(module) is None]:
         raise UsageError(
             f"the server needs {', '.join(missing)}; install shardload with its extra: "
-            "pip install 'shardload[serving]'"
+            "in its clone, pip install '.[serving]'"
         )
 
 

@@ -17,7 +17,10 @@ def command(
     ignore: flags.Ignore = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Check that a checkpoint is whole: its structure, its digests, and no NaN or infinity."""
+    """Check that a checkpoint is whole.
+
+    It checks the structure and the digests, and looks for NaN and infinity.
+    """
     if not output.is_first_rank():
         return
     from shardload.loader.verify.check import verify
