@@ -6,8 +6,8 @@ import torch
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.dtypes import element_of
-from shardload.loader.load import as_model_names_it
 from shardload.loader.planning.entries import find_entries
+from shardload.loader.planning.model import with_defaults
 from shardload.loader.planning.plan import make_plan
 from shardload.loader.system.collector import collector_paused
 from shardload.parallel.group import ParallelGroup
@@ -34,7 +34,8 @@ def plan_every_rank(
     for rank in range(size) if only_rank is None else [only_rank]:
         options = BuildOptions(ParallelGroup(rank, size), chosen, expert_parallel)
         model = build_model(checkpoint, options)
-        plan = make_plan(model, find_entries(model), as_model_names_it(model, checkpoint))
+        adapted = with_defaults(model).adapt_checkpoint(checkpoint)
+        plan = make_plan(model, find_entries(model), adapted)
         ranks.append({"rank": rank, "bytes_read": plan.bytes_read, "bytes_held": plan.bytes_held})
         for kind in ("missing", "unexpected", "problems", "notes"):
             found[kind] |= dict.fromkeys(getattr(plan, kind))

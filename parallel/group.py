@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
 from shardload.loader.core.errors import UsageError
-from shardload.loader.system.devices import Device, choose_device, require_own_gpus
+from shardload.loader.ranks.gpu_check import require_own_gpus
+from shardload.loader.system.devices import Device, choose_device
 from shardload.loader.system.launch import world_size
 from shardload.parallel.splits import share
 from shardload.parallel.world import start_world

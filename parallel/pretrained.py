@@ -6,9 +6,12 @@ from typing import Any, Unpack
 
 import torch
 
+from shardload.loader.context.lifetime import Progress, start_load
+from shardload.loader.context.provenance import Provenance
 from shardload.loader.formats import OpenOptions, Source
-from shardload.loader.load import Progress, Provenance, start_load
+from shardload.loader.load import fill
 from shardload.loader.planning.entries import find_entries
+from shardload.loader.planning.model import with_defaults
 from shardload.loader.prepare import Adapters
 from shardload.loader.system.collector import collector_paused
 from shardload.loader.system.devices import Device, choose_device
@@ -48,11 +51,10 @@ def from_pretrained(
             model = build_model(prepared, build)
             entries = find_entries(model)
         fitting = functools.partial(smallest_fitting_size, prepared, build)
-        load.fill(model, entries, origin, place, fitting)
+        fill(load, model, entries, origin, place, fitting)
         if place.type != "cpu":
             model.to(place)  # The buffers that it computed while it was built.
-        load.report.backends |= getattr(model, "backends", {})
-    # A pipeline is loaded as one module of components, and put together afterwards.
-    result = getattr(model, "assemble", lambda: model)()
-    result.load_report = load.report
+        load.report.backends |= with_defaults(model).backends
+    result = with_defaults(model).assemble()
+    with_defaults(result).load_report = load.report
     return result

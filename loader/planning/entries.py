@@ -109,6 +109,10 @@ class StateEntries:
     transient: dict[str, torch.Tensor] = field(default_factory=dict)
     """Buffers that the model computes for itself."""
 
+    @property
+    def has_foreign(self) -> bool:
+        return any(entry.is_foreign for entry in self.by_name.values())
+
     def routes(self) -> dict[str, tuple[StateEntry, ShardId]]:
         """Every name that a checkpoint may use. The shard id of a whole tensor is None."""
         routes: dict[str, tuple[StateEntry, ShardId]] = {}

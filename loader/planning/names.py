@@ -11,6 +11,7 @@ from shardload.loader.core.errors import NameFinder, quote, quote_some
 from shardload.loader.core.names import WRAPPERS
 from shardload.loader.core.report import Note
 from shardload.loader.planning.entries import ShardId, StateEntries, StateEntry
+from shardload.loader.planning.model import with_defaults
 
 # Older releases of transformers saved these; models now compute them from the config.
 _SAVED_BUFFER = re.compile(
@@ -79,7 +80,7 @@ def _choose_prefix(
     shared = [a for a, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs)][:_MAX_PREFIX_PARTS]
     removals = ["".join(f"{part}." for part in shared[:n]) for n in range(len(shared) + 1)]
     # Checkpoints of a model without its head lack the name that the model has inside the head's.
-    inner = getattr(model, "base_model_prefix", "")
+    inner = with_defaults(model).base_model_prefix
     for added in ("", f"{inner}.") if inner else ("",):
         scores = {
             removed: sum(added + name.removeprefix(removed) in known for name in names)

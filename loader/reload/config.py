@@ -11,6 +11,7 @@ from torch import nn
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import quote, refuse_if
 from shardload.loader.core.jsonfile import JsonObject
+from shardload.loader.planning.model import with_defaults
 
 # Where a model came from, how it was stored or trained, and how its text is framed.
 _WITHOUT_EFFECT = re.compile(
@@ -26,13 +27,12 @@ def attributes_to_follow(
 ) -> dict[str, object]:
     """What to set on the model along with the weights. Raises if it would have to be rebuilt.
 
-    A model that reads configs itself says what it would make of this one, in a method
-    `attributes_from`. For any other, the config is compared with `built_from`.
+    The config is compared with `built_from`, unless the model reads configs itself.
     """
-    attributes = getattr(model, "attributes_from", lambda _: None)(checkpoint)
+    attributes = with_defaults(model).attributes_from(checkpoint)
     built: Any = getattr(model, "config", None)
     if attributes is not None:
-        wanted = attributes.pop("config")
+        wanted: Any = attributes.pop("config")
         sides = [] if wanted == built else [dataclasses.asdict(side) for side in (built, wanted)]
     else:
         if built_from is None and hasattr(built, "to_dict"):

@@ -5,12 +5,15 @@ from collections.abc import Collection, Iterator, Mapping
 
 from torch import nn
 
+from shardload.loader.context.changes import is_same, stamp
+from shardload.loader.context.lifetime import Load
+from shardload.loader.context.provenance import Provenance
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import quote, refuse_if
 from shardload.loader.core.values import Joined, LazyTensor, Shape, replaced
-from shardload.loader.load import Load, Provenance, as_model_names_it
-from shardload.loader.planning.changes import is_same, stamp
+from shardload.loader.load import checked_plan
 from shardload.loader.planning.entries import ShardId, StateEntries, StateEntry
+from shardload.loader.planning.model import with_defaults
 from shardload.loader.planning.plan import Step
 from shardload.loader.planning.regions import Misfit
 from shardload.loader.ranks.fingerprint import fingerprint
@@ -25,8 +28,9 @@ def plan_rewrites(
 ) -> list[Rewrite]:
     """Rewrites that every rank has found sound. Without `old`, everything counts as changed."""
     with load.report.timing("plan"):
-        checkpoint = as_model_names_it(model, new.prepared)
-        before = as_model_names_it(model, old.prepared).tensors if old else {}
+        adapt = with_defaults(model).adapt_checkpoint
+        checkpoint = adapt(new.prepared)
+        before = adapt(old.prepared).tensors if old else {}
         stamps = old.stamps if old else {}
         written = {s for name, s in entries.by_name.items() if stamps.get(name) != stamp(s.tensor)}
         changed: Mapping[str, LazyTensor] = checkpoint.tensors
@@ -58,7 +62,7 @@ def _plan_all(
     changed: Collection[str],
     written: set[StateEntry],
 ) -> list[Rewrite]:
-    plan = load.checked_plan(model, entries, new)
+    plan = checked_plan(load, model, entries, new)
     untied = [target.name for target in plan.targets if target.untied]
     refuse_if(
         [f"{quote(name)} differs from the tensor that it is tied to" for name in untied],

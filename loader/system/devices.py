@@ -9,7 +9,6 @@ from contextlib import suppress
 import torch
 
 from shardload.loader.core.errors import MAX_QUOTED_CHARACTERS, CheckpointError, UsageError, quote
-from shardload.loader.ranks.agreement import Agreement, Ranks, SharedFailure
 from shardload.loader.system.launch import local_rank, ranks_on_this_machine
 
 Device = str | torch.device
@@ -67,17 +66,6 @@ def _own_gpu(count: int) -> int:
 
 def _visible(count: int) -> str:
     return "1 GPU is visible" if count == 1 else f"{count} GPUs are visible"
-
-
-def require_own_gpus(ranks: Ranks, device: torch.device) -> None:
-    """Refuse ranks that share a GPU, on which NCCL fails or hangs. All ranks make this call."""
-    with Agreement(ranks) as agreement:
-        gpus = agreement.exchange(str(torch.cuda.get_device_properties(device).uuid))
-        if sharing := [rank for rank, gpu in enumerate(gpus) if gpus.count(gpu) > 1]:
-            raise SharedFailure(
-                f"ranks {sharing} share a GPU, but NCCL needs one for each; "
-                "name the device cuda, with no number, or use fewer ranks"
-            )
 
 
 def ring_bytes() -> int:

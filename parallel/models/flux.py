@@ -11,26 +11,15 @@ from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.settings import Settings, architecture_of
 from shardload.loader.families.flux.configs import require_decided
-from shardload.loader.formats.pipeline import Pipeline
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models import BuildOptions, swap
 from shardload.parallel.splits import scaled, split_heads
 
 
 def build(checkpoint: Checkpoint, options: BuildOptions) -> nn.Module:
-    if isinstance(checkpoint, Pipeline):
-        from shardload.parallel.models.flux_pipeline import FluxComponents
-
-        return FluxComponents(checkpoint, options)
     config = checkpoint.config or {}
-    kind = architecture_of(config)
-    if kind not in _BUILDERS:
-        raise CheckpointError(
-            f"{checkpoint.source} has the config of a {kind}, but not its components; "
-            "give the folder that holds model_index.json"
-        )
     require_decided(checkpoint)
-    return _BUILDERS[kind](config, options, checkpoint.source)
+    return _BUILDERS[architecture_of(config)](config, options, checkpoint.source)
 
 
 def _table(heads: int, head_size: int, group: ParallelGroup) -> swap.Table:

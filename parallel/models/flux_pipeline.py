@@ -22,6 +22,15 @@ _VOCABULARIES = {"tokenizer.json", "vocab.json", "spiece.model"}
 _CLIP_PREFIX = "text_model."
 
 
+def build(checkpoint: Checkpoint, options: BuildOptions) -> "FluxComponents":
+    if not isinstance(checkpoint, Pipeline):
+        raise CheckpointError(
+            f"{checkpoint.source} has the config of a FluxPipeline, but not its components; "
+            "give the folder that holds model_index.json"
+        )
+    return FluxComponents(checkpoint, options)
+
+
 class FluxComponents(nn.Module):
     """The models of a pipeline, as children with the names of their folders."""
 

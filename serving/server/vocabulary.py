@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from shardload.loader.adapters.source import tokenizer_folder
+from shardload.loader.context.changes import identities_in
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import UsageError
 from shardload.loader.core.files import Folder
 from shardload.loader.formats.tokenizer_files import TOKENIZER_FILES, has_tokenizer
-from shardload.loader.planning.changes import identities_in
 from shardload.loader.prepare import open_adapters
 from shardload.loader.sources.folder import locate
 from shardload.loader.sources.local import Identity

@@ -18,10 +18,10 @@ import torch
 from late_streams import without_triton
 from shardload import CheckpointError
 from shardload.loader.engine.reading import Reading
+from shardload.loader.ranks.gpu_check import require_own_gpus
 from shardload.loader.system import nvml
 from shardload.loader.system.devices import (
     choose_device,
-    require_own_gpus,
     require_room,
     ring_bytes,
 )

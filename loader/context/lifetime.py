@@ -1,0 +1,92 @@
+"""What lasts as long as one load: the ranks' agreement, the report, and the GPU's ring."""
+
+import socket
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from shardload.loader.context.provenance import Provenance
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import printable
+from shardload.loader.core.report import LoadReport, Note
+from shardload.loader.damage import ValueCheck
+from shardload.loader.engine.reading import Reading, reader_threads
+from shardload.loader.ranks.agreement import Agreement, Ranks, SharedFailure
+from shardload.loader.ranks.fingerprint import fingerprint
+from shardload.loader.system.launch import ranks_on_this_machine
+from shardload.loader.transfer import prepare_ring
+
+if TYPE_CHECKING:
+    from shardload.loader.transfer.cuda.ring import Ring
+
+
+Progress = Callable[[int, int], None]
+"""Gets the bytes read so far, and the bytes to read in all."""
+
+
+def ranks_of(model: nn.Module) -> Ranks | None:
+    """The group of the model's sharded layers, if it has any."""
+    groups = (vars(module).get("parallel_group") for module in model.modules())
+    return max(filter(None, groups), key=lambda group: group.size, default=None)
+
+
+@contextmanager
+def start_load(ranks: Ranks | None, progress: Progress | None = None) -> Iterator["Load"]:
+    """Whatever fails inside this block, on any rank, fails on every rank."""
+    with Agreement(ranks) as agreement:
+        load = Load(agreement, LoadReport(rank=agreement.rank, ranks=agreement.size), progress)
+        with load.resources:
+            yield load
+            load.release()
+    for name, reason in load.report.warnings.items():
+        warnings.warn(printable(f"{name}: {reason}"), stacklevel=1)
+
+
+@dataclass
+class Load:
+    agreement: Agreement
+    report: LoadReport
+    progress: Progress | None
+    ring: "Ring | None" = None
+    resources: ExitStack = field(default_factory=ExitStack)
+    neighbours: int | None = None
+    """How many of the ranks are on this machine, once they have said where they are."""
+
+    def prepare(self, device: torch.device, origin: Provenance) -> None:
+        """Have a GPU made ready while the model is built and the plan is made."""
+        if device.type == "cuda":
+            stored = sum(file.size for file in origin.prepared.files) // self.agreement.size
+            self.ring = self.resources.enter_context(prepare_ring(device, stored))
+
+    def release(self) -> None:
+        if self.ring:
+            with self.report.timing("allocate"):
+                self.resources.close()
+
+    def require_same_checkpoint(self, checkpoint: Checkpoint) -> None:
+        if not self.agreement.connected:
+            return
+        host = socket.gethostname()
+        seen, hosts = zip(*self.agreement.exchange([fingerprint(checkpoint), host]), strict=True)
+        self.neighbours = hosts.count(host)
+        if others := [rank for rank, digest in enumerate(seen) if digest != seen[0]]:
+            raise SharedFailure(
+                f"ranks {others} see a different checkpoint at {checkpoint.source} than rank 0; "
+                "give every rank the same files, adapters and scales"
+            )
+
+    def reading(self, check: ValueCheck) -> Reading:
+        ranks = self.neighbours or (self.agreement.size if self.agreement.connected else 1)
+        return Reading(reader_threads(ranks), ranks_on_this_machine(ranks) == 1, check)
+
+    def agree(self, check: ValueCheck) -> None:
+        """Wait until all ranks have their weights. Each gets the warnings of all slices."""
+        with self.report.timing("agree"):
+            by_rank = self.agreement.exchange(check.warnings)
+        merged = {name: reason for found in by_rank[::-1] for name, reason in found.items()}
+        self.report.notes += [Note("warning", *warning) for warning in sorted(merged.items())]

@@ -1,0 +1,44 @@
+"""What each loaded model's weights were made from."""
+
+import weakref
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from shardload.loader.context.changes import Opening, Stamp
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.patterns import as_patterns
+from shardload.loader.formats import OpenOptions, Source, open_checkpoint
+from shardload.loader.prepare import Adapters, prepare
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What a model's weights were made from, which a reload compares with what is asked for."""
+
+    base: Checkpoint
+    adapters: Adapters
+    prepared: Checkpoint
+    opening: Opening | None
+    allow_missing: Collection[str] = ()
+    allow_values: Collection[str] = ()
+    stamps: Mapping[str, Stamp] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        source: Source,
+        adapters: Adapters,
+        options: OpenOptions,
+        allow_missing: Collection[str] = (),
+        allow_values: Collection[str] = (),
+        dequantize: bool = True,
+    ) -> "Provenance":
+        base = open_checkpoint(source, **options)
+        prepared = prepare(base, adapters, dequantize=dequantize, hub=options)
+        allowed = as_patterns(allow_missing), as_patterns(allow_values)
+        return cls(base, adapters, prepared, Opening.of(source, options, base), *allowed)
+
+
+PROVENANCES: weakref.WeakKeyDictionary[nn.Module, Provenance] = weakref.WeakKeyDictionary()

@@ -1,0 +1,89 @@
+"""The model's side of a load."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from torch import nn
+
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.report import LoadReport
+
+
+class Loadable(Protocol):
+    """All that a load asks of a model. A model defines what it needs; a plain module needs none.
+
+    How single layers are split and fused is theirs to say (entries.py).
+    """
+
+    @property
+    def loaded_module(self) -> nn.Module:
+        """What holds the weights. By default the model itself, but a pipeline is no module."""
+
+    @property
+    def base_model_prefix(self) -> str:
+        """The child under which a checkpoint of the model without its head belongs, or ""."""
+
+    @property
+    def backends(self) -> Mapping[str, str]:
+        """For the report: which implementation does each of the model's jobs."""
+
+    load_report: LoadReport | None
+    """Set by `from_pretrained`. A reload replaces it, where there is one."""
+
+    def adapt_checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
+        """The checkpoint with the model's names and shapes. It must read nothing."""
+
+    def attributes_from(self, checkpoint: Checkpoint) -> dict[str, object] | None:
+        """The attributes that the model would have if it were built from `checkpoint`.
+
+        A reload refuses another dataclass under "config", and sets the rest along with the
+        weights. With None, it compares the checkpoints' configs instead.
+        """
+
+    def assemble(self) -> Any:
+        """What `from_pretrained` returns once the weights are in. By default the model itself."""
+
+
+def with_defaults(model: object) -> Loadable:
+    """Any model, completed with the defaults for what it does not define."""
+    return _WithDefaults(model)
+
+
+class _WithDefaults:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def _own(self, member: str, default: Any) -> Any:
+        return getattr(self._model, member, default)
+
+    @property
+    def loaded_module(self) -> Any:
+        return self._own("loaded_module", self._model)
+
+    @property
+    def base_model_prefix(self) -> Any:
+        return self._own("base_model_prefix", "")
+
+    @property
+    def backends(self) -> Any:
+        return self._own("backends", {})
+
+    @property
+    def load_report(self) -> Any:
+        return self._own("load_report", None)
+
+    @load_report.setter
+    def load_report(self, report: LoadReport | None) -> None:
+        self._model.load_report = report
+
+    def adapt_checkpoint(self, checkpoint: Checkpoint) -> Any:
+        adapt = self._own("adapt_checkpoint", None)
+        return adapt(checkpoint) if adapt else checkpoint
+
+    def attributes_from(self, checkpoint: Checkpoint) -> Any:
+        read = self._own("attributes_from", None)
+        return read(checkpoint) if read else None
+
+    def assemble(self) -> Any:
+        assemble = self._own("assemble", None)
+        return assemble() if assemble else self._model

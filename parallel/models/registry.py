@@ -1,0 +1,49 @@
+"""The architectures, by the `model_type` of their config."""
+
+import importlib
+
+from torch import nn
+
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.settings import architecture_of
+from shardload.parallel.models.options import BuildOptions
+
+ARCHITECTURES = {
+    "llama": "shardload.parallel.models.decoder",
+    "mistral": "shardload.parallel.models.decoder",
+    "qwen2": "shardload.parallel.models.decoder",
+    "qwen3": "shardload.parallel.models.decoder",
+    "mixtral": "shardload.parallel.models.decoder",
+    "qwen3_moe": "shardload.parallel.models.decoder",
+    "cosyvoice2": "shardload.parallel.models.cosyvoice",
+    "t5": "shardload.parallel.models.t5",
+    "deepseek_v2": "shardload.parallel.models.deepseek",
+    "FluxPipeline": "shardload.parallel.models.flux_pipeline",
+    "FluxTransformer2DModel": "shardload.parallel.models.flux",
+    "AutoencoderKL": "shardload.parallel.models.flux",
+    "clip_text_model": "shardload.parallel.models.flux",
+}
+"""For each `model_type`, a module with `build(checkpoint, options)`. Only that one is imported.
+
+`build` returns a module with its parameters on the meta device, which may define any member of
+`Loadable`.
+"""
+
+
+def build_model(checkpoint: Checkpoint, options: BuildOptions) -> nn.Module:
+    """The rank's part of the model, with its parameters on the meta device."""
+    if checkpoint.config is None:
+        raise CheckpointError(
+            f"{checkpoint.source} has no config.json, so its architecture is unknown; put one "
+            "beside the weights, or build the model yourself and call load_model"
+        )
+    kind = architecture_of(checkpoint.config)
+    if not isinstance(kind, str) or kind not in ARCHITECTURES:
+        raise CheckpointError(
+            f"the config of {checkpoint.source} has the model_type {quote(kind)}; supported are "
+            f"{', '.join(ARCHITECTURES)}. For others, build the model yourself and call load_model"
+        )
+    architecture = importlib.import_module(ARCHITECTURES[kind])
+    model: nn.Module = architecture.build(checkpoint, options)
+    return model.eval()
