@@ -11,6 +11,10 @@ class TextStream:
 
     What a token decodes to depends on the one before it (a leading space is dropped at the
     start of a text), so each is decoded after some context, at first the end of `prompt`.
+
+    tokenizers' `DecodeStream` (0.23) cannot do this job. It has no way to finish, so an answer that
+    ends inside a character, such as the bytes 61 E2 82, loses its end. And after a prompt that ends
+    inside one, such as 61 62 C3, it sends the prompt's text as part of the answer.
     """
 
     def __init__(
