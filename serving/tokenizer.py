@@ -6,6 +6,7 @@ from typing import Any
 from shardload.loader.core.errors import CheckpointError, UsageError, quote
 from shardload.loader.core.files import Folder
 from shardload.loader.formats.tokenizer_files import TOKENIZER_FILES, has_tokenizer
+from shardload.loader.sources.folder import on_disk
 
 
 class Tokenizer:
@@ -14,17 +15,17 @@ class Tokenizer:
             raise CheckpointError(
                 f"{folder} has no tokenizer files; copy them there, or give token ids instead"
             )
-        folder.fetch(TOKENIZER_FILES)
         from transformers import AutoTokenizer  # Takes seconds, and token ids do without it.
 
-        try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(
-                folder.path, trust_remote_code=False, local_files_only=True
-            )
-        except Exception as error:  # The tokenizers library raises plain exceptions.
-            raise CheckpointError(
-                f"the tokenizer in {folder} cannot be loaded: {quote(str(error))}"
-            ) from error
+        with on_disk(folder, [*TOKENIZER_FILES, "config.json"]) as path:
+            try:
+                self._tokenizer: Any = AutoTokenizer.from_pretrained(
+                    path, trust_remote_code=False, local_files_only=True
+                )
+            except Exception as error:  # The tokenizers library raises plain exceptions.
+                raise CheckpointError(
+                    f"the tokenizer in {folder} cannot be loaded: {quote(str(error))}"
+                ) from error
 
     @property
     def has_chat_template(self) -> bool:

@@ -15,8 +15,9 @@ from shardload.loader.core.jsonfile import JsonObject, read_json
 from shardload.loader.core.values import LazyTensor
 from shardload.loader.formats import open_folder
 from shardload.loader.formats.tokenizer_files import has_tokenizer
-from shardload.loader.sources.folder import LocalFolder, hub_options, locate, open_file
-from shardload.loader.sources.local import LocalFile
+from shardload.loader.sources import hub_options, locate
+from shardload.loader.sources.folder import open_file
+from shardload.loader.sources.local import LocalFile, LocalFolder
 
 PEFT_CONFIG = "adapter_config.json"
 ESFT_CONFIG = "expert_cfg.json"
@@ -108,7 +109,7 @@ def open_adapter(request: Adapter, hub: Mapping[str, Any]) -> OpenAdapter:
     config_file = _config_file(request, folder, named)
     config = read_json(config_file) if config_file else None
     is_esft = config_file is not None and (
-        config_file.path.name == ESFT_CONFIG or "experts" in (config or {})
+        os.path.basename(str(config_file)) == ESFT_CONFIG or "experts" in (config or {})
     )
     if isinstance(request.source, Checkpoint):
         parts = [request.source]
@@ -147,7 +148,7 @@ def _locate(
     return (folder, last) if last in folder.names() else (folder.subfolder(last), None)
 
 
-def _config_file(request: Adapter, folder: Folder, named: str | None) -> LocalFile | None:
+def _config_file(request: Adapter, folder: Folder, named: str | None) -> ByteSource | None:
     if request.config is not None:
         path = Path(os.path.expanduser(request.config))
         return LocalFile.at(path) if path.suffix.lower() == ".json" else None
@@ -183,7 +184,7 @@ def _weights_file(folder: Folder) -> str:
 def _esft_files(folder: Folder) -> list[tuple[Folder, str]]:
     """Expert-parallel training leaves a folder for each rank, which make one adapter together."""
     folders = [folder]
-    if not _with_suffix(folder, (".safetensors",)):
+    if folder.path and not _with_suffix(folder, (".safetensors",)):
         folders = [LocalFolder(path) for path in sorted(folder.path.glob(_RANK_FOLDERS))]
     found = [(inner, name) for inner in folders for name in _with_suffix(inner, (".safetensors",))]
     if not found:

@@ -15,7 +15,7 @@ import torch
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.formats import Source
 from shardload.loader.planning.entries import StateEntries
-from shardload.loader.sources.folder import hub_options, locate
+from shardload.loader.sources import hub_options, locate
 from shardload.loader.sources.local import Identity, LocalFile
 
 Stamp = tuple[int, int]
@@ -41,7 +41,7 @@ class Opening:
 
     @classmethod
     def of(cls, source: Source, options: Mapping[str, Any], result: Checkpoint) -> Opening | None:
-        if isinstance(source, Checkpoint):
+        if isinstance(source, Checkpoint) or result.folder.path is None:
             return None
         local = (file.path.parent for file in result.files if isinstance(file, LocalFile))
         folders = {path: identities_in(path) for path in {result.folder.path, *local}}

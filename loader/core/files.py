@@ -44,8 +44,8 @@ class Folder(Protocol):
     """`str` names it in messages."""
 
     @property
-    def path(self) -> Path:
-        """Where fetched files lie on this machine."""
+    def path(self) -> Path | None:
+        """Where fetched files lie on this machine. None if they are read where they are."""
 
     def names(self) -> list[str]:
         """The files directly inside it, sorted."""
@@ -53,10 +53,10 @@ class Folder(Protocol):
     def subfolder(self, name: str) -> Folder: ...
 
     def fetch(self, names: Sequence[str]) -> None:
-        """Make those of the files that exist ready: for `weights`, and otherwise under `path`."""
+        """Make those of the files that exist ready for `file`, and under any `path`."""
 
-    def weights(self, name: str) -> ByteSource:
-        """A file of tensors, after `fetch`."""
+    def file(self, name: str) -> ByteSource:
+        """After `fetch`. Raises a `CheckpointError` if it is missing."""
 
 
 @dataclass(frozen=True, eq=False)

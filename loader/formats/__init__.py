@@ -19,7 +19,8 @@ from shardload.loader.formats import safetensors, torch_file
 from shardload.loader.formats.layout import Layout, choose_files
 from shardload.loader.formats.other import refuse_other_format
 from shardload.loader.formats.pipeline import open_pipeline
-from shardload.loader.sources.folder import HubOptions, hub_options, locate, read_optional_json
+from shardload.loader.sources import HubOptions, hub_options, locate
+from shardload.loader.sources.folder import read_optional_json
 
 Source = str | os.PathLike[str] | Checkpoint
 
@@ -107,7 +108,7 @@ def open_folder(
     count = 0
     for name in layout.files:
         try:
-            shards[name] = _read_shard(folder.weights(name), key, is_wanted)
+            shards[name] = _read_shard(folder.file(name), key, is_wanted)
         except CheckpointError as error:
             errors.append(error)
             continue

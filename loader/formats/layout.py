@@ -164,6 +164,8 @@ def _path_inside(folder: Folder, entry: str) -> str:
     path = posixpath.normpath(entry.strip().replace("\\", "/"))
     if not path.isprintable() or re.match(r"/|\.\.?(/|$)|[A-Za-z]:/", path):
         return ""
+    if folder.path is None:
+        return path
     root = os.path.realpath(folder.path)
     parent = os.path.realpath(os.path.join(root, posixpath.dirname(path)))
     return path if os.path.commonpath([root, parent]) == root else ""

@@ -13,7 +13,8 @@ from shardload.loader.core.report import Note
 from shardload.loader.core.surgery import derived
 from shardload.loader.families.flux import configs as pipeline_config
 from shardload.loader.formats.layout import WEIGHT_SUFFIXES
-from shardload.loader.sources.folder import LocalFolder, read_optional_json
+from shardload.loader.sources.folder import read_optional_json
+from shardload.loader.sources.local import LocalFolder
 
 INDEX = "model_index.json"
 SCHEDULER_CONFIG = "scheduler_config.json"

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -15,10 +14,11 @@ from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
 from shardload.loader.core.files import ByteSource, Folder
-from shardload.loader.sources.folder import HubOptions, LocalFolder, is_description
+from shardload.loader.sources.folder import is_description
 from shardload.loader.sources.hub_errors import explained
 from shardload.loader.sources.hub_file import HubFile
-from shardload.loader.sources.local import LocalFile
+from shardload.loader.sources.local import LocalFile, LocalFolder
+from shardload.loader.sources.options import HubOptions
 
 _LISTING_SECONDS = 30
 _DOWNLOADS_AT_ONCE = 8
@@ -44,6 +44,14 @@ class HubFolder:
     def path(self) -> Path:
         return self.snapshot / self.prefix
 
+    @property
+    def _commit(self) -> str:
+        return self.snapshot.name
+
+    @property
+    def _cache(self) -> Path:
+        return self.snapshot.parents[2]
+
     def names(self) -> list[str]:
         inside = (n.removeprefix(self.prefix) for n in self.listing if n.startswith(self.prefix))
         return sorted(name for name in inside if "/" not in name)
@@ -51,7 +59,7 @@ class HubFolder:
     def subfolder(self, name: str) -> "HubFolder":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}/")
 
-    def weights(self, name: str) -> ByteSource:
+    def file(self, name: str) -> ByteSource:
         return self._remote.get(self.prefix + name) or LocalFile.at(self.path / name)
 
     def fetch(self, names: Sequence[str]) -> None:
@@ -64,50 +72,59 @@ class HubFolder:
                 _in_parallel(self._fetch_header, weights, _HEADERS_AT_ONCE)
             else:
                 self._download(absent)
-                if not all(map(is_description, wanted)):
-                    self._record_revision()
+                if weights := [name for name in wanted if not is_description(name)]:
+                    self._record_revision(weights[0])
 
     def _fetch_header(self, name: str) -> None:
-        file = HubFile(self.repository, self.snapshot.name, name, self.options.get("token"))
+        file = HubFile(self.repository, self._commit, name, self.options.get("token"))
         self._remote.setdefault(name, file).read_ahead()
 
     def _download(self, names: Sequence[str]) -> None:
         if not names:
             return
-        _, storage, cache, *_ = self.snapshot.parents
 
         def download(name: str) -> None:
             huggingface_hub.hf_hub_download(
                 self.repository,
                 name,
-                revision=self.snapshot.name,
-                cache_dir=cache,
+                revision=self._commit,
+                cache_dir=self._cache,
                 token=self.options.get("token"),
             )
 
-        # One rank downloads, and draws the bars. The others then find the files in the cache.
-        locks = cache / ".locks" / storage.name
+        # The library's lock on each file keeps the cache sound. With that alone, every rank would
+        # ask the Hub about every file, and several would draw bars over each other.
+        locks = self._cache / ".locks" / self.snapshot.parents[1].name
         locks.mkdir(parents=True, exist_ok=True)
         with WeakFileLock(locks / "shardload.lock"):
             _in_parallel(download, names, _DOWNLOADS_AT_ONCE)
 
-    def _record_revision(self) -> None:
-        """Tell the cache which commit the revision's name stands for, as an offline load needs.
+    def _record_revision(self, name: str) -> None:
+        """Have the cache lead the revision's name to this commit, as an offline load needs.
 
+        huggingface_hub does so when it is asked by that name for a file, such as the cached `name`.
         Not before the weights are there: until then the name should lead to the last whole copy.
         """
-        revision, commit = self.options.get("revision") or "main", self.snapshot.name
-        storage = self.snapshot.parents[1]
-        ref = storage / "refs" / revision
-        with suppress(OSError):  # A read-only cache still serves this load.
-            if revision != commit and not (ref.is_file() and ref.read_text() == commit):
-                ref.parent.mkdir(parents=True, exist_ok=True)
-                draft = storage / f".{uuid.uuid4().hex}"
-                draft.write_text(commit)
-                draft.replace(ref)
+        file, revision = (self.repository, name), self.options.get("revision")
+        cache, token = self._cache, self.options.get("token")
+        cached = huggingface_hub.try_to_load_from_cache(*file, cache_dir=cache, revision=revision)
+        if cached == str(self.snapshot / name):
+            return
+        with suppress(Exception):  # A read-only cache, or a Hub that has gone, serves this load.
+            url = huggingface_hub.hf_hub_url(*file, revision=revision)
+            # After a push, it would lead the name to a commit that has not been downloaded.
+            if huggingface_hub.get_hf_file_metadata(url, token=token).commit_hash == self._commit:
+                huggingface_hub.hf_hub_download(
+                    *file, revision=revision, cache_dir=cache, token=token
+                )
 
 
-def open_repository(repository: str, options: HubOptions) -> Folder:
+def locate(name: str, options: HubOptions) -> tuple[Folder, None]:
+    repository = name.removeprefix("https://huggingface.co/").removesuffix("/")
+    return _open_repository(repository, options), None
+
+
+def _open_repository(repository: str, options: HubOptions) -> Folder:
     """The repository at the revision asked for; without the Hub, what the cache has of it."""
     revision = options.get("revision")
     cache = Path(os.path.expanduser(options.get("cache_dir") or constants.HF_HUB_CACHE)).resolve()

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterator
+import unicodedata
+import urllib.parse
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +14,7 @@ from typing import NamedTuple
 
 from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.files import read_range
+from shardload.loader.sources.options import HubOptions
 
 
 class Identity(NamedTuple):
@@ -76,6 +79,48 @@ class LocalFile:
                 f"{self.path} changed after its header was read; "
                 "load again when nothing is writing to it"
             )
+
+
+@dataclass(frozen=True)
+class LocalFolder:
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def names(self) -> list[str]:
+        try:
+            return sorted(entry.name for entry in os.scandir(self.path) if not entry.is_dir())
+        except OSError as error:
+            raise unreadable(self.path, error) from None
+
+    def subfolder(self, name: str) -> LocalFolder:
+        return LocalFolder(self.path / name)
+
+    def fetch(self, names: Sequence[str]) -> None:
+        pass
+
+    def file(self, name: str) -> LocalFile:
+        return LocalFile.at(self.path / name)
+
+
+def locate(name: str, options: HubOptions) -> tuple[LocalFolder, str | None] | None:
+    for path in _spellings(name):
+        if os.path.isdir(path):
+            return LocalFolder(path.absolute()), None
+        if os.path.lexists(path):
+            return LocalFolder(path.absolute().parent), path.name
+    return None
+
+
+def _spellings(typed: str) -> list[Path]:
+    """The path as typed, then as shells, file managers and other systems would have meant it."""
+    path = typed
+    if path.startswith("file://"):
+        path = urllib.parse.unquote(path.removeprefix("file://").removeprefix("localhost"))
+    forms = [typed, os.path.expanduser(path), os.path.expanduser(path.replace("\\", "/"))]
+    forms += [unicodedata.normalize(form, forms[-1]) for form in ("NFC", "NFD")]
+    return [Path(form) for form in forms]
 
 
 def unreadable(path: Path, error: OSError) -> CheckpointError:

@@ -16,8 +16,8 @@ from shardload.loader.core.files import ByteSource, range_reader
 from shardload.loader.core.values import Stored
 from shardload.loader.families.flux.configs import FLUX_INDEX
 from shardload.loader.formats.pipeline import INDEX, Pipeline
-from shardload.loader.sources.folder import LocalFolder, is_description
-from shardload.loader.sources.local import LocalFile
+from shardload.loader.sources.folder import is_description, require_path
+from shardload.loader.sources.local import LocalFile, LocalFolder
 from shardload.loader.system.host_cores import usable_cores
 from shardload.loader.verify import scan
 from shardload.loader.verify.digests import SUMS_NAME, Digest, hub_digest, path_key, read_sums
@@ -123,7 +123,7 @@ class _Check:
         ]
 
     def _plan_hashes(self, checkpoint: Checkpoint) -> None:
-        verdict, root = self.verdict, checkpoint.folder.path
+        verdict, root = self.verdict, require_path(checkpoint.folder, "verifying")
         weights = [file for file in checkpoint.files if isinstance(file, LocalFile)]
         if len(weights) < len(checkpoint.files):
             raise CheckpointError(f"{checkpoint.source} was opened with headers_only")

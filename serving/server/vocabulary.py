@@ -12,7 +12,7 @@ from shardload.loader.core.errors import UsageError
 from shardload.loader.core.files import Folder
 from shardload.loader.formats.tokenizer_files import TOKENIZER_FILES, has_tokenizer
 from shardload.loader.prepare import open_adapters
-from shardload.loader.sources.folder import locate
+from shardload.loader.sources import locate
 from shardload.loader.sources.local import Identity
 from shardload.serving.server.settings import ServerSettings, Weights
 from shardload.serving.tokenizer import Tokenizer
@@ -21,7 +21,7 @@ from shardload.serving.tokenizer import Tokenizer
 @dataclass(frozen=True)
 class Vocabulary:
     tokenizer: Tokenizer
-    files: Mapping[str, Identity]
+    files: Mapping[str, Identity] | None
     """Kept because loading a tokenizer again would take longer than an adapter swap."""
 
     @classmethod
@@ -40,7 +40,7 @@ class Vocabulary:
 
     def after_reload(self, base: Checkpoint, weights: Weights) -> Vocabulary:
         folder = _folder_of(base, weights)
-        if not has_tokenizer(folder) or (files := _identities(folder)) == self.files:
+        if not has_tokenizer(folder) or ((files := _identities(folder)) and files == self.files):
             return self
         return Vocabulary(Tokenizer(folder), files)
 
@@ -49,6 +49,8 @@ def _folder_of(base: Checkpoint, weights: Weights) -> Folder:
     return tokenizer_folder(base, open_adapters(weights.adapters, weights.options))
 
 
-def _identities(folder: Folder) -> dict[str, Identity]:
+def _identities(folder: Folder) -> dict[str, Identity] | None:
+    if folder.path is None:
+        return None
     folder.fetch(TOKENIZER_FILES)
     return {n: file for n, file in identities_in(folder.path).items() if n in TOKENIZER_FILES}

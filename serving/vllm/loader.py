@@ -23,7 +23,7 @@ from shardload.loader.foreign.feed import TensorFeed, in_file_order
 from shardload.loader.foreign.recorder import WriteRecorder
 from shardload.loader.formats import open_checkpoint, open_folder
 from shardload.loader.prepare import prepare
-from shardload.loader.sources.folder import HubOptions, locate
+from shardload.loader.sources import HubOptions, locate
 from shardload.serving.vllm.checks import dropped_biases, missing, oversized, uses_of
 
 logger = init_logger("vllm.shardload")  # Only loggers below "vllm" reach vLLM's handlers.

@@ -65,7 +65,7 @@ def require_decided(checkpoint: Checkpoint) -> None:
         raise CheckpointError(
             f"{checkpoint.source} is not of FLUX.1's size, and its shapes do not show "
             f"{quote_some(undecided) if isinstance(undecided, list) else quote(undecided)}; "
-            f"give the value in {checkpoint.folder.path / 'config.json'}"
+            f"give the value in {checkpoint.folder.path or checkpoint.folder}/config.json"
         )
 
 

@@ -12,7 +12,7 @@ from shardload.loader.core.limits import MAX_INDEX_BYTES
 from shardload.loader.core.values import LazyTensor
 from shardload.loader.formats import safetensors, torch_file
 from shardload.loader.formats.torch_file.compressed import CompressedMember
-from shardload.loader.sources.folder import open_file
+from shardload.loader.sources.folder import open_file, require_path
 from shardload.loader.writing.companions import copy_companions, copy_text_model
 from shardload.loader.writing.safetensors import Advance, write_file, write_json, write_shards
 from shardload.loader.writing.torch_zip import write_state_dict
@@ -62,7 +62,7 @@ def _file_of(value: LazyTensor) -> ByteSource:
 
 
 def _name_within(folder: Folder, file: ByteSource) -> str:
-    return str(Path(str(file)).relative_to(folder.path))
+    return str(Path(str(file)).relative_to(require_path(folder, "merging")))
 
 
 def _index_of(folder: Folder, files: set[str]) -> tuple[str | None, JsonObject]:

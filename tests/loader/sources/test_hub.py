@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -113,6 +114,15 @@ def test_a_push_during_the_download_does_not_mix_versions(hub, sharded, llama):
     assert torch.equal(our_logits(None, NAME), our_logits(None, sharded))
 
 
+def test_a_push_during_the_download_leaves_a_whole_copy_for_offline_loads(hub, tmp_path):
+    hub.push(NAME, one_tensor(tmp_path / "a", 1))
+    assert value_of() == 1
+    hub.push(NAME, one_tensor(tmp_path / "a", 2))
+    hub.before_download = lambda name: hub.push(NAME, one_tensor(tmp_path / "a", 3))
+    assert value_of() == 2
+    assert value_of(local_files_only=True) in (1, 2) and len(hub.downloads) == 2
+
+
 def test_cache_dir(hub, cache, tmp_path):
     hub.push(NAME, one_tensor(tmp_path / "a", 1))
     assert value_of(cache_dir=tmp_path / "other") == 1
@@ -140,11 +150,13 @@ def test_an_unknown_id_is_one_message(hub):
 
 
 def test_ranks_download_once_between_them(hub, sharded):
-    hub.push(NAME, sharded)
+    commit = hub.push(NAME, sharded)
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(shardload.open_checkpoint, [NAME] * 3))
     names = [download.name for download in hub.downloads]
     assert len(names) == len(set(names)) > 3
+    asked = Counter(path for path in hub.requests if f"/resolve/{commit}/" in path)
+    assert set(asked.values()) == {2}  # One rank's HEAD and GET.
 
 
 def test_a_cached_model_opens_without_a_word(hub, llama, monkeypatch):

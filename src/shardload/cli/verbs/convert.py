@@ -11,7 +11,8 @@ from shardload.loader.core.errors import UsageError, quote
 from shardload.loader.core.jsonfile import read_json
 from shardload.loader.core.patterns import dotted, matches
 from shardload.loader.formats import open_checkpoint
-from shardload.loader.sources.folder import locate, open_file
+from shardload.loader.sources import locate
+from shardload.loader.sources.folder import open_file
 
 
 def command(

@@ -1,0 +1,48 @@
+"""Which source a name such as a path or a Hub id belongs to.
+
+A source is a module with `locate(name, options)`, and an entry in `SOURCES`. `locate` gives a
+`Folder` (core/files.py) with the file in it that the name leads to, if it leads to one. It gives
+None to leave the name to the sources after it.
+"""
+
+import importlib
+import os
+import re
+from typing import Protocol
+
+from shardload.loader.core.errors import CheckpointError, UsageError, quote
+from shardload.loader.core.files import Folder
+from shardload.loader.sources.options import HubOptions
+
+_LOCAL = "shardload.loader.sources.local"
+_FILE_NAME = r".*\.(safetensors|json|bin|pt|pth|ckpt|tar|gguf)$"
+
+SOURCES = {
+    _LOCAL: r"(?s).+",
+    # A mistyped file name is not sent to the Hub.
+    "shardload.loader.sources.hub": (
+        rf"(?a)(?!{_FILE_NAME})(https://huggingface\.co/)?\w[\w.-]*(/\w[\w.-]*)?/?"
+    ),
+}
+"""Each module, and the names for which it is imported and asked. They are asked in this order."""
+
+
+class _Source(Protocol):
+    def locate(self, name: str, options: HubOptions) -> tuple[Folder, str | None] | None: ...
+
+
+def locate(source: str | os.PathLike[str], options: HubOptions) -> tuple[Folder, str | None]:
+    """The folder that `source` names, and the file in it if it names one."""
+    if unknown := options.keys() - HubOptions.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    typed = os.fspath(source)
+    unquoted = typed.strip().strip("'\"")
+    if not unquoted:
+        raise UsageError("the source is empty; give a folder, a file or a Hub id")
+    for module in SOURCES if isinstance(source, str) else [_LOCAL]:
+        for name in dict.fromkeys((typed, unquoted)):
+            if re.fullmatch(SOURCES[module], name):
+                place: _Source = importlib.import_module(module)
+                if found := place.locate(name, options):
+                    return found
+    raise CheckpointError(f"{quote(typed)} does not exist; give a folder, a file or a Hub id")
