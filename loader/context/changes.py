@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -54,7 +53,7 @@ class Opening:
         # The same words lead elsewhere once a Hub branch or the working directory has moved.
         folder, _ = locate(self.source, hub_options(options))
         return folder.path == result.folder.path and all(
-            isinstance(file, LocalFile) and is_same(file, LocalFile.at(file.path))
+            isinstance(file, LocalFile) and file.identity == LocalFile.at(file.path).identity
             for file in result.files
         )
 
@@ -67,19 +66,3 @@ def identities_in(folder: Path) -> dict[str, Identity]:
             with suppress(OSError):
                 identities[entry.name] = Identity.of(entry.stat())
     return identities
-
-
-def is_same(a: object, b: object) -> bool:
-    """Whether two lazy tensors are surely equal: made in the same way, from the same bytes."""
-    if a is b:
-        return True
-    if type(a) is not type(b):
-        return False
-    if isinstance(a, LocalFile) and isinstance(b, LocalFile):
-        return a.identity == b.identity
-    if isinstance(a, tuple | list) and isinstance(b, tuple | list):
-        return len(a) == len(b) and all(map(is_same, a, b))
-    if dataclasses.is_dataclass(a):
-        names = (field.name for field in dataclasses.fields(a))
-        return all(is_same(getattr(a, name), getattr(b, name)) for name in names)
-    return isinstance(a, int | float | str) and a == b

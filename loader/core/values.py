@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from shardload.loader.core.dtypes import FLOAT32, PLAIN_FLOATS, ElementType
 from shardload.loader.core.files import ByteSource
+from shardload.loader.core.keys import Key, key_of
 
 if TYPE_CHECKING:
     import torch
@@ -87,6 +88,13 @@ class LazyTensor:  # Not an ABC, whose `isinstance` is slow enough to show in a 
         return f"<lazy {self.element.name} tensor of shape {list(self.shape)}>"
 
     @abstractmethod
+    def key(self) -> Key:
+        """Equal for tensors that are surely equal: made in the same way, from the same bytes.
+
+        That holds across openings, for as long as the files are unchanged. It reads nothing.
+        """
+
+    @abstractmethod
     def stored_parts(self) -> Iterator[Stored]:
         """Everything that must be read from files to give this value."""
 
@@ -108,6 +116,9 @@ class Stored(LazyTensor):
     def identity(self) -> tuple[object, ...]:
         """Hashable, and equal for the same view of the same bytes, as torch files store ties."""
         return self.file, self.offset, self.shape, self.strides, self.element
+
+    def key(self) -> Key:
+        return Stored, key_of(self.file), self.offset, self.shape, self.strides, self.element
 
     def permute(self, order: Sequence[int]) -> Stored:
         shape = tuple(self.shape[dim] for dim in order)
@@ -135,6 +146,9 @@ class Joined(LazyTensor):
     shape: Shape
     element: ElementType
 
+    def key(self) -> Key:
+        return Joined, self.dim, self.shape, self.element, *[part.key() for part in self.parts]
+
     def placed_parts(self) -> Iterator[tuple[int, LazyTensor]]:
         """Each part, with the position along `dim` at which it starts."""
         position = 0
@@ -159,6 +173,7 @@ class Joined(LazyTensor):
 class Recipe(Protocol):
     """Makes any block of a tensor, given by its `start` and `shape`, from other tensors.
 
+    Make it a dataclass, so that its fields are its key (keys.py).
     One that is dequantizing or a low-rank update also has a method `formula` (formulas.py).
     """
 
@@ -187,6 +202,9 @@ class Computed(LazyTensor):
     @classmethod
     def whole(cls, recipe: Recipe, shape: Shape, element: ElementType) -> Computed:
         return cls(recipe, (0,) * len(shape), shape, element)
+
+    def key(self) -> Key:
+        return Computed, key_of(self.recipe), self.start, self.shape, self.element
 
     def stored_parts(self) -> Iterator[Stored]:
         if self.numel():

@@ -1,13 +1,12 @@
 """A cheap hash that tells, as a best effort, whether ranks see the same checkpoint."""
 
-import dataclasses
 import hashlib
 import json
-from collections.abc import Iterator
 
 from shardload._engine import ReadPath
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.values import Stored
+from shardload.loader.core.keys import floats_in
+from shardload.loader.core.values import LazyTensor, Stored
 from shardload.loader.engine.gather import gather
 
 SAMPLES_PER_FILE = 64
@@ -19,7 +18,7 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     # Keys such as `_name_or_path` say where a copy came from, not what it is.
     config = {k: v for k, v in (checkpoint.config or {}).items() if not k.startswith("_")}
     tensors = sorted(
-        f"{name}{t.shape}{t.element.code}{[*_scales(t)]}" for name, t in checkpoint.tensors.items()
+        f"{name}{t.shape}{t.element.code}{_scales(t)}" for name, t in checkpoint.tensors.items()
     )
     digest = hashlib.sha256(json.dumps([config, tensors], sort_keys=True, default=str).encode())
     for file in checkpoint.files:
@@ -31,13 +30,6 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     return digest.hexdigest()
 
 
-def _scales(item: object) -> Iterator[float]:
-    """Those in a tensor's recipe. An adapter's scale and alpha need not come from any file."""
-    if isinstance(item, float):
-        yield item
-    elif isinstance(item, tuple):
-        for part in item:
-            yield from _scales(part)
-    elif not isinstance(item, Stored) and dataclasses.is_dataclass(item):
-        for field in dataclasses.fields(item):
-            yield from _scales(getattr(item, field.name))
+def _scales(value: LazyTensor) -> list[float]:
+    """An adapter's scale and alpha need not come from any file."""
+    return [] if isinstance(value, Stored) else list(floats_in(value.key()))

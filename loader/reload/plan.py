@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from torch import nn
 
-from shardload.loader.context.changes import is_same, stamp
+from shardload.loader.context.changes import stamp
 from shardload.loader.context.lifetime import Load
 from shardload.loader.context.provenance import Provenance
 from shardload.loader.core.checkpoint import Checkpoint
@@ -39,7 +39,7 @@ def plan_rewrites(
             changed = {
                 name: value
                 for name, value in changed.items()
-                if value is not before[name] and not is_same(value, before[name])
+                if value is not before[name] and value.key() != before[name].key()
             }
             rewrites = None if written else _plan_few(changed, before, entries)
     with load.report.timing("check"):
@@ -110,7 +110,7 @@ def _writes(
 def _differing(step: Step, previous: LazyTensor) -> Iterator[Step]:
     """The parts of a step that differ from what is there: single experts, of a stack of them."""
     name, source, start = step
-    if not source.numel() or is_same(source, previous):
+    if not source.numel() or source is previous or source.key() == previous.key():
         return
     joined = source if isinstance(source, Joined) else previous
     if not isinstance(joined, Joined):

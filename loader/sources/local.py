@@ -50,6 +50,10 @@ class LocalFile:
     def __str__(self) -> str:
         return str(self.path)
 
+    def key(self) -> Identity:
+        """Without the path: the Hub's snapshots link to one file where it has not changed."""
+        return self.identity
+
     @property
     def size(self) -> int:
         return self.identity.size
