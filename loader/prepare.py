@@ -4,12 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shardload.loader.adapters import esft, lora
 from shardload.loader.adapters.apply import apply
-from shardload.loader.adapters.edits import Translation
+from shardload.loader.adapters.dialects import translate
 from shardload.loader.adapters.source import Adapter, AdapterLike, OpenAdapter, open_adapter
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.families.flux import loras as flux
 from shardload.loader.formats.pipeline import per_component
 from shardload.loader.quantized import dequantized
 
@@ -37,10 +35,4 @@ def open_adapters(adapters: Adapters, hub: Mapping[str, Any] | None = None) -> l
 def adapted(base: Checkpoint, adapters: Sequence[OpenAdapter]) -> Checkpoint:
     if not adapters:
         return base
-    return apply(base, [(adapter, _translate(base, adapter)) for adapter in adapters])
-
-
-def _translate(base: Checkpoint, adapter: OpenAdapter) -> Translation:
-    if adapter.is_esft:
-        return esft.translate(base, adapter)
-    return flux.translate(base, adapter) or lora.translate(base, adapter)
+    return apply(base, [(adapter, translate(base, adapter)) for adapter in adapters])

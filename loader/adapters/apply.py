@@ -21,12 +21,12 @@ _MAX_SCALE = 1e38  # It must be a float32.
 
 @dataclass
 class _History:
-    """What becomes of one tensor: `edits` are applied to `ground` in order."""
+    """What becomes of one tensor: `edits` are applied to `initial` in order."""
 
-    ground: LazyTensor
+    initial: LazyTensor
     edits: list[Edit] = field(default_factory=list)
     trained: bool = False
-    """Whether `ground` is an adapter's work rather than the base."""
+    """Whether `initial` is an adapter's work rather than the base."""
 
 
 def apply(base: Checkpoint, adapters: Sequence[tuple[OpenAdapter, Translation]]) -> Checkpoint:
@@ -49,7 +49,7 @@ def apply(base: Checkpoint, adapters: Sequence[tuple[OpenAdapter, Translation]])
         notes += translation.notes + _record(histories, before, adapter, edits, problems)
         refuse_if(problems, f"the adapter {adapter} does not fit {base.source}")
 
-    tensors = before | {name: _result(h.ground, h.edits) for name, h in histories.items()}
+    tensors = before | {name: _result(h.initial, h.edits) for name, h in histories.items()}
     config = base.config
     if resized := next((n for n in histories if _is_resized(n, base, tensors[n])), None):
         refuse_if(vocabulary.size_problems(base, tensors, resized), "the vocabulary is uneven")
@@ -57,7 +57,7 @@ def apply(base: Checkpoint, adapters: Sequence[tuple[OpenAdapter, Translation]])
     if tie and tie.head and tensors[tie.head] == tensors[tie.inputs[0]]:
         tensors = {name: value for name, value in tensors.items() if name in base}
     elif tie and tie.head and breaks_tie:
-        config = config and vocabulary.untied(config)
+        config = config and vocabulary.untied(base, config)
         if tie.head not in base:
             reason = f"no longer tied to {tie.inputs[0]}: an adapter changes them differently"
             notes.append(Note("renamed", tie.head, reason))
@@ -77,7 +77,7 @@ def _record(
     problems: list[str],
 ) -> list[Note]:
     """Check one adapter's edits, and add them to the histories."""
-    earlier = {(name, e.part) for name, h in histories.items() for e in h.edits}
+    earlier = {(name, e.expert_slice) for name, h in histories.items() for e in h.edits}
     earlier |= {(name, None) for name, history in histories.items() if history.trained}
     finder, notes = None, []
     for edit in sorted(edits, key=_stage):
@@ -87,7 +87,7 @@ def _record(
             problems.append(missing_problem(edit, before, finder))
             continue
         history = histories.setdefault(name, _History(before[name]))
-        if problem := fit_problem(edit, history.ground):
+        if problem := fit_problem(edit, history.initial):
             problems.append(problem)
         elif isinstance(change, LowRank | Delta):
             scaled = dataclasses.replace(change, scale=change.scale * adapter.request.scale)
@@ -96,17 +96,17 @@ def _record(
             history.edits.append(dataclasses.replace(edit, change=scaled))
         elif not isinstance(change, Replacement):
             history.edits.append(edit)
-        elif change.frozen and edit.part is None:
-            touched = (name, None) in earlier or history.ground.shape != before[name].shape
-            if touched and change.value.shape != history.ground.shape:
+        elif change.frozen and edit.expert_slice is None:
+            touched = (name, None) in earlier or history.initial.shape != before[name].shape
+            if touched and change.value.shape != history.initial.shape:
                 problems.append(f"{quote(edit.key)} resizes what an earlier adapter has changed")
             elif not history.trained:
-                history.ground = change.value
+                history.initial = change.value
         else:
-            if (name, edit.part) in earlier:
+            if (name, edit.expert_slice) in earlier:
                 reason = f"{adapter} replaces it, so an earlier adapter's change to it is lost"
                 notes.append(Note("warning", name, reason))
-            if edit.part is None:
+            if edit.expert_slice is None:
                 histories[name] = _History(change.value, trained=True)
             else:
                 history.edits.append(edit)
@@ -120,15 +120,15 @@ def _stage(edit: Edit) -> int:
     return 3 if isinstance(edit.change, LowRank | Delta) else 2
 
 
-def _result(ground: LazyTensor, edits: Iterable[Edit]) -> LazyTensor:
-    value = ground
-    for whole, run in itertools.groupby(edits, key=lambda edit: edit.part is None):
+def _result(initial: LazyTensor, edits: Iterable[Edit]) -> LazyTensor:
+    value = initial
+    for whole, run in itertools.groupby(edits, key=lambda edit: edit.expert_slice is None):
         if not whole:
             value = _with_experts_edited(value, run)
             continue
         for edit in run:
             assert not isinstance(edit.change, Replacement)
-            value = changed(value, edit.change, ground)
+            value = changed(value, edit.change, initial)
     return value
 
 
@@ -136,9 +136,9 @@ def _with_experts_edited(stack: LazyTensor, edits: Iterable[Edit]) -> Joined:
     """Joined of experts, so that a replaced one is never read, nor another rank's."""
     experts = [stack.narrow(0, index, 1) for index in range(stack.shape[0])]
     for edit in edits:
-        assert edit.part is not None
-        expert = experts[edit.part.expert]
-        rows = edit.part.rows or range(expert.shape[1])
+        assert edit.expert_slice is not None
+        expert = experts[edit.expert_slice.expert]
+        rows = edit.expert_slice.rows or range(expert.shape[1])
         old = expert.narrow(1, rows.start, len(rows))
         if isinstance(edit.change, Replacement):
             value = edit.change.value
@@ -149,5 +149,5 @@ def _with_experts_edited(stack: LazyTensor, edits: Iterable[Edit]) -> Joined:
             new = changed(old, edit.change, old)
         after = expert.narrow(1, rows.stop, expert.shape[1] - rows.stop)
         parts = tuple(p for p in (expert.narrow(1, 0, rows.start), new, after) if p.numel())
-        experts[edit.part.expert] = Joined(parts, 1, expert.shape, expert.element)
+        experts[edit.expert_slice.expert] = Joined(parts, 1, expert.shape, expert.element)
     return Joined(tuple(experts), 0, stack.shape, stack.element)

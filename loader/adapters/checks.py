@@ -25,7 +25,7 @@ def missing_problem(edit: Edit, tensors: Mapping[str, LazyTensor], finder: NameF
 
 
 def fit_problem(edit: Edit, tensor: LazyTensor) -> str | None:
-    change, shape, part = edit.change, tensor.shape, edit.part
+    change, shape, part = edit.change, tensor.shape, edit.expert_slice
     # Counters, as in a batch norm, are the only integers that are not packed weights.
     is_counter = isinstance(change, Replacement) and tensor.element.name == "int64"
     if tensor.element not in PLAIN_FLOATS and not is_counter:

@@ -45,11 +45,11 @@ class NewRows:
     value: LazyTensor
 
 
-Change = LowRank | Delta | Replacement | NewRows
+Update = LowRank | Delta | Replacement | NewRows
 
 
 @dataclass(frozen=True)
-class Part:
+class ExpertSlice:
     """One expert of a stacked tensor, or some of that expert's rows."""
 
     expert: int
@@ -62,8 +62,8 @@ class Edit:
     """The adapter's name for it, for messages."""
     target: str
     """The base's name for the tensor. One that the base lacks is refused."""
-    change: Change
-    part: Part | None = None
+    change: Update
+    expert_slice: ExpertSlice | None = None
     tied: bool = False
     """Whether a change to the embedding or the head also reaches the other, if they are tied."""
 

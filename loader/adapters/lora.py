@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterable, Iterator
 
 from shardload.loader.adapters.edits import (
-    Change,
     Delta,
     Edit,
     LowRank,
     NewRows,
     Replacement,
     Translation,
+    Update,
 )
 from shardload.loader.adapters.keys import COMMON_SUFFIXES, Role, Roles, group_by_module
 from shardload.loader.adapters.names import BaseNames
@@ -194,6 +194,6 @@ class _Reader:
         )
         self._add(name, weight, NewRows(indices, self._tensors[name]), tied=tied)
 
-    def _add(self, name: str, path: str, change: Change, *, tied: bool = False) -> None:
+    def _add(self, name: str, path: str, change: Update, *, tied: bool = False) -> None:
         target, part = self._names.place(path)
         self._result.edits.append(Edit(self._keys[name], target, change, part, tied))

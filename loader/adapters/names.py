@@ -3,7 +3,7 @@
 import functools
 import re
 
-from shardload.loader.adapters.edits import Part
+from shardload.loader.adapters.edits import ExpertSlice
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.names import OUTER_WRAPPERS
 
@@ -24,19 +24,19 @@ class BaseNames:
         """The base's name for that tensor, if it has exactly one."""
         return name if name in self._base else self._by_essence.get(self.essence(name))
 
-    def place(self, name: str) -> tuple[str, Part | None]:
+    def place(self, name: str) -> tuple[str, ExpertSlice | None]:
         """Like `find`, but an expert may be part of a stack. An unknown name stays as it is."""
         if found := self.find(name):
             return found, None
         if expert := _ONE_EXPERT.fullmatch(self.essence(name)):
             experts, index, projection = expert[1], int(expert[2]), expert[3]
             if stack := self.find(f"{experts}.{projection}"):
-                return stack, Part(index)
+                return stack, ExpertSlice(index)
             stack = self.find(f"{experts}.gate_up_proj")
             if stack and projection != "down_proj" and len(self._base[stack].shape) == 3:
                 width = self._base[stack].shape[1] // 2
                 first = 0 if projection == "gate_proj" else width
-                return stack, Part(index, range(first, first + width))
+                return stack, ExpertSlice(index, range(first, first + width))
         return name, None
 
     def essence(self, name: str) -> str:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from shardload.loader.adapters.edits import Edit, LowRank, Part
+from shardload.loader.adapters.edits import Edit, ExpertSlice, LowRank
 from shardload.loader.adapters.names import BaseNames
 from shardload.loader.adapters.peft_config import LoraConfig
 from shardload.loader.core.checkpoint import Checkpoint
@@ -30,7 +30,7 @@ class _Stack:
     """A parameter [experts, rows, columns] of the trained model, as the base stores it."""
 
     shape: Shape
-    places: list[list[tuple[str, Part | None]]]
+    places: list[list[tuple[str, ExpertSlice | None]]]
     """For each expert, the tensors that have equal shares of its rows."""
 
 
@@ -79,9 +79,9 @@ def _rows_of(change: LowRank, first: int, count: int) -> LowRank:
 def _find_stack(base: Checkpoint, names: BaseNames, module: str, name: str, key: str) -> _Stack:
     stored = names.find(f"{module}.{name}")
     if stored and len(shape := base[stored].shape) == 3 and shape[0]:
-        return _Stack(shape, [[(stored, Part(expert))] for expert in range(shape[0])])
+        return _Stack(shape, [[(stored, ExpertSlice(expert))] for expert in range(shape[0])])
     projections = ("gate_proj", "up_proj") if name == "gate_up_proj" else (name,)
-    places: list[list[tuple[str, Part | None]]] = []
+    places: list[list[tuple[str, ExpertSlice | None]]] = []
     for expert in itertools.count():
         found = [names.find(f"{module}.{expert}.{part}.weight") for part in projections]
         if not all(found):

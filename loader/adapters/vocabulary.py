@@ -11,6 +11,7 @@ from shardload.loader.core.errors import quote
 from shardload.loader.core.jsonfile import JsonObject
 from shardload.loader.core.names import is_embedding, is_head, is_table, unwrapped
 from shardload.loader.core.values import LazyTensor
+from shardload.loader.formats.family import families_of
 
 _WITH_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMaskedLM")
 # Models whose head is not called lm_head, by their embedding or else by their type.
@@ -26,7 +27,7 @@ class Tie:
     """The names of one table that a model uses to embed and as its head. Files store some."""
 
     inputs: tuple[str, ...]
-    """Several in T5, where they always hold the same values."""
+    """Several in an encoder-decoder, where they always hold the same values."""
     head: str | None
     """None if the model has no head, or one of its own."""
     stored: LazyTensor
@@ -91,7 +92,7 @@ def find_tie(base: Checkpoint) -> Tie | None:
     inputs = [name for name in tables if is_embedding(name)] or _embedding_by_size(base, config)
     heads = [name for name in tables if is_head(name)]
     tables = inputs + heads
-    is_t5 = _is_encoder_decoder(inputs)
+    is_shared = _is_encoder_decoder(inputs)
     if len(heads) > 1 or (len(inputs) > 1 and not _are_aliases(inputs)) or not tables:
         return None
     stored, said = base[(inputs or heads)[0]], config.get("tie_word_embeddings")
@@ -99,10 +100,10 @@ def find_tie(base: Checkpoint) -> Tie | None:
     if not inputs:
         usual = said is not False and f"{wrapper}model.norm.weight" in base
         return Tie((f"{wrapper}model.embed_tokens.weight",), heads[0], stored) if usual else None
-    others = "the other input tables" if is_t5 else None
+    others = "the other input tables" if is_shared else None
     if heads:
-        # transformers 5 calls every T5 tied, also one with a head of its own.
-        tied = said is not False and (base[heads[0]] == stored or (said is True and not is_t5))
+        # transformers 5 may call an encoder-decoder tied although it has a head of its own.
+        tied = said is not False and (base[heads[0]] == stored or (said is True and not is_shared))
         return Tie(tuple(inputs), heads[0] if tied else None, stored, others)
     if said is False or not _has_head(config, inputs[0].removeprefix(wrapper)):
         return Tie(tuple(inputs), None, stored, others)
@@ -158,8 +159,8 @@ def with_setting(config: JsonObject, key: str, value: object) -> JsonObject:
     return {**config, **outer, "text_config": {**inner, key: value}}
 
 
-def untied(config: JsonObject) -> JsonObject:
-    """T5 keeps its setting, which also says whether to scale: there, a stored head unties."""
-    if "t5" in str(config.get("model_type")):
+def untied(base: Checkpoint, config: JsonObject) -> JsonObject:
+    """`config`, for `base` with a head of its own."""
+    if any(family.stored_head_unties for family in families_of(base)):
         return config
     return with_setting(config, "tie_word_embeddings", False)

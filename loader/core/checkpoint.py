@@ -4,54 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from shardload.loader.core import surgery
-from shardload.loader.core.files import ByteSource, Folder
-from shardload.loader.core.jsonfile import JsonObject
+from shardload.loader.core.contents import Contents
 from shardload.loader.core.patterns import as_patterns, matches
-from shardload.loader.core.report import Note
 from shardload.loader.core.values import LazyTensor
 
 if TYPE_CHECKING:
     import torch
 
-    from shardload.loader.formats import Source
-
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Checkpoint(Mapping[str, LazyTensor]):
+class Checkpoint(Contents):
     """A read-only mapping from names to lazy tensors. `open_checkpoint` makes one.
 
     It holds no file open, and is accepted wherever a source is. Its methods return another
     checkpoint and read no tensor, `save` aside.
     """
-
-    tensors: Mapping[str, LazyTensor]
-    source: str
-    """What the user asked for, to name the checkpoint in messages."""
-    folder: Folder
-    """Where its config and tokenizer files are."""
-    files: tuple[ByteSource, ...]
-    config: JsonObject | None = None
-    """The content of config.json."""
-    metadata: Mapping[str, str] = field(default_factory=dict)
-    notes: tuple[Note, ...] = ()
-    """What opening and transforming it left out or changed. They end up in the load's report."""
-
-    def __getitem__(self, name: str) -> LazyTensor:
-        return self.tensors[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.tensors
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.tensors)
-
-    def __len__(self) -> int:
-        return len(self.tensors)
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.source!r}: {len(self)} tensors in {len(self.files)} files>"
@@ -112,3 +84,6 @@ class Checkpoint(Mapping[str, LazyTensor]):
         from shardload.loader.writing import save
 
         return save(self, output, dtype, max_shard_bytes, overwrite, progress)
+
+
+Source = str | os.PathLike[str] | Checkpoint

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
+from shardload.loader.core.contents import Contents
 from shardload.loader.core.dtypes import FLOAT32, FLOAT64, PLAIN_FLOATS, ElementType, cast_problem
 from shardload.loader.core.errors import (
     CheckpointError,
@@ -24,19 +25,18 @@ from shardload.loader.core.values import Computed, Joined, LazyTensor, Shape, St
 if TYPE_CHECKING:
     import torch
 
-    from shardload.loader.core.checkpoint import Checkpoint
-
 Renaming = Mapping[str, str] | Callable[[str], str | None]
 
+_Checkpoint = TypeVar("_Checkpoint", bound=Contents)
 _PADDED = "padded with zeros"
 
 
 def derived(
-    checkpoint: Checkpoint,
+    checkpoint: _Checkpoint,
     tensors: Mapping[str, LazyTensor],
     notes: Iterable[Note] = (),
     files: Iterable[ByteSource] = (),
-) -> Checkpoint:
+) -> _Checkpoint:
     """The result of a transformation, which adds its own notes and files."""
     return replace(
         checkpoint,
@@ -46,7 +46,7 @@ def derived(
     )
 
 
-def select(checkpoint: Checkpoint, prefix: str) -> Checkpoint:
+def select(checkpoint: _Checkpoint, prefix: str) -> _Checkpoint:
     if not prefix:
         return checkpoint
     prefix = dotted(prefix)
@@ -72,13 +72,13 @@ def _prefixes_like(names: Collection[str], prefix: str) -> list[str]:
     return list(dict.fromkeys((*deeper, *first_parts)))
 
 
-def without(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:
+def without(checkpoint: _Checkpoint, names: Collection[str]) -> _Checkpoint:
     tensors = {name: value for name, value in checkpoint.tensors.items() if name not in names}
     notes = [Note("skipped", name, "ignored, as asked") for name in checkpoint if name in names]
     return derived(checkpoint, tensors, notes)
 
 
-def rename(checkpoint: Checkpoint, renaming: Renaming) -> Checkpoint:
+def rename(checkpoint: _Checkpoint, renaming: Renaming) -> _Checkpoint:
     new_name = renaming if callable(renaming) else _by_longest_prefix(checkpoint, renaming)
     tensors, notes, problems = {}, [], []
     old_names: dict[str, str] = {}
@@ -96,7 +96,7 @@ def rename(checkpoint: Checkpoint, renaming: Renaming) -> Checkpoint:
     return derived(checkpoint, tensors, notes)
 
 
-def _by_longest_prefix(checkpoint: Checkpoint, mapping: Mapping[str, str]) -> Callable[[str], str]:
+def _by_longest_prefix(checkpoint: Contents, mapping: Mapping[str, str]) -> Callable[[str], str]:
     table = {old.removesuffix("."): new.removesuffix(".") for old, new in mapping.items()}
     unused = dict.fromkeys(table)
     renamed = {}
@@ -112,7 +112,7 @@ def _by_longest_prefix(checkpoint: Checkpoint, mapping: Mapping[str, str]) -> Ca
     return lambda name: renamed.get(name, name)
 
 
-def _absent(names: Collection[str], checkpoint: Checkpoint) -> list[str]:
+def _absent(names: Collection[str], checkpoint: Contents) -> list[str]:
     if not names:
         return []
     finder = NameFinder(checkpoint)
@@ -123,7 +123,7 @@ def _absent(names: Collection[str], checkpoint: Checkpoint) -> list[str]:
     ]
 
 
-def overlay(base: Checkpoint, top: Checkpoint, allow_new: bool) -> Checkpoint:
+def overlay(base: _Checkpoint, top: Contents, allow_new: bool) -> _Checkpoint:
     new_names = [name for name in top if name not in base]
     problems = [
         f"{problem}. Ignore or rename it, or allow new names (allow_new, --allow-new)"
@@ -132,13 +132,13 @@ def overlay(base: Checkpoint, top: Checkpoint, allow_new: bool) -> Checkpoint:
     successors: dict[object, dict[object, str]] = {}
     for name, value in top.tensors.items():
         if name in base:
-            successors.setdefault(_identity(base[name]), {}).setdefault(_identity(value), name)
+            successors.setdefault(tie_key(base[name]), {}).setdefault(tie_key(value), name)
             if problem := _replacement_problem(base[name], value):
                 problems.append(f"{quote(name)} {problem}")
     taken = {name: name for name in top}
     # Names that share their bytes in the base were one parameter, so they change together.
     for name, value in base.tensors.items():
-        if name not in top and (sources := [*successors.get(_identity(value), {}).values()]):
+        if name not in top and (sources := [*successors.get(tie_key(value), {}).values()]):
             taken[name] = sources[0]
             if len(sources) > 1:
                 problems.append(
@@ -165,16 +165,16 @@ def _replacement_problem(old: LazyTensor, new: LazyTensor) -> str | None:
     return None
 
 
-def _identity(value: LazyTensor) -> object:
-    """Equal for two names of one tensor."""
+def tie_key(value: LazyTensor) -> object:
+    """Equal for two names of one tensor. Empty ones may share an offset without being tied."""
     if isinstance(value, Stored) and value.numel():
         return value.identity
     return id(value)
 
 
 def resize_vocab(
-    checkpoint: Checkpoint, size: int, patterns: Sequence[str], keep: int | None
-) -> Checkpoint:
+    checkpoint: _Checkpoint, size: int, patterns: Sequence[str], keep: int | None
+) -> _Checkpoint:
     if size < 1:
         raise UsageError(f"a vocabulary cannot have {size} rows")
     if keep is not None and not 0 <= keep <= size:
@@ -196,7 +196,7 @@ def resize_vocab(
             parts.append(Computed.whole(Zeros(value.element), padding, value.element))
             reason = f"{_PADDED} from row {kept} on; such tokens can still be sampled"
             notes.append(Note("warning", name, reason))
-        tensors[name] = resized.setdefault(_identity(value), _concatenated(parts))
+        tensors[name] = resized.setdefault(tie_key(value), _concatenated(parts))
     config = checkpoint.config
     # A config borrowed from a base model has that model's size. Named tables may be other ones.
     if config and "vocab_size" in config and (not patterns or config["vocab_size"] == rows):
@@ -204,7 +204,7 @@ def resize_vocab(
     return derived(replace(checkpoint, config=config), tensors, notes)
 
 
-def _vocabulary_tables(checkpoint: Checkpoint, patterns: Sequence[str]) -> list[str]:
+def _vocabulary_tables(checkpoint: Contents, patterns: Sequence[str]) -> list[str]:
     if patterns:
         unmatched = [p for p in patterns if not any(matches(name, [p]) for name in checkpoint)]
         refuse_if(_absent(unmatched, checkpoint), "the vocabulary cannot be resized")
@@ -240,7 +240,7 @@ class Zeros:
         return torch.zeros(shape, dtype=self.element.dtype, device=device)
 
 
-def join(checkpoint: Checkpoint, name: str, parts: Sequence[str | LazyTensor]) -> Checkpoint:
+def join(checkpoint: _Checkpoint, name: str, parts: Sequence[str | LazyTensor]) -> _Checkpoint:
     if not parts or not all(isinstance(part, str | LazyTensor) for part in parts):
         raise UsageError(f"give {quote(name)} parts that are names or tensors of a checkpoint")
     heading = f"{quote(name)} cannot be joined"

@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shardload.loader.core.errors import CheckpointError, UsageError, quote, quote_some, refuse_if
@@ -10,21 +11,20 @@ from shardload.loader.core.files import Folder
 from shardload.loader.core.jsonfile import read_json
 from shardload.loader.core.limits import MAX_INDEX_BYTES, MAX_TENSORS
 from shardload.loader.core.report import Note
+from shardload.loader.formats.family import all_families
 from shardload.loader.formats.other import refuse_other_formats
+from shardload.loader.formats.registry import (
+    FORMATS,
+    FileFormat,
+    readable_suffixes,
+    weight_suffixes,
+)
 from shardload.loader.formats.variants import MODEL_STEMS, choose_variant, plain_name, variant_of
 from shardload.loader.sources.folder import open_file
-
-_TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".tar")
-WEIGHT_SUFFIXES = (".safetensors", *_TORCH_SUFFIXES, ".gguf", ".h5", ".msgpack")
 
 _INDEX = re.compile(r".+\.index(\.\w+)?\.json")
 _INDEX_SUFFIX = ".index.json"
 _NUMBERED = re.compile(r"(.+)-(\d{1,6})-of-(\d{1,6})((?:\.\w+){1,2})")
-# What models call their own file, best first. llm.pt is CosyVoice's.
-_USUAL_NAMES = [
-    *(stem + suffix for suffix in (".safetensors", *_TORCH_SUFFIXES) for stem in MODEL_STEMS),
-    "llm.pt",
-]
 # Files that tools save beside a model's own: other formats and adapters, then trainer state.
 _BYSTANDER = re.compile(r"(consolidated|adapter_model|openvino_).*")
 _TRAINER_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state|training_args).*")
@@ -61,7 +61,8 @@ def choose_files(folder: Folder, named: str | None, variant: str | None = None) 
     else:
         layout, reason = Layout(_unindexed(folder, candidates), None, []), "not part of the model"
     chosen = set(layout.files)
-    ignored = [name for name in names if name.endswith(WEIGHT_SUFFIXES) and name not in chosen]
+    suffixes = weight_suffixes()
+    ignored = [name for name in names if name.endswith(suffixes) and name not in chosen]
     return Layout(layout.files, layout.owners, [Note("ignored_file", n, reason) for n in ignored])
 
 
@@ -69,13 +70,13 @@ def _candidates(folder: Folder, names: list[str], asked: str | None) -> dict[str
     """The weights and indexes of one variant and one format, by their names without the variant."""
     plain = {name: plain_name(name, variant_of(name, asked)) for name in names}
     stored = {name: plain[name].lower().removesuffix(_INDEX_SUFFIX) for name in names}
-    weights = [name for name in names if stored[name].endswith((".safetensors", *_TORCH_SUFFIXES))]
+    weights = [name for name in names if stored[name].endswith(readable_suffixes())]
     if not weights:
         refuse_other_formats(folder, names)
         content = f"it holds {quote_some(names)}" if names else "it has no files"
+        formats = " or ".join(entry.name for entry in FORMATS)
         raise CheckpointError(
-            f"{folder} has no safetensors or torch weights: {content}; "
-            "give the folder that holds the model"
+            f"{folder} has no {formats} weights: {content}; give the folder that holds the model"
         )
     for unlikely in (_TRAINER_STATE, _BYSTANDER):
         weights = [name for name in weights if not unlikely.fullmatch(name)] or weights
@@ -84,11 +85,19 @@ def _candidates(folder: Folder, names: list[str], asked: str | None) -> dict[str
     # A stray file without a variant must not pass for the plain files of a model that has none.
     variant = choose_variant(folder, list(filter(has_model_stem, files)) or files, asked)
     weights = [name for name in weights if variant_of(name, asked) == variant]
-    if any(stored[name].endswith(".safetensors") for name in set(files).intersection(weights)):
-        weights = [name for name in weights if stored[name].endswith(".safetensors")]
-    else:
-        weights = [name for name in weights if stored[name].endswith(_TORCH_SUFFIXES)]
-    return {plain[name]: name for name in weights}
+    suffixes = _best_format(stored[name] for name in set(files).intersection(weights)).suffixes
+    return {plain[name]: name for name in weights if stored[name].endswith(suffixes)}
+
+
+def _best_format(files: Iterable[str]) -> FileFormat:
+    names = [name.lower() for name in files]
+    return next(entry for entry in FORMATS if any(name.endswith(entry.suffixes) for name in names))
+
+
+def _usual_names() -> list[str]:
+    """What models call their own file, best first."""
+    usual = [stem + suffix for suffix in readable_suffixes() for stem in MODEL_STEMS]
+    return usual + [name for family in all_families() for name in family.weight_files]
 
 
 def has_model_stem(name: str) -> bool:
@@ -96,7 +105,7 @@ def has_model_stem(name: str) -> bool:
 
 
 def _choose_index(folder: Folder, candidates: dict[str, str]) -> str | None:
-    for name in _USUAL_NAMES:
+    for name in _usual_names():
         if name + _INDEX_SUFFIX in candidates:
             return name + _INDEX_SUFFIX
         if name in candidates:
@@ -110,14 +119,14 @@ def _choose_index(folder: Folder, candidates: dict[str, str]) -> str | None:
 
 def _unindexed(folder: Folder, candidates: dict[str, str]) -> list[str]:
     files = [name for plain, name in candidates.items() if not plain.endswith(_INDEX_SUFFIX)]
-    if not files[0].lower().endswith(".safetensors"):
-        # Several torch files are several models, or one model at several times, unless numbered.
-        usual = [candidates[name] for name in _USUAL_NAMES if name in candidates]
+    if not (found := _best_format(files)).one_model_per_folder:
+        # Several files are several models, or one model at several times, unless numbered.
+        usual = [candidates[name] for name in _usual_names() if name in candidates]
         numbered = [name for name in files if _NUMBERED.fullmatch(name)]
         files = usual[:1] or numbered or files
         if len(files) > 1 and not numbered:
             raise CheckpointError(
-                f"{folder} holds the torch files {quote_some(files)}; give the path of one"
+                f"{folder} holds the {found.name} files {quote_some(files)}; give the path of one"
             )
     _require_whole_series(folder, files)
     return files

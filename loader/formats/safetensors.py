@@ -4,11 +4,12 @@ import math
 from typing import Any, TypeGuard
 
 from shardload.loader.core.dtypes import BY_CODE, ElementType
-from shardload.loader.core.errors import CheckpointError, quote, refuse_if
+from shardload.loader.core.errors import CheckpointError, UsageError, quote, refuse_if
 from shardload.loader.core.files import ByteSource
 from shardload.loader.core.jsonfile import parse_object
 from shardload.loader.core.limits import MAX_DIMENSIONS, MAX_HEADER_BYTES
 from shardload.loader.core.values import Shape, Stored, row_major_strides
+from shardload.loader.formats.shard import Shard
 
 LENGTH_BYTES = 8
 METADATA = "__metadata__"
@@ -17,6 +18,17 @@ METADATA = "__metadata__"
 def is_header(start: bytes) -> bool:
     """Ask this first: the length with which a file starts can spell another format's magic."""
     return start[4 : LENGTH_BYTES + 1] == b"\0\0\0\0{"
+
+
+def read_shard(file: ByteSource, start: bytes, key: str | None) -> Shard | None:
+    return read_as_safetensors(file, key) if is_header(start) else None
+
+
+def read_as_safetensors(file: ByteSource, key: str | None) -> Shard:
+    shard = Shard(file, *read_header(file))
+    if key is not None:
+        raise UsageError(f"{file} is a safetensors file, which has no keys; use a prefix instead")
+    return shard
 
 
 def read_header(file: ByteSource) -> tuple[dict[str, Stored], dict[str, str]]:

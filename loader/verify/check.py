@@ -14,7 +14,7 @@ from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, printable, quote, quote_some, refuse_if
 from shardload.loader.core.files import ByteSource, range_reader
 from shardload.loader.core.values import Stored
-from shardload.loader.families.flux.configs import FLUX_INDEX
+from shardload.loader.formats.family import bare_pipelines
 from shardload.loader.formats.pipeline import INDEX, Pipeline
 from shardload.loader.sources.folder import is_description, require_path
 from shardload.loader.sources.local import LocalFile, LocalFolder
@@ -218,7 +218,8 @@ class _Check:
 
 def _sums_of_its_pipeline(folder: Path) -> dict[str, Digest]:
     """If `folder` is a component, what the list in the pipeline's root says of its files."""
-    if folder.name not in FLUX_INDEX and not (folder.parent / INDEX).is_file():
+    has_usual_name = any(folder.name in pipeline.index for pipeline in bare_pipelines())
+    if not has_usual_name and not (folder.parent / INDEX).is_file():
         return {}
     inside = path_key(folder) + os.sep
     return {key: value for key, value in read_sums(folder.parent).items() if key.startswith(inside)}

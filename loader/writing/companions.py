@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.files import Folder
-from shardload.loader.families import cosyvoice
+from shardload.loader.formats.family import families_of, optional_subfolder
 from shardload.loader.sources.folder import open_file, read_optional_json
 from shardload.loader.writing.safetensors import write_json
 
@@ -33,8 +34,8 @@ def copy_companions(source: Folder, target: Path, config: Mapping[str, Any] | No
         write_json(target / "config.json", config)
 
 
-def copy_text_model(source: Folder, target: Path) -> None:
-    """The config and tokenizer that CosyVoice2 keeps in a subfolder, if `source` has it."""
-    if text_model := cosyvoice.text_model_folder(source):
-        config = read_optional_json(text_model, "config.json")
-        copy_companions(text_model, target / cosyvoice.TEXT_MODEL_FOLDER, config)
+def copy_subfolders(model: Checkpoint, target: Path) -> None:
+    """The configs and tokenizers that the model's family keeps in subfolders."""
+    for name in (name for family in families_of(model) for name in family.subfolders):
+        if inner := optional_subfolder(model.folder, name):
+            copy_companions(inner, target / name, read_optional_json(inner, "config.json"))

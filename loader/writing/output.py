@@ -14,9 +14,10 @@ from pathlib import Path
 from shardload.loader.core.errors import CheckpointError, UsageError, quote_some
 from shardload.loader.core.files import ByteSource
 from shardload.loader.core.jsonfile import read_json
-from shardload.loader.families.cosyvoice import TEXT_MODEL_FOLDER
-from shardload.loader.formats.layout import WEIGHT_SUFFIXES, has_model_stem
+from shardload.loader.formats.family import all_families
+from shardload.loader.formats.layout import has_model_stem
 from shardload.loader.formats.pipeline import INDEX
+from shardload.loader.formats.registry import weight_suffixes
 from shardload.loader.sources.local import LocalFile
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -91,7 +92,8 @@ def check_output(target: Path, *, overwrite: bool, inputs: Iterable[ByteSource] 
 
 def _other_folders(target: Path) -> list[str]:
     """Those that are no part of the model, such as a training run's logs and earlier saves."""
-    own = {".cache", TEXT_MODEL_FOLDER}  # The first is huggingface_hub's.
+    own = {".cache"}  # It is huggingface_hub's.
+    own.update(name for family in all_families() for name in family.subfolders)
     if (target / INDEX).is_file():
         own.update(read_json(LocalFile.at(target / INDEX)))
     return sorted(path.name for path in target.iterdir() if path.is_dir() and path.name not in own)
@@ -99,7 +101,7 @@ def _other_folders(target: Path) -> list[str]:
 
 def _is_model_folder(names: list[str]) -> bool:
     """A lone .tar or .bin, as in a folder of downloads, is not enough to have it all deleted."""
-    weights = [name for name in names if name.endswith(WEIGHT_SUFFIXES)]
+    weights = [name for name in names if name.endswith(weight_suffixes())]
     is_described = "config.json" in names or any(map(has_model_stem, weights))
     return INDEX in names or (bool(weights) and is_described)
 

@@ -6,9 +6,14 @@ from pathlib import Path
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import quote, refuse_if
-from shardload.loader.families.flux.configs import require_decided
-from shardload.loader.families.flux.mflux import export_levels
-from shardload.loader.formats.pipeline import INDEX, SCHEDULER_CONFIG, Pipeline, files_in
+from shardload.loader.formats.family import families_of
+from shardload.loader.formats.pipeline import (
+    INDEX,
+    SCHEDULER_CONFIG,
+    Pipeline,
+    exports_in,
+    files_in,
+)
 from shardload.loader.writing.companions import copy_companions
 from shardload.loader.writing.safetensors import write_json
 
@@ -17,14 +22,12 @@ def write_folders(
     checkpoint: Checkpoint, target: Path, write_model: Callable[[Checkpoint, Path], None]
 ) -> None:
     """`write_model` writes one model, with its config, into a folder that exists."""
-    if export_levels(checkpoint):
-        warnings.warn(
-            f"{checkpoint.source} is an mflux export, but the output is not: it has diffusers' "
-            "names and layout, and unquantized weights",
-            stacklevel=2,
-        )
+    if exports := exports_in(checkpoint):
+        name, _, difference = exports[0]
+        text = f"{checkpoint.source} is {name}, but the output is not: {difference}"
+        warnings.warn(text, stacklevel=2)
     if not isinstance(checkpoint, Pipeline):
-        require_decided(checkpoint)
+        _check_writable(checkpoint)
         write_model(checkpoint, target)
         return
     components = checkpoint.components()
@@ -33,7 +36,7 @@ def write_folders(
         f"these names of {checkpoint.source} start with no component, so they have no folder",
     )
     for component in components.values():
-        require_decided(component)
+        _check_writable(component)
     copy_companions(checkpoint.folder, target, None)
     write_json(target / INDEX, checkpoint.index())
     for name in checkpoint.weightless:
@@ -45,3 +48,9 @@ def write_folders(
     for name, component in components.items():
         (target / name).mkdir()
         write_model(component, target / name)
+
+
+def _check_writable(model: Checkpoint) -> None:
+    for family in families_of(model):
+        if family.check_writable:
+            family.check_writable(model)

@@ -12,7 +12,8 @@ from typing import IO
 
 import torch
 
-from shardload.loader.core.values import LazyTensor, Stored, row_major_strides
+from shardload.loader.core.surgery import tie_key
+from shardload.loader.core.values import LazyTensor, row_major_strides
 from shardload.loader.formats.torch_file.tensors import TYPED_STORAGES
 from shardload.loader.writing.safetensors import Advance
 from shardload.loader.writing.stream import stream_bytes
@@ -31,7 +32,7 @@ def write_state_dict(
     storages: dict[object, _Storage] = {}
     state = {}
     for name, value in tensors.items():
-        storage = storages.setdefault(_identity(value), _Storage(str(len(storages)), name, value))
+        storage = storages.setdefault(tie_key(value), _Storage(str(len(storages)), name, value))
         state[name] = _Tensor(storage)
     pickled = io.BytesIO()
     _Pickler(pickled, protocol=2).dump(state)
@@ -44,12 +45,6 @@ def write_state_dict(
             chunks = stream_bytes([(storage.name, value, value.element)])
             _add(archive, file, f"data/{storage.key}", value.nbytes, chunks, advance)
         _add(archive, file, "version", 2, [b"3\n"], lambda _: None)
-
-
-def _identity(value: LazyTensor) -> object:
-    if isinstance(value, Stored):
-        return value.identity
-    return id(value)
 
 
 def _add(

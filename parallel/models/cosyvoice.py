@@ -10,7 +10,7 @@ from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, quote, refuse_if
 from shardload.loader.core.report import Note
 from shardload.loader.core.surgery import derived
-from shardload.loader.families.cosyvoice import TEXT_MODEL_FOLDER
+from shardload.loader.families.registry import COSYVOICE_TEXT_MODEL
 from shardload.parallel.models import BuildOptions
 from shardload.parallel.models.decoder import CausalLM
 from shardload.parallel.models.decoder_config import read_decoder_config
@@ -47,7 +47,8 @@ def build(checkpoint: Checkpoint, options: BuildOptions) -> SpeechLM:
     if "num_attention_heads" not in stated:
         raise CheckpointError(
             f"{checkpoint.source} is a CosyVoice2 speech model, but "
-            f"{TEXT_MODEL_FOLDER}/config.json is not beside it; copy that folder from the release"
+            f"{COSYVOICE_TEXT_MODEL}/config.json is not beside it; "
+            "copy that folder from the release"
         )
     rows = speech_tokens + _TASK_ROWS + checkpoint[_TEXT].shape[0]
     text_model = checkpoint.with_config({**stated, "model_type": "qwen2", "vocab_size": rows})

@@ -10,7 +10,7 @@ from torch import nn
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, quote, refuse_if
 from shardload.loader.core.files import Folder
-from shardload.loader.families.flux.configs import FLUX_INDEX
+from shardload.loader.families.registry import FLUX_INDEX
 from shardload.loader.formats.pipeline import Pipeline, files_in
 from shardload.loader.sources.folder import on_disk
 from shardload.parallel.group import ParallelGroup

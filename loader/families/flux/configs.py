@@ -14,31 +14,7 @@ from shardload.loader.core.jsonfile import JsonObject
 from shardload.loader.core.report import Note
 from shardload.loader.core.surgery import derived
 from shardload.loader.core.values import LazyTensor, Shape
-
-FLUX_INDEX: JsonObject = {
-    "_class_name": "FluxPipeline",
-    "scheduler": ["diffusers", "FlowMatchEulerDiscreteScheduler"],
-    "text_encoder": ["transformers", "CLIPTextModel"],
-    "text_encoder_2": ["transformers", "T5EncoderModel"],
-    "tokenizer": ["transformers", "CLIPTokenizer"],
-    "tokenizer_2": ["transformers", "T5TokenizerFast"],
-    "transformer": ["diffusers", "FluxTransformer2DModel"],
-    "vae": ["diffusers", "AutoencoderKL"],
-}
-
-_UNDECIDED = "_undecided"
-
-
-def flux_component(tensors: Mapping[str, object]) -> str | None:
-    """Which component of a FLUX.1 pipeline has these names, if any."""
-    marks = {
-        "time_text_embed.text_embedder.linear_1.weight": "transformer",
-        "text_model.embeddings.token_embedding.weight": "text_encoder",
-        "embeddings.token_embedding.weight": "text_encoder",
-        "encoder.block.0.layer.1.DenseReluDense.wi_0.weight": "text_encoder_2",
-        "decoder.up_blocks.0.resnets.0.conv1.weight": "vae",
-    }
-    return next((component for name, component in marks.items() if name in tensors), None)
+from shardload.loader.families.registry import FLUX_INDEX, FLUX_UNDECIDED, flux_component
 
 
 def with_inferred_config(checkpoint: Checkpoint) -> Checkpoint:
@@ -55,13 +31,13 @@ def with_inferred_config(checkpoint: Checkpoint) -> Checkpoint:
         return derived(checkpoint, checkpoint.tensors, [note])
     config = {**seen, **(published if is_published_size else {}), **(checkpoint.config or {})}
     if undecided := [key for key in published if key not in config]:
-        config[_UNDECIDED] = undecided
+        config[FLUX_UNDECIDED] = undecided
     return dataclasses.replace(checkpoint, config=config)
 
 
 def require_decided(checkpoint: Checkpoint) -> None:
     """The libraries would fill an undecided setting with a default, and so build a wrong model."""
-    if undecided := (checkpoint.config or {}).get(_UNDECIDED):
+    if undecided := (checkpoint.config or {}).get(FLUX_UNDECIDED):
         raise CheckpointError(
             f"{checkpoint.source} is not of FLUX.1's size, and its shapes do not show "
             f"{quote_some(undecided) if isinstance(undecided, list) else quote(undecided)}; "
@@ -69,8 +45,10 @@ def require_decided(checkpoint: Checkpoint) -> None:
         )
 
 
-def scheduler_config(transformer: JsonObject) -> JsonObject:
-    """That of FLUX.1-dev for a transformer that takes guidance, else that of FLUX.1-schnell."""
+def weightless_config(name: str, others: Mapping[str, JsonObject | None]) -> JsonObject | None:
+    """The scheduler of FLUX.1-dev if the transformer takes guidance, else that of schnell."""
+    if name != "scheduler" or not (transformer := others.get("transformer")):
+        return None
     guided = bool(transformer.get("guidance_embeds"))
     return {
         "_class_name": FLUX_INDEX["scheduler"][1],

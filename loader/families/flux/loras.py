@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Iterator
 
-from shardload.loader.adapters.edits import Change, Delta, Edit, LowRank, Replacement, Translation
+from shardload.loader.adapters.edits import Delta, Edit, LowRank, Replacement, Translation, Update
 from shardload.loader.adapters.keys import COMMON_SUFFIXES, Role, Roles, group_by_module
 from shardload.loader.adapters.peft_config import LoraConfig, lora_config
 from shardload.loader.adapters.source import OpenAdapter
@@ -18,8 +18,8 @@ from shardload.loader.core.errors import CheckpointError, NameFinder, quote, quo
 from shardload.loader.core.jsonfile import parse_object
 from shardload.loader.core.report import Note
 from shardload.loader.core.values import Joined, LazyTensor, Stored
-from shardload.loader.families.flux.configs import flux_component
 from shardload.loader.families.flux.lora_names import PREFIXES, Place, places_by_name, underscored
+from shardload.loader.families.registry import flux_component
 from shardload.loader.formats.pipeline import Pipeline
 
 _SUFFIXES: dict[str, Role] = {
@@ -105,7 +105,7 @@ class _Reader:
 
     def _changes(
         self, component: str, path: str, roles: Roles
-    ) -> Iterator[tuple[str, str, Change]]:
+    ) -> Iterator[tuple[str, str, Update]]:
         """The key, the attribute of the module, and what happens to it."""
         tensors = {role: self._tensor(name) for role, name in roles.items()}
         scale = 1.0
@@ -156,7 +156,7 @@ class _Reader:
         return []
 
     def _add(
-        self, name: str, component: str, places: list[Place], attribute: str, change: Change
+        self, name: str, component: str, places: list[Place], attribute: str, change: Update
     ) -> None:
         height = max(rows.stop for place in places for rows in place.rows)
         is_cut = len(places) > 1 or len(places[0].rows) > 1
@@ -229,13 +229,13 @@ def _number(value: LazyTensor) -> float:
     return float(torch.frombuffer(data, dtype=value.dtype))
 
 
-def _by_row(change: Change) -> dict[str, LazyTensor]:
+def _by_row(change: Update) -> dict[str, LazyTensor]:
     """The fields of a change that have a row for each row of the weight."""
     fields = ((name, getattr(change, name, None)) for name in ("up", "magnitude", "value"))
     return {name: value for name, value in fields if value is not None}
 
 
-def _for_rows(change: Change, rows: tuple[range, ...]) -> Change:
+def _for_rows(change: Update, rows: tuple[range, ...]) -> Update:
     """The part of a change that is for `rows`, in their order. `down` serves all parts."""
 
     def taken(value: LazyTensor) -> LazyTensor:
@@ -247,5 +247,5 @@ def _for_rows(change: Change, rows: tuple[range, ...]) -> Change:
     return dataclasses.replace(change, **fields)  # type: ignore[arg-type]
 
 
-def _widens(change: Change, weight: LazyTensor) -> bool:
+def _widens(change: Update, weight: LazyTensor) -> bool:
     return isinstance(change, LowRank) and change.down.shape[1:] > weight.shape[1:]

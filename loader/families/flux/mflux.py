@@ -9,20 +9,20 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.contents import Export
 from shardload.loader.core.dtypes import PLAIN_FLOATS
 from shardload.loader.core.errors import CheckpointError, quote, refuse_if
 from shardload.loader.core.report import Note
 from shardload.loader.core.surgery import Zeros, derived
 from shardload.loader.core.values import Computed, LazyTensor, Shape, Stored
-from shardload.loader.families.flux.configs import flux_component, with_inferred_config
+from shardload.loader.families.flux.configs import with_inferred_config
+from shardload.loader.families.registry import MFLUX_LEVEL, flux_component
 from shardload.loader.quantized.affine import affine
 from shardload.loader.quantized.bits import unpacked
 
 if TYPE_CHECKING:
     import torch
 
-_LEVEL = "quantization_level"
-_EXPORTED = f"read from an mflux export with {_LEVEL} "
 _BITS = ("2", "3", "4", "5", "6", "8")
 _GROUP_SIZES = (32, 64, 128)
 
@@ -45,11 +45,9 @@ _Tensors = dict[str, LazyTensor]
 
 
 def from_mflux(checkpoint: Checkpoint) -> Checkpoint:
-    """`checkpoint` itself, unless its metadata marks it as one component of an mflux export."""
-    if _LEVEL not in checkpoint.metadata:
-        return checkpoint
-    level = checkpoint.metadata[_LEVEL].strip()
-    notes = [Note("renamed", "*", _EXPORTED + level)]
+    """One component of an export."""
+    level = checkpoint.metadata[MFLUX_LEVEL].strip()
+    notes = [Note("renamed", "*", f"read from an mflux export with {MFLUX_LEVEL} {level}")]
     tensors = _renamed(_dequantized(checkpoint, level, notes), checkpoint.source, notes)
     for name, value in tensors.items():
         if isinstance(value, Stored) and len(value.shape) == 4:
@@ -57,25 +55,23 @@ def from_mflux(checkpoint: Checkpoint) -> Checkpoint:
     _keep_one_relative_bias(tensors, notes)
     _restore_output_bias(tensors, notes)
     # Under its own key, the level would mark whatever is written from this as an export too.
-    metadata = {(f"mflux_{k}" if k == _LEVEL else k): v for k, v in checkpoint.metadata.items()}
-    result = dataclasses.replace(derived(checkpoint, tensors, notes), metadata=metadata)
-    return with_inferred_config(result)
-
-
-def export_levels(checkpoint: Checkpoint) -> set[str]:
-    """The quantization levels of the exports that it was read from, if any.
-
-    The notes tell, and not the metadata, which outlives a conversion.
-    """
-    reasons = (note.reason for note in checkpoint.notes)
-    return {reason.removeprefix(_EXPORTED) for reason in reasons if reason.startswith(_EXPORTED)}
+    metadata = {
+        (f"mflux_{k}" if k == MFLUX_LEVEL else k): v for k, v in checkpoint.metadata.items()
+    }
+    export = Export(
+        "an mflux export",
+        None if level == "None" else f"mflux {level}-bit",
+        "it has diffusers' names and layout, and unquantized weights",
+    )
+    result = derived(checkpoint, tensors, notes)
+    return with_inferred_config(dataclasses.replace(result, metadata=metadata, export=export))
 
 
 def _dequantized(checkpoint: Checkpoint, level: str, notes: list[Note]) -> _Tensors:
     """Releases of mflux differ in which modules they quantize, so each module's tensors decide."""
     if level not in (*_BITS, "None"):
         raise CheckpointError(
-            f"{checkpoint.source} has the {_LEVEL} {quote(level)}; supported are "
+            f"{checkpoint.source} has the {MFLUX_LEVEL} {quote(level)}; supported are "
             f"{', '.join(_BITS)} and None"
         )
     tensors, problems = dict(checkpoint), []
@@ -97,7 +93,9 @@ def _dequantized(checkpoint: Checkpoint, level: str, notes: list[Note]) -> _Tens
         codes = unpacked(words, int(level), scales.shape[1] * group)
         tensors[names[0]] = affine(codes, scales, (1, group), scales.element, bias=biases)
         notes.append(Note("cast", names[0], f"dequantized from MLX's {level} bits"))
-    refuse_if(problems, f"{checkpoint.source} does not fit its {_LEVEL} {level}; export it again")
+    refuse_if(
+        problems, f"{checkpoint.source} does not fit its {MFLUX_LEVEL} {level}; export it again"
+    )
     return tensors
 
 

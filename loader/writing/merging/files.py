@@ -11,9 +11,10 @@ from shardload.loader.core.jsonfile import JsonObject, read_json
 from shardload.loader.core.limits import MAX_INDEX_BYTES
 from shardload.loader.core.values import LazyTensor
 from shardload.loader.formats import safetensors, torch_file
+from shardload.loader.formats.shard import SNIFFED_BYTES
 from shardload.loader.formats.torch_file.compressed import CompressedMember
 from shardload.loader.sources.folder import open_file, require_path
-from shardload.loader.writing.companions import copy_companions, copy_text_model
+from shardload.loader.writing.companions import copy_companions, copy_subfolders
 from shardload.loader.writing.safetensors import Advance, write_file, write_json, write_shards
 from shardload.loader.writing.torch_zip import write_state_dict
 
@@ -23,7 +24,7 @@ _OF_THE_TOKENIZER = re.compile(r"token|vocab|merges|tekken|chat_template|\.model
 
 def write_weights(base: Checkpoint, merged: Checkpoint, target: Path, advance: Advance) -> Path:
     """Returns the path that opens them."""
-    if "mflux_quantization_level" in base.metadata:
+    if base.export:
         # It has been dequantized and renamed, so it becomes an ordinary component.
         is_diffusers = "model_type" not in (merged.config or {})
         stem = "diffusion_pytorch_model" if is_diffusers else "model"
@@ -39,10 +40,15 @@ def write_weights(base: Checkpoint, merged: Checkpoint, target: Path, advance: A
     for file, tensors in shards.items():
         path = target / names[file]
         path.parent.mkdir(parents=True, exist_ok=True)
-        if safetensors.is_header(file.read(0, torch_file.SNIFFED_BYTES)):
+        start = file.read(0, SNIFFED_BYTES)
+        if not safetensors.is_header(start) and torch_file.is_torch_file(start):
+            write_state_dict(path, tensors, advance)
+        elif safetensors.is_header(start) or path.suffix == ".safetensors":
             write_file(path, tensors, metadata=base.metadata, advance=advance)
         else:
-            write_state_dict(path, tensors, advance)
+            raise CheckpointError(
+                f"{file} is in a format that cannot be written; run `shardload convert` on it first"
+            )
 
     index_name, index = _index_of(base.folder, set(names.values()))
     if index_name is None:
@@ -83,7 +89,7 @@ def _index_of(folder: Folder, files: set[str]) -> tuple[str | None, JsonObject]:
 def copy_small_files(model: Checkpoint, tokenizer: Folder, target: Path) -> None:
     """The config and companions of `model`, but the tokenizer of the folder `tokenizer`."""
     copy_companions(model.folder, target, model.config)
-    copy_text_model(model.folder, target)
+    copy_subfolders(model, target)
     if tokenizer is model.folder:
         return
     # Files of two tokenizers must not mix: one's tokenizer.json would hide the other's tokens.

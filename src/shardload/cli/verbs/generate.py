@@ -10,7 +10,7 @@ from shardload.cli import flags, output
 from shardload.cli.loading import load_with_progress, open_on_all_ranks
 from shardload.cli.ranks import start_ranks
 from shardload.loader.core.errors import UsageError, quote
-from shardload.loader.families import cosyvoice
+from shardload.loader.families.registry import COSYVOICE_TYPE
 from shardload.loader.formats.pipeline import Pipeline
 
 
@@ -67,7 +67,7 @@ def command(
     if isinstance(checkpoint, Pipeline):
         raise UsageError(f"{source} is a pipeline, not a language model; use from_pretrained")
     if prompt is not None:
-        if (checkpoint.config or {}).get("model_type") == cosyvoice.MODEL_TYPE:
+        if (checkpoint.config or {}).get("model_type") == COSYVOICE_TYPE:
             raise UsageError(
                 f"{source} is a speech model, whose ids are not its tokenizer's; "
                 "give token ids of its merged embedding with --token-ids"

@@ -9,9 +9,8 @@ from shardload.cli import flags, output
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import pattern_of, printable
 from shardload.loader.core.settings import architecture_of
-from shardload.loader.families.flux.mflux import export_levels
 from shardload.loader.formats import open_checkpoint
-from shardload.loader.formats.pipeline import Pipeline
+from shardload.loader.formats.pipeline import Pipeline, exports_in
 from shardload.loader.quantized import quantization_method
 
 
@@ -36,7 +35,7 @@ def command(
         return
     # A packed word holds several parameters, and a scale is not one. Exports come unpacked.
     method = summary["quantization"]
-    counted = "stored values" if method and not export_levels(checkpoint) else "parameters"
+    counted = "stored values" if method and not exports_in(checkpoint) else "parameters"
     counted += f" ({method})" if method else ""
     output.say(printable(f"{source}: {summary['model_type'] or 'no model type'}"))
     output.say(
@@ -65,7 +64,7 @@ def _quantization(checkpoint: Checkpoint) -> str | None:
     if isinstance(checkpoint, Pipeline):
         configs += checkpoint.configs.values()
     methods = {quantization_method(config or {}) for config in configs}
-    methods |= {f"mflux {level}-bit" for level in export_levels(checkpoint) - {"None"}}
+    methods |= {export.quantization for export in exports_in(checkpoint)}
     return ", ".join(sorted(filter(None, methods))) or None
 
 

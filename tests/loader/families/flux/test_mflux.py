@@ -176,6 +176,22 @@ def test_a_lora_merges_after_unpacking(exported, tmp_path, part):
     )
 
 
+def test_a_converted_export_merges_like_any_other_model(exported, tmp_path):
+    converted, module = tmp_path / "converted", "transformer.transformer_blocks.0.attn.to_q"
+    with pytest.warns(UserWarning, match="is an mflux export"):
+        shardload.open_checkpoint(exported[0] / "transformer").save(
+            converted, max_shard_bytes=10**5
+        )
+    lora = tmp_path / "lora.safetensors"
+    save_file({f"{module}.lora_A": torch.ones(2, 64), f"{module}.lora_B": torch.ones(64, 2)}, lora)
+    result = cli("merge", converted, "--adapter", lora, "--output", tmp_path / "out")
+    assert result.returncode == 0 and "mflux" not in result.stderr
+    before, after = (
+        {p.name for p in f.glob("*.safetensors")} for f in (converted, tmp_path / "out")
+    )
+    assert after == before and len(before) > 1
+
+
 def test_what_shapes_do_not_show_is_asked_for(tmp_path):
     export(tmp_path / "bare", None, settings={})
     assert cli("inspect", tmp_path / "bare").returncode == 0
