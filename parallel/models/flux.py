@@ -95,7 +95,7 @@ def diffusers_class(name: str) -> Any:
         diffusers = importlib.import_module("diffusers")
     except ImportError:
         raise CheckpointError(
-            f"{name} needs diffusers: pip install 'shardload[diffusers]'"
+            f"{name} needs diffusers; in a clone of shardload, run pip install '.[diffusers]'"
         ) from None
     return getattr(diffusers, name)
 

@@ -78,13 +78,21 @@ def test_bert(tmp_path):
 
 
 @pytest.mark.parametrize("headless", [False, True])
-def test_documented_gpt2_on_the_meta_device(tmp_path, headless):
+def test_gpt2_on_the_meta_device(tmp_path, headless):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     reference = randomise(GPT2LMHeadModel(GPT2Config(**SMALL, bos_token_id=0, eos_token_id=0)))
-    (reference.transformer if headless else reference).save_pretrained(tmp_path / "gpt2-folder")
-    model = run_doc("guides/engines.md", "Any module", tmp_path)["model"].eval()
+    (reference.transformer if headless else reference).save_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = GPT2LMHeadModel(reference.config).eval()
+    load_model(model, tmp_path, device="cpu")
     assert_close(reference_logits(model, TOKENS), reference_logits(reference, TOKENS))
+
+
+def test_documented_llama_on_the_meta_device(llama_reference, tmp_path):
+    llama_reference.save_pretrained(tmp_path / "my-model")
+    model = run_doc("guides/engines.md", "Any module", tmp_path)["model"]
+    assert_close(reference_logits(model), reference_logits(llama_reference))
 
 
 def documented_mlp(group, folder, x, width):

@@ -71,7 +71,7 @@ def test_logits(size, folder, upstream, ranks):
 
 def test_the_documented_lines(folder, upstream):
     given = {"text_tokens": TEXT_TOKENS, "speech_tokens": SPEECH_TOKENS}
-    names = run_doc("guides/surgery.md", "CosyVoice2", folder.parent, **given)
+    names = run_doc("guides/cosyvoice.md", "Generating speech tokens", folder.parent, **given)
     assert names["prompt"] == PROMPT and names["speech"] == upstream.greedy(8)
     report = names["model"].load_report
     assert {"llm.model.lm_head.weight", "epoch"} < report.skipped.keys()

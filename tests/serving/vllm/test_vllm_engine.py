@@ -39,7 +39,7 @@ def test_the_documented_server_merges_an_adapter(tmp_path):
     plain = reference_tokens(model)
     for name, delta in write_lora(tmp_path / "my-lora", model, ["q_proj", "down_proj"]).items():
         model.get_parameter(name).data += 0.5 * delta
-    ((_, command),) = doc_blocks("guides/engines.md", "Adapters in vLLM", "sh")
+    ((_, command),) = doc_blocks("guides/vllm.md", "Adapters in vLLM", "sh")
     program, *arguments = shlex.split(command.replace("\\\n", ""))
     assert program == "vllm"
     with socket.create_server(("127.0.0.1", 0)) as free:
