@@ -17,6 +17,7 @@ from xml.etree import ElementTree
 FOLDER = Path("build/gpu-check").absolute()
 SITE = FOLDER / "site"
 LIMIT_SECONDS = 8 * 60
+_STEP_SECONDS = 200  # So that a test that hangs leaves time for the benchmark.
 _LAST_RUN_SECONDS = 70  # The benchmark starts no run later than this before the limit.
 
 # An editable install would come before the fresh build.
@@ -38,7 +39,9 @@ class Check:
     def seconds(self) -> float:
         return time.monotonic() - self._started
 
-    def step(self, name: str, *arguments: object, capture: bool = False) -> str:
+    def step(
+        self, name: str, *arguments: object, capture: bool = False, most: float = _STEP_SECONDS
+    ) -> str:
         """Run `python -m` with these arguments. With `capture`, return what it prints."""
         print(f"\n== {name}", flush=True)
         start, output = self.seconds, ""
@@ -48,7 +51,7 @@ class Check:
                 env=self.environment,
                 stdout=subprocess.PIPE if capture else None,
                 text=True,
-                timeout=max(LIMIT_SECONDS - start, 1),
+                timeout=max(min(LIMIT_SECONDS - start, most), 1),
             )
             outcome, output = "failed" if done.returncode else "passed", done.stdout or ""
         except subprocess.TimeoutExpired:
@@ -90,7 +93,7 @@ def run(check: Check) -> None:
     seconds = LIMIT_SECONDS - _LAST_RUN_SECONDS - check.seconds
     options = ["--device", "cpu", "--repeats", 1] if rehearsal else []
     options += ["--folder", FOLDER, "--seconds", max(seconds, 0), *sys.argv[1:]]
-    check.step("benchmark", "benchmarks.gpu", *options)
+    check.step("benchmark", "benchmarks.gpu", *options, most=LIMIT_SECONDS)
     if figures.exists():
         check.report["benchmark"] = json.loads(figures.read_text())
 

@@ -60,7 +60,7 @@ int64_t Job::submit(Table table) {
   });
   std::vector<Task> tasks = divide(table);
   const std::lock_guard lock(mutex_);
-  if (failure_) std::rethrow_exception(failure_);
+  throw_failure();
   if (stopped_) throw std::logic_error("the job has stopped");
   if (!tasks.empty()) {
     unfinished_tasks_ += tasks.size();
@@ -75,7 +75,7 @@ bool Job::wait(int64_t ticket, double seconds) {
   std::unique_lock lock(mutex_);
   finished_.wait_for(lock, std::chrono::duration<double>(seconds),
                      [&] { return stopped_ || finished_batches_ >= ticket; });
-  if (failure_) std::rethrow_exception(failure_);
+  throw_failure();
   if (stopped_ && finished_batches_ < ticket) throw std::logic_error("the job has stopped");
   return finished_batches_ >= ticket;
 }
@@ -103,6 +103,11 @@ int64_t Job::failed_source() {
 Account Job::take_account() {
   const std::lock_guard lock(mutex_);
   return std::exchange(account_, {});
+}
+
+// Only once: an exception of Python's cannot be raised twice.
+void Job::throw_failure() {
+  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
 }
 
 void Job::add_threads(size_t most) {

@@ -71,6 +71,7 @@ class Job {
   };
 
   void work(int thread);
+  void throw_failure();
   void add_threads(size_t most);
 
   const Options options_;

@@ -12,6 +12,7 @@ import math
 import os
 import re
 import statistics
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ TARGET = 0.9
 CASES = [
     Case("dense", "dense"),
     Case("dense, Triton's cache empty", "dense", has_peers=False, compiles=True),
+    Case("dense, by reads and not the map", "dense", has_peers=False, read_path="read"),
     Case("dense, one rank of TP 8", "dense", size=8),
     Case("experts", "experts"),
     Case("block FP8", "fp8", has_peers=False),
@@ -37,7 +39,7 @@ CASES = [
     Case("dense, cold", "short", warm=False),
 ]
 _NO_RIVAL = 2  # A peer that takes this many times as long as we do is not timed again.
-_PEER_SECONDS = 60
+_RUN_SECONDS = 60
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -52,8 +54,8 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def write_checkpoints(arguments: argparse.Namespace, cases: list[Case]) -> dict[str, Path]:
-    """All at once, and then to the disk, so that no write runs beside a measurement."""
+def write_checkpoints(arguments: argparse.Namespace, case: Case) -> dict[str, Path]:
+    """Those of the case, through to the disk, so that no write runs beside a measurement."""
     dense, experts = checkpoints.LARGE_DENSE, checkpoints.LARGE_EXPERTS
     if arguments.device == "cpu":
         dense, experts = dense | checkpoints.SMALL, experts | checkpoints.SMALL
@@ -62,12 +64,11 @@ def write_checkpoints(arguments: argparse.Namespace, cases: list[Case]) -> dict[
     root = arguments.folder / ("rehearsal" if arguments.device == "cpu" else "large")
     if arguments.checkpoint:
         return dict.fromkeys(("dense", "short"), arguments.checkpoint) | {"lora": root / "lora"}
-    forks = {
-        kind: Fork(checkpoints.write_checkpoint, root / kind, configs[kind], 0, arguments.device)
-        for kind in {case.checkpoint for case in cases}
-    }
-    forks["lora"] = Fork(checkpoints.write_lora, root / "lora", dense)
-    folders = {kind: fork.result() for kind, fork in forks.items()}
+    kind, folders = case.checkpoint, {"lora": root / "lora"}
+    writing = Fork(checkpoints.write_checkpoint, root / kind, configs[kind], 0, arguments.device)
+    if case.lora:
+        Fork(checkpoints.write_lora, folders["lora"], dense).result()
+    folders[kind] = writing.result()
     os.sync()
     return folders
 
@@ -92,16 +93,16 @@ def measure(
                 machine.evict(files)
             if name == OURS:
                 fork = Fork(runs.load_with_shardload, case, folder, folders["lora"], device)
-                earlier.append(fork.result())
+                earlier.append(fork.result(_RUN_SECONDS))
                 continue
             try:
                 fork = Fork(runs.load_with_peer, name, case, folder, device)
-                earlier.append(fork.result(_PEER_SECONDS))
+                earlier.append(fork.result(_RUN_SECONDS))
             except ForkFailed as error:  # A peer that cannot run must not cost the other figures.
                 failures[name] = str(error)
     timed = {name: measured for name, measured in results.items() if measured}
     if PLAIN in timed and timed[PLAIN][0]["checksum"] != timed[OURS][0]["checksum"]:
-        raise SystemExit(f"{case.name}: shardload loaded other values than the plain loop")
+        raise ForkFailed("it loaded other values than the plain loop")
     result = {"case": case.name, "bytes": timed[OURS][0]["bytes"], "failures": failures}
     if not case.warm:
         result["direct_read_bytes_per_second"] = machine.direct_read_rate(files, 1)
@@ -145,21 +146,26 @@ def main() -> None:
     cases = [case for case in CASES if re.search(arguments.cases, case.name)]
     if arguments.checkpoint:
         cases = [case for case in cases if case.checkpoint in ("dense", "short") and not case.lora]
-    folders = write_checkpoints(arguments, cases)
     rate = Fork(runs.pinned_copy_rate, arguments.device, 5).result()
     print(f"{name}; torch {torch.__version__}; {machine.CORES} cores")
     print(f"pinned copy: {rate / 1e9:.1f} GB/s; the dense move's target is {TARGET:.0%} of that")
     report = {"device": name, "torch": torch.__version__, "machine": machine.describe()}
-    report |= {"pinned_copy_bytes_per_second": rate, "cases": [], "out_of_time": []}
+    report |= {"pinned_copy_bytes_per_second": rate, "cases": [], "out_of_time": [], "failed": {}}
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for case in cases:
         if time.monotonic() > deadline:
             report["out_of_time"].append(case.name)
             print(f"\n{case.name}: not run, for lack of time")
         else:
-            report["cases"].append(measure(case, folders, arguments, deadline))
-            show(report["cases"][-1], rate)
+            try:
+                folders = write_checkpoints(arguments, case)
+                report["cases"].append(measure(case, folders, arguments, deadline))
+                show(report["cases"][-1], rate)
+            except ForkFailed as error:  # The other cases may still tell something.
+                report["failed"][case.name] = str(error)
+                print(f"\n{case.name}: shardload failed: {error}")
         (arguments.folder / "gpu.json").write_text(json.dumps(report, indent=1) + "\n")
+    sys.exit(bool(report["failed"]))
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ class Case:
     has_peers: bool = True
     compiles: bool = False
     """Whether Triton's cache is empty, as in a new container."""
+    read_path: str = "auto"
 
 
 def describe(device_name: str) -> str:
@@ -65,6 +66,7 @@ def load_with_shardload(case: Case, folder: Path, lora: Path, device_name: str) 
         return model, time.perf_counter() - start
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
+        os.environ["SHARDLOAD_READ_PATH"] = case.read_path
         if case.compiles:
             os.environ["TRITON_CACHE_DIR"] = empty
         model, seconds = load()

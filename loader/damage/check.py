@@ -82,8 +82,5 @@ def _bad_zeros(findings: Findings, uses: Callable[[], Uses]) -> Iterable[tuple[l
 
     for file, suspects in findings.zeros.items():
         for run, names in damaged_runs(file, suspects, functools.partial(layout_of, file)):
-            yield (
-                names,
-                f"lies in {len(run):,} zero bytes of {file}, which begin in the middle of a row "
-                f"of {quote(names[0])}, as after a copy that did not finish",
-            )
+            place = f"the {len(run):,} zero bytes of {file} from offset {run.start:,} on"
+            yield names, f"lies in {place}, as after a copy that did not finish"

@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 
+import torch
 from torch import nn
 
 # By name, since engines and libraries have classes of their own. The nearest ancestor decides: an
@@ -16,23 +16,20 @@ Holders = dict[str, bool]
 """The model's names for one tensor, each with whether it is essential there."""
 
 
-def holders_by_name(model: nn.Module, wrappers: Iterable[str] = ()) -> dict[str, Holders]:
+def holders_by_name(model: nn.Module) -> dict[str, Holders]:
     """For the name of each parameter and buffer, also those that are tied to it."""
     by_tensor: dict[int, Holders] = defaultdict(dict)
     for prefix, module in model.named_modules(remove_duplicate=False):
-        path = [part for part in prefix.split(".") if part and part not in wrappers]
         for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None:
-                by_tensor[id(tensor)][".".join([*path, attribute])] = _is_essential(
-                    module, attribute
-                )
+                name = f"{prefix}.{attribute}".removeprefix(".")
+                by_tensor[id(tensor)][name] = is_essential(module, attribute, tensor)
     return {name: holders for holders in by_tensor.values() for name in holders}
 
 
-def _is_essential(module: nn.Module, attribute: str) -> bool:
+def is_essential(module: nn.Module, attribute: str, tensor: torch.Tensor) -> bool:
     layer = next(filter(None, (_LAYER.search(c.__name__) for c in type(module).__mro__)), None)
-    parameter = module._parameters.get(attribute)
-    if layer is None or layer["table"] or parameter is None:
+    if layer is None or layer["table"] or not isinstance(tensor, nn.Parameter):
         return False
-    is_stack = bool(layer["stack"]) and parameter.dim() == 3 and "scale" not in attribute
+    is_stack = bool(layer["stack"]) and tensor.dim() == 3 and "scale" not in attribute
     return is_stack or attribute in ("weight", "bias")

@@ -14,6 +14,7 @@ from shardload.loader.core.values import Stored
 from shardload.loader.verify.scan import span
 
 _SHORTEST_RUN = 512  # A sector.
+_PAGE = 4096
 _SHORTEST_CROSSING = 32  # Numbers may well begin with a few zero bytes.
 _SAMPLE_ELEMENTS = 4096
 _FEWEST_SAMPLES = 8
@@ -35,14 +36,15 @@ def damaged_runs(
         ends = starts + [span(view) for _, view in views]
         for run in runs:
             covered = np.minimum(ends, run.stop) - np.maximum(starts, run.start)
-            begins_in = np.flatnonzero((starts < run.start) & (covered > 0))
-            reached = (starts > run.start) & (
-                covered >= np.minimum(ends - starts, _SHORTEST_CROSSING)
-            )
-            others = [views[index] for index in np.flatnonzero(reached)]
-            for name, view in (views[index] for index in begins_in[:1]):
-                if _is_damage(read, run, view, [other for _, other in others]):
-                    yield run, list(dict.fromkeys([name, *(other for other, _ in others)]))
+            is_reached = covered >= np.minimum(ends - starts, _SHORTEST_CROSSING)
+            first = [views[n] for n in np.flatnonzero((starts < run.start) & (covered > 0))[:1]]
+            later = [views[n] for n in np.flatnonzero((starts >= run.start) & is_reached)]
+            view = next((view for _, view in first if span(view) == view.nbytes), None)
+            others = [other for _, other in later]
+            if _is_a_lost_tail(run, view, others) or (
+                view and _crosses_from_within_a_row(read, run, view, others)
+            ):
+                yield run, list(dict.fromkeys(name for name, _ in (*first, *later)))
 
 
 def _runs_at(read: Read, offsets: Sequence[int]) -> Iterator[range]:
@@ -65,9 +67,22 @@ def _zeros_beside(read: Read, offset: int, backwards: bool) -> int:
         size = min(2 * size, _LARGEST_READ)
 
 
-def _is_damage(read: Read, run: range, view: Stored, others: Sequence[Stored]) -> bool:
-    """For a run that begins within `view`, and reaches the `others`."""
-    if span(view) != view.nbytes or view.numel() < _FEWEST_SAMPLES:
+def _is_a_lost_tail(run: range, view: Stored | None, others: Sequence[Stored]) -> bool:
+    """Where rows say nothing: the run begins on a page, or in bytes whose rows are unknown."""
+    matrices = {other.offset for other in others if len(other.shape) > 1}
+    if len(matrices) < 2 or run.stop < others[0].file.size:
+        return False
+    if view is None:
+        return others[0].offset - run.start >= _SHORTEST_CROSSING
+    page = run.start + -run.start % _PAGE  # The value before it may end in zero bytes.
+    return page - run.start < view.element.size and page < view.offset + view.nbytes
+
+
+def _crosses_from_within_a_row(
+    read: Read, run: range, view: Stored, others: Sequence[Stored]
+) -> bool:
+    """For a run that begins within `view`, which is dense, and reaches the `others`."""
+    if view.numel() < _FEWEST_SAMPLES:
         return False
     size = view.element.size
     row = max(length for length, step in zip(view.shape, view.strides, strict=True) if step == 1)

@@ -33,6 +33,8 @@ class FedTensor:
     """Each part that went straight into a tensor of the model, with its name and the place."""
     computed_on: bool = False
     """Whether it was read in any other way, so that `copies` is not the whole story."""
+    written_meanwhile: set[str] = field(default_factory=set)
+    """The model's tensors that were written while this was the last one handed out."""
 
     @property
     def used(self) -> bool:

@@ -48,8 +48,7 @@ class ForeignLoaders:
         recorder = WriteRecorder(tensors, reading, load.agreement.poll, ring=load.ring)
         with load.report.timing("move"), closing(recorder):
             _run_loaders(recorder, self._checkpoint, sources, self.progress)
-            recorder.finish()
-            recorder.release_files(model)
+            recorder.finish(model)
         with load.report.timing("check"):
             reading.judge()
             strict = {s: n for s, n in sources.items() if not matches(s.name, origin.allow_missing)}

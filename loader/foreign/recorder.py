@@ -71,8 +71,9 @@ class WriteRecorder(TorchDispatchMode):
         self._stack.callback(FirstTouch(on_cpu).close)
         self._scanner = ValueScanner(self._transfer_to(torch.device("cpu")).job)
 
-    def finish(self) -> None:
+    def finish(self, model: torch.nn.Module) -> None:
         """Call it when the loaders are done, before `close`."""
+        self._release_files(model)
         self._scanner.finish(self.feed.history)
 
     def close(self) -> None:
@@ -117,12 +118,12 @@ class WriteRecorder(TorchDispatchMode):
         record = self._writes.get(tensor.untyped_storage()) if _has_memory(tensor) else None
         return record[1] if record else ()
 
-    def release_files(self, model: torch.nn.Module) -> None:
+    def _release_files(self, model: torch.nn.Module) -> None:
         """Give memory of their own to tensors that a loader installed as it got them."""
         copies: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
         for tensor in (*model.parameters(), *model.buffers()):
             if _has_memory(tensor) and (fed := self.feed.origin_of(tensor)) and fed.mapped:
-                storage = tensor.untyped_storage()
+                storage, fed.computed_on = tensor.untyped_storage(), True
                 if storage not in copies:
                     copies[storage] = storage.clone()
                 place = tensor.storage_offset(), tensor.shape, tensor.stride()
@@ -170,6 +171,8 @@ class WriteRecorder(TorchDispatchMode):
         if (record := self._writes.get(target.untyped_storage())) is None:
             return None
         record[1].append(Extent.of(target))
+        if self.feed.history:
+            self.feed.history[-1].written_meanwhile.add(record[0])
         return record[0]
 
     def _copy(self, target: torch.Tensor, source: torch.Tensor) -> None:

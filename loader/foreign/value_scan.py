@@ -31,9 +31,10 @@ class ValueScanner:
         self._scan(fed.name, whole)
 
     def finish(self, history: Iterable[FedTensor]) -> None:
-        """What a loader has computed on counts whole."""
+        """What a loader has computed on counts whole, also where torch did not see it."""
         for fed in history:
-            if fed.mapped and fed.computed_on and isinstance(fed.value, Stored):
+            unseen = fed.written_meanwhile and not fed.copies
+            if fed.mapped and (fed.computed_on or unseen) and isinstance(fed.value, Stored):
                 self._scan(fed.name, fed.value)
         self._job.wait(self._table.submit())
 

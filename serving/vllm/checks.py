@@ -136,12 +136,9 @@ def _bias_beside(name: str) -> str:
 
 
 def uses_of(model: nn.Module, recorder: WriteRecorder) -> Uses:
-    """Only its copies tell where vLLM has put a tensor."""
-    holders = holders_by_name(model)
-    return {
-        fed.name: (
-            fed.value,
-            dict(holder for _, name, _ in fed.copies for holder in holders.get(name, {}).items()),
-        )
-        for fed in recorder.feed.history
-    }
+    """Where vLLM has put a tensor shows in its copies, or else in what was written meanwhile."""
+    holders, uses = holders_by_name(model), {}
+    for fed in recorder.feed.history:
+        names = {name for _, name, _ in fed.copies} or fed.written_meanwhile
+        uses[fed.name] = fed.value, dict(h for n in names for h in holders.get(n, {}).items())
+    return uses

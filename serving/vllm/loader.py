@@ -62,10 +62,9 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
             with closing(recorder):
                 with recorder.loading():
                     super().load_weights(model, model_config)
-                recorder.finish()
+                recorder.finish(model)
         finally:
             self._feed = None
-        recorder.release_files(model)
         reading.judge()
         for name, reason in check.warnings.items():
             logger.warning("%s", printable(f"warning {name}: {reason}"))

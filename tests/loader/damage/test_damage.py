@@ -207,6 +207,31 @@ def test_loaders_of_other_engines(tmp_path, rows, take):
         shardload.load_model(layer, path)
 
 
+def install(layer, weight):
+    layer.weight = nn.Parameter(weight)
+
+
+def repack(layer, weight):
+    layer.weight, layer.packed = None, weight * 2
+
+
+@pytest.mark.parametrize(
+    "put_in",
+    [install, repack, lambda layer, w: layer.weight.data.copy_(torch.tensor(w.numpy()))],
+    ids=["installed", "repacked", "through numpy"],
+)
+def test_loaders_that_do_not_copy(tmp_path, put_in):
+    def load_with(values):
+        save_file({"weight": values}, tmp_path / "model.safetensors")
+        layer = nn.Linear(256, 2, bias=False)
+        layer.weight.weight_loader = lambda param, weight: put_in(layer, weight)
+        shardload.load_model(layer, tmp_path / "model.safetensors")
+
+    load_with(torch.arange(2.0).repeat_interleave(256).view(2, 256))
+    with pytest.raises(CheckpointError, match="'weight' gets NaN"):
+        load_with(torch.full((2, 256), torch.nan))
+
+
 def test_a_reload_keeps_the_old_weights_and_the_exemptions(llama_original, weights):
     put(weights, DOWN, torch.nan)
     model = load(llama_original)
@@ -221,9 +246,7 @@ def test_a_reload_keeps_the_old_weights_and_the_exemptions(llama_original, weigh
 
 def test_a_half_zeroed_shard(ranks, weights):
     zero(weights, weights.stat().st_size // 2)
-    with pytest.raises(
-        CheckpointError, match=f"zero bytes of {weights}, which begin in the middle"
-    ):
+    with pytest.raises(CheckpointError, match=f"zero bytes of {weights} from offset"):
         load(weights.parent)
     assert all("zero bytes" in found for found in ranks.run(3, outcome, weights.parent))
 
@@ -242,6 +265,28 @@ def test_holes_anywhere_that_cross_from_the_middle_of_a_row(weights):
         zero(weights, value.offset + 4 * first + 1, value.offset + value.nbytes + 64)
         with pytest.raises(CheckpointError, match="zero bytes"):
             load(weights.parent)
+
+
+@pytest.mark.parametrize("ignored", [False, True], ids=["at a row", "in an ignored tensor"])
+def test_a_tail_that_is_lost_from_a_page_on(tmp_path, ignored):
+    """Rows of 8 bytes begin on every page."""
+    model = nn.ModuleDict({name: nn.Linear(2, 2000, bias=False) for name in "abc"})
+    save_file(model.state_dict(), path := tmp_path / "model.safetensors")
+    options = {"ignore": "a"} if ignored and model.pop("a") else {}
+    shardload.load_model(model, path, **options)
+    zero(path, 8192)
+    with pytest.raises(CheckpointError, match="zero bytes"):
+        shardload.load_model(model, path, **options)
+
+
+@pytest.mark.parametrize("ignore", [None, "a"])
+def test_zero_matrices_at_the_end_of_a_file_pass(tmp_path, ignore):
+    model = nn.ModuleDict({name: nn.Linear(2, 2000, bias=False) for name in "abc"})
+    model.b.weight.data.zero_(), model.c.weight.data.zero_()
+    save_file(model.state_dict(), path := tmp_path / "model.safetensors")
+    if ignore:
+        model.pop(ignore)
+    assert not shardload.load_model(model, path, ignore=ignore).warnings
 
 
 def pruned(weight):
