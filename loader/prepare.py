@@ -11,7 +11,7 @@ from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.formats.pipeline import per_component
 from shardload.loader.quantized import dequantized
 
-Adapters = Sequence[AdapterLike]
+Adapters = Sequence[AdapterLike | OpenAdapter]
 
 
 def prepare(
@@ -29,7 +29,10 @@ def prepare(
 def open_adapters(adapters: Adapters, hub: Mapping[str, Any] | None = None) -> list[OpenAdapter]:
     alone = isinstance(adapters, str | os.PathLike | Checkpoint | Adapter)
     listed: Any = [adapters] if alone else adapters or ()
-    return [open_adapter(Adapter.of(adapter), hub or {}) for adapter in listed]
+    return [
+        each if isinstance(each, OpenAdapter) else open_adapter(Adapter.of(each), hub or {})
+        for each in listed
+    ]
 
 
 def adapted(base: Checkpoint, adapters: Sequence[OpenAdapter]) -> Checkpoint:

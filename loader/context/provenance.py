@@ -1,16 +1,17 @@
 """What each loaded model's weights were made from."""
 
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import nn
 
+from shardload.loader.adapters.source import OpenAdapter
 from shardload.loader.context.changes import Opening, Stamp
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.patterns import as_patterns
 from shardload.loader.formats import OpenOptions, Source, open_checkpoint
-from shardload.loader.prepare import Adapters, prepare
+from shardload.loader.prepare import Adapters, open_adapters, prepare
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Provenance:
     """What a model's weights were made from, which a reload compares with what is asked for."""
 
     base: Checkpoint
-    adapters: Adapters
+    adapters: Sequence[OpenAdapter]
     prepared: Checkpoint
     opening: Opening | None
     allow_missing: Collection[str] = ()
@@ -36,9 +37,10 @@ class Provenance:
         dequantize: bool = True,
     ) -> "Provenance":
         base = open_checkpoint(source, **options)
-        prepared = prepare(base, adapters, dequantize=dequantize, hub=options)
+        opened = open_adapters(adapters, options)
+        prepared = prepare(base, opened, dequantize=dequantize)
         allowed = as_patterns(allow_missing), as_patterns(allow_values)
-        return cls(base, adapters, prepared, Opening.of(source, options, base), *allowed)
+        return cls(base, opened, prepared, Opening.of(source, options, base), *allowed)
 
 
 PROVENANCES: weakref.WeakKeyDictionary[nn.Module, Provenance] = weakref.WeakKeyDictionary()

@@ -25,7 +25,7 @@ from shardload.loader.load import move_steps
 from shardload.loader.planning.entries import StateEntries, find_entries
 from shardload.loader.planning.model import with_defaults
 from shardload.loader.planning.plan import Target
-from shardload.loader.prepare import Adapters, prepare
+from shardload.loader.prepare import Adapters, open_adapters, prepare
 from shardload.loader.quantized import holds_quantized
 from shardload.loader.ranks.agreement import Ranks
 from shardload.loader.ranks.memory_check import require_host_memory
@@ -174,9 +174,10 @@ def _open(
     else:
         base = open_checkpoint(source, **options)
         opening = Opening.of(source, options, base)
-    prepared = prepare(base, adapters, dequantize=not holds_quantized(entries.by_name), hub=options)
+    opened = open_adapters(adapters, options)
+    prepared = prepare(base, opened, dequantize=not holds_quantized(entries.by_name))
     allowed = (old.allow_missing, old.allow_values) if old else ((), ())
-    return Provenance(base, adapters, _with_own_head(prepared, entries), opening, *allowed)
+    return Provenance(base, opened, _with_own_head(prepared, entries), opening, *allowed)
 
 
 def _with_own_head(checkpoint: Checkpoint, entries: StateEntries) -> Checkpoint:

@@ -7,12 +7,13 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
 import uvicorn
 
+from shardload.loader.adapters.source import OpenAdapter
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import UsageError, printable, quote
 from shardload.loader.core.settings import architecture_of
@@ -34,7 +35,10 @@ _LAST_WORDS_SECONDS = 4.0
 
 
 def prepare_to_serve(
-    checkpoint: Checkpoint, settings: ServerSettings, group: ParallelGroup
+    checkpoint: Checkpoint,
+    adapters: Sequence[OpenAdapter],
+    settings: ServerSettings,
+    group: ParallelGroup,
 ) -> Vocabulary | None:
     """Refuse what cannot be served, before the load takes its time. Rank 0 gets the vocabulary."""
     with Agreement(group) as agreement:
@@ -45,7 +49,9 @@ def prepare_to_serve(
                 f"{checkpoint.source} has the model_type {quote(kind)}, and the server runs only "
                 f"{', '.join(FAMILIES)}; use the vLLM plugin for other language models"
             )
-        vocabulary = Vocabulary.at_start(checkpoint, settings) if group.rank == 0 else None
+        vocabulary = (
+            Vocabulary.at_start(checkpoint, adapters, settings) if group.rank == 0 else None
+        )
         agreement.exchange()
     return vocabulary
 

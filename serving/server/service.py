@@ -196,8 +196,8 @@ class Service:
         staged = await self._result(await self._result(self._engine.stage(weights)))
         vocabulary = self._vocabulary
         if self.settings.tokenizer is None:
-            base = staged.origin.base
-            vocabulary = await asyncio.to_thread(vocabulary.after_reload, base, weights)
+            base, adapters = staged.origin.base, staged.origin.adapters
+            vocabulary = await asyncio.to_thread(vocabulary.after_reload, base, adapters)
         self._admitting.clear()
         report = await self._result(self._engine.commit())
         self.weights, self._vocabulary = weights, vocabulary

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from shardload.loader.adapters.source import tokenizer_folder
+from shardload.loader.adapters.source import OpenAdapter, tokenizer_folder
 from shardload.loader.context.changes import identities_in
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import UsageError
 from shardload.loader.core.files import Folder
 from shardload.loader.formats.tokenizer_files import TOKENIZER_FILES, has_tokenizer
-from shardload.loader.prepare import open_adapters
 from shardload.loader.sources import locate
 from shardload.loader.sources.local import Identity
-from shardload.serving.server.settings import ServerSettings, Weights
+from shardload.serving.server.settings import ServerSettings
 from shardload.serving.tokenizer import Tokenizer
 
 
@@ -25,9 +24,11 @@ class Vocabulary:
     """Kept because loading a tokenizer again would take longer than an adapter swap."""
 
     @classmethod
-    def at_start(cls, base: Checkpoint, settings: ServerSettings) -> Vocabulary:
+    def at_start(
+        cls, base: Checkpoint, adapters: Sequence[OpenAdapter], settings: ServerSettings
+    ) -> Vocabulary:
         if settings.tokenizer is None:
-            folder = _folder_of(base, settings.weights)
+            folder = tokenizer_folder(base, adapters)
         else:
             folder, _ = locate(settings.tokenizer, {})
         if not has_tokenizer(folder):
@@ -38,15 +39,11 @@ class Vocabulary:
         files = _identities(folder)
         return cls(Tokenizer(folder), files)
 
-    def after_reload(self, base: Checkpoint, weights: Weights) -> Vocabulary:
-        folder = _folder_of(base, weights)
+    def after_reload(self, base: Checkpoint, adapters: Sequence[OpenAdapter]) -> Vocabulary:
+        folder = tokenizer_folder(base, adapters)
         if not has_tokenizer(folder) or ((files := _identities(folder)) and files == self.files):
             return self
         return Vocabulary(Tokenizer(folder), files)
-
-
-def _folder_of(base: Checkpoint, weights: Weights) -> Folder:
-    return tokenizer_folder(base, open_adapters(weights.adapters, weights.options))
 
 
 def _identities(folder: Folder) -> dict[str, Identity] | None:

@@ -18,6 +18,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from adapter_support import train
+from server_support import TextModel
 from shardload.cli import flags, output, verbs
 from support import DEMO_MODEL, TOKENS, cli, cli_process, edit_json
 
@@ -225,3 +226,13 @@ def test_a_long_name_stays_whole_on_a_narrow_terminal(tmp_path, monkeypatch):
 )
 def test_sizes(text, size):
     assert flags.parse_size(text, "--flag", bare_unit=10) == size
+
+
+def test_generate_opens_an_adapter_once(hub, tmp_path):
+    base = TextModel(tmp_path / "base", seed=0)
+    adapted = train(base.model, tmp_path / "lora").merge_and_unload()
+    hub.push("someone/lora", tmp_path / "lora")
+    arguments = "--adapter=someone/lora", "--prompt=Hi", "--raw", "--max-tokens=3", "--json"
+    result = json.loads(cli("generate", base.folder, *arguments).stdout)
+    assert result["token_ids"] == greedy(adapted, base.tokenizer.encode("Hi"), 3)
+    assert hub.requests.count("/api/models/someone/lora") == 1

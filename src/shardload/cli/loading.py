@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardload.cli import output
 from shardload.loader.core.checkpoint import Checkpoint
@@ -11,6 +11,10 @@ from shardload.loader.core.errors import CheckpointError
 from shardload.loader.formats import open_checkpoint
 from shardload.loader.system.collector import collector_paused
 from shardload.loader.system.launch import local_rank, ranks_on_this_machine, world_size
+
+if TYPE_CHECKING:
+    from shardload.loader.adapters.source import OpenAdapter
+    from shardload.loader.prepare import Adapters
 
 
 def open_on_all_ranks(
@@ -49,11 +53,25 @@ def open_on_all_ranks(
     return checkpoint
 
 
+def open_adapters_on_all_ranks(names: Sequence[str] | None, device: str) -> list["OpenAdapter"]:
+    """For a verb that needs an adapter's tokenizer before the load, which then takes these."""
+    from shardload.loader.prepare import open_adapters
+    from shardload.loader.ranks.agreement import Agreement
+    from shardload.parallel.group import ParallelGroup
+
+    if not names:
+        return []
+    with Agreement(ParallelGroup.from_env(device)) as agreement:
+        adapters = open_adapters(names)
+        agreement.exchange()
+    return adapters
+
+
 def load_with_progress(
     checkpoint: Checkpoint,
     device: str,
     dtype: str,
-    adapters: Sequence[str] | None,
+    adapters: "Adapters | None",
     expert_parallel: bool,
     allow_values: Sequence[str] | None,
 ) -> Any:

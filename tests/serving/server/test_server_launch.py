@@ -7,6 +7,7 @@ import socket
 import openai
 import pytest
 
+from adapter_support import train
 from server_support import (
     ADMIN_KEY,
     CONTEXT,
@@ -87,3 +88,15 @@ def test_the_demo_model_chats_and_a_drain_has_a_deadline(tmp_path):
         with pytest.raises(openai.APIError, match="stopped before this request had finished"):
             list(stream)
         assert server.process.wait(120) == 0
+
+
+def test_an_adapter_is_opened_once_for_the_start_and_once_for_a_reload(hub, tmp_path):
+    base = TextModel(tmp_path / "base", seed=0)
+    train(base.model, tmp_path / "lora")
+    hub.push("someone/lora", tmp_path / "lora")
+    arguments = ["-m", "shardload", "serve", base.folder, "--adapter=someone/lora"]
+    arguments += ["--device=cpu", "--port=0", "--json"]
+    with Server(arguments, tmp_path / "server.log", SHARDLOAD_ADMIN_KEY=ADMIN_KEY) as server:
+        assert hub.requests.count("/api/models/someone/lora") == 1
+        assert server.reload()[0] == 200
+        assert hub.requests.count("/api/models/someone/lora") == 2

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from shardload.cli import flags, output
-from shardload.cli.loading import load_with_progress, open_on_all_ranks
+from shardload.cli.loading import load_with_progress, open_adapters_on_all_ranks, open_on_all_ranks
 from shardload.cli.ranks import start_ranks
 from shardload.loader.core.errors import UsageError, quote
 from shardload.loader.families.registry import COSYVOICE_TYPE
@@ -59,24 +59,24 @@ def command(
     start_ranks(tp, source, not adapter, **options)
     checkpoint = open_on_all_ranks(source, device, verify, not adapter, **options)
     from shardload.loader.adapters.source import tokenizer_folder
-    from shardload.loader.prepare import open_adapters
     from shardload.serving.generation import generate
     from shardload.serving.tokenizer import Tokenizer
 
     tokenizer = None
     if isinstance(checkpoint, Pipeline):
         raise UsageError(f"{source} is a pipeline, not a language model; use from_pretrained")
+    adapters = open_adapters_on_all_ranks(adapter, device)
     if prompt is not None:
         if (checkpoint.config or {}).get("model_type") == COSYVOICE_TYPE:
             raise UsageError(
                 f"{source} is a speech model, whose ids are not its tokenizer's; "
                 "give token ids of its merged embedding with --token-ids"
             )
-        tokenizer = Tokenizer(tokenizer_folder(checkpoint, open_adapters(adapter or ())))
+        tokenizer = Tokenizer(tokenizer_folder(checkpoint, adapters))
         chat = tokenizer.has_chat_template and not raw
         message = {"role": "user", "content": prompt}
         ids = tokenizer.encode_chat([message]) if chat else tokenizer.encode(prompt)
-    model = load_with_progress(checkpoint, device, dtype, adapter, expert_parallel, allow_values)
+    model = load_with_progress(checkpoint, device, dtype, adapters, expert_parallel, allow_values)
     result = generate(
         model, ids, max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed
     )

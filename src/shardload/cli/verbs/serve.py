@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from shardload.cli import flags, output
-from shardload.cli.loading import load_with_progress, open_on_all_ranks
+from shardload.cli.loading import load_with_progress, open_adapters_on_all_ranks, open_on_all_ranks
 from shardload.cli.ranks import start_ranks
 from shardload.loader.core.errors import UsageError, quote
 from shardload.serving.server.settings import Limits, ServerSettings, Weights
@@ -93,8 +93,9 @@ def command(
     from shardload.parallel.group import ParallelGroup
     from shardload.serving.server.run import prepare_to_serve, serve
 
-    vocabulary = prepare_to_serve(checkpoint, settings, ParallelGroup.from_env(device))
-    model = load_with_progress(checkpoint, device, dtype, adapter, expert_parallel, allow_values)
+    adapters = open_adapters_on_all_ranks(adapter, device)
+    vocabulary = prepare_to_serve(checkpoint, adapters, settings, ParallelGroup.from_env(device))
+    model = load_with_progress(checkpoint, device, dtype, adapters, expert_parallel, allow_values)
 
     def announce() -> None:
         assert listener is not None
