@@ -120,6 +120,12 @@ class Stored(LazyTensor):
     def key(self) -> Key:
         return Stored, key_of(self.file), self.offset, self.shape, self.strides, self.element
 
+    @property
+    def span(self) -> int:
+        """The bytes from its first element to the end of its last."""
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * self.element.size
+
     def permute(self, order: Sequence[int]) -> Stored:
         shape = tuple(self.shape[dim] for dim in order)
         strides = tuple(self.strides[dim] for dim in order)

@@ -11,7 +11,6 @@ import numpy as np
 
 from shardload.loader.core.files import ByteSource, range_reader
 from shardload.loader.core.values import Stored
-from shardload.loader.verify.scan import span
 
 _SHORTEST_RUN = 512  # A sector.
 _PAGE = 4096
@@ -33,13 +32,13 @@ def damaged_runs(
         runs = [run for run in _runs_at(read, sorted(suspects)) if len(run) >= _SHORTEST_RUN]
         views = sorted(layout() if runs else (), key=lambda named: named[1].offset)
         starts = np.array([view.offset for _, view in views], dtype=np.int64)
-        ends = starts + [span(view) for _, view in views]
+        ends = starts + [view.span for _, view in views]
         for run in runs:
             covered = np.minimum(ends, run.stop) - np.maximum(starts, run.start)
             is_reached = covered >= np.minimum(ends - starts, _SHORTEST_CROSSING)
             first = [views[n] for n in np.flatnonzero((starts < run.start) & (covered > 0))[:1]]
             later = [views[n] for n in np.flatnonzero((starts >= run.start) & is_reached)]
-            view = next((view for _, view in first if span(view) == view.nbytes), None)
+            view = next((view for _, view in first if view.span == view.nbytes), None)
             others = [other for _, other in later]
             if _is_a_lost_tail(run, view, others) or (
                 view and _crosses_from_within_a_row(read, run, view, others)

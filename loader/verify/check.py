@@ -213,7 +213,7 @@ class _Check:
             for name, chunk in chunks:
                 if count := scan.count_not_finite(chunk, read):
                     self._not_finite.append((name, count))
-                yield scan.span(chunk)
+                yield chunk.span
 
 
 def _sums_of_its_pipeline(folder: Path) -> dict[str, Digest]:
@@ -229,7 +229,7 @@ def _batches(chunks: Sequence[_Named]) -> Iterator[tuple[int, list[_Named]]]:
     """Runs of chunks that are each worth a task, with their sizes."""
     size, batch = 0, []
     for name, chunk in chunks:
-        size += scan.span(chunk)
+        size += chunk.span
         batch.append((name, chunk))
         if size >= _TASK_BYTES:
             yield size, batch

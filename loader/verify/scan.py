@@ -27,12 +27,6 @@ def can_scan(value: Stored) -> bool:
     return value.element.code in _NOT_FINITE or value.element.code in _NEGATIVE_ZERO_IS_NAN
 
 
-def span(value: Stored) -> int:
-    """The bytes from its first element to the end of its last."""
-    last = sum((size - 1) * step for size, step in zip(value.shape, value.strides, strict=True))
-    return (last + 1) * value.element.size
-
-
 def chunks(value: Stored) -> Iterator[Stored]:
     """Views in file order that hold each element, and span about `CHUNK_BYTES` at most."""
     if not value.numel():
@@ -42,15 +36,15 @@ def chunks(value: Stored) -> Iterator[Stored]:
     axes = [(stride, size) for stride, size in axes if stride and size > 1]
     shape, strides = tuple(size for _, size in axes), tuple(stride for stride, _ in axes)
     whole = Stored(value.file, value.offset, shape, strides, value.element)
-    limit = min(CHUNK_BYTES * math.prod(shape) // span(whole), CHUNK_BYTES)
+    limit = min(CHUNK_BYTES * math.prod(shape) // whole.span, CHUNK_BYTES)
     for start, extent in blocks(shape, max(limit, 1)):
         offset = whole.offset + sum(map(int.__mul__, start, strides)) * whole.element.size
         yield Stored(whole.file, offset, extent, strides, whole.element)
 
 
 def count_not_finite(chunk: Stored, read: Callable[[int, int], bytes]) -> int:
-    data = read(chunk.offset, span(chunk))
-    if len(data) < span(chunk):
+    data = read(chunk.offset, chunk.span)
+    if len(data) < chunk.span:
         raise CheckpointError(f"{chunk.file} shrank while it was read")
     size = chunk.element.size
     strides = [stride * size for stride in chunk.strides]

@@ -10,7 +10,6 @@ import triton.language as tl
 
 from shardload import _engine
 from shardload._engine import LARGEST_ORDINARY, Element
-from shardload.loader.transfer.cuda.launcher import DEQUANTIZED_TILE
 
 # A kernel sees only those globals that are constexpr. First, the fields of csrc/descriptors.hpp.
 _COLUMNS = tl.constexpr(_engine.DESCRIPTOR_BYTES // 8)
@@ -25,7 +24,6 @@ _FLOAT16 = tl.constexpr(Element.F16.value)
 _BFLOAT16 = tl.constexpr(Element.BF16.value)
 _FLOAT32 = tl.constexpr(Element.F32.value)
 _E4M3 = tl.constexpr(Element.F8_E4M3.value)
-_DEQUANTIZED_TILE = tl.constexpr(DEQUANTIZED_TILE)
 _LARGEST_ORDINARY = tl.constexpr(LARGEST_ORDINARY)
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 
@@ -112,12 +110,13 @@ def dequantize(
     skipped_rows: tl.int32,
     group_columns: tl.int32,
     skipped_columns: tl.int32,
+    TILE: tl.constexpr,
 ):
     """The formula of loader/core/formulas.py, without products, over dense codes and float32 grids.
 
     `zero` and `bias` may be 0, for none. A block is small enough for 32-bit indices.
     """
-    index = tl.program_id(0) * _DEQUANTIZED_TILE + tl.arange(0, _DEQUANTIZED_TILE)
+    index = tl.program_id(0) * TILE + tl.arange(0, TILE)
     mask, row, column = index < rows * columns, index // columns, index % columns
     byte = tl.load(_pointer(codes, tl.uint8) + (index * bits >> 3), mask, 0).to(tl.int32)
     if kind == _BYTES:

@@ -27,9 +27,8 @@ class Kernel(NamedTuple):
 
 COPY = Kernel("scatter", (("CASTS", False),))
 CAST = Kernel("scatter", (("CASTS", True),))
-DEQUANTIZE = Kernel("dequantize")
-DEQUANTIZED_TILE = 2048
-"""The elements that one program of that kernel writes."""
+DEQUANTIZED_TILE = 2048  # The elements that one program writes.
+DEQUANTIZE = Kernel("dequantize", (("TILE", DEQUANTIZED_TILE),))
 
 
 @contextmanager
