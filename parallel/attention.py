@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardload.parallel import flash
-from shardload.parallel.kv_cache import Batch
+from shardload.parallel.kv_cache import Batch, UniformBatch
 
 # Not cuDNN, which builds a plan for each new length: in decoding, for every token.
 _CUDA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -25,7 +25,7 @@ def attend(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    batch: Batch,
+    batch: Batch | UniformBatch,
     layer: int,
     window: int | None,
 ) -> torch.Tensor:
@@ -33,6 +33,9 @@ def attend(
 
     A token sees itself and those before it, `window` tokens at most.
     """
+    if isinstance(batch, UniformBatch):
+        query, key, value = (t.unflatten(0, (batch.count, -1)) for t in (query, key, value))
+        return _attend_with_sdpa(query, key, value, window).flatten(0, 1)
     if batch.cache is not None:
         cached_keys, cached_values = batch.cache.storage[layer].flatten(1, 2)
         cached_keys[batch.new_slots], cached_values[batch.new_slots] = key, value
@@ -46,22 +49,25 @@ def attend(
         else:
             seen = batch.all_slots[index][-(window + length - 1) if window else 0 :]
             keys, values = cached_keys.index_select(0, seen), cached_values.index_select(0, seen)
-        outputs.append(_attend_one(query[new], keys, values, window))
+        outputs.append(_attend_with_sdpa(query[None, new], keys[None], values[None], window)[0])
     return torch.cat(outputs)
 
 
-def _attend_one(
+def _attend_with_sdpa(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, window: int | None
 ) -> torch.Tensor:
-    new, total = len(query), len(key)
+    """Tensors are (sequences, tokens, heads, head size)."""
+    new, total = query.shape[1], key.shape[1]
     within_window = window is None or total <= window
     # SDPA anchors `is_causal` at the first key, which is right only when all tokens are new.
-    causal, mask = within_window and new == total, None
-    if not causal and not (within_window and new == 1):
+    causal, mask = False, None
+    if within_window and new == total:  # A branch, since a traced comparison is no bool.
+        causal = True
+    elif not (within_window and new == 1):
         keys = torch.arange(total, device=query.device)
         distance = keys[total - new :, None] - keys
         mask = (distance >= 0) & (distance < (window or total))
-    query, key, value = (tensor.transpose(0, 1)[None] for tensor in (query, key, value))
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
     if query.is_cuda and _needs_equal_heads(query, mask is not None):
         group = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
@@ -69,7 +75,7 @@ def _attend_one(
         output = functional.scaled_dot_product_attention(
             query, key, value, attn_mask=mask, is_causal=causal, enable_gqa=True
         )
-    return output[0].transpose(0, 1)
+    return output.transpose(1, 2)
 
 
 def _needs_equal_heads(query: torch.Tensor, masked: bool) -> bool:

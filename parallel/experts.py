@@ -100,19 +100,41 @@ class ParallelExperts(ShardedLayer):
 
         `hidden` is (tokens, hidden size); `chosen` and `weights` are (tokens, experts per token).
         """
-        order = chosen.flatten().argsort(stable=True)
-        ends = chosen.flatten().bincount(minlength=self.num_experts).cumsum(0).tolist()
-        tokens, weights = order // chosen.shape[1], weights.flatten()[order, None]
-        output = torch.zeros_like(hidden, dtype=torch.float32)
-        for local, expert in enumerate(self.local_experts):
-            run = slice(ends[expert - 1] if expert else 0, ends[expert])
-            if run.start == run.stop:
-                continue
-            gate_up = functional.linear(hidden[tokens[run]], self.gate_up_proj[local])
-            gate, up = gate_up.tensor_split(2, dim=-1)
-            result = functional.linear(functional.silu(gate) * up, self.down_proj[local])
-            output.index_add_(0, tokens[run], result.float() * weights[run].float())
-        return self.parallel_group.all_reduce(output.to(hidden.dtype))
+        run = _run_as_one_operator if torch.compiler.is_compiling() else _run_experts
+        own = self.gate_up_proj, self.down_proj, self.local_experts.start
+        return self.parallel_group.all_reduce(run(hidden, chosen, weights, *own))
 
     def extra_repr(self) -> str:
         return f"experts={self.local_experts} of {self.num_experts}, width={self.width}"
+
+
+def _run_experts(
+    hidden: torch.Tensor,
+    chosen: torch.Tensor,
+    weights: torch.Tensor,
+    gate_up_proj: torch.Tensor,
+    down_proj: torch.Tensor,
+    first_expert: int,
+) -> torch.Tensor:
+    """The part of the sum that a rank has, whose experts begin at `first_expert`."""
+    experts = range(first_expert, first_expert + len(down_proj))
+    order = chosen.flatten().argsort(stable=True)
+    ends = chosen.flatten().bincount(minlength=experts.stop).cumsum(0).tolist()
+    tokens, weights = order // chosen.shape[1], weights.flatten()[order, None]
+    output = torch.zeros_like(hidden, dtype=torch.float32)
+    for local, expert in enumerate(experts):
+        run = slice(ends[expert - 1] if expert else 0, ends[expert])
+        if run.start == run.stop:
+            continue
+        gate_up = functional.linear(hidden[tokens[run]], gate_up_proj[local])
+        gate, up = gate_up.tensor_split(2, dim=-1)
+        result = functional.linear(functional.silu(gate) * up, down_proj[local])
+        output.index_add_(0, tokens[run], result.float() * weights[run].float())
+    return output.to(hidden.dtype)
+
+
+# Its shapes depend on the routing, so torch.compile must call it without looking inside.
+_run_as_one_operator = torch.library.custom_op(
+    "shardload::run_experts", _run_experts, mutates_args=()
+)
+_run_as_one_operator.register_fake(lambda hidden, *_: torch.empty_like(hidden))

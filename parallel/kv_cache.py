@@ -48,6 +48,22 @@ class KVCache:
         sequence.pages, sequence.length = [], 0
 
 
+@dataclass(frozen=True)
+class UniformBatch:
+    """Whole sequences of one length, packed end to end, with no cache.
+
+    It has no list with an item for each sequence, so one compiled graph serves all sizes.
+    """
+
+    count: int
+    length: int
+    device: torch.device
+
+    @property
+    def positions(self) -> torch.Tensor:
+        return torch.arange(self.length, device=self.device).repeat(self.count)
+
+
 class Batch:
     """The new tokens of several sequences, packed end to end.
 

@@ -11,7 +11,7 @@ from shardload.loader.core.checkpoint import Checkpoint
 from shardload.parallel.attention import attend, attention_backend
 from shardload.parallel.embedding import ParallelLMHead, VocabParallelEmbedding
 from shardload.parallel.experts import ParallelExperts
-from shardload.parallel.kv_cache import Batch, CachedSequence, KVCache, pages_for
+from shardload.parallel.kv_cache import Batch, CachedSequence, KVCache, UniformBatch, pages_for
 from shardload.parallel.linear import (
     MergedColumnParallelLinear,
     QKVParallelLinear,
@@ -29,6 +29,7 @@ from shardload.parallel.models.rope import rotate
 from shardload.parallel.models.text import TextLimits, read_stop_tokens
 
 Angles = tuple[torch.Tensor, ...]
+AnyBatch = Batch | UniformBatch
 
 
 def build(checkpoint: Checkpoint, options: BuildOptions) -> "CausalLM":
@@ -72,7 +73,7 @@ class Attention(nn.Module):
             RMSNorm(size, config.norm_eps, options) if config.qk_norm else None for _ in "qk"
         )
 
-    def forward(self, hidden: torch.Tensor, angles: Angles, batch: Batch) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, angles: Angles, batch: AnyBatch) -> torch.Tensor:
         parts = self.qkv_proj(hidden).split(self.qkv_proj.local_sizes, dim=-1)
         query, key, value = (part.unflatten(-1, (-1, self.head_size)) for part in parts)
         if self.q_norm and self.k_norm:
@@ -134,7 +135,7 @@ class DecoderLayer(nn.Module):
             else GatedMLP(config, options)
         )
 
-    def forward(self, hidden: torch.Tensor, angles: Angles, batch: Batch) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, angles: Angles, batch: AnyBatch) -> torch.Tensor:
         hidden = hidden + self.self_attn(self.input_layernorm(hidden), angles, batch)
         output: torch.Tensor = hidden + self.mlp(self.post_attention_layernorm(hidden))
         return output
@@ -143,7 +144,8 @@ class DecoderLayer(nn.Module):
 class Decoder(nn.Module):
     def __init__(self, config: DecoderConfig, options: BuildOptions) -> None:
         super().__init__()
-        self.ropes = [layer.rope for layer in config.layers]
+        self.ropes = list(dict.fromkeys(layer.rope for layer in config.layers))
+        self.rope_of_layer = [self.ropes.index(layer.rope) for layer in config.layers]
         self.embed_tokens = VocabParallelEmbedding(
             config.vocab_size, config.hidden_size, **options.placement
         )
@@ -152,10 +154,10 @@ class Decoder(nn.Module):
         self.norm = RMSNorm(config.hidden_size, config.norm_eps, options)
         self.kv_heads = layers[0].self_attn.qkv_proj.num_kv_heads
 
-    def forward(self, token_ids: torch.Tensor, batch: Batch) -> torch.Tensor:
+    def forward(self, token_ids: torch.Tensor, batch: AnyBatch) -> torch.Tensor:
         hidden: torch.Tensor = self.embed_tokens(token_ids)
-        angles = {rope: rope.angles(batch.positions, hidden.dtype) for rope in set(self.ropes)}
-        for layer, rope in zip(self.layers, self.ropes, strict=True):
+        angles = [rope.angles(batch.positions, hidden.dtype) for rope in self.ropes]
+        for layer, rope in zip(self.layers, self.rope_of_layer, strict=True):
             hidden = layer(hidden, angles[rope], batch)
         output: torch.Tensor = self.norm(hidden)
         return output
@@ -200,7 +202,12 @@ class CausalLM(nn.Module):
         """Token ids of shape (length) or (batch, length) to logits, with one more dimension."""
         token_ids = torch.as_tensor(token_ids, device=self.device)
         rows = token_ids.reshape(-1, token_ids.shape[-1])
-        batch = Batch([rows.shape[1]] * len(rows), self.device)
+        count, length = rows.shape
+        batch: AnyBatch
+        if torch.compiler.is_compiling():  # It always runs on SDPA, which the compiler can trace.
+            batch = UniformBatch(count, length, self.device)
+        else:
+            batch = Batch([length] * count, self.device)
         logits: torch.Tensor = self.lm_head(self.model(rows.flatten(), batch))
         return logits.reshape(*token_ids.shape, -1)
 

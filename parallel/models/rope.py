@@ -43,11 +43,16 @@ class Rope:
 
     def angles(self, positions: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
         """Cosines and sines, as (tokens, 1, head size)."""
-        if positions.device not in self._on_device:
-            self._on_device[positions.device] = self._frequencies().to(positions.device)
-        half = positions[:, None, None].float() * self._on_device[positions.device]
+        half = positions[:, None, None].float() * self._frequencies_on(positions.device)
         angle = torch.cat((half, half), dim=-1)
         return tuple((part * self.amplitude).to(dtype) for part in (angle.cos(), angle.sin()))
+
+    def _frequencies_on(self, device: torch.device) -> torch.Tensor:
+        if torch.compiler.is_compiling():  # Filling the cache would have the next call recompile.
+            return self._frequencies().to(device)
+        if device not in self._on_device:
+            self._on_device[device] = self._frequencies().to(device)
+        return self._on_device[device]
 
     def _frequencies(self) -> torch.Tensor:
         pairs = torch.arange(self.head_size // 2, dtype=torch.float32, device="cpu")
