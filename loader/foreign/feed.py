@@ -16,9 +16,9 @@ from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.dtypes import element_of
 from shardload.loader.core.files import ByteSource
 from shardload.loader.core.values import LazyTensor, Stored, row_major_strides
+from shardload.loader.engine.prefetch import PrefetchWindow
 from shardload.loader.engine.reading import Reading
 from shardload.loader.foreign.extents import Extent
-from shardload.loader.foreign.read_ahead import ReadAhead
 from shardload.loader.transfer import read_tensor
 
 
@@ -56,9 +56,9 @@ class TensorFeed:
     ) -> Generator[tuple[str, torch.Tensor], None, None]:
         queue = [FedTensor(name, value) for name, value in values]
         files = _Files()
-        with ReadAhead([fed.value for fed in queue]) as read_ahead:
+        with PrefetchWindow(fed.value for fed in queue) as window:
             for position, fed in enumerate(queue):
-                read_ahead.reach(position)
+                window.reach(position)
                 self.history.append(fed)
                 with no_dispatch():  # A recorder may be on; these operations are not the loader's.
                     tensor = files.view(fed.value)
