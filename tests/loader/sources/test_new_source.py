@@ -71,3 +71,11 @@ def test_a_local_path_imports_no_other_source(llama):
     imported = subprocess.check_output([sys.executable, "-c", code, llama], text=True).split()
     assert [module for module in SOURCES if module in imported] == [next(iter(SOURCES))]
     assert "huggingface_hub" not in imported
+
+
+def test_a_pipeline_loads_from_it_with_its_tokenizers(upload):
+    folders = Path(__file__).parents[2] / "released/folders"
+    pipeline = shardload.from_pretrained(upload(folders / "convert-pipeline"), device="cpu")
+    assert pipeline.tokenizer.tokenize("ab") == ["a", "b</w>"]
+    expected = load_file(next((folders / "convert-pipeline/vae").glob("*.safetensors")))
+    torch.testing.assert_close(dict(pipeline.vae.state_dict()), expected)
