@@ -60,9 +60,13 @@ class ShardedLayer(nn.Module):
         """Which of the layer's tensors a `weight_loader` was given, such as "weight" or "bias"."""
         if isinstance(param, Region):
             return param.attribute
-        for name, own in (*self._parameters.items(), *self._buffers.items()):
-            if own is param or (own is not None and _is_alias(own, param)):
+        tensors = {n: t for n, t in (self._parameters | self._buffers).items() if t is not None}
+        for name, own in tensors.items():
+            if own is param or _is_alias(own, param):
                 return name
+        # An engine may fill a copy of the parameter. Then a shape that no other has will do.
+        if len(alike := [name for name, own in tensors.items() if own.shape == param.shape]) == 1:
+            return alike[0]
         raise UsageError(f"the tensor to fill is not a parameter of this {type(self).__name__}")
 
     def new_parameter(self, *shape: int) -> nn.Parameter:

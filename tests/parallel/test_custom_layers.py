@@ -95,8 +95,10 @@ def test_a_layer_knows_its_parameters_in_other_loading_loops(given):
         param.weight_loader(given(param), whole.get_parameter(name))
     assert torch.equal(layer.bias, whole.bias)
     assert torch.equal(layer.gain, whole.gain[[2, 3, 8, 9]])
+    assert layer.name_of(layer.bias.clone()) == "bias"
+    alone = InterleavedLinear(group=ParallelGroup())  # Its two vectors have one shape.
     with pytest.raises(CheckpointError, match="not a parameter of this InterleavedLinear"):
-        layer.name_of(layer.bias.clone())
+        alone.name_of(alone.bias.clone())
 
 
 @pytest.fixture
