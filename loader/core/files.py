@@ -30,8 +30,8 @@ Access = int | memoryview | Filler
 class ByteSource(Protocol):
     """Where stored tensors lie. It is hashable, and `str` names it in messages.
 
-    A reload skips what comes from a source with an equal key (keys.py). So a method `key`, or the
-    fields of a dataclass, must include the version of the bytes.
+    If it has a method `key`, a reload skips what comes from a source with an equal one. So that
+    must include the version of the bytes.
     """
 
     @property

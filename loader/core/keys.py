@@ -9,12 +9,19 @@ Key = tuple[Hashable, ...]
 
 
 def key_of(item: object) -> Hashable:
-    """Of a recipe, a source of bytes, or any part of one.
+    """Of a recipe, or any part of one.
 
     It is the result of a method `key` where there is one. Dataclasses and containers go by their
     content, and what is unknown equals only itself.
     """
     return _maker_for(item.__class__)(item)  # type: ignore[arg-type]
+
+
+def key_of_source(source: object) -> Hashable:
+    """Never by its fields: those name a place, whose bytes may have changed."""
+    own = getattr(source, "key", None)
+    key: Hashable = own() if callable(own) else _Itself(source)
+    return key
 
 
 def floats_in(key: Key) -> Iterator[float]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -72,8 +73,8 @@ class HubFolder:
                 _in_parallel(self._fetch_header, weights, _HEADERS_AT_ONCE)
             else:
                 self._download(absent)
-                if weights := [name for name in wanted if not is_description(name)]:
-                    self._record_revision(weights[0])
+                if not all(map(is_description, wanted)):
+                    self._record_revision()
 
     def _fetch_header(self, name: str) -> None:
         file = HubFile(self.repository, self._commit, name, self.options.get("token"))
@@ -99,24 +100,20 @@ class HubFolder:
         with WeakFileLock(locks / "shardload.lock"):
             _in_parallel(download, names, _DOWNLOADS_AT_ONCE)
 
-    def _record_revision(self, name: str) -> None:
+    def _record_revision(self) -> None:
         """Have the cache lead the revision's name to this commit, as an offline load needs.
 
-        huggingface_hub does so when it is asked by that name for a file, such as the cached `name`.
         Not before the weights are there: until then the name should lead to the last whole copy.
+        huggingface_hub can record only what the name means now, which a push may have changed.
         """
-        file, revision = (self.repository, name), self.options.get("revision")
-        cache, token = self._cache, self.options.get("token")
-        cached = huggingface_hub.try_to_load_from_cache(*file, cache_dir=cache, revision=revision)
-        if cached == str(self.snapshot / name):
-            return
-        with suppress(Exception):  # A read-only cache, or a Hub that has gone, serves this load.
-            url = huggingface_hub.hf_hub_url(*file, revision=revision)
-            # After a push, it would lead the name to a commit that has not been downloaded.
-            if huggingface_hub.get_hf_file_metadata(url, token=token).commit_hash == self._commit:
-                huggingface_hub.hf_hub_download(
-                    *file, revision=revision, cache_dir=cache, token=token
-                )
+        revision, storage = self.options.get("revision") or "main", self.snapshot.parents[1]
+        ref = storage / "refs" / revision
+        with suppress(OSError):  # A read-only cache still serves this load.
+            if revision != self._commit and not (ref.is_file() and ref.read_text() == self._commit):
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                draft = storage / f".{uuid.uuid4().hex}"
+                draft.write_text(self._commit)
+                draft.replace(ref)
 
 
 def locate(name: str, options: HubOptions) -> tuple[Folder, None]:

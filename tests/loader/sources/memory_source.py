@@ -8,15 +8,21 @@ from shardload import CheckpointError
 STORE: dict[str, bytes] = {}
 
 
+@dataclass(frozen=True)
 class MemoryFile:
-    def __init__(self, url):
-        self.url, self.data, self.size = url, STORE[url], len(STORE[url])
+    """Equal to any other of its URL, whatever the bytes are by then."""
+
+    url: str
+
+    @property
+    def size(self):
+        return len(STORE[self.url])
 
     def __str__(self):
         return self.url
 
     def read(self, offset, length):
-        return self.data[offset : offset + length]
+        return STORE[self.url][offset : offset + length]
 
     def opened(self):
         return nullcontext(self._fill)

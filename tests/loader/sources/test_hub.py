@@ -115,12 +115,10 @@ def test_a_push_during_the_download_does_not_mix_versions(hub, sharded, llama):
 
 
 def test_a_push_during_the_download_leaves_a_whole_copy_for_offline_loads(hub, tmp_path):
-    hub.push(NAME, one_tensor(tmp_path / "a", 1))
-    assert value_of() == 1
     hub.push(NAME, one_tensor(tmp_path / "a", 2))
     hub.before_download = lambda name: hub.push(NAME, one_tensor(tmp_path / "a", 3))
     assert value_of() == 2
-    assert value_of(local_files_only=True) in (1, 2) and len(hub.downloads) == 2
+    assert value_of(local_files_only=True) == 2 and len(hub.downloads) == 1
 
 
 def test_cache_dir(hub, cache, tmp_path):
