@@ -85,5 +85,5 @@ format: $(DEV)
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i csrc/*
 
-bench: install $(VENV)/.group-peers
+bench: $(DEV) $(VENV)/.group-peers
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,4 +1,4 @@
-"""`make bench`: load time beside the peers, then streaming, planning and start-up.
+"""`make bench`: load time beside the peers, then streaming, start-up and the other jobs.
 
 With a GPU it runs benchmarks.gpu; `--cases .` gives these instead.
 """
@@ -8,6 +8,7 @@ import importlib.util
 import json
 import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -21,6 +22,9 @@ from benchmarks.loading.slices import Layout
 
 CONFIGS = {"dense": checkpoints.DENSE, "experts": checkpoints.EXPERTS}
 TINY = {"hidden_size": 64, "vocab_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+# Each with the Python that it needs. `make test-vllm` makes vLLM's.
+SCRIPTS = dict.fromkeys(("reload", "merge", "torch_files", "serve"), sys.executable)
+SCRIPTS["vllm_load"] = ".venv-vllm/bin/python"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -44,6 +48,13 @@ def show(case: dict) -> None:
             f"{result['extra_bytes'] / 1e6:7.0f} MB beside the weights",
             flush=True,
         )
+
+
+def run_script(name: str, python: str) -> dict:
+    command = [python, "-m", f"benchmarks.{name}"]
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    print(f"\n{name}{' FAILED' * bool(done.returncode)}\n{done.stdout}", flush=True)
+    return {"status": done.returncode, "printed": done.stdout.splitlines()}
 
 
 def main() -> None:
@@ -86,10 +97,15 @@ def main() -> None:
     if wanted("launch"):
         report["launch"] = startup.measure_launch(root, repeats)
 
+    for name, python in SCRIPTS.items():
+        if wanted(name) and not arguments.checkpoint and Path(python).exists():
+            report[name] = run_script(name, python)
+
     (root / "results.json").write_text(json.dumps(report, indent=1) + "\n")
     if report["cases"] and importlib.util.find_spec("matplotlib"):
         chart.draw(report["cases"], root / "results.svg")
     print(f"\nThe results are in {root}")
+    sys.exit(any(report[name]["status"] for name in SCRIPTS if name in report))
 
 
 main()
