@@ -108,6 +108,8 @@ def read_ahead(path):
     with reading_ahead(checkpoint, 0, 1):
         for reader in set(threading.enumerate()) - threads:
             reader.join()
+    # The shim would slow the count to over a second, in which the kernel may drop idle pages.
+    os.environ.pop("SHIM_MODE", None)
     size = os.path.getsize(path)
     with open(path, "rb") as file:
         offsets = range(0, size, 1 << 16)
