@@ -126,6 +126,13 @@ class Stored(LazyTensor):
         last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
         return (last + 1) * self.element.size
 
+    def in_file_order(self) -> Stored:
+        """Each value once, as the file has them: a stride of 0 only repeats. Not if empty."""
+        axes = sorted(zip(self.strides, self.shape, strict=True), reverse=True)
+        axes = [(stride, size) for stride, size in axes if stride and size > 1]
+        shape, strides = tuple(size for _, size in axes), tuple(stride for stride, _ in axes)
+        return Stored(self.file, self.offset, shape, strides, self.element)
+
     def permute(self, order: Sequence[int]) -> Stored:
         shape = tuple(self.shape[dim] for dim in order)
         strides = tuple(self.strides[dim] for dim in order)

@@ -54,7 +54,7 @@ class Job:
 
     def __exit__(self, *_: object) -> None:
         self._native.stop()
-        self.settle()
+        self._settle()
         self._close_files()
 
     def number_of(self, file: ByteSource) -> int:
@@ -95,8 +95,8 @@ class Job:
             before, self._reported = self._reported, self._native.bytes_done
             self._advance(self._reported - before)
 
-    def settle(self) -> None:
-        """Add what has happened so far to `reading`, and to the trace."""
+    def _settle(self) -> None:
+        """Add what has happened to `reading`, and to the trace."""
         account, reading = self._native.take_account(), self.reading
         reading.bytes_by_path.update(
             dict(zip(_engine.ReadPath, account.bytes_by_path, strict=True))

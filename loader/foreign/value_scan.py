@@ -24,10 +24,10 @@ class ValueScanner:
         whole = fed.value
         if not fed.mapped or not isinstance(whole, Stored) or not part.nbytes:
             return
-        if dtype is whole.dtype:  # In file order, and what is repeated only once.
-            axes = sorted(filter(all, zip(part.strides, part.shape, strict=True)), reverse=True)
-            shape, strides = tuple(size for _, size in axes), tuple(step for step, _ in axes)
-            whole = Stored(whole.file, whole.offset + part.start, shape, strides, whole.element)
+        if dtype is whole.dtype:
+            offset = whole.offset + part.start
+            view = Stored(whole.file, offset, part.shape, part.strides, whole.element)
+            whole = view.in_file_order()
         self._scan(fed.name, whole)
 
     def finish(self, history: Iterable[FedTensor]) -> None:

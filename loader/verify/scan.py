@@ -31,11 +31,8 @@ def chunks(value: Stored) -> Iterator[Stored]:
     """Views in file order that hold each element, and span about `CHUNK_BYTES` at most."""
     if not value.numel():
         return
-    # A dimension of stride 0 repeats its values.
-    axes = sorted(zip(value.strides, value.shape, strict=True), reverse=True)
-    axes = [(stride, size) for stride, size in axes if stride and size > 1]
-    shape, strides = tuple(size for _, size in axes), tuple(stride for stride, _ in axes)
-    whole = Stored(value.file, value.offset, shape, strides, value.element)
+    whole = value.in_file_order()
+    shape, strides = whole.shape, whole.strides
     limit = min(CHUNK_BYTES * math.prod(shape) // whole.span, CHUNK_BYTES)
     for start, extent in blocks(shape, max(limit, 1)):
         offset = whole.offset + sum(map(int.__mul__, start, strides)) * whole.element.size
