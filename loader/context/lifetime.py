@@ -1,7 +1,6 @@
 """What lasts as long as one load: the ranks' agreement, the report, and the GPU's ring."""
 
 import socket
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -12,8 +11,7 @@ from torch import nn
 
 from shardload.loader.context.provenance import Provenance
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.errors import printable
-from shardload.loader.core.report import LoadReport, Note
+from shardload.loader.core.report import LoadReport, Note, warn_of
 from shardload.loader.damage import ValueCheck
 from shardload.loader.engine.reading import Reading, reader_threads
 from shardload.loader.ranks.agreement import Agreement, Ranks, SharedFailure
@@ -43,8 +41,7 @@ def start_load(ranks: Ranks | None, progress: Progress | None = None) -> Iterato
         with load.resources:
             yield load
             load.release()
-    for name, reason in load.report.warnings.items():
-        warnings.warn(printable(f"{name}: {reason}"), stacklevel=1)
+    warn_of(load.report.notes)
 
 
 @dataclass

@@ -1,14 +1,24 @@
-"""What a load did, and everything about the checkpoint that it did not take as it stood."""
+"""What a load did, and everything about the checkpoint that it did not take as it stood.
+
+Wrong is refused, doubtful is warned about, harmless loads:
+
+- Input that would give a wrong model raises a `CheckpointError`, and nothing is changed.
+- Input that may not be what its user meant gets a note of the kind "warning". Whatever finishes
+  the job puts it in the report, and passes it to `warn_of` or to the terminal.
+- Input that cannot change the result loads. A note of another kind may say what was left out.
+"""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from shardload.loader.core import trace
+from shardload.loader.core.errors import printable
 
 NoteKind = Literal["ignored_file", "skipped", "renamed", "cast", "unplanned", "warning"]
 
@@ -17,6 +27,26 @@ class Note(NamedTuple):
     kind: NoteKind
     name: str
     reason: str
+
+
+def warning_lines(notes: Iterable[Note]) -> list[str]:
+    """One line for each thing that is warned about."""
+    return [printable(f"{name}: {why}") for name, why in _reasons(notes, "warning").items()]
+
+
+def warn_of(notes: Iterable[Note]) -> None:
+    """Give the warnings among `notes` as Python warnings."""
+    for line in warning_lines(notes):
+        warnings.warn(line, stacklevel=2)
+
+
+def _reasons(notes: Iterable[Note], kind: NoteKind) -> dict[str, str]:
+    reasons: dict[str, str] = {}
+    for note in notes:
+        if note.kind == kind:
+            earlier = reasons.get(note.name)
+            reasons[note.name] = f"{earlier}; {note.reason}" if earlier else note.reason
+    return reasons
 
 
 @dataclass
@@ -79,9 +109,4 @@ class LoadReport:
         self.seconds[phase] = self.seconds.get(phase, 0.0) + time.perf_counter() - start
 
     def _reasons(self, kind: NoteKind) -> dict[str, str]:
-        reasons: dict[str, str] = {}
-        for note in self.notes:
-            if note.kind == kind:
-                earlier = reasons.get(note.name)
-                reasons[note.name] = f"{earlier}; {note.reason}" if earlier else note.reason
-        return reasons
+        return _reasons(self.notes, kind)

@@ -15,7 +15,7 @@ from typing import Any
 from rich.cells import cell_len, set_cell_size
 
 from shardload.loader.core.errors import pattern_of, printable
-from shardload.loader.core.report import Note
+from shardload.loader.core.report import Note, warning_lines
 
 # Controls but tab and newline, line separators, and changes of direction. `printable` escapes more:
 # also the wide and no-break spaces and the joiners, which belong to ordinary text in many scripts.
@@ -36,6 +36,12 @@ def configure() -> None:
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
     if is_first_rank():
         log(f"warning: {message}")
+
+
+def log_warnings(notes: Iterable[Note]) -> None:
+    """On standard error, so also with --json. A load gives its own, as Python warnings."""
+    for line in warning_lines(notes):
+        _show_warning(line)
 
 
 def log(text: str) -> None:
@@ -75,7 +81,8 @@ def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def say_notes(notes: Sequence[Note]) -> None:
-    """One line for each kind of note: most repeat in every layer."""
+    """One line for each kind of note: most repeat in every layer. Warnings are logged instead."""
+    notes = [note for note in notes if note.kind != "warning"]
     kinds = [(note.kind, pattern_of(note.name), pattern_of(note.reason)) for note in notes]
     counts = Counter(kinds)
     for kind, note in zip(kinds, notes, strict=True):

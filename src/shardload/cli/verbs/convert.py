@@ -86,6 +86,7 @@ def command(
             overwrite=overwrite,
             progress=progress,
         )
+    output.log_warnings(result.notes)
     if as_json:
         notes = [note._asdict() for note in result.notes]
         output.say_json({"output": folder, "files": files, "notes": notes})

@@ -30,6 +30,7 @@ def command(
     options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
     checkpoint = open_checkpoint(source, headers_only=True, **options)
     summary = _summarise(checkpoint)
+    output.log_warnings(checkpoint.notes)
     if as_json:
         output.say_json(summary)
         return

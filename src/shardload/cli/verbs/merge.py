@@ -49,15 +49,13 @@ def command(
     options = flags.given(revision=revision, variant=variant, key=key)
     with output.progress_bar("Merging") as progress:
         report = merge(base, adapters, folder, overwrite=overwrite, progress=progress, **options)
-    for note in report.notes:
-        if note.kind == "warning":
-            output.log(f"warning: {note.name}: {note.reason}")
+    output.log_warnings(report.notes)
     if as_json:
         notes = [note._asdict() for note in report.notes]
         output.say_json({"output": folder, **dataclasses.asdict(report), "notes": notes})
         return
     _show(report.changes)
-    output.say_notes([note for note in report.notes if note.kind != "warning"])
+    output.say_notes(report.notes)
     changed = sum(bool(change.changed) for change in report.changes)
     output.say(f"{changed:,} of {len(report.changes):,} targeted tensors changed")
     output.say(f"other tensors, all bit-identical to the base: {report.untouched:,}")

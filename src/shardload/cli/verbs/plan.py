@@ -49,6 +49,7 @@ def command(
     options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
     checkpoint = prepare(open_checkpoint(source, headers_only=True, **options), adapter or ())
     result = plan_every_rank(checkpoint, tp or world_size(), rank, dtype, expert_parallel, budget)
+    output.log_warnings(Note(**note) for note in result["notes"])
     if as_json:
         output.say_json(result)
     else:

@@ -5,6 +5,7 @@ import os
 
 from shardload.cli import flags, output
 from shardload.loader.core.errors import printable
+from shardload.loader.core.report import warning_lines
 from shardload.loader.formats import open_checkpoint
 
 
@@ -29,6 +30,9 @@ def command(
     checkpoint = open_checkpoint(source, **options)
     with output.progress_bar("Verifying") as progress:
         verdict = verify(checkpoint, progress)
+    verdict.warnings[:0] = warning_lines(checkpoint.notes)
+    for text in verdict.warnings:
+        output.log(printable(f"warning: {text}"))
     if as_json:
         output.say_json({"ok": not verdict.problems, **dataclasses.asdict(verdict)})
     else:
@@ -45,8 +49,7 @@ def command(
             ),
         )
         output.say(f"tensors scanned for NaN and infinity: {verdict.tensors_scanned:,}")
-        for label, texts in (("warning", verdict.warnings), ("not checked", verdict.unchecked)):
-            for text in texts:
-                output.say(printable(f"{label}: {text}"))
+        for text in verdict.unchecked:
+            output.say(printable(f"not checked: {text}"))
         output.say(f"problems found: {len(verdict.problems):,}")
     verdict.require_whole()

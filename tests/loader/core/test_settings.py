@@ -1,0 +1,48 @@
+"""Each setting of a library is honoured, refused, warned about or harmless."""
+
+import pytest
+
+from shardload.loader.core.errors import CheckpointError
+from shardload.loader.core.report import warn_of
+from shardload.loader.core.settings import Fields, Settings
+
+FIELDS = Fields(
+    honoured={"size"},
+    harmless={"dropout"},
+    refused={"cap": "it is not supported", "causal": "it always is"},
+    doubtful={"penalty": "it is not applied"},
+    neutral={"penalty": [1], "causal": [True]},
+    unknown="its meaning is unknown",
+)
+
+
+def reviewed(**values):
+    settings = Settings({"inner": values})
+    settings.within(settings.section("inner")).review(FIELDS)
+    return settings.check("the config")
+
+
+def test_settings_that_do_nothing_pass_in_silence():
+    assert reviewed(size=3, dropout=0.1, cap=0, causal=True, penalty=1.0, other=None) == []
+
+
+def test_wrong_settings_are_refused_together():
+    with pytest.raises(CheckpointError) as raised:
+        reviewed(cap=30, causal=False)
+    assert raised.value.problems == (
+        "'cap' is 30; it is not supported",
+        "'causal' is False; it always is",
+    )
+
+
+def test_doubtful_settings_become_one_warning():
+    with pytest.warns(UserWarning, match="the config") as caught:
+        warn_of(reviewed(penalty=0, other="x"))
+    assert [str(each.message) for each in caught] == [
+        "the config: 'penalty' is 0; it is not applied; 'other' is 'x'; its meaning is unknown"
+    ]
+    assert reviewed(**{f"key{n}": 1 for n in range(1000)})[-1].reason.startswith("and 980 more")
+
+
+def test_a_new_field_of_the_library_is_unlisted():
+    assert FIELDS.unlisted(["size", "new", "dropout", "cap", "penalty"]) == ["new"]
