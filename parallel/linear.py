@@ -10,7 +10,7 @@ from shardload.loader.core.errors import UsageError
 from shardload.loader.planning.regions import Destination, Weight, expect_shape, plannable, write
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.layer import Placement, ShardedLayer
-from shardload.parallel.splits import scaled, split_heads
+from shardload.parallel.splits import checked_part, scaled, split_heads
 
 
 class _Linear(ShardedLayer):
@@ -50,7 +50,8 @@ class ColumnParallelLinear(_Linear):
     ) -> None:
         super().__init__(**placement)
         self.output_size = output_size
-        self.rows = self.parallel_group.share(output_size) if rows is None else rows
+        rows = self.parallel_group.share(output_size) if rows is None else rows
+        self.rows = checked_part(rows, output_size, "rows")
         self._create(len(self.rows), input_size, bias)
 
     @plannable
@@ -78,7 +79,11 @@ class MergedColumnParallelLinear(_Linear):
     ) -> None:
         super().__init__(**placement)
         self.output_sizes = list(output_sizes)
-        self.rows = list(rows or map(self.parallel_group.share, output_sizes))
+        rows = list(rows or map(self.parallel_group.share, self.output_sizes))
+        if len(rows) != len(self.output_sizes):
+            raise UsageError(f"rows must have a range for each of the sizes {self.output_sizes}")
+        parts = zip(rows, self.output_sizes, strict=True)
+        self.rows = [checked_part(part, size, "one of rows") for part, size in parts]
         self.local_sizes = [len(part) for part in self.rows]
         self._create(sum(self.local_sizes), input_size, bias)
 
@@ -150,7 +155,8 @@ class RowParallelLinear(_Linear):
         super().__init__(**placement)
         self.input_size = input_size
         columns = self.parallel_group.share(input_size) if columns is None else columns
-        self.columns = [columns] if isinstance(columns, range) else list(columns)
+        parts = [columns] if isinstance(columns, range) else columns
+        self.columns = [checked_part(part, input_size, "columns") for part in parts]
         self._create(output_size, sum(map(len, self.columns)), bias)
 
     @plannable

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from shardload.loader.core.errors import UsageError
+from shardload.loader.core.errors import UsageError, quote
 
 
 class TooManyRanks(UsageError):
@@ -22,7 +22,21 @@ def share(total: int, parts: int, part: int) -> range:
 
 def scaled(items: range, width: int) -> range:
     """The rows of consecutive items that are each `width` rows."""
+    _require_consecutive(items, "items")
     return range(items.start * width, items.stop * width)
+
+
+def checked_part(part: range, total: int, argument: str) -> range:
+    """A rank's `part` of `total` rows or columns, as a caller gave it in `argument`."""
+    _require_consecutive(part, argument)
+    if part and not 0 <= part[0] <= part[-1] < total:
+        raise UsageError(f"{argument} is {part}; give a range within range({total})")
+    return part
+
+
+def _require_consecutive(part: range, argument: str) -> None:
+    if not isinstance(part, range) or (part.step != 1 and len(part) > 1):
+        raise UsageError(f"{argument} is {quote(part)}; give a range with a step of 1")
 
 
 class Heads(NamedTuple):

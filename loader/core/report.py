@@ -37,7 +37,7 @@ def warning_lines(notes: Iterable[Note]) -> list[str]:
 def warn_of(notes: Iterable[Note]) -> None:
     """Give the warnings among `notes` as Python warnings."""
     for line in warning_lines(notes):
-        warnings.warn(line, stacklevel=2)
+        warnings.warn(line, stacklevel=1)  # From one place, so that Python shows each once.
 
 
 def _reasons(notes: Iterable[Note], kind: NoteKind) -> dict[str, str]:

@@ -1,12 +1,14 @@
 """The model's side of a load."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 from torch import nn
 
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.report import LoadReport
+from shardload.loader.core.report import LoadReport, Note
+
+_BUILD_NOTES = "_shardload_notes"
 
 
 class Loadable(Protocol):
@@ -42,6 +44,16 @@ class Loadable(Protocol):
 
     def assemble(self) -> Any:
         """What `from_pretrained` returns once the weights are in. By default the model itself."""
+
+
+def add_build_notes(module: nn.Module, notes: Iterable[Note]) -> None:
+    """What building a model, or a part of one, found doubtful. Every plan for it repeats them."""
+    if notes := tuple(notes):
+        vars(module)[_BUILD_NOTES] = vars(module).get(_BUILD_NOTES, ()) + notes
+
+
+def build_notes(model: nn.Module) -> list[Note]:
+    return [note for module in model.modules() for note in vars(module).get(_BUILD_NOTES, ())]
 
 
 def with_defaults(model: object) -> Loadable:

@@ -14,6 +14,7 @@ from shardload.loader.core.patterns import matches
 from shardload.loader.core.report import Note
 from shardload.loader.core.values import LazyTensor, Shape
 from shardload.loader.planning.entries import ShardId, StateEntries, StateEntry
+from shardload.loader.planning.model import build_notes
 from shardload.loader.planning.names import absent_names, match_names
 from shardload.loader.planning.regions import Misfit
 
@@ -81,7 +82,7 @@ def make_plan(
 ) -> Plan:
     """Run every weight loader on stand-ins. It reads no tensor, and gathers all problems."""
     matching = match_names(model, entries, checkpoint)
-    notes = [*checkpoint.notes, *matching.notes]
+    notes = [*checkpoint.notes, *build_notes(model), *matching.notes]
     plan = Plan(checkpoint.source, [], notes, matching.problems, [], matching.unexpected)
     for tied in entries.ties():
         fed = [entry for entry in tied if entry in matching.received]

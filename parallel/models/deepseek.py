@@ -25,6 +25,7 @@ _SIZES = (
     *("num_hidden_layers", "num_attention_heads", "max_position_embeddings", "n_shared_experts"),
     *("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
 )
+_IN_SOME_MODELS = ("*.self_attn.q_proj", "*.self_attn.q_b_proj", "*.mlp.experts")
 _OLDER_ROPE_KEYS = ("rope_theta", "rope_scaling", "original_max_position_embeddings")
 _MAX_ROTARY_SIZE = 65536  # Its frequencies take real memory before any shape is checked.
 
@@ -59,7 +60,7 @@ def build(checkpoint: Checkpoint, options: BuildOptions) -> "ShardedDeepseekV2":
     model.text_limits = TextLimits(
         config.vocab_size, config.max_position_embeddings, read_stop_tokens(checkpoint)
     )
-    return swap.swap_layers(model, table, options.group)
+    return swap.swap_layers(model, table, options.group, optional=_IN_SOME_MODELS)
 
 
 class ShardedDeepseekV2(DeepseekV2ForCausalLM):

@@ -59,7 +59,8 @@ def _transformer(stated: Mapping[str, Any], options: BuildOptions, source: str) 
         settings.reject("axes_dims_rope", "it must be three even sizes that sum to the head size")
     settings.check(f"the config of {source}")
     table = _table(config.num_attention_heads, config.attention_head_dim, options.group)
-    sharded: nn.Module = swap.swap_layers(model, table, options.group)
+    optional = () if config.num_layers and config.num_single_layers else table
+    sharded: nn.Module = swap.swap_layers(model, table, options.group, optional=optional)
     return sharded
 
 

@@ -13,8 +13,11 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.errors import CheckpointError, NameFinder, quote
+from shardload.loader.core.patterns import as_patterns
+from shardload.loader.core.report import Note, warn_of
 from shardload.loader.core.settings import Settings
+from shardload.loader.planning.model import add_build_notes
 from shardload.parallel.embedding import ParallelLMHead, VocabParallelEmbedding
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.layer import Placement
@@ -80,15 +83,24 @@ def attributes(**values: object) -> Rule:
     return update
 
 
-def swap_layers(model: Model, table: Table, group: ParallelGroup) -> Model:
-    """Apply `table` to a model from `build_on_meta`, in place. Dtypes and ties are kept."""
-    rules = [(re.compile(fnmatch.translate(glob)), rule) for glob, rule in table.items()]
+def swap_layers(
+    model: Model, table: Table, group: ParallelGroup, *, optional: Collection[str] = ()
+) -> Model:
+    """Apply `table` to a model from `build_on_meta`, in place. Dtypes and ties are kept.
+
+    A glob that takes no module gets a warning, unless it is listed in `optional`.
+    """
+    globs = {glob: re.compile(fnmatch.translate(glob)) for glob in table}
+    modules = dict(model.named_modules(remove_duplicate=False))
+    idle = dict.fromkeys(glob for glob in table if glob not in as_patterns(optional))
     successors: dict[nn.Module, nn.Module] = {}
     tied: dict[torch.Tensor, nn.Parameter] = {}
-    for name, old in list(model.named_modules(remove_duplicate=False)):
-        rule = next((rule for glob, rule in rules if glob.match(name)), None)
-        if rule is None:
+    for name, old in modules.items():
+        glob = next((glob for glob, compiled in globs.items() if compiled.match(name)), None)
+        if glob is None:
             continue
+        rule = table[glob]
+        idle.pop(glob, None)
         if old not in successors:
             dtype = next((parameter.dtype for parameter in old.parameters()), None)
             new = successors[old] = rule(old, {"group": group, "dtype": dtype, "device": "meta"})
@@ -97,7 +109,21 @@ def swap_layers(model: Model, table: Table, group: ParallelGroup) -> Model:
                     setattr(new, attribute, tied.setdefault(previous, parameter))
         if successors[old] is not old:
             model.set_submodule(name, successors[old])
+    notes = [Note("warning", glob, _why_idle(glob, modules)) for glob in idle]
+    warn_of(notes)
+    add_build_notes(model, notes)
     return model.eval()
+
+
+def _why_idle(glob: str, names: Collection[str]) -> str:
+    if fnmatch.filter(names, glob):
+        return "earlier patterns of the swap table take all that it matches; move it up"
+    # A glob states the end of a name, so that is what it is compared with.
+    tail = glob.rpartition("*.")[2]
+    by_tail = {".".join(name.split(".")[-1 - tail.count(".") :]): name for name in names}
+    nearest = NameFinder(by_tail).nearest(tail)
+    hint = f"; the nearest name is {quote(by_tail[nearest])}" if nearest else ""
+    return f"this pattern of the swap table matches no module, so it splits nothing{hint}"
 
 
 def build_on_meta(construct: Callable[[], Model], dtype: torch.dtype, source: str) -> Model:

@@ -65,7 +65,8 @@ def build(checkpoint: Checkpoint, options: BuildOptions) -> nn.Module:
             model.lm_head.weight = model.shared.weight
     # As one module, the input tables cannot be untied: a file in which they differ is refused.
     model.encoder.embed_tokens = model.shared
-    sharded: nn.Module = swap.swap_layers(model, _table(config, options.group), options.group)
+    table = _table(config, options.group)
+    sharded: nn.Module = swap.swap_layers(model, table, options.group, optional=["lm_head"])
     return sharded
 
 
