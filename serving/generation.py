@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 
 from shardload.loader.core.errors import UsageError, quote_some
+from shardload.parallel.models.stepping import as_text_model
 from shardload.parallel.models.text import TextLimits, TextModel
 from shardload.serving.sampling import Sampler
 
@@ -22,7 +23,7 @@ class Generation:
 
 
 def generate(
-    model: TextModel,
+    model: TextModel | torch.nn.Module,
     token_ids: Sequence[int] | torch.Tensor,
     *,
     max_tokens: int = 64,
@@ -35,8 +36,7 @@ def generate(
     All ranks make the same call and get the same result. It ends at a stop token, after
     `max_tokens`, or where the model's context is full.
     """
-    if not isinstance(model, TextModel):
-        raise UsageError(f"a {type(model).__name__} does not generate text here")
+    model = as_text_model(model)
     limits, sampler = model.text_limits, Sampler(temperature, top_p, seed)
     prompt = checked_prompt(token_ids, limits)
     if max_tokens < 1:

@@ -1,0 +1,35 @@
+"""`generate` on transformers' own models, against transformers' own loop."""
+
+import pytest
+import torch
+from stepped_models import CONFIGS, reference_tokens, stepped_model
+
+import shardload
+from shardload.parallel.models.stepping import SteppedModel
+
+PROMPT = [5, 0, 17, 99, 250, 31, 8]  # Longer than the windows, and with a padding token.
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_greedy_tokens_are_those_of_transformers(kind):
+    model = stepped_model(kind)
+    expected = reference_tokens(model, PROMPT, 8)
+    assert len(set(expected)) > 1
+    model.generation_config.update(use_cache=False, cache_implementation=None)
+    assert shardload.generate(model, PROMPT, max_tokens=8).token_ids == expected
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "mamba", "qwen3_5"])
+def test_the_logits_of_a_prompt_are_those_of_a_forward_pass(kind):
+    model = stepped_model(kind)
+    with torch.inference_mode():
+        expected = model(input_ids=torch.tensor([PROMPT])).logits[0, -3:]
+        torch.testing.assert_close(SteppedModel(model).last_logits(PROMPT, 3), expected)
+
+
+def test_the_prompt_is_computed_once():
+    model, lengths = stepped_model("gpt2"), []
+    model.generation_config.use_cache = False  # As training leaves it.
+    model.transformer.wte.register_forward_hook(lambda _, ids, __: lengths.append(ids[0].numel()))
+    shardload.generate(model, PROMPT, max_tokens=3)
+    assert lengths == [len(PROMPT), 1, 1]
