@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from stepped_models import CONFIGS, reference_tokens, stepped_model
 
 import shardload
 from shardload.parallel.models.stepping import SteppedModel
+from stepped_models import CONFIGS, reference_tokens, stepped_model
 
 PROMPT = [5, 0, 17, 99, 250, 31, 8]  # Longer than the windows, and with a padding token.
 
