@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeVar
 
 from shardload.loader.core.contents import Contents
-from shardload.loader.core.dtypes import FLOAT32, FLOAT64, PLAIN_FLOATS, ElementType, cast_problem
+from shardload.loader.core.dtypes import PLAIN_FLOATS, ElementType, cast_problem
 from shardload.loader.core.errors import (
     CheckpointError,
     NameFinder,
@@ -20,7 +20,8 @@ from shardload.loader.core.files import ByteSource
 from shardload.loader.core.names import may_be_table
 from shardload.loader.core.patterns import dotted, matches
 from shardload.loader.core.report import Note
-from shardload.loader.core.values import Computed, Joined, LazyTensor, Shape, Stored, replaced
+from shardload.loader.core.values import Computed, LazyTensor, Shape, Stored, replaced
+from shardload.loader.core.views import concatenate
 
 if TYPE_CHECKING:
     import torch
@@ -196,7 +197,7 @@ def resize_vocab(
             parts.append(Computed.whole(Zeros(value.element), padding, value.element))
             reason = f"{_PADDED} from row {kept} on; such tokens can still be sampled"
             notes.append(Note("warning", name, reason))
-        tensors[name] = resized.setdefault(tie_key(value), _concatenated(parts))
+        tensors[name] = resized.setdefault(tie_key(value), concatenate(parts))
     config = checkpoint.config
     # A config borrowed from a base model has that model's size. Named tables may be other ones.
     if config and "vocab_size" in config and (not patterns or config["vocab_size"] == rows):
@@ -259,18 +260,8 @@ def join(checkpoint: _Checkpoint, name: str, parts: Sequence[str | LazyTensor]) 
         found = ", ".join(f"{value.element.name} {list(value.shape)}" for value in values)
         raise CheckpointError(f"{heading}: its parts must differ only in their rows, not {found}")
     tensors = {other: value for other, value in checkpoint.items() if other not in consumed}
-    tensors[name] = _concatenated(values)
+    tensors[name] = concatenate(values)
     notes = [Note("renamed", part, f"joined into {name}") for part in consumed]
     sources = (stored.file for stored in tensors[name].stored_parts())
     files = (getattr(source, "container", source) for source in sources)  # Not a zip's members.
     return derived(checkpoint, tensors, notes, files)
-
-
-def _concatenated(parts: Sequence[LazyTensor]) -> LazyTensor:
-    if len(parts) == 1:
-        return parts[0]
-    elements = {part.element for part in parts}
-    # Floats of several widths take a type that holds them all exactly.
-    widest = FLOAT64 if FLOAT64 in elements else FLOAT32
-    shape = replaced(parts[0].shape, 0, sum(part.shape[0] for part in parts))
-    return Joined(tuple(parts), 0, shape, elements.pop() if len(elements) == 1 else widest)

@@ -1,16 +1,19 @@
 """Lazy tensors: what a checkpoint holds, before any of it is read.
 
 There are three kinds. `Stored` is a view of bytes in a file, `Joined` is a concatenation, and
-`Computed` is a function of other lazy tensors. Every transformation is made of these.
+`Computed` is a function of other lazy tensors. Every transformation is made of these, and so
+is every view (views.py).
 """
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import math
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from shardload.loader.core.dtypes import FLOAT32, PLAIN_FLOATS, ElementType
@@ -158,6 +161,7 @@ class Joined(LazyTensor):
     dim: int
     shape: Shape
     element: ElementType
+    _ends: list[int] | None = field(default=None, init=False, compare=False)
 
     def key(self) -> Key:
         return Joined, self.dim, self.shape, self.element, *[part.key() for part in self.parts]
@@ -175,11 +179,18 @@ class Joined(LazyTensor):
 
     def _narrow(self, dim: int, start: int, length: int) -> Joined:
         parts = []
-        for position, part in self.placed_parts():
-            origin = position if dim == self.dim else 0
-            first, stop = max(start - origin, 0), min(start + length - origin, part.shape[dim])
-            if first < stop:
-                parts.append(part.narrow(dim, first, stop - first))
+        if length and dim != self.dim:
+            parts = [part._narrow(dim, start, length) for part in self.parts]
+        elif length:
+            if self._ends is None:  # A loader may ask for each of a thousand experts in turn.
+                self._ends = list(itertools.accumulate(part.shape[dim] for part in self.parts))
+            stop, ends = start + length, self._ends
+            for index in range(bisect.bisect_right(ends, start), len(ends)):
+                part = self.parts[index]
+                if (origin := ends[index] - part.shape[dim]) >= stop:
+                    break
+                if (first := max(start, origin)) < (end := min(stop, ends[index])):
+                    parts.append(part.narrow(dim, first - origin, end - first))
         return Joined(tuple(parts), self.dim, replaced(self.shape, dim, length), self.element)
 
 

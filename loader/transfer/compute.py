@@ -13,6 +13,7 @@ from shardload.loader.core import trace
 from shardload.loader.core.dtypes import PLAIN_FLOATS
 from shardload.loader.core.formulas import Formula, formula_of
 from shardload.loader.core.values import Computed, Joined, LazyTensor, Shape, Stored, blocks
+from shardload.loader.core.view_recipes import Permuted
 from shardload.loader.transfer.magnitudes import Magnitudes
 from shardload.loader.transfer.pieces import Piece, Transfer
 
@@ -142,7 +143,7 @@ class _Batch:
         """Queue the reads that `value` needs."""
         device = self.transfer.device
         if isinstance(value, Stored) and is_transposed(value):
-            value = Computed.whole(_InFileOrder(value), value.shape, value.element)
+            value = _in_file_order(value)
         if isinstance(value, Computed) and value.numel():
             recipe, start, shape = value.recipe, value.start, value.shape
             inputs = [self._request(name, part) for part in recipe.inputs(start, shape)]
@@ -168,21 +169,9 @@ class _Batch:
         return lambda: scratch
 
 
-@dataclass(frozen=True)
-class _InFileOrder:
+def _in_file_order(value: Stored) -> Computed:
     """Reads a transposed view as the file has it, and turns it in memory."""
-
-    value: Stored
-
-    @property
-    def _order(self) -> list[int]:
-        return sorted(range(len(self.value.shape)), key=lambda dim: -self.value.strides[dim])
-
-    def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
-        start, shape = (tuple(sizes[dim] for dim in self._order) for sizes in (start, shape))
-        return [self.value.permute(self._order).crop(start, shape)]
-
-    def compute(
-        self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device
-    ) -> torch.Tensor:
-        return inputs[0].permute([self._order.index(dim) for dim in range(len(shape))]).contiguous()
+    dims = range(len(value.shape))
+    order = sorted(dims, key=lambda dim: -value.strides[dim])
+    recipe = Permuted(value.permute(order), tuple(map(order.index, dims)))
+    return Computed.whole(recipe, value.shape, value.element)

@@ -1,0 +1,197 @@
+"""Views of any lazy tensor, named after torch's. None of them reads or changes a value.
+
+A view of a `Stored` is a `Stored` or a `Joined` of them, so it stays a copy for the engine, unless
+that would take a great many tiny parts. A view of a `Joined` joins the views of its parts. A view
+of a `Computed` has a recipe `Permuted` or `Reshaped`, and undoing it gives back the original.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from shardload.loader.core.dtypes import FLOAT32, FLOAT64, PLAIN_FLOATS
+from shardload.loader.core.values import (
+    Computed,
+    Joined,
+    LazyTensor,
+    Shape,
+    Stored,
+    checked_dim,
+    replaced,
+    row_major_strides,
+)
+from shardload.loader.core.view_recipes import Group, Permuted, Reshaped, groups_of
+
+_FEW_PARTS = 16
+_SHORTEST_RUN = 256  # In elements. With shorter runs, torch rearranges faster than the engine.
+
+
+def permute(value: LazyTensor, order: Sequence[int]) -> LazyTensor:
+    order = tuple(checked_dim(value.shape, dim, 0, 0) for dim in order)
+    if sorted(order) != list(range(len(value.shape))):
+        raise ValueError(f"{list(order)} is no order of the dimensions of {list(value.shape)}")
+    shape = tuple(value.shape[dim] for dim in order)
+    moved = [dim for dim in order if value.shape[dim] != 1]
+    if moved == sorted(moved) or not value.numel():
+        return reshape(value, shape)
+    if isinstance(value, Stored):
+        return value.permute(order)
+    if isinstance(value, Joined):
+        parts = tuple(permute(part, order) for part in value.parts)
+        return Joined(parts, order.index(value.dim), shape, value.element)
+    if isinstance(value, Computed) and isinstance(recipe := value.recipe, Permuted):
+        return permute(recipe.block(value.start, value.shape), [recipe.order[d] for d in order])
+    return Computed.whole(Permuted(value, order), shape, value.element)
+
+
+def transpose(value: LazyTensor, first: int = -2, second: int = -1) -> LazyTensor:
+    order = list(range(len(value.shape)))
+    order[first], order[second] = order[second], order[first]
+    return permute(value, order)
+
+
+def reshape(value: LazyTensor, shape: Sequence[int]) -> LazyTensor:
+    """One size may be -1."""
+    shape = _completed(tuple(shape), value)
+    if shape == value.shape:
+        return value
+    if not value.numel():
+        return Joined((), 0, shape, value.element)
+    view: LazyTensor | None = None
+    if isinstance(value, Stored):
+        view = _reshaped_stored(value, shape)
+    elif isinstance(value, Joined):
+        view = _reshaped_joined(value, shape)
+    elif isinstance(value, Computed):
+        view = _reshaped_view(value, shape)
+    return view or Computed.whole(Reshaped(value, shape), shape, value.element)
+
+
+def unsqueeze(value: LazyTensor, dim: int) -> LazyTensor:
+    dim = checked_dim((*value.shape, 1), dim, 0, 0)
+    shape = (*value.shape[:dim], 1, *value.shape[dim:])
+    if dim == 0 and isinstance(value, Stored) and shape[1:]:  # As for each of a model's experts.
+        strides = (shape[1] * value.strides[0], *value.strides)
+        return Stored(value.file, value.offset, shape, strides, value.element)
+    return reshape(value, shape)
+
+
+def select(value: LazyTensor, dim: int, index: int) -> LazyTensor:
+    dim = checked_dim(value.shape, dim, index, 1)
+    return reshape(value.narrow(dim, index, 1), value.shape[:dim] + value.shape[dim + 1 :])
+
+
+def strided(value: LazyTensor, dim: int, start: int, step: int) -> LazyTensor:
+    """The indices `start::step` of one dimension."""
+    dim = checked_dim(value.shape, dim, start, 0)
+    count = len(range(start, value.shape[dim], step))
+    if count <= 1:
+        return value.narrow(dim, start, count)
+    first = min(start, value.shape[dim] - count * step)
+    if first < 0:  # There is no room for as many whole steps.
+        rest = strided(value, dim, start + step, step)
+        return concatenate([value.narrow(dim, start, 1), rest], dim)
+    steps = (*value.shape[:dim], count, step, *value.shape[dim + 1 :])
+    return select(reshape(value.narrow(dim, first, count * step), steps), dim + 1, start - first)
+
+
+def regroup(value: LazyTensor, dim: int, sizes: Sequence[int], order: Sequence[int]) -> LazyTensor:
+    """Reorder one dimension: view it as `sizes`, put those in `order`, and make them one again.
+
+    Sizes (-1, 2) in the order (1, 0) turn interleaved rows into the even ones, then the odd ones.
+    """
+    dim = checked_dim(value.shape, dim, 0, 0)
+    split = reshape(value, (*value.shape[:dim], *sizes, *value.shape[dim + 1 :]))
+    after = range(dim + len(sizes), len(split.shape))
+    return reshape(permute(split, [*range(dim), *(dim + n for n in order), *after]), value.shape)
+
+
+def concatenate(parts: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
+    """Floats of several widths take a type that holds them all exactly."""
+    first = parts[0]
+    dim = checked_dim(first.shape, dim, 0, 0)
+    shapes, elements = {part.shape for part in parts}, {part.element for part in parts}
+    if len({(len(shape), replaced(shape, dim, 0)) for shape in shapes}) > 1:
+        raise ValueError(f"the shapes {sorted(map(list, shapes))} do not join in dimension {dim}")
+    if len(elements) > 1 and not elements.issubset(PLAIN_FLOATS):
+        raise ValueError(f"the dtypes {sorted(e.name for e in elements)} do not join")
+    if len(parts) == 1:
+        return first
+    widest = FLOAT64 if FLOAT64 in elements else FLOAT32
+    shape = replaced(first.shape, dim, sum(part.shape[dim] for part in parts))
+    return Joined(tuple(parts), dim, shape, first.element if len(elements) == 1 else widest)
+
+
+def stack(parts: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
+    return concatenate([unsqueeze(part, dim) for part in parts], dim)
+
+
+def _completed(shape: Shape, value: LazyTensor) -> Shape:
+    if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0:
+        shape = replaced(shape, shape.index(-1), value.numel() // known)
+    if math.prod(shape) != value.numel() or min(shape, default=0) < 0:
+        raise ValueError(f"the shape {list(value.shape)} cannot become {list(shape)}")
+    return shape
+
+
+def _reshaped_stored(value: Stored, shape: Shape) -> LazyTensor | None:
+    strides = [0] * len(shape)
+    for group in groups_of(value.shape, shape):
+        step = value.strides[group.old[-1]]
+        dense = row_major_strides(tuple(value.shape[dim] for dim in group.old))
+        if any(value.strides[dim] != n * step for dim, n in zip(group.old, dense, strict=True)):
+            return _reshaped_in_parts(value, shape, group)
+        for dim in reversed(group.new):
+            strides[dim], step = step, step * shape[dim]
+    for dim in reversed(range(len(shape))):
+        if shape[dim] == 1:
+            strides[dim] = shape[dim + 1] * strides[dim + 1] if dim + 1 < len(shape) else 1
+    return Stored(value.file, value.offset, shape, tuple(strides), value.element)
+
+
+def _reshaped_joined(value: Joined, shape: Shape) -> LazyTensor | None:
+    parts = [part for part in value.parts if part.shape[value.dim]]
+    if len(parts) == 1:
+        whole = reshape(parts[0], shape)
+        if whole.element is value.element:
+            return whole
+        return Joined((whole,), 0, shape, value.element) if shape else None
+    group = next(group for group in groups_of(value.shape, shape) if value.dim in group.old)
+    dim, (size, total) = group.new[0], (shape[group.new[0]], value.shape[value.dim])
+    if value.dim != group.old[0] or any(part.shape[value.dim] * size % total for part in parts):
+        return _reshaped_in_parts(value, shape, group)
+    sizes = (part.shape[value.dim] * size // total for part in parts)
+    views = (reshape(part, replaced(shape, dim, n)) for part, n in zip(parts, sizes, strict=True))
+    return Joined(tuple(views), dim, shape, value.element)
+
+
+def _reshaped_in_parts(value: LazyTensor, shape: Shape, group: Group) -> Joined | None:
+    """Cut at the places where the old and the new dimensions of `group` both begin a row."""
+    old, new = group.old[0], group.new[0]
+    count = math.gcd(value.shape[old], shape[new])
+    if count == 1 or (count > _FEW_PARTS and math.prod(value.shape[old:]) < count * _SHORTEST_RUN):
+        return None
+    length, smaller = value.shape[old] // count, replaced(shape, new, shape[new] // count)
+    parts = (reshape(value.narrow(old, n * length, length), smaller) for n in range(count))
+    return Joined(tuple(parts), new, shape, value.element)
+
+
+def _reshaped_view(value: Computed, shape: Shape) -> LazyTensor | None:
+    """Views do not pile up: at most a `Permuted` over a `Reshaped`, wherever that can say it."""
+    recipe = value.recipe
+    if isinstance(recipe, Reshaped) and (block := recipe.block(value.start, value.shape)):
+        return reshape(block, shape)
+    if isinstance(recipe, Permuted) and _without_ones(shape) == _without_ones(value.shape):
+        block = recipe.block(value.start, value.shape)
+        places = iter(dim for dim in recipe.order if block.shape[dim] != 1)
+        # Each new dimension with its place in the source. Those of size 1 go in front.
+        ranks = [-1 if size == 1 else next(places) for size in shape]
+        inner = sorted(range(len(shape)), key=ranks.__getitem__)
+        unturned = reshape(block, [shape[dim] for dim in inner])
+        return permute(unturned, [inner.index(dim) for dim in range(len(shape))])
+    return None
+
+
+def _without_ones(shape: Shape) -> list[int]:
+    return [size for size in shape if size != 1]
