@@ -1,0 +1,115 @@
+"""The recipe of every dequantized weight: a decoder, and the stored tensors that it reads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from shardload.loader.core.dtypes import BY_CODE, ElementType
+from shardload.loader.core.values import Computed, LazyTensor, Shape
+from shardload.loader.quantized.decoder import Decoder, Held, Region
+
+if TYPE_CHECKING:
+    import torch
+
+_INT8, _UINT8 = BY_CODE["I8"], BY_CODE["U8"]
+
+
+class PlainForm(NamedTuple):
+    """A scheme whose values are `(codes - zero) * scale + bias`, with grids over plain codes."""
+
+    element: ElementType
+    """Of the codes: uint8 for fewer than 8 bits, int8 for 8, or a kind of FP8."""
+    bits: int
+    block: Shape
+    """The rows and columns that share a scale. It may be larger than the matrix."""
+    centred: bool
+    """Whether there is neither a zero nor a bias."""
+
+
+class Plain(NamedTuple):
+    """A block in its `PlainForm`. The float32 grids have a value for each group that it touches."""
+
+    codes: torch.Tensor
+    scale: torch.Tensor
+    zero: torch.Tensor | None
+    bias: torch.Tensor | None
+
+
+@dataclass(frozen=True, slots=True)
+class Dequantize:
+    sources: tuple[LazyTensor, ...]
+    decoder: Decoder
+
+    def regions(self, start: Shape, shape: Shape) -> dict[int, Region]:
+        """Where each of `inputs` lies in its source. Those of a smaller block lie within them."""
+        return dict(self.decoder.regions(self.sources, start, shape))
+
+    def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
+        return [self.sources[n].crop(*region) for n, region in self.regions(start, shape).items()]
+
+    def compute(
+        self,
+        start: Shape,
+        shape: Shape,
+        inputs: Sequence[torch.Tensor],
+        device: torch.device,
+        dtype: torch.dtype | None = None,
+    ) -> torch.Tensor:
+        """In float32, or rounded once to `dtype`. `inputs` may be views, and stay as they are."""
+        import torch
+
+        from shardload.loader.quantized.arithmetic import decode
+
+        held = self._held(start, shape, inputs)
+        return decode(self.decoder, start, shape, held, dtype or torch.float32)
+
+    def plain_form(self) -> PlainForm | None:
+        """None for code tables, and for groups that are not blocks of the matrix."""
+        decoder, coding = self.decoder, self.decoder.coding
+        irregular = decoder.groups or decoder.flat_width or decoder.divides or decoder.plus
+        if irregular or not decoder.scale or (coding and (coding.table or coding.floats)):
+            return None
+        block, centred = decoder.turned(decoder.block_of(2)), not (decoder.zero or decoder.bias)
+        if coding is None:
+            element = self.sources[decoder.source].element
+            fits = element.bits == 8 and element is not _UINT8
+            return PlainForm(element, 8, block, centred) if fits else None
+        centred &= coding.flip_and_offset[1] == (128 if coding.bits == 8 else 0)
+        return PlainForm(_INT8 if coding.bits == 8 else _UINT8, coding.bits, block, centred)
+
+    def plain(self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor]) -> Plain | None:
+        """The block as torch's integer and FP8 products take it, if it has a `plain_form`."""
+        import torch
+
+        from shardload.loader.quantized.arithmetic import scales_of, whole_periods
+
+        if self.plain_form() is None:
+            return None
+        decoder, held = self.decoder, self._held(start, shape, inputs)
+        start, shape, codes = decoder.turned(start), decoder.turned(shape), held[decoder.source]
+        scale, zero, bias = scales_of(decoder, start, shape, held)[2:]
+        assert scale is not None
+        if coding := decoder.coding:
+            flip, offset = coding.flip_and_offset
+            codes = coding.codes(whole_periods(codes, coding.nbytes))
+            codes = codes.narrow(-1, start[-1] % coding.count, shape[-1]) ^ flip
+            if coding.bits == 8:
+                codes, offset = (codes ^ 128).view(torch.int8), offset - 128
+            if offset:
+                zero = torch.full_like(scale, offset) if zero is None else zero + offset
+        plain = Plain(codes, scale * decoder.times, zero, bias)
+        if decoder.transposed:
+            return Plain._make(None if part is None else part.mT for part in plain)
+        return plain
+
+    def _held(self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor]) -> Held:
+        return dict(zip(self.regions(start, shape), inputs, strict=True))
+
+
+def decoded(
+    decoder: Decoder, sources: Sequence[LazyTensor], shape: Shape, element: ElementType
+) -> Computed:
+    """The caller has checked that the sources have the shapes which `decoder` implies."""
+    return Computed.whole(Dequantize(tuple(sources), decoder), shape, element)
