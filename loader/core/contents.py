@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from shardload.loader.core.files import ByteSource, Folder
 from shardload.loader.core.jsonfile import JsonObject
+from shardload.loader.core.redaction import redacted
 from shardload.loader.core.report import Note
 from shardload.loader.core.values import LazyTensor
 
@@ -36,6 +37,9 @@ class Contents(Mapping[str, LazyTensor]):
     """What opening and transforming it left out or changed. They end up in the load's report."""
     export: Export | None = None
     """Set if the files hold the model in a tool's own form, which opening has undone."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "source", redacted(self.source))
 
     def __getitem__(self, name: str) -> LazyTensor:
         return self.tensors[name]

@@ -4,6 +4,8 @@ import difflib
 import re
 from collections.abc import Collection, Iterable, Sequence
 
+from shardload.loader.core.redaction import redacted
+
 MAX_QUOTED_CHARACTERS = 200
 MAX_LISTED_KINDS = 12
 MAX_LISTED_OF_A_KIND = 3
@@ -18,7 +20,7 @@ class CheckpointError(Exception):
     """
 
     def __init__(self, message: str, problems: Sequence[str] = ()) -> None:
-        self.problems = tuple(problems)
+        self.problems = tuple(map(redacted, problems))
         lines = message.split("\n") + [f"  - {problem}" for problem in _shorten(self.problems)]
         super().__init__("\n".join(map(printable, lines)))
 
@@ -42,7 +44,8 @@ def refuse_if(problems: Sequence[str], heading: str) -> None:
 
 
 def printable(text: str) -> str:
-    """Escape what a terminal or a log would act on rather than show."""
+    """Escape what a terminal or a log would act on rather than show, and hide secrets."""
+    text = redacted(text)
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
@@ -50,7 +53,7 @@ def printable(text: str) -> str:
 
 def quote(value: object) -> str:
     """A name or value from a checkpoint, as one line of bounded length."""
-    text = repr(value)
+    text = redacted(repr(value))  # Before it is cut, which could leave half a secret.
     if len(text) > MAX_QUOTED_CHARACTERS:
         half = MAX_QUOTED_CHARACTERS // 2
         return f"{text[:half]}...{text[-half:]}"

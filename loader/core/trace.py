@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from shardload.loader.core.redaction import redacted
+
 Event = tuple[str, str, float, float]
 """Name, track, start and end, in seconds of `time.perf_counter`."""
 
@@ -17,7 +19,7 @@ def active() -> bool:
 
 def record(name: str, track: str, start: float, end: float) -> None:
     if _events is not None:
-        _events.append((name, track, start, end))
+        _events.append((redacted(name), track, start, end))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Reading from a folder of any source."""
 
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,10 @@ _DESCRIPTION_SUFFIXES = (".json", ".yaml", ".yml", ".txt", ".jinja", ".model")
 def is_description(name: str) -> bool:
     """Whether it is a config, an index or part of a tokenizer, rather than a file of tensors."""
     return name.lower().endswith(_DESCRIPTION_SUFFIXES)
+
+
+def is_on_disk(folder: Folder, name: str) -> bool:
+    return folder.path is not None and os.path.exists(folder.path / name)
 
 
 def open_file(folder: Folder, name: str) -> ByteSource:

@@ -1,6 +1,7 @@
 """A repository on the Hugging Face Hub, as a folder whose files are downloaded on demand."""
 
 import dataclasses
+import functools
 import os
 import uuid
 from collections.abc import Callable, Sequence
@@ -15,8 +16,9 @@ from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
 from shardload.loader.core.files import ByteSource, Folder
+from shardload.loader.sources.fallback import fall_back
 from shardload.loader.sources.folder import is_description
-from shardload.loader.sources.hub_errors import explained
+from shardload.loader.sources.hub_errors import ask_hub, cause_of, explained, usable_token
 from shardload.loader.sources.hub_file import HubFile
 from shardload.loader.sources.local import LocalFile, LocalFolder
 from shardload.loader.sources.options import HubOptions
@@ -85,13 +87,15 @@ class HubFolder:
             return
 
         def download(name: str) -> None:
-            huggingface_hub.hf_hub_download(
+            request = functools.partial(
+                huggingface_hub.hf_hub_download,
                 self.repository,
                 name,
                 revision=self._commit,
                 cache_dir=self._cache,
                 token=self.options.get("token"),
             )
+            ask_hub(request)
 
         # The library's lock on each file keeps the cache sound. With that alone, every rank would
         # ask the Hub about every file, and several would draw bars over each other.
@@ -128,16 +132,23 @@ def _open_repository(repository: str, options: HubOptions) -> Folder:
     with explained(repository, revision):
         if options.get("local_files_only") or constants.HF_HUB_OFFLINE:
             return _cached(repository, revision, cache)
+        options = options | {"token": usable_token(options.get("token"))}
         try:
-            api = huggingface_hub.HfApi(token=options.get("token"))
-            info = api.model_info(repository, revision=revision, timeout=_LISTING_SECONDS)
+            api = huggingface_hub.HfApi(token=options["token"])
+            info = ask_hub(
+                lambda: api.model_info(repository, revision=revision, timeout=_LISTING_SECONDS)
+            )
         except errors.RevisionNotFoundError:
             raise
         except Exception as error:  # The HTTP library, and so its errors, varies by release.
             try:
-                return _cached(repository, revision, cache)
+                cached = _cached(repository, revision, cache)
             except errors.LocalEntryNotFoundError:
                 raise error from None
+            if (commit := cached.path.name) == revision:
+                return cached  # A commit never changes.
+            doubt = f"{cause_of(error)}, and the cached commit {commit} may not be the newest"
+            return fall_back(cached.path, repository, doubt, "give that commit as the revision")
         if not REGEX_COMMIT_HASH.fullmatch(commit := info.sha or ""):
             raise ValueError("the server named no commit")
     listing = frozenset(file.rfilename for file in info.siblings or ())

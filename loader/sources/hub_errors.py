@@ -1,11 +1,45 @@
-"""The Hub's failures, in words that name the cure."""
+"""Asking the Hub, and its failures in words that name the cure."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from huggingface_hub import errors
+from huggingface_hub.utils import get_token_to_send  # type: ignore[attr-defined]
 
-from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.errors import CheckpointError, UsageError, quote
+from shardload.loader.core.redaction import keep_secret, redacting_logs
+from shardload.loader.sources.retry import answer_in, retried
+
+_Result = TypeVar("_Result")
+
+
+def ask_hub(request: Callable[[], _Result]) -> _Result:
+    with redacting_logs("huggingface_hub", "httpx", "httpx2"):
+        return retried(request, "the Hub")
+
+
+def usable_token(given: str | bool | None) -> str | bool | None:
+    """Without the newline of the file that it came from, as huggingface_hub reads HF_TOKEN."""
+    if isinstance(given, str):
+        given = given.strip() or None
+    sent = get_token_to_send(given)
+    keep_secret(sent)
+    if sent and not re.fullmatch(r"[!-~]+", sent):
+        raise UsageError("the Hub token has a space or another character that none has; copy it anew")
+    return given
+
+
+def cause_of(error: BaseException) -> str:
+    """Why a request failed, as a clause."""
+    status, headers = answer_in(error)
+    if status is None:
+        return f"the request to the Hub failed with {quote(str(error))}"
+    if status in (401, 403):
+        return f"the Hub answered {status}, as it does to a missing or expired token"
+    pause = headers.get("Retry-After")
+    return f"the Hub answered {status}" + (f" with Retry-After {quote(pause)}" if pause else "")
 
 
 @contextmanager
@@ -26,12 +60,21 @@ def explained(repository: str, revision: str | None) -> Iterator[None]:
             f"{name} is neither a local path nor a model on the Hub; check the spelling, "
             "or set HF_TOKEN if it is private"
         ) from None
-    except errors.LocalEntryNotFoundError:
+    except errors.LocalEntryNotFoundError as error:
+        if answer_in(error.__cause__)[0]:  # The library says this of any download that fails.
+            raise _failure(name, error.__cause__ or error) from None
         raise CheckpointError(
             f"{name} is not a local path or in the Hub cache, and the Hub is offline or out of "
             "reach; load it once with a connection"
         ) from None
     except Exception as error:  # The HTTP library, and so its errors, varies by release.
-        raise CheckpointError(
-            f"{name} is not a local path, and fetching it from the Hub failed: {quote(str(error))}"
-        ) from error
+        raise _failure(name, error) from None
+
+
+def _failure(name: str, error: BaseException) -> CheckpointError:
+    status = answer_in(error)[0]
+    cause = cause_of(error) if status else quote(str(error))
+    cure = "; check HF_TOKEN" if status in (401, 403) else "; try again later" if status else ""
+    return CheckpointError(
+        f"{name} is not a local path, and fetching it from the Hub failed: {cause}{cure}"
+    )

@@ -13,7 +13,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 
 from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.limits import MAX_HEADER_BYTES
-from shardload.loader.sources.hub_errors import explained
+from shardload.loader.sources.hub_errors import ask_hub, explained
 
 BLOCK_BYTES = 64 << 10
 """Ranges are fetched and kept in blocks. The first holds the whole header of most shards."""
@@ -64,7 +64,9 @@ class HubFile:
 
     def _fetch(self, first: int, stop: int) -> None:
         with explained(self._repository, self._commit):
-            data, self._size = self._request(first * BLOCK_BYTES, stop * BLOCK_BYTES)
+            data, self._size = ask_hub(
+                lambda: self._request(first * BLOCK_BYTES, stop * BLOCK_BYTES)
+            )
         for at in range(0, len(data), BLOCK_BYTES):
             self._blocks[first + at // BLOCK_BYTES] = data[at : at + BLOCK_BYTES]
 
@@ -79,6 +81,7 @@ class HubFile:
             follow_redirects=True,  # The token does not follow to another host.
             timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
             max_retries=_RETRIES,
+            retry_on_status_codes=(),  # `ask_hub` does that.
         ) as response:
             if response.status_code == _RANGE_PAST_END and start == 0:
                 return b"", 0

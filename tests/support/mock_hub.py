@@ -36,6 +36,8 @@ class MockHub(ThreadingHTTPServer):
         self.requests = []
         self.downloads = []
         self.serves_ranges = True
+        self.outage = lambda method, path: None
+        """May give a status and headers to answer with."""
         self.before_download = lambda name: None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -60,6 +62,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
         hub.requests.append(path)
+        if outage := hub.outage(self.command, path):
+            return self._answer(outage[0], b"", outage[1])
         if not (asked := _INFO.fullmatch(path) or _FILE.fullmatch(path)):
             return self._answer(404)
         repository = hub.repositories.get(asked["id"])
