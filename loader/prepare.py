@@ -8,8 +8,10 @@ from shardload.loader.adapters.apply import apply
 from shardload.loader.adapters.dialects import translate
 from shardload.loader.adapters.source import Adapter, AdapterLike, OpenAdapter, open_adapter
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.surgery import derived
 from shardload.loader.formats.pipeline import per_component
 from shardload.loader.quantized import dequantized
+from shardload.loader.sources.fallback import fallback_notes
 
 Adapters = Sequence[AdapterLike | OpenAdapter]
 
@@ -38,4 +40,6 @@ def open_adapters(adapters: Adapters, hub: Mapping[str, Any] | None = None) -> l
 def adapted(base: Checkpoint, adapters: Sequence[OpenAdapter]) -> Checkpoint:
     if not adapters:
         return base
-    return apply(base, [(adapter, translate(base, adapter)) for adapter in adapters])
+    result = apply(base, [(adapter, translate(base, adapter)) for adapter in adapters])
+    notes = [note for adapter in adapters for note in fallback_notes(adapter.folder)]
+    return derived(result, result.tensors, notes) if notes else result

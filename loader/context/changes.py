@@ -15,6 +15,7 @@ from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.formats import Source
 from shardload.loader.planning.entries import StateEntries
 from shardload.loader.sources import hub_options, locate
+from shardload.loader.sources.fallback import fallback_notes
 from shardload.loader.sources.local import Identity, LocalFile
 
 Stamp = tuple[int, int]
@@ -30,7 +31,7 @@ def take_stamps(entries: StateEntries) -> dict[str, Stamp]:
     return {name: stamp(getattr(s.module, s.attribute)) for name, s in entries.by_name.items()}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)  # The source and the options may hold secrets.
 class Opening:
     """A call of `open_checkpoint`. While its files stay as they were, it need not be repeated."""
 
@@ -48,7 +49,7 @@ class Opening:
 
     def repeats(self, source: Source, options: Mapping[str, Any], result: Checkpoint) -> bool:
         """Whether opening `source` now would give `result` again."""
-        if self != Opening.of(source, options, result):
+        if self != Opening.of(source, options, result) or fallback_notes(result.folder):
             return False
         # The same words lead elsewhere once a Hub branch or the working directory has moved.
         folder, _ = locate(self.source, hub_options(options))

@@ -1,18 +1,23 @@
 """The files of one model, read and put together as one checkpoint."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.dtypes import FLOAT32
 from shardload.loader.core.errors import CheckpointError, quote, refuse_if
-from shardload.loader.core.files import ByteSource, Folder
+from shardload.loader.core.files import ByteSource, Folder, InMemory
 from shardload.loader.core.limits import MAX_TENSORS
 from shardload.loader.core.report import Note
-from shardload.loader.core.values import LazyTensor
-from shardload.loader.formats.family import opened_by_families
+from shardload.loader.core.values import LazyTensor, Stored
+from shardload.loader.formats.family import families_of, opened_by_families
 from shardload.loader.formats.layout import Layout, choose_files
 from shardload.loader.formats.registry import read_file
 from shardload.loader.formats.shard import Shard
-from shardload.loader.sources.folder import read_optional_json
+from shardload.loader.sources.fallback import fallback_notes
+from shardload.loader.sources.folder import is_on_disk, read_optional_json
+
+_UNSEEN = Stored(InMemory("a shard that was not fetched", memoryview(b"")), 0, (0,), (1,), FLOAT32)
 
 
 def open_folder(
@@ -27,8 +32,10 @@ def open_folder(
     """The checkpoint in `folder`, or in its file `named`. Messages call it `source`.
 
     A tensor that cannot be read is refused if its name `is_wanted`, and is else left out.
+    A shard without such names is not fetched, and the caller must drop its names.
     """
     layout = choose_files(folder, named, variant or None)
+    layout, unseen = _without_needless_shards(folder, layout, is_wanted)
     folder.fetch(layout.files)
     shards, errors = {}, []
     try:
@@ -53,8 +60,30 @@ def open_folder(
     metadata = {k: v for shard in shards.values() for k, v in shard.metadata.items()}
     files = tuple(shard.file for shard in shards.values())
     notes = [*layout.notes, *(note for shard in shards.values() for note in shard.notes), *notes]
+    notes += fallback_notes(folder)
+    tensors |= dict.fromkeys(unseen, _UNSEEN)
     checkpoint = Checkpoint(tensors, source, folder, files, config, metadata, tuple(notes))
+    if unseen and any(family.on_open for family in families_of(checkpoint)):
+        # It may rename tensors, and the user's patterns are about the new names.
+        return open_folder(folder, named, source, variant=variant, key=key)
     return opened_by_families(checkpoint)
+
+
+def _without_needless_shards(
+    folder: Folder, layout: Layout, is_wanted: Callable[[str], bool]
+) -> tuple[Layout, list[str]]:
+    """The layout without the shards that would be downloaded in vain, and the names in those."""
+    if layout.owners is None:
+        return layout, []
+    # One is always read, for the metadata that tells its family.
+    needed = {file for name, file in layout.owners.items() if is_wanted(name)} or {layout.files[0]}
+    files = [file for file in layout.files if file in needed or is_on_disk(folder, file)]
+    if len(files) == len(layout.files):
+        return layout, []
+    needed.update(files)
+    owners = {name: file for name, file in layout.owners.items() if file in needed}
+    unseen = [name for name in layout.owners if name not in owners]
+    return dataclasses.replace(layout, files=files, owners=owners), unseen
 
 
 def _read_shard(file: ByteSource, key: str | None, is_wanted: Callable[[str], bool]) -> Shard:

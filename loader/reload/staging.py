@@ -32,6 +32,7 @@ from shardload.loader.ranks.memory_check import require_host_memory
 from shardload.loader.reload.commit import Reserves, reserve_for, write_block
 from shardload.loader.reload.config import attributes_to_follow
 from shardload.loader.reload.plan import Rewrite, plan_rewrites
+from shardload.loader.sources.fallback import refusing_fallbacks
 from shardload.loader.transfer import Piece
 from shardload.loader.transfer.memory import allocate_like
 
@@ -161,6 +162,7 @@ def _reloadable_entries(model: nn.Module) -> StateEntries:
     return entries
 
 
+@refusing_fallbacks()
 def _open(
     source: Source,
     adapters: Adapters,

@@ -27,7 +27,9 @@ def usable_token(given: str | bool | None) -> str | bool | None:
     sent = get_token_to_send(given)
     keep_secret(sent)
     if sent and not re.fullmatch(r"[!-~]+", sent):
-        raise UsageError("the Hub token has a space or another character that none has; copy it anew")
+        raise UsageError(
+            "the Hub token has a space or another character that none has; copy it anew"
+        )
     return given
 
 

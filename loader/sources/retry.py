@@ -33,7 +33,11 @@ def retried(request: Callable[[], _Result], server: str) -> _Result:
             pause = _asked_pause(headers)
             if pause is None:
                 pause = FIRST_PAUSE_SECONDS * 2 ** (attempt - 1)
-            if status not in _BUSY or attempt == MAX_ATTEMPTS or time.monotonic() + pause > deadline:
+            if (
+                status not in _BUSY
+                or attempt == MAX_ATTEMPTS
+                or time.monotonic() + pause > deadline
+            ):
                 raise
         _log.warning("%s answered %d; trying again in %.1f s", server, status, pause)
         time.sleep(pause)

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 import shardload
 from shardload import CheckpointError
 from shardload.loader.core import redaction
+from shardload.loader.reload import stage_reload
 from shardload.loader.sources import retry
 from support import cli
 
@@ -135,7 +136,7 @@ def test_a_token_may_end_in_a_newline_and_shows_nowhere(hub, push):
     push(1)
     hub.repositories[NAME].token = TOKEN
     model, report = loaded(token=f"{TOKEN}\n")
-    staged = shardload.stage_reload(model, NAME, token=f"{TOKEN}\n")
+    staged = stage_reload(model, NAME, token=f"{TOKEN}\n")
     shown = [staged, staged.origin, vars(staged.origin.base), report, report.to_dict()]
     assert "SECRET" not in repr(shown)
 
