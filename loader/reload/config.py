@@ -18,6 +18,7 @@ _WITHOUT_EFFECT = re.compile(
     r"_(?!class_name).*|.*(version|_token_id|dropout|dropout_rate|_pdrop|loss_coef)"
     r"|(torch_)?dtype|architectures|auto_map|name_or_path|use_cache|initializer_(range|factor)"
     r"|quantization_config|gradient_checkpointing|task_specific_params|transformers\.js_config"
+    r"|transformers_weights|notes"
     r"|tie_word_embeddings"  # The tensors decide that.
 )
 

@@ -8,6 +8,8 @@ from torch import nn
 from torch.nn import functional
 
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import UsageError
+from shardload.loader.planning.model import add_build_notes
 from shardload.parallel.attention import attend, attention_backend
 from shardload.parallel.embedding import ParallelLMHead, VocabParallelEmbedding
 from shardload.parallel.experts import ParallelExperts
@@ -25,6 +27,7 @@ from shardload.parallel.models.decoder_config import (
     ExpertsConfig,
     read_decoder_config,
 )
+from shardload.parallel.models.decoder_hints import suspect_settings
 from shardload.parallel.models.rope import rotate
 from shardload.parallel.models.text import TextLimits, read_stop_tokens
 
@@ -180,6 +183,7 @@ class CausalLM(nn.Module):
         )
         if config.tied:
             self.lm_head.weight = self.model.embed_tokens.weight
+        add_build_notes(self, config.notes)
 
     @property
     def device(self) -> torch.device:
@@ -198,11 +202,15 @@ class CausalLM(nn.Module):
         limits = replace(self.text_limits, stop_tokens=read_stop_tokens(checkpoint))
         return {"config": config, "text_limits": limits}
 
+    def explain_misfit(self, checkpoint: Checkpoint) -> list[str]:
+        return list(suspect_settings(self.config, checkpoint))
+
     def forward(self, token_ids: torch.Tensor) -> torch.Tensor:
         """Token ids of shape (length) or (batch, length) to logits, with one more dimension."""
         token_ids = torch.as_tensor(token_ids, device=self.device)
         rows = token_ids.reshape(-1, token_ids.shape[-1])
         count, length = rows.shape
+        self._require_within_limit(length)
         batch: AnyBatch
         if torch.compiler.is_compiling():  # It always runs on SDPA, which the compiler can trace.
             batch = UniformBatch(count, length, self.device)
@@ -219,6 +227,8 @@ class CausalLM(nn.Module):
         self, tokens: Sequence[Sequence[int]], cache: KVCache, sequences: Sequence[CachedSequence]
     ) -> torch.Tensor:
         """Append some tokens to each sequence. Returns the logits that follow each one's last."""
+        for sequence, new in zip(sequences, tokens, strict=True):
+            self._require_within_limit(sequence.length + len(new))
         batch = Batch([len(new) for new in tokens], self.device, cache, sequences)
         packed = torch.tensor([token for new in tokens for token in new], device=self.device)
         last = torch.tensor([end - 1 for end in batch.starts[1:]], device=self.device)
@@ -231,6 +241,10 @@ class CausalLM(nn.Module):
         cache, sequence = self.new_cache(pages_for(len(prompt) + max_tokens)), CachedSequence()
         while True:
             prompt = [(yield self.step([prompt], cache, [sequence])[0])]
+
+    def _require_within_limit(self, length: int) -> None:
+        if (limit := self.config.length_limit) and length > limit:
+            raise UsageError(f"{length:,} tokens do not fit the model's context of {limit:,}")
 
 
 class Mixtral(CausalLM):

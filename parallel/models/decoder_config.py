@@ -6,8 +6,10 @@ from typing import Any
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.limits import MAX_TENSORS
+from shardload.loader.core.report import Note
 from shardload.loader.core.settings import Settings
 from shardload.parallel.experts import PART_NAMES
+from shardload.parallel.models.config_fields import DECODER_FIELDS, review_config
 from shardload.parallel.models.rope import Rope, read_rope
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -68,13 +70,6 @@ FAMILIES = {
     ),
 }
 
-# Settings of related architectures and of forks. Ignoring one would give a different model.
-_UNSUPPORTED = (
-    *("quantization_config", "attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"),
-    *("rope_interleaved", "alibi", "attention_chunk_size", "dual_chunk_attention_config"),
-    *("use_mrope", "use_bidirectional_attention"),
-)
-
 
 @dataclass(frozen=True)
 class ExpertsConfig:
@@ -112,6 +107,9 @@ class DecoderConfig:
     mlp_bias: bool
     qk_norm: bool
     head_bias: bool = False
+    length_limit: int | None = None
+    """Set if the config asks for something that is not implemented in longer sequences."""
+    notes: tuple[Note, ...] = field(default=(), compare=False, repr=False)
 
 
 def read_decoder_config(checkpoint: Checkpoint) -> DecoderConfig:
@@ -119,11 +117,7 @@ def read_decoder_config(checkpoint: Checkpoint) -> DecoderConfig:
     family = FAMILIES[stated["model_type"]]
     config = Settings({**family.defaults, **stated, **family.fixed})
     theta = family.defaults.get("rope_theta", 10000.0)
-    for key in _UNSUPPORTED:
-        if config.get(key):
-            config.reject(key, "the decoder does not support this setting")
-    if not config.flag("is_causal", True):
-        config.reject("is_causal", "the decoder is always causal")
+    review_config(config, DECODER_FIELDS)
     config.choice("hidden_act", ("silu", "swish"), "silu")
     hidden_size, heads = config.size("hidden_size"), config.size("num_attention_heads")
     kv_heads = config.size("num_key_value_heads", heads)
@@ -140,6 +134,9 @@ def read_decoder_config(checkpoint: Checkpoint) -> DecoderConfig:
         layers = 1
     length = config.size("max_position_embeddings", family.defaults["max_position_embeddings"])
     attention = _read_layers(config, layers, head_size, length, theta)
+    reach = max(length, min(layer.rope.reach for layer in attention))
+    limit = _read_length_limit(config, attention, reach)
+    _doubt_other_code(config.within(stated), family, reach)
     result = DecoderConfig(
         vocab_size=vocab_size,
         output_size=vocab_size,
@@ -149,7 +146,8 @@ def read_decoder_config(checkpoint: Checkpoint) -> DecoderConfig:
         kv_heads=kv_heads,
         head_size=head_size,
         layers=_with_experts(config, family, attention),
-        max_length=max(length, min(layer.rope.reach for layer in attention)),
+        max_length=min(reach, limit or reach),
+        length_limit=limit,
         norm_eps=config.number("rms_norm_eps", family.defaults.get("rms_norm_eps", 1e-6)),
         tied=config.flag("tie_word_embeddings"),
         qkv_bias=family.qkv_bias or config.flag("attention_bias"),
@@ -157,8 +155,47 @@ def read_decoder_config(checkpoint: Checkpoint) -> DecoderConfig:
         mlp_bias=config.flag("mlp_bias"),
         qk_norm=family.qk_norm,
     )
-    config.check(f"the config of {checkpoint.source}")
-    return result
+    return replace(result, notes=tuple(config.check(f"the config of {checkpoint.source}")))
+
+
+def _read_length_limit(config: Settings, layers: tuple[LayerConfig, ...], reach: int) -> int | None:
+    """Some settings change nothing up to a length. Their models load, with that context."""
+    rope_key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    limits = [(layer.rope.limit, rope_key) for layer in layers if layer.rope.limit]
+    if config.get(key := "attention_chunk_size"):
+        limits.append((config.size(key), key))
+    if config.get(key := "dual_chunk_attention_config"):
+        chunks = config.within(config.section(key))
+        size = chunks.size("chunk_size")
+        limits.append((min(size, chunks.size("original_max_position_embeddings", size)), key))
+    if not limits:
+        return None
+    limit, key = min(limits)
+    if limit <= reach:
+        reason = f"the context is {limit:,} tokens, since its effect beyond that is not implemented"
+        config.doubt(key, reason)
+    return limit
+
+
+def _doubt_other_code(stated: Settings, family: Family, length: int) -> None:
+    """Signs that the model was made with other code than its `model_type` names."""
+    kind = stated.get("model_type")
+    ignored = f"it is ignored, as transformers' {kind} ignores it"
+    window = stated.get("sliding_window")
+    if type(window) is int and 0 < window < length:
+        if "sliding_window" in family.fixed:
+            stated.doubt("sliding_window", f"a {kind} has no window; check model_type")
+        elif "use_sliding_window" in family.fixed and not stated.get("use_sliding_window", True):
+            stated.doubt("use_sliding_window", f"{ignored}; set sliding_window to null instead")
+    if "norm_topk_prob" in family.fixed and not stated.get("norm_topk_prob", True):
+        stated.doubt("norm_topk_prob", ignored)
+    runs = f"the model runs as a plain causal {kind}"
+    if isinstance(code := stated.get("auto_map"), dict) and "AutoModelForCausalLM" in code:
+        stated.doubt("auto_map", f"a checkpoint's own code is never used, so {runs}")
+    usual = {kind.replace("_", "") + ending for ending in ("forcausallm", "model")}
+    classes = stated.get("architectures")
+    if classes and isinstance(classes, list) and usual.isdisjoint(str(c).lower() for c in classes):
+        stated.doubt("architectures", f"model_type decides, so {runs}")
 
 
 def _read_layers(

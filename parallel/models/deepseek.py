@@ -11,10 +11,13 @@ import torch
 from transformers import DeepseekV2Config, DeepseekV2ForCausalLM
 
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.report import Note
 from shardload.loader.core.settings import Settings
+from shardload.loader.planning.model import add_build_notes
 from shardload.parallel.experts import ParallelExperts
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models import BuildOptions, swap
+from shardload.parallel.models.config_fields import review_config
 from shardload.parallel.models.decoder_config import FULL, read_expert_counts
 from shardload.parallel.models.rope import read_rope
 from shardload.parallel.models.text import TextLimits, decode_with_cache, read_stop_tokens
@@ -53,13 +56,14 @@ def _table(config: DeepseekV2Config, options: BuildOptions) -> swap.Table:
 
 
 def build(checkpoint: Checkpoint, options: BuildOptions) -> "ShardedDeepseekV2":
-    config = _read_config(checkpoint.config or {}, checkpoint.source)
+    config, notes = _read_config(checkpoint.config or {}, checkpoint.source)
     table = _table(config, options)
     model = swap.build_on_meta(lambda: ShardedDeepseekV2(config), options.dtype, checkpoint.source)
     model.parallel_group = options.group
     model.text_limits = TextLimits(
         config.vocab_size, config.max_position_embeddings, read_stop_tokens(checkpoint)
     )
+    add_build_notes(model, notes)
     return swap.swap_layers(model, table, options.group, optional=_IN_SOME_MODELS)
 
 
@@ -73,7 +77,7 @@ class ShardedDeepseekV2(DeepseekV2ForCausalLM):
         return decode_with_cache(self, prompt, "input_ids", logits_to_keep=1)
 
 
-def _read_config(stated: Mapping[str, Any], source: str) -> DeepseekV2Config:
+def _read_config(stated: Mapping[str, Any], source: str) -> tuple[DeepseekV2Config, list[Note]]:
     settings = Settings({**DeepseekV2Config().to_dict(), "rope_parameters": None, **stated})
     checked: dict[str, Any] = {key: settings.size(key) for key in _SIZES}
     for key in ("rms_norm_eps", "routed_scaling_factor"):
@@ -92,12 +96,13 @@ def _read_config(stated: Mapping[str, Any], source: str) -> DeepseekV2Config:
         settings.reject("qk_rope_head_dim", f"it must be even, and at most {_MAX_ROTARY_SIZE}")
     # Only for its checks: transformers ignores the rope settings that it does not know.
     read_rope(settings, FULL, rotary, checked["max_position_embeddings"], 10000.0)
-    settings.check(f"the config of {source}")
+    review_config(settings)
+    notes = settings.check(f"the config of {source}")
     values = copy.deepcopy({**stated, **checked})  # transformers edits the rope settings in place.
     config: DeepseekV2Config = swap.transformers_config(
         DeepseekV2Config, values, source, also=_OLDER_ROPE_KEYS
     )
-    return config
+    return config, notes
 
 
 def _read_routing(settings: Settings, layers: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Rotary position embeddings: default, linear, llama3 and YaRN."""
+"""Rotary position embeddings, of every type that transformers has."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,24 +6,39 @@ from typing import Any
 
 import torch
 
-from shardload.loader.core.settings import Settings
+from shardload.loader.core.settings import Fields, Settings
 
 _COMMON_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
 _LENGTH = "original_max_position_embeddings"
 _KEYS = {
-    "default": {"factor", _LENGTH},  # Left behind when scaling is switched off.
-    "linear": {"factor", _LENGTH},
-    "llama3": {"factor", _LENGTH, "low_freq_factor", "high_freq_factor"},
-    "yarn": {
-        *("factor", _LENGTH, "attention_factor", "mscale", "mscale_all_dim"),
-        *("beta_fast", "beta_slow", "truncate", "finetuned"),
-    },
+    "default": (),
+    "linear": (),
+    "dynamic": (),
+    "proportional": (),
+    "llama3": ("low_freq_factor", "high_freq_factor"),
+    "yarn": ("attention_factor", "mscale", "mscale_all_dim", "beta_fast", "beta_slow", "truncate"),
+    "longrope": ("attention_factor", "short_factor", "long_factor"),
+}
+ROPE_FIELDS = {
+    kind: Fields(
+        # A factor and a length are often left behind when scaling is switched off.
+        honoured={*_COMMON_KEYS, "factor", _LENGTH, *keys},
+        # The three axes of multimodal rope have the same positions in text.
+        harmless={"finetuned", "mrope_section", "mrope_interleaved"},
+        doubtful={
+            "attn_factor": "it is ignored, as in transformers, though vLLM applies it; "
+            "to scale the attention, state attention_factor"
+        },
+        neutral={"attn_factor": [1]},
+        unknown=f"{kind} rope has no such setting, so it is ignored, as in transformers",
+    )
+    for kind, keys in _KEYS.items()
 }
 
 
 @dataclass(frozen=True)
 class Rope:
-    """Frequencies are divided by `factor`: all (linear), or the low ones (llama3 and YaRN)."""
+    """Frequencies are divided by `factor`: all of them, or the low ones (llama3 and YaRN)."""
 
     head_size: int
     theta: float
@@ -34,6 +49,12 @@ class Rope:
     """Turns within the original length below which, and above which, scaling is whole or none."""
     truncate: bool = True
     amplitude: float = 1.0
+    divisors: tuple[float, ...] = ()
+    """One more for each frequency (longrope)."""
+    turning_share: float = 1.0
+    """The frequencies after this share are zero (proportional)."""
+    limit: int | None = None
+    """In a longer sequence all tokens would get other frequencies, which a KV cache rules out."""
     _on_device: dict[torch.device, torch.Tensor] = field(default_factory=dict, compare=False)
 
     @property
@@ -68,7 +89,9 @@ class Rope:
             low, high = max(low, 0), min(high, self.head_size - 1)
             kept = 1 - ((pairs - low) / (high - low or 0.001)).clamp(0, 1)
         else:
-            return plain / self.factor
+            if self.divisors:
+                plain = plain / torch.tensor(self.divisors, dtype=torch.float32, device="cpu")
+            return plain / self.factor * (pairs < self.turning_share * self.head_size // 2)
         return plain * kept + plain / self.factor * (1 - kept)
 
     def _pair_that_turns(self, turns: float) -> float:
@@ -85,18 +108,17 @@ def read_rope(config: Settings, layer_type: str, head_size: int, length: int, th
     """From `rope_theta` and `rope_scaling` (transformers 4) or `rope_parameters` (5)."""
     stated = config.section("rope_scaling") or config.section("rope_parameters")
     if any(key.endswith("_attention") for key in stated):
-        stated = Settings(stated, config.problems).section(layer_type)
+        stated = config.within(stated).section(layer_type)
     values: dict[str, Any] = {
         "rope_theta": config.get("rope_theta", theta),
         "partial_rotary_factor": config.get("partial_rotary_factor"),
         **{key: value for key, value in stated.items() if value is not None},
     }
-    rope = Settings(values, config.problems)
+    rope = config.within(values)
     kind = rope.choice("rope_type" if "rope_type" in values else "type", _KEYS, "default")
-    if kind == rope.get("rope_type", rope.get("type", "default")):
-        for key in values.keys() - _COMMON_KEYS - _KEYS[kind]:
-            rope.reject(key, f"{kind} rope has no such setting")
-    if rope.number("partial_rotary_factor", 1) != 1:
+    rope.review(ROPE_FIELDS[kind])
+    share = rope.number("partial_rotary_factor", 1)
+    if share > 1 or (share < 1 and kind != "proportional"):
         rope.reject("partial_rotary_factor", "only whole heads are rotated")
     if (theta := rope.number("rope_theta")) <= 1:
         rope.reject("rope_theta", "it must be more than 1")
@@ -108,6 +130,10 @@ def read_rope(config: Settings, layer_type: str, head_size: int, length: int, th
         return Rope(head_size, theta)
     if kind == "linear":
         return Rope(head_size, theta, kind, rope.number("factor"))
+    if kind == "proportional":
+        return Rope(head_size, theta, kind, rope.number("factor", 1), turning_share=share)
+    if kind == "dynamic":
+        return Rope(head_size, theta, kind, limit=length)
     original = config.size(_LENGTH, rope.size(_LENGTH, length))
     if kind == "llama3":
         ramp = rope.number("low_freq_factor"), rope.number("high_freq_factor")
@@ -115,11 +141,29 @@ def read_rope(config: Settings, layer_type: str, head_size: int, length: int, th
             rope.reject("high_freq_factor", "it must be more than low_freq_factor")
         return Rope(head_size, theta, kind, rope.number("factor"), original, ramp)
     factor = rope.number("factor", length / original)
+    if kind == "longrope":
+        short, long = (_divisors(rope, key, head_size) for key in ("short_factor", "long_factor"))
+        growth = math.log(max(factor, 1)) / math.log(max(original, 2))
+        amplitude = rope.number("attention_factor", math.sqrt(1 + growth))
+        limit = None if short == long else original
+        return Rope(head_size, theta, kind, amplitude=amplitude, divisors=short, limit=limit)
     ramp = rope.number("beta_slow", 1), rope.number("beta_fast", 32)
     amplitude = rope.number("attention_factor", _yarn_amplitude(rope, factor))
     return Rope(
         head_size, theta, kind, factor, original, ramp, rope.flag("truncate", True), amplitude
     )
+
+
+def _divisors(rope: Settings, key: str, head_size: int) -> tuple[float, ...]:
+    values = rope.get(key)
+    if (
+        isinstance(values, list)
+        and len(values) == head_size // 2
+        and all(type(value) in (int, float) and 0 < value < 1e300 for value in values)
+    ):
+        return tuple(map(float, values))
+    rope.reject(key, f"it must list {head_size // 2} positive numbers")
+    return ()
 
 
 def _yarn_amplitude(rope: Settings, factor: float) -> float:

@@ -163,7 +163,7 @@ def test_configs_as_they_were_published(saved, tmp_path, name, removed, added):
         ("deepseek-lite", {"num_key_value_heads": 1}, "num_key_value_heads"),
         ("deepseek-lite", {"qk_rope_head_dim": 2**30}, "qk_rope_head_dim"),
         ("deepseek-lite", {"num_hidden_layers": 5000}, "num_hidden_layers"),
-        ("deepseek-lite", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
+        ("deepseek-lite", {"rope_parameters": {"rope_type": "axial"}}, "axial"),
         ("deepseek-grouped", {"n_group": 3}, "must divide"),
         ("deepseek-grouped", {"topk_group": 5}, "only 4 groups"),
     ],

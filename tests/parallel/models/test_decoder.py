@@ -32,6 +32,8 @@ ROPES = [
     {"rope_type": "yarn", "factor": 16.0, "mscale": 0.7, "mscale_all_dim": 1.3} | LENGTH,
     {"rope_type": "yarn", "factor": 16.0, "attention_factor": 1.5, "truncate": False} | LENGTH,
     {"rope_type": "yarn", "factor": 16.0, "beta_fast": 4.0, "beta_slow": 2.0} | LENGTH,
+    {"rope_type": "proportional", "factor": 2.0, "partial_rotary_factor": 0.5},
+    {"rope_type": "longrope", "short_factor": [1, 2, 3, 5], "long_factor": [1, 2, 3, 5]} | LENGTH,
 ]
 
 
@@ -100,9 +102,13 @@ def test_a_window_that_an_older_qwen_config_does_not_use_is_ignored(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"rope_parameters": {"rope_type": "axial"}}, "axial"),
         ({"rope_parameters": {"rope_type": "linear"}}, "'factor' is missing"),
-        ({"rope_parameters": {"mrope_section": [1, 2]}}, "mrope_section"),
+        ({"rope_parameters": {"rope_type": "longrope", "short_factor": [1]}}, "list 4 positive"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.5}}}, "per_layer_config"),
+        ({"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config"),
+        ({"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
+        ({"is_causal": False}, "always causal"),
         (
             {"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": ROPES[3]},
             "hides rope_parameters",

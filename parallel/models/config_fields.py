@@ -1,0 +1,59 @@
+"""What is done with each key of a config.json that transformers 5.27 acts on."""
+
+from collections.abc import Mapping
+
+from shardload.loader.core.settings import Fields, Settings
+
+_OF_ANY_MODEL = Fields(
+    honoured={"model_type", "dtype", "torch_dtype", "transformers_weights", "per_layer_config"},
+    refused={
+        "configuration_files": "transformers would read another config; copy that over config.json",
+        "is_causal": "the model is always causal",
+        "kv_sharing_modes": "every layer has its own KV cache",
+    },
+    neutral={"is_causal": [True]},
+)
+
+_HONOURED = """architectures auto_map vocab_size hidden_size intermediate_size num_hidden_layers
+    num_attention_heads num_key_value_heads head_dim hidden_act max_position_embeddings rms_norm_eps
+    tie_word_embeddings attention_bias mlp_bias eos_token_id rope_parameters rope_scaling rope_theta
+    partial_rotary_factor original_max_position_embeddings layer_types use_sliding_window
+    sliding_window max_window_layers attention_chunk_size dual_chunk_attention_config num_experts
+    num_local_experts num_experts_per_tok moe_intermediate_size norm_topk_prob decoder_sparse_step
+    mlp_only_layers"""
+# They concern training, other heads, what a call returns, or which kernel computes it.
+_HARMLESS = """transformers_version name_or_path _name_or_path initializer_range attention_dropout
+    router_aux_loss_coef router_jitter_noise gradient_checkpointing pretraining_tp pad_token_id
+    bos_token_id id2label label2id num_labels problem_type is_encoder_decoder use_cache return_dict
+    output_hidden_states output_attentions output_router_logits chunk_size_feed_forward
+    attn_implementation _attn_implementation experts_implementation fusion_config"""
+# Settings of related architectures and of forks.
+_UNSUPPORTED = """quantization_config attn_logit_softcapping final_logit_softcapping clip_qkv
+    rope_interleaved alibi use_mrope use_bidirectional_attention"""
+_MULTIPLIERS = """embedding_multiplier residual_multiplier attention_multiplier logits_scaling
+    logit_scale scale_emb scale_depth"""
+
+DECODER_FIELDS = Fields(
+    honoured={*_OF_ANY_MODEL.honoured, *_HONOURED.split()},
+    harmless=_HARMLESS.split(),
+    refused={
+        **_OF_ANY_MODEL.refused,
+        **dict.fromkeys(_UNSUPPORTED.split(), "the decoder does not support this setting"),
+    },
+    doubtful=dict.fromkeys(
+        _MULTIPLIERS.split(),
+        "it belongs to another architecture and is ignored, as in transformers; check model_type",
+    ),
+    neutral={**_OF_ANY_MODEL.neutral, **dict.fromkeys(_MULTIPLIERS.split(), (1,))},
+)
+
+
+def review_config(config: Settings, fields: Fields = _OF_ANY_MODEL) -> None:
+    """For a causal model whose layers all follow one config."""
+    config.review(fields)
+    for overrides in config.section("per_layer_config").values():
+        if not isinstance(overrides, Mapping) or any(
+            value != config.values.get(key, []) and key not in fields.harmless
+            for key, value in overrides.items()
+        ):
+            config.reject("per_layer_config", "all layers must have the same settings")

@@ -1,0 +1,106 @@
+"""The keys of config.json, against the installed transformers."""
+
+import dataclasses
+import inspect
+import re
+import sys
+
+import pytest
+import torch
+import transformers
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, modeling_rope_utils
+
+import shardload
+from shardload import CheckpointError
+from shardload.parallel.models.config_fields import DECODER_FIELDS
+from shardload.parallel.models.decoder_config import FAMILIES
+from shardload.parallel.models.rope import ROPE_FIELDS
+from support import TOKENS, assert_close, cli, edit_json, reference_logits
+
+LENGTH = "original_max_position_embeddings"
+LONG = TOKENS * 4
+
+
+def keys_read_by(*modules):
+    """A config keeps any key, so code can act on some that no class declares."""
+    source = "".join(map(inspect.getsource, modules))
+    return set(re.findall(r'(?:get|has)attr\((?:self\.)?config, "(\w+)"', source))
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_every_field_of_the_config_is_honoured_refused_or_harmless(model_type):
+    config = CONFIG_MAPPING[model_type]
+    model = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config]
+    names = {field.name for field in dataclasses.fields(config)}
+    names |= {*config().to_dict(), *config.attribute_map}
+    names |= keys_read_by(sys.modules[model.__module__], transformers.masking_utils)
+    assert DECODER_FIELDS.unlisted(names) == []
+
+
+def test_every_key_that_loading_acts_on_is_listed():
+    names = keys_read_by(transformers.PreTrainedModel.from_pretrained, transformers.cache_utils)
+    created = inspect.getsource(transformers.PreTrainedConfig.__post_init__)
+    names |= set(re.findall(r'kwargs\.(?:pop|get)\("([a-z]\w+)"', created))
+    read = inspect.getsource(transformers.PreTrainedConfig.get_config_dict)
+    names |= set(re.findall(r'config_dict\["(\w+)"\]', read))
+    assert {"transformers_weights", "per_layer_config", "configuration_files"} <= names
+    assert DECODER_FIELDS.unlisted(names) == []
+
+
+def test_every_rope_type_and_parameter_is_listed():
+    functions = modeling_rope_utils.ROPE_INIT_FUNCTIONS
+    assert ROPE_FIELDS.keys() == {"default", *functions}
+    for kind, function in functions.items():
+        read = re.findall(r'rope_parameters\w*(?:\[|\.get\()"(\w+)"', inspect.getsource(function))
+        assert read and ROPE_FIELDS[kind].unlisted(read) == []
+    for name in modeling_rope_utils.RopeParameters.__annotations__:
+        assert any(not fields.unlisted([name]) for fields in ROPE_FIELDS.values()), name
+
+
+def rope(kind, **values):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **values}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "warning", "limit"),
+    [
+        (rope("yarn", factor=4.0, attn_factor=0.878, **{LENGTH: 256}), "'attn_factor'", None),
+        (rope("linear", factor=4.0, factr=8.0), "'factr'", None),
+        (rope("default", mrope_section=[1, 1, 2]), None, None),
+        (rope("dynamic", factor=4.0) | {"max_position_embeddings": 48}, "is 48 tokens", 48),
+        (
+            rope("longrope", short_factor=[1, 2, 3, 5], long_factor=[9] * 4, **{LENGTH: 48}),
+            "is 48 tokens",
+            48,
+        ),
+        ({"dual_chunk_attention_config": {"chunk_size": 48, "local_size": 8}}, "is 48 tokens", 48),
+        ({"attention_chunk_size": 48}, "is 48 tokens", 48),
+        ({"per_layer_config": {"0": {}, "1": {"rms_norm_eps": 1e-6}}}, None, None),
+        ({"scale_emb": 12}, "'scale_emb'", None),
+        ({"sliding_window": 4}, "has no window", None),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "own code", None),
+        ({"architectures": ["LlamaBidirectionalModel"]}, "plain causal llama", None),
+        ({"unsloth_version": "2025.1", "logit_scale": 1.0, "use_mrope": False}, None, None),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+def test_unusual_settings_give_the_logits_of_transformers(llama, recwarn, changes, warning, limit):
+    edit_json(llama / "config.json", **changes)
+    model = shardload.from_pretrained(llama, device="cpu")
+    reasons = list(model.load_report.warnings.values())
+    assert [warning in reason for reason in reasons] == [True] * bool(warning)
+    assert len([w for w in recwarn if "the config of" in str(w.message)]) == len(reasons)
+    reference = AutoModelForCausalLM.from_pretrained(llama, trust_remote_code=False)
+    assert_close(model(torch.tensor(LONG)), reference_logits(reference, LONG))
+    assert model.text_limits.max_length == (limit or 1024)
+    if limit:
+        with pytest.raises(CheckpointError, match="context of 48"):
+            model(torch.tensor([*LONG, 1]))
+        assert len(shardload.generate(model, LONG[:45]).token_ids) == 3
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_plan_gives_the_warnings_of_a_load(llama, flags):
+    edit_json(llama / "config.json", scale_emb=12)
+    result = cli("plan", llama, "--tp", 2, *flags)
+    assert result.returncode == 0 and result.stderr.count("warning: the config of") == 1
