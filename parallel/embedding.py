@@ -5,6 +5,7 @@ from typing import Unpack
 import torch
 from torch.nn import functional
 
+from shardload.parallel.group import ParallelGroup
 from shardload.parallel.layer import Placement
 from shardload.parallel.linear import ColumnParallelLinear
 from shardload.parallel.splits import share
@@ -20,20 +21,23 @@ class VocabParallelEmbedding(ColumnParallelLinear):
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        if self.parallel_group.size == 1:
-            return functional.embedding(inputs, self.weight)
-        # No rank would claim such a token, and it would silently become a row of zeros.
-        known = ((inputs >= 0) & (inputs < self.num_embeddings)).all()
-        torch._assert_async(known, "a token id is outside the vocabulary")
-        if not self.rows:
-            return self.parallel_group.all_reduce(
-                self.weight.new_zeros(*inputs.shape, self.embedding_dim)
-            )
-        elsewhere = (inputs < self.rows.start) | (inputs >= self.rows.stop)
-        found = functional.embedding(
-            (inputs - self.rows.start).masked_fill(elsewhere, 0), self.weight
-        )
-        return self.parallel_group.all_reduce(found.masked_fill(elsewhere.unsqueeze(-1), 0))
+        return look_up(inputs, self.weight, self.rows, self.num_embeddings, self.parallel_group)
+
+
+def look_up(
+    tokens: torch.Tensor, weight: torch.Tensor, rows: range, total: int, group: ParallelGroup
+) -> torch.Tensor:
+    """`weight` is this rank's `rows` of a table of `total`."""
+    if group.size == 1:
+        return functional.embedding(tokens, weight)
+    # No rank would claim such a token, and it would silently become a row of zeros.
+    known = ((tokens >= 0) & (tokens < total)).all()
+    torch._assert_async(known, "a token id is outside the vocabulary")
+    if not rows:
+        return group.all_reduce(weight.new_zeros(*tokens.shape, weight.shape[1]))
+    elsewhere = (tokens < rows.start) | (tokens >= rows.stop)
+    found = functional.embedding((tokens - rows.start).masked_fill(elsewhere, 0), weight)
+    return group.all_reduce(found.masked_fill(elsewhere.unsqueeze(-1), 0))
 
 
 class ParallelLMHead(ColumnParallelLinear):

@@ -1,6 +1,6 @@
 """The experts of one mixture-of-experts layer, stacked in two parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Unpack
 
 import torch
@@ -117,7 +117,23 @@ def _run_experts(
     first_expert: int,
 ) -> torch.Tensor:
     """The part of the sum that a rank has, whose experts begin at `first_expert`."""
+
+    def run_expert(local: int, inputs: torch.Tensor) -> torch.Tensor:
+        gate, up = functional.linear(inputs, gate_up_proj[local]).tensor_split(2, dim=-1)
+        return functional.linear(functional.silu(gate) * up, down_proj[local])
+
     experts = range(first_expert, first_expert + len(down_proj))
+    return sum_chosen(hidden, chosen, weights, experts, run_expert)
+
+
+def sum_chosen(
+    hidden: torch.Tensor,
+    chosen: torch.Tensor,
+    weights: torch.Tensor,
+    experts: range,
+    run_expert: Callable[[int, torch.Tensor], torch.Tensor],
+) -> torch.Tensor:
+    """The weighted sum over `experts`. `run_expert` gets a position among them, and its tokens."""
     order = chosen.flatten().argsort(stable=True)
     ends = chosen.flatten().bincount(minlength=experts.stop).cumsum(0).tolist()
     tokens, weights = order // chosen.shape[1], weights.flatten()[order, None]
@@ -126,9 +142,7 @@ def _run_experts(
         run = slice(ends[expert - 1] if expert else 0, ends[expert])
         if run.start == run.stop:
             continue
-        gate_up = functional.linear(hidden[tokens[run]], gate_up_proj[local])
-        gate, up = gate_up.tensor_split(2, dim=-1)
-        result = functional.linear(functional.silu(gate) * up, down_proj[local])
+        result = run_expert(local, hidden[tokens[run]])
         output.index_add_(0, tokens[run], result.float() * weights[run].float())
     return output.to(hidden.dtype)
 

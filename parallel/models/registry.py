@@ -30,6 +30,9 @@ ARCHITECTURES = {
 `Loadable`.
 """
 
+_GENERAL = "shardload.parallel.models.general"
+"""Builds the other models of transformers."""
+
 
 def build_model(checkpoint: Checkpoint, options: BuildOptions) -> nn.Module:
     """The rank's part of the model, with its parameters on the meta device."""
@@ -39,11 +42,13 @@ def build_model(checkpoint: Checkpoint, options: BuildOptions) -> nn.Module:
             "beside the weights, or build the model yourself and call load_model"
         )
     kind = architecture_of(checkpoint.config)
-    if not isinstance(kind, str) or kind not in ARCHITECTURES:
+    architecture = importlib.import_module(ARCHITECTURES.get(str(kind), _GENERAL))
+    if architecture.__name__ == _GENERAL and not architecture.is_known(str(kind)):
         raise CheckpointError(
             f"the config of {checkpoint.source} has the model_type {quote(kind)}; supported are "
-            f"{', '.join(ARCHITECTURES)}. For others, build the model yourself and call load_model"
+            f"{', '.join(ARCHITECTURES)}, and the causal and image-text models of the installed "
+            "transformers. No code from a checkpoint runs, so upgrade transformers, or build the "
+            "model yourself and call load_model"
         )
-    architecture = importlib.import_module(ARCHITECTURES[kind])
     model: nn.Module = architecture.build(checkpoint, options)
     return model.eval()

@@ -128,7 +128,7 @@ def _why_idle(glob: str, names: Collection[str]) -> str:
 
 def build_on_meta(construct: Callable[[], Model], dtype: torch.dtype, source: str) -> Model:
     """Call `construct`. Parameters get no memory and no values, but buffers are computed."""
-    with _blaming_config(source), _WeightsOnMeta():
+    with blaming_config(source), _WeightsOnMeta():
         model = construct()
     # Where half precision is known to overflow, or to choose other experts.
     wide = {*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())}
@@ -168,12 +168,12 @@ def transformers_config(
         if key.endswith("_layers") and settings.size(key, 1) > MAX_LAYERS:
             settings.reject(key, f"at most {MAX_LAYERS} layers are built")
     settings.check(f"the config of {source}")
-    with _blaming_config(source):
+    with blaming_config(source):
         return config_class(**values)
 
 
 @contextlib.contextmanager
-def _blaming_config(source: str) -> Iterator[None]:
+def blaming_config(source: str) -> Iterator[None]:
     """Libraries meet a bad setting with whichever exception their arithmetic happens to raise."""
     try:
         yield
@@ -187,7 +187,22 @@ def _blaming_config(source: str) -> Iterator[None]:
         ) from error
 
 
-class _WeightsOnMeta(TorchFunctionMode):
+class SkippingInitialisers(TorchFunctionMode):
+    """Initialising does nothing on the meta device, but imports seconds' worth of torch."""
+
+    _NAMES = frozenset({"normal_", "uniform_", "kaiming_uniform_", "constant_", "fill_", "zero_"})
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name, target = getattr(func, "__name__", ""), args[0] if args else kwargs.get("tensor")
+        if name in self._NAMES and isinstance(target, torch.Tensor) and target.is_meta:
+            return target
+        return func(*args, **kwargs)
+
+
+class _WeightsOnMeta(SkippingInitialisers):
     """Weights start as `empty`, `ones` and the like, while buffers are computed from `arange`.
 
     A buffer that does land on the meta device is refused by the plan. Unlike a hook on parameter
@@ -199,16 +214,6 @@ class _WeightsOnMeta(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
         if func in self._FACTORIES:
-            return func(*args, **{**kwargs, "device": "meta"})
-        name, target = getattr(func, "__name__", ""), args[0] if args else kwargs.get("tensor")
-        # Initialising does nothing on the meta device, but imports seconds' worth of torch.
-        if name in _INITIALISERS and isinstance(target, torch.Tensor) and target.is_meta:
-            return target
-        return func(*args, **kwargs)
-
-
-_INITIALISERS = frozenset(
-    {"normal_", "uniform_", "kaiming_uniform_", "constant_", "fill_", "zero_"}
-)
+            return func(*args, **{**(kwargs or {}), "device": "meta"})
+        return super().__torch_function__(func, types, args, kwargs)

@@ -1,0 +1,10 @@
+"""Any causal or image-text model of transformers: its own code, with our layers.
+
+config.py chooses the class, skeleton.py builds it without weights, and splitting.py decides what
+becomes of each weight. Nothing here knows an architecture by name.
+"""
+
+from shardload.parallel.models.general.building import build
+from shardload.parallel.models.general.config import is_known
+
+__all__ = ["build", "is_known"]

@@ -1,0 +1,20 @@
+"""From a checkpoint to this rank's part of a model of transformers."""
+
+from torch import nn
+
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.parallel.models.general.config import read_config
+from shardload.parallel.models.general.skeleton import build_skeleton
+from shardload.parallel.models.general.splitting import split_model
+from shardload.parallel.models.options import BuildOptions
+from shardload.parallel.models.stepping import enable_generation
+from shardload.parallel.models.swap import blaming_config
+
+
+def build(checkpoint: Checkpoint, options: BuildOptions) -> nn.Module:
+    model_class, config = read_config(checkpoint.config or {}, checkpoint.source)
+    with blaming_config(checkpoint.source):
+        model = build_skeleton(model_class, config, options.dtype, checkpoint.source)
+        enable_generation(model, checkpoint, options.group)
+    split_model(model, options)
+    return model

@@ -1,0 +1,121 @@
+"""The class and the config of a model. config.json gives settings, and can name no code."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import transformers
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+from transformers.models.auto import modeling_auto
+
+from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.settings import Settings
+from shardload.parallel.models.swap import MAX_LAYERS, blaming_config
+
+_CLASS_NAMES = (
+    modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+)
+
+# These choose code, or say how the model was stored or is called. They are dropped at any depth.
+_NOT_OF_THE_MODEL = re.compile(
+    r"_.*|(attn|experts)_implementation.*|auto_map|custom_pipelines|name_or_path"
+    r"|(fusion|kernel|distributed|quantization)_config|base_model_.*_plan"
+    r"|(torch_)?dtype|return_dict|output_(attentions|hidden_states)|gradient_checkpointing"
+)
+# transformers and timm would fetch what these name.
+_ELSEWHERE = re.compile(r"backbone|(use_)?pretrained(_backbone|_cfg_overlay)?|checkpoint_path")
+_LAYER_COUNT = re.compile(r"(.*_)?(layers?|blocks|depth)")
+
+
+def is_known(model_type: str) -> bool:
+    return any(model_type in names for names in _CLASS_NAMES)
+
+
+def read_config(stated: Mapping[str, Any], source: str) -> tuple[Any, Any]:
+    """The model's class, and its config."""
+    settings = Settings(stated)
+    if settings.get("quantization_config"):
+        settings.reject("quantization_config", "these weights cannot be dequantized")
+    config_class = CONFIG_MAPPING[stated["model_type"]]
+    values = _own_settings(settings, config_class)
+    settings.check(f"the config of {source}")
+    with blaming_config(source):
+        model_class = _choose_class(stated, source)
+        config = config_class(**values)
+    if model_class.config_class is config.sub_configs.get("text_config"):
+        config = config.get_text_config()  # The language model of a composite, saved alone.
+    return model_class, config
+
+
+def _choose_class(stated: Mapping[str, Any], source: str) -> Any:
+    """What `architectures` names. Without it, a model that can take images takes them."""
+    kind, named = stated["model_type"], stated.get("architectures") or []
+    offered = [names[kind] for names in _CLASS_NAMES if kind in names]
+    chosen = next((name for name in offered if name in named), None)
+    trunks = modeling_auto.MODEL_MAPPING_NAMES.get(kind, ())
+    for name in () if chosen else named:
+        # A trunk may well get a tied head, and a name that transformers lacks says nothing.
+        if name in dir(transformers) and name not in trunks and _is_of_type(name, kind):
+            raise CheckpointError(
+                f"{source} holds a {quote(name)}, but of that architecture from_pretrained builds "
+                f"only {' and '.join(dict.fromkeys(offered))}; build it yourself and call load_model"
+            )
+    return getattr(transformers, chosen or offered[0])
+
+
+def _is_of_type(class_name: str, kind: str) -> bool:
+    config_class = getattr(getattr(transformers, class_name), "config_class", None)
+    return getattr(config_class, "model_type", None) == kind
+
+
+def _own_settings(settings: Settings, config_class: Any) -> dict[str, Any]:
+    """A copy of one object of config.json, with only what describes the model.
+
+    Keys that the class does not declare are kept, since it translates older ones itself.
+    """
+    values = {}
+    declared = getattr(config_class, "__dataclass_fields__", {})
+    for key, value in settings.values.items():
+        if _NOT_OF_THE_MODEL.fullmatch(key) or _hides_a_member(config_class, key):
+            continue
+        if _names_a_download(key, value):
+            settings.reject(key, "a config may not name another model or file to fetch")
+        if type(value) is float and value.is_integer() and _is_whole_number(declared.get(key)):
+            value = int(value)  # Some JSON writers have one kind of number.
+        if type(value) is int and value > MAX_LAYERS and _LAYER_COUNT.fullmatch(key):
+            settings.reject(key, f"at most {MAX_LAYERS} layers are built")
+        inner_class = getattr(config_class, "sub_configs", {}).get(key)
+        values[key] = value if key == "label2id" else _cleaned(settings, value, inner_class)
+    return values
+
+
+def _cleaned(settings: Settings, value: Any, config_class: Any) -> Any:
+    if isinstance(value, list):
+        return [_cleaned(settings, item, config_class) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    kind = value.get("model_type")
+    if not hasattr(config_class, "model_type") and isinstance(kind, str) and kind in CONFIG_MAPPING:
+        config_class = CONFIG_MAPPING[kind]
+    return _own_settings(settings.within(value), config_class)
+
+
+def _hides_a_member(config_class: Any, key: str) -> bool:
+    """transformers makes every key an attribute, even over a method or a table of the class."""
+    if config_class is None or key == "model_type":
+        return False
+    member = inspect.getattr_static(config_class, key, None)
+    is_method = inspect.isfunction(member) or isinstance(member, classmethod | staticmethod)
+    return is_method or str(PreTrainedConfig.__annotations__.get(key)).count("ClassVar") > 0
+
+
+def _names_a_download(key: str, value: Any) -> bool:
+    if key == "architecture":  # timm's names may be "hf-hub:owner/name" or "local-dir:path".
+        return isinstance(value, str) and ":" in value
+    return bool(value) and _ELSEWHERE.fullmatch(key) is not None
+
+
+def _is_whole_number(field: Any) -> bool:
+    return field is not None and "int" in str(field.type) and "float" not in str(field.type)
