@@ -19,6 +19,7 @@ from shardload.loader.planning.allocation import allocate, device_of, install
 from shardload.loader.planning.entries import StateEntries, find_entries
 from shardload.loader.planning.model import with_defaults
 from shardload.loader.planning.plan import Plan, Target, make_plan
+from shardload.loader.planning.shares import bytes_by_split
 from shardload.loader.planning.ties import find_differences, settle_ties
 from shardload.loader.prepare import Adapters
 from shardload.loader.quantized import holds_quantized
@@ -121,6 +122,7 @@ def checked_plan(load: Load, model: nn.Module, entries: StateEntries, origin: Pr
         found = agreement.exchange(differences)
         settle_ties(plan, {(a, b) for pairs in found for a, b in pairs})
     report.source, report.notes = checkpoint.source, plan.notes
+    report.bytes_by_split = bytes_by_split(plan, checkpoint)
     return plan
 
 

@@ -9,6 +9,7 @@ from shardload.loader.core.dtypes import element_of
 from shardload.loader.planning.entries import find_entries
 from shardload.loader.planning.model import with_defaults
 from shardload.loader.planning.plan import make_plan
+from shardload.loader.planning.shares import bytes_by_split
 from shardload.loader.system.collector import collector_paused
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models import BuildOptions, build_model, choose_dtype
@@ -36,7 +37,8 @@ def plan_every_rank(
         model = build_model(checkpoint, options)
         adapted = with_defaults(model).adapt_checkpoint(checkpoint)
         plan = make_plan(model, find_entries(model), adapted)
-        ranks.append({"rank": rank, "bytes_read": plan.bytes_read, "bytes_held": plan.bytes_held})
+        sizes = {"bytes_read": plan.bytes_read, "bytes_held": plan.bytes_held}
+        ranks.append({"rank": rank, **sizes, "bytes_by_split": bytes_by_split(plan, adapted)})
         for kind in ("missing", "unexpected", "problems", "notes"):
             found[kind] |= dict.fromkeys(getattr(plan, kind))
         for target in plan.targets:

@@ -66,6 +66,8 @@ class LoadReport:
     backends: dict[str, str] = field(default_factory=dict)
     """Which implementation did each job, for people to read."""
     notes: list[Note] = field(default_factory=list)
+    bytes_by_split: dict[str, int] = field(default_factory=dict)
+    """How much of the rank's weights is "split", is split and "gathered", and is "whole"."""
 
     @property
     def total_seconds(self) -> float:

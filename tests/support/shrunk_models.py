@@ -37,7 +37,8 @@ _SIZES = {
     r"zero_expert_num": 2,
     r"(.*_)?(n|num)_(\w+_)?experts": 8,
     r".*(moe|expert).*_(size|dim)": 40,
-    r"(.*_)?(intermediate|ffn?|ffn_hidden|mlp|inner)_(size|dim)(_mlp)?|d_ff|dff|d_inner|n_inner": 80,
+    r"(.*_)?(intermediate|ffn?|ffn_hidden|mlp|inner)_(size|dim)(_mlp)?": 80,
+    r"d_ff|dff|d_inner|n_inner": 80,
     r"hidden_size_per_layer_input|laurel_rank|(.*_)?state_size|mamba_d_state|time_step_rank": 8,
     r"(.*_)?(hidden|embed|embedding|emb|output|projection|proj|input)_(size|dim)": HIDDEN,
     r"d_model|n_embd|dim|d_embed|lru_width|width": HIDDEN,
@@ -47,7 +48,8 @@ _SIZES = {
     r"first_k_dense_replace|num_dense_layers|moe_layer_start_index": 1,
     r"max_position_embeddings|n_positions|max_seq_len": 512,
 }
-_LAYER_COUNT = r"(.*_)?(n|num)_(hidden_|decoder_|encoder_|global_)?(layers?|blocks)|depth|(en|de)coder_layers|layers"
+_LAYER_COUNT = r"(.*_)?(n|num)_(hidden_|decoder_|encoder_|global_)?(layers?|blocks)"
+_LAYER_COUNT += r"|depth|(en|de)coder_layers|layers"
 _TOKEN = r".*token_(id|index)"
 
 

@@ -61,7 +61,7 @@ def sweep(chosen, root, explain):
                 seconds = f"{time.monotonic() - start:.1f} s"
                 print(task, model_type, *filter(None, row), seconds, cause, sep=" | ", flush=True)
                 if error and explain:
-                    traceback.print_exception(error, limit=-3)
+                    print("".join(traceback.format_exception(error))[-2000:])
     return rows
 
 

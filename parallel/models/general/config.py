@@ -60,7 +60,8 @@ def _choose_class(stated: Mapping[str, Any], source: str) -> Any:
         if name in dir(transformers) and name not in trunks and _is_of_type(name, kind):
             raise CheckpointError(
                 f"{source} holds a {quote(name)}, but of that architecture from_pretrained builds "
-                f"only {' and '.join(dict.fromkeys(offered))}; build it yourself and call load_model"
+                f"only {' and '.join(dict.fromkeys(offered))}; build it yourself and call "
+                "load_model"
             )
     return getattr(transformers, chosen or offered[0])
 

@@ -80,6 +80,13 @@ def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     say("\n".join(shown))
 
 
+def say_splits(ranks: Sequence[dict[str, Any]]) -> None:
+    """How the weights of the rank that holds the most are split."""
+    fullest = max(ranks, key=lambda rank: rank["bytes_held"])
+    sizes = (f"{size_text(size)} {kind}" for kind, size in fullest["bytes_by_split"].items())
+    say(f"weights of rank {fullest['rank']}: {', '.join(sizes)}")
+
+
 def say_notes(notes: Sequence[Note]) -> None:
     """One line for each kind of note: most repeat in every layer. Warnings are logged instead."""
     notes = [note for note in notes if note.kind != "warning"]

@@ -96,6 +96,8 @@ def _show(reports: Sequence[dict[str, Any]]) -> None:
         ),
     )
     output.say("")
+    if len(reports) > 1:
+        output.say_splits(reports)
     for job, name in dict.fromkeys(item for r in reports for item in r["backends"].items()):
         output.say(f"{job}: {name}")
     output.say_notes(list(dict.fromkeys(Note(**note) for r in reports for note in r["notes"])))

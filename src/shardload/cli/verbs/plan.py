@@ -64,6 +64,8 @@ def _show(result: dict[str, Any], gpu_memory: str | None) -> None:
         ["rank", "reads", f"holds as {result['dtype']}"],
         ([r["rank"], *(output.size_text(r[size]) for size in sizes)] for r in result["ranks"]),
     )
+    if result["tp"] > 1:
+        output.say_splits(result["ranks"])
     output.say(f"workable TP sizes: 1 to {result['tp_sizes'][-1]}")
     if gpu_memory is not None:
         fitting = result["smallest_fitting_tp"] or "none"
