@@ -121,7 +121,7 @@ def test_a_window_that_an_older_qwen_config_does_not_use_is_ignored(tmp_path):
         ({"head_dim": 2**30, "num_attention_heads": 3 * 2**28}, "no weight can hold"),
         ({"num_hidden_layers": 10**8}, "num_hidden_layers"),
         ({"hidden_size": "wide", "vocab_size": -1}, "(?s)hidden_size.*vocab_size"),
-        ({"model_type": "gemma"}, "gemma"),
+        ({"model_type": "new_llama"}, "new_llama"),
     ],
 )
 def test_settings_that_we_lack_are_refused(llama, changes, named):
