@@ -10,6 +10,8 @@ MAX_QUOTED_CHARACTERS = 200
 MAX_LISTED_KINDS = 12
 MAX_LISTED_OF_A_KIND = 3
 
+# A message may repeat another's list. Any other newline is part of a name, and is escaped.
+_ITEM_BREAK = re.compile(r"\n(?=  - )")
 _NUMBER = re.compile(r"\d+")
 
 
@@ -21,7 +23,9 @@ class CheckpointError(Exception):
 
     def __init__(self, message: str, problems: Sequence[str] = ()) -> None:
         self.problems = tuple(map(redacted, problems))
-        lines = message.split("\n") + [f"  - {problem}" for problem in _shorten(self.problems)]
+        lines = _ITEM_BREAK.split(message) + [
+            f"  - {problem}" for problem in _shorten(self.problems)
+        ]
         super().__init__("\n".join(map(printable, lines)))
 
     def __reduce__(self) -> tuple[object, ...]:

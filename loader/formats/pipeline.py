@@ -1,5 +1,6 @@
 """A checkpoint of several components, each of which is a model with its own config."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from shardload.loader.core.jsonfile import JsonObject
 from shardload.loader.core.patterns import dotted
 from shardload.loader.core.report import Note
 from shardload.loader.core.surgery import derived
-from shardload.loader.sources.local import LocalFolder
+from shardload.loader.sources.local import LocalFolder, refuse_if_forbidden
 
 INDEX = "model_index.json"
 SCHEDULER_CONFIG = "scheduler_config.json"
@@ -108,7 +109,10 @@ def exports_in(checkpoint: Checkpoint) -> list[Export]:
 
 def files_in(folder: Folder) -> list[str]:
     """Like `folder.names()`, but a folder that does not exist has none."""
-    return [] if isinstance(folder, LocalFolder) and not folder.path.is_dir() else folder.names()
+    if isinstance(folder, LocalFolder) and not os.path.isdir(folder.path):
+        refuse_if_forbidden(folder.path)
+        return []
+    return folder.names()
 
 
 def classes_in(index: Mapping[str, Any], source: str) -> dict[str, str]:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import os
 import stat
-import unicodedata
-import urllib.parse
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +13,8 @@ from typing import NamedTuple
 from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.files import read_range
 from shardload.loader.sources.options import HubOptions
+from shardload.loader.sources.paths import is_address, spellings
+from shardload.loader.system.birth_time import birth_ns
 
 
 class Identity(NamedTuple):
@@ -24,10 +24,13 @@ class Identity(NamedTuple):
     inode: int
     size: int
     modified_ns: int
+    changed_ns: int
+    """Archives restore the time above, and inodes are used again. This one cannot be set."""
 
     @classmethod
     def of(cls, status: os.stat_result) -> Identity:
-        return cls(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
+        times = status.st_mtime_ns, status.st_ctime_ns
+        return cls(status.st_dev, status.st_ino, status.st_size, *times)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -36,6 +39,7 @@ class LocalFile:
 
     path: Path
     identity: Identity
+    born_ns: int | None = None
 
     @classmethod
     def at(cls, path: Path) -> LocalFile:
@@ -45,7 +49,7 @@ class LocalFile:
             raise unreadable(path, error) from None
         if not stat.S_ISREG(status.st_mode):
             raise CheckpointError(f"{path} is not a regular file")
-        return cls(path.absolute(), Identity.of(status))
+        return cls(path.absolute(), Identity.of(status), birth_ns(path))
 
     def __str__(self) -> str:
         return str(self.path)
@@ -78,7 +82,12 @@ class LocalFile:
             raise unreadable(self.path, error) from None
 
     def _require_unchanged(self, status: os.stat_result) -> None:
-        if Identity.of(status) != self.identity:
+        now = Identity.of(status)
+        # chmod and link move the change time too. Unlike a new file, they leave the time of birth.
+        if now != self.identity and (
+            now._replace(changed_ns=self.identity.changed_ns) != self.identity
+            or birth_ns(self.path) != self.born_ns
+        ):
             raise CheckpointError(
                 f"{self.path} changed after its header was read; "
                 "load again when nothing is writing to it"
@@ -94,7 +103,7 @@ class LocalFolder:
 
     def names(self) -> list[str]:
         try:
-            return sorted(entry.name for entry in os.scandir(self.path) if not entry.is_dir())
+            return sorted(entry.name for entry in os.scandir(self.path) if not _is_dir(entry))
         except OSError as error:
             raise unreadable(self.path, error) from None
 
@@ -108,27 +117,39 @@ class LocalFolder:
         return LocalFile.at(self.path / name)
 
 
+def _is_dir(entry: os.DirEntry[str]) -> bool:
+    """A link that cannot be followed counts as a file, and is an error only if it is needed."""
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+
+
 def locate(name: str, options: HubOptions) -> tuple[LocalFolder, str | None] | None:
-    for path in _spellings(name):
+    paths = [] if is_address(name) else spellings(name)
+    for path in paths:
         if os.path.isdir(path):
             return LocalFolder(path.absolute()), None
         if os.path.lexists(path):
             return LocalFolder(path.absolute().parent), path.name
+    for path in paths:
+        # Where the working directory is closed to us, a relative name may still be a Hub id.
+        if path.is_absolute() or os.path.exists("."):
+            refuse_if_forbidden(path)
     return None
 
 
-def _spellings(typed: str) -> list[Path]:
-    """The path as typed, then as shells, file managers and other systems would have meant it."""
-    path = typed
-    if path.startswith("file://"):
-        path = urllib.parse.unquote(path.removeprefix("file://").removeprefix("localhost"))
-    forms = [typed, os.path.expanduser(path), os.path.expanduser(path.replace("\\", "/"))]
-    forms += [unicodedata.normalize(form, forms[-1]) for form in ("NFC", "NFD")]
-    return [Path(form) for form in forms]
+def refuse_if_forbidden(path: Path) -> None:
+    """What lies in a folder that we may not enter would else seem not to exist."""
+    with suppress(OSError, ValueError):
+        try:
+            path.stat()
+        except PermissionError as error:
+            raise unreadable(path, error) from None
 
 
 def unreadable(path: Path, error: OSError) -> CheckpointError:
+    if isinstance(error, PermissionError):
+        cure = "check the permissions of it and of the folders above it"
+        return CheckpointError(f"{path} cannot be read: permission denied; {cure}")
     if not isinstance(error, FileNotFoundError):
         return CheckpointError(f"{path} cannot be read: {error.strerror or error}")
-    cause = "is a link to a file that is missing" if path.is_symlink() else "is missing"
+    cause = "is a link to a file that is missing" if os.path.islink(path) else "is missing"
     return CheckpointError(f"{path} {cause}; download or copy it again")

@@ -19,7 +19,7 @@ from shardload.loader.formats.pipeline import INDEX, Pipeline
 from shardload.loader.sources.folder import is_description, require_path
 from shardload.loader.sources.local import LocalFile, LocalFolder
 from shardload.loader.system.host_cores import usable_cores
-from shardload.loader.verify import scan
+from shardload.loader.verify import scan, zip_checksums
 from shardload.loader.verify.digests import SUMS_NAME, Digest, hub_digest, path_key, read_sums
 
 _MAX_THREADS = 16
@@ -145,6 +145,8 @@ class _Check:
                     (file.size, functools.partial(self._hash, file, digests, entry))
                 )
                 verdict.files.append(entry)
+            elif path in files and (members := zip_checksums.checked_members(files[path])):
+                self._plan_checksums(files[path], members)
             elif path in files:
                 unknown.append(os.path.relpath(path, root))
                 verdict.files.append(FileVerdict(str(path), files[path].size, []))
@@ -160,6 +162,19 @@ class _Check:
                 f"{SUMS_NAME} also lists files that are absent or not part of the checkpoint: "
                 + quote_some(unused)
             )
+
+    def _plan_checksums(self, file: LocalFile, members: Sequence[zip_checksums.Member]) -> None:
+        entry = FileVerdict(str(file), file.size, [zip_checksums.ORIGIN])
+        self.verdict.files.append(entry)
+
+        def compare() -> Iterator[int]:
+            problems: list[str] = []
+            for member in members:
+                yield from zip_checksums.compare(file, member, problems)
+            entry.matches = not problems
+            self.verdict.problems += problems
+
+        self._hashes.append((sum(member.size for member in members), compare))
 
     def _look_at_tail(self, file: LocalFile) -> None:
         if file.read(max(file.size - _SUSPECT_ZEROS, 0), _SUSPECT_ZEROS) == bytes(_SUSPECT_ZEROS):

@@ -1,5 +1,6 @@
 """shardload inspect"""
 
+import re
 from collections import Counter
 from typing import Annotated, Any
 
@@ -7,7 +8,7 @@ import typer
 
 from shardload.cli import flags, output
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.errors import pattern_of, printable
+from shardload.loader.core.errors import pattern_of, printable, quote
 from shardload.loader.core.settings import architecture_of
 from shardload.loader.formats import open_checkpoint
 from shardload.loader.formats.pipeline import Pipeline, exports_in
@@ -69,11 +70,18 @@ def _quantization(checkpoint: Checkpoint) -> str | None:
     return ", ".join(sorted(filter(None, methods))) or None
 
 
+def _model_type(config: dict[str, Any]) -> str | None:
+    """Anything but a plain name is quoted, so that a stray space or a wrong type shows."""
+    kind = architecture_of(config)
+    is_plain = isinstance(kind, str) and re.fullmatch(r"[\w.-]{1,100}", kind)
+    return kind if kind is None or is_plain else quote(kind)
+
+
 def _summarise(checkpoint: Checkpoint) -> dict[str, Any]:
     config = checkpoint.config or {}
     return {
         "source": checkpoint.source,
-        "model_type": architecture_of(config),
+        "model_type": _model_type(config),
         "quantization": _quantization(checkpoint),
         "parameters": sum(value.numel() for value in checkpoint.values()),
         "bytes": sum(value.stored_bytes() for value in checkpoint.values()),

@@ -1,0 +1,42 @@
+"""Paths as people type them, and the addresses that must not be taken for paths."""
+
+import os
+import re
+import unicodedata
+import urllib.parse
+from pathlib import Path
+
+from shardload.loader.core.errors import UsageError, quote
+
+# A URL, of which `Path` leaves one slash, or scp's user@host:folder.
+_ADDRESS = re.compile(r"""[\s'"]*(?!file://)([a-z][a-z\d+.-]+:/|[\w.-]+@[\w.-]+:[/~])""", re.I)
+
+
+def is_address(typed: str) -> bool:
+    return bool(_ADDRESS.match(typed))
+
+
+def spellings(typed: str) -> list[Path]:
+    """The path as typed, then as shells, file managers and other systems would have meant it."""
+    path = _without_scheme(typed)
+    forms = [os.path.expanduser(path), os.path.expanduser(path.replace("\\", "/"))]
+    forms += [unicodedata.normalize(form, forms[-1]) for form in ("NFC", "NFD")]
+    return [Path(form) for form in ([typed, *forms] if path == typed else forms)]
+
+
+def path_to_write(typed: str | os.PathLike[str], role: str) -> Path:
+    """A place on this machine that need not exist yet. Messages call it `role`."""
+    text = os.fspath(typed)
+    if not text.strip() or "\0" in text:
+        raise UsageError(f"{role} is {quote(text) if text.strip() else 'empty'}; give a path")
+    if is_address(text):
+        raise UsageError(
+            f"{role} is the address {quote(text)}; give a path on this machine, and copy from there"
+        )
+    return Path(os.path.expanduser(_without_scheme(text)))
+
+
+def _without_scheme(typed: str) -> str:
+    if not typed.lower().startswith("file://"):
+        return typed
+    return urllib.parse.unquote(typed[len("file://") :].removeprefix("localhost"))

@@ -1,0 +1,56 @@
+"""The CRC-32 that a zip file, as torch.save writes them, has for each of its members."""
+
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.files import ByteSource, range_reader
+from shardload.loader.formats import safetensors
+from shardload.loader.formats.shard import SNIFFED_BYTES
+from shardload.loader.formats.torch_file.archive import ZIP_MAGIC, Archive
+from shardload.loader.formats.torch_file.pickles import Damaged
+from shardload.loader.verify.scan import CHUNK_BYTES
+
+ORIGIN = "its own CRC-32"
+
+
+class Member(NamedTuple):
+    name: str
+    source: ByteSource
+    start: int
+    size: int
+    checksum: int
+
+
+def checked_members(file: ByteSource) -> list[Member]:
+    """Empty unless it is a zip with checksums: torch can be told to leave them all at zero."""
+    start = file.read(0, SNIFFED_BYTES)
+    if not start.startswith(ZIP_MAGIC) or safetensors.is_header(start):
+        return []
+    try:
+        archive = Archive(file)
+        if not any(entry.CRC for entry in archive.members.values()):
+            return []
+        return [
+            Member(name, *archive.locate(name), entry.file_size, entry.CRC)
+            for name, entry in archive.members.items()
+            if entry.file_size
+        ]
+    except Damaged as fault:
+        raise CheckpointError(f"{file} is damaged: {fault}; download or copy it again") from None
+
+
+def compare(file: ByteSource, member: Member, problems: list[str]) -> Iterator[int]:
+    """Yields the bytes that it reads, and adds to `problems` at the end."""
+    checksum, end = 0, member.start + member.size
+    with range_reader(member.source) as read:
+        for offset in range(member.start, end, CHUNK_BYTES):
+            data = read(offset, min(CHUNK_BYTES, end - offset))
+            checksum = zlib.crc32(data, checksum)
+            yield len(data)
+    if checksum != member.checksum:
+        problems.append(
+            f"{quote(member.name)} in {file} does not match its CRC-32; "
+            "download or copy the file again"
+        )
