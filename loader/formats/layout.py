@@ -17,14 +17,15 @@ from shardload.loader.formats.registry import (
     FORMATS,
     FileFormat,
     readable_suffixes,
+    standalone_suffixes,
     weight_suffixes,
 )
+from shardload.loader.formats.series import NUMBERED, only_model, require_whole_series, series_of
 from shardload.loader.formats.variants import MODEL_STEMS, choose_variant, plain_name, variant_of
 from shardload.loader.sources.folder import open_file
 
 _INDEX = re.compile(r".+\.index(\.\w+)?\.json")
 _INDEX_SUFFIX = ".index.json"
-_NUMBERED = re.compile(r"(.+)-(\d{1,6})-of-(\d{1,6})((?:\.\w+){1,2})")
 # Files that tools save beside a model's own: other formats and adapters, then trainer state.
 _BYSTANDER = re.compile(r"(consolidated|adapter_model|openvino_).*")
 _TRAINER_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state|training_args).*")
@@ -45,9 +46,13 @@ def choose_files(folder: Folder, named: str | None, variant: str | None = None) 
             raise UsageError(
                 f"{quote(named)} is not of the variant {quote(variant)}; give one only"
             )
+        if named.lower().endswith(standalone_suffixes()):
+            return Layout(series_of(folder, named), None, [])
         return _read_index(folder, named) if _INDEX.fullmatch(named) else Layout([named], None, [])
     # Hidden files include the `._name` twins that macOS leaves on foreign file systems.
     names = [name for name in folder.names() if not name.startswith(".")]
+    if standalone := _standalone_files(names):
+        return Layout(only_model(folder, standalone, variant), None, [])
     candidates = _candidates(folder, names, variant)
     if index := _choose_index(folder, candidates):
         layout, reason = _read_index(folder, candidates[index]), f"not named in {candidates[index]}"
@@ -64,6 +69,14 @@ def choose_files(folder: Folder, named: str | None, variant: str | None = None) 
     suffixes = weight_suffixes()
     ignored = [name for name in names if name.endswith(suffixes) and name not in chosen]
     return Layout(layout.files, layout.owners, [Note("ignored_file", n, reason) for n in ignored])
+
+
+def _standalone_files(names: list[str]) -> list[str]:
+    """They are conversions, and so count only in a folder that has no other weights."""
+    weights = [name for name in names if name.lower().endswith(readable_suffixes())]
+    if not all(map(_TRAINER_STATE.fullmatch, weights)):
+        return []
+    return [name for name in names if name.lower().endswith(standalone_suffixes())]
 
 
 def _candidates(folder: Folder, names: list[str], asked: str | None) -> dict[str, str]:
@@ -122,26 +135,14 @@ def _unindexed(folder: Folder, candidates: dict[str, str]) -> list[str]:
     if not (found := _best_format(files)).one_model_per_folder:
         # Several files are several models, or one model at several times, unless numbered.
         usual = [candidates[name] for name in _usual_names() if name in candidates]
-        numbered = [name for name in files if _NUMBERED.fullmatch(name)]
+        numbered = [name for name in files if NUMBERED.fullmatch(name)]
         files = usual[:1] or numbered or files
         if len(files) > 1 and not numbered:
             raise CheckpointError(
                 f"{folder} holds the {found.name} files {quote_some(files)}; give the path of one"
             )
-    _require_whole_series(folder, files)
+    require_whole_series(folder, files)
     return files
-
-
-def _require_whole_series(folder: Folder, files: list[str]) -> None:
-    series = {(m[1], len(m[2]), m[3], m[4]): m for m in map(_NUMBERED.fullmatch, files) if m}
-    present = set(files)
-    problems = []
-    for stem, digits, count, suffix in series:
-        shards = [f"{stem}-{n:0{digits}}-of-{count}{suffix}" for n in range(int(count) + 1)]
-        # Some writers count from zero, and differ on whether the last number is the count.
-        expected = shards[:-1] if shards[0] in present else shards[1:]
-        problems += [f"{quote(name)} is missing" for name in expected if name not in present]
-    refuse_if(problems, f"{folder} lacks shards; download or copy them again")
 
 
 def _read_index(folder: Folder, name: str) -> Layout:

@@ -38,10 +38,6 @@ def open_folder(
     layout, unseen = _without_needless_shards(folder, layout, is_wanted)
     folder.fetch(layout.files)
     shards, errors = {}, []
-    try:
-        config = read_optional_json(folder, "config.json")
-    except CheckpointError as error:
-        errors.append(error)
     count = 0
     for name in layout.files:
         try:
@@ -52,6 +48,11 @@ def open_folder(
         count += len(shards[name].tensors)
         if count > MAX_TENSORS:
             raise CheckpointError(f"{source} has more tensors than the limit of {MAX_TENSORS:,}")
+    assemblies = [shard.assembly for shard in shards.values() if shard.assembly]
+    try:
+        config = None if assemblies else read_optional_json(folder, "config.json")
+    except CheckpointError as error:
+        errors.insert(0, error)
     if len(errors) == 1:
         raise errors[0]
     refuse_if([" ".join(str(error).split()) for error in errors], f"{source} cannot be opened")
@@ -63,6 +64,8 @@ def open_folder(
     notes += fallback_notes(folder)
     tensors |= dict.fromkeys(unseen, _UNSEEN)
     checkpoint = Checkpoint(tensors, source, folder, files, config, metadata, tuple(notes))
+    if assemblies:
+        checkpoint = assemblies[0].function(checkpoint, [each.header for each in assemblies])
     if unseen and any(family.on_open for family in families_of(checkpoint)):
         # It may rename tensors, and the user's patterns are about the new names.
         return open_folder(folder, named, source, variant=variant, key=key)

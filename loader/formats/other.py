@@ -7,13 +7,11 @@ from shardload.loader.core.files import ByteSource
 
 _CURE = "use the safetensors or PyTorch release of this model"
 _BY_MAGIC = {
-    b"GGUF": "GGUF",
     **dict.fromkeys((b"lmgg", b"fmgg", b"tjgg"), "GGML"),
     b"\x89HDF": "HDF5 (Keras or TensorFlow)",
     b"\x93NUMPY": "NumPy",
 }
 _BY_SUFFIX = {
-    ".gguf": "GGUF",
     ".ggml": "GGML",
     ".h5": "HDF5 (Keras or TensorFlow)",
     ".msgpack": "Flax",

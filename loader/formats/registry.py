@@ -18,6 +18,8 @@ class FileFormat:
     """Gets a file, its first bytes and the user's `key`. None if the file is of another format."""
     one_model_per_folder: bool = False
     """Whether several files make up one model even if they have neither an index nor numbers."""
+    standalone: bool = False
+    """Whether each file, or numbered series, is a model with its own config and tokenizer."""
 
 
 FORMATS = [  # A folder that holds several is read in the first.
@@ -26,6 +28,9 @@ FORMATS = [  # A folder that holds several is read in the first.
         "torch",
         (".bin", ".pt", ".pth", ".ckpt", ".tar"),
         deferred("shardload.loader.formats.torch_file:read_shard"),
+    ),
+    FileFormat(
+        "GGUF", (".gguf",), deferred("shardload.loader.formats.gguf:read_shard"), standalone=True
     ),
 ]
 
@@ -43,9 +48,14 @@ def read_file(file: ByteSource, key: str | None) -> Shard:
 
 
 def readable_suffixes() -> tuple[str, ...]:
-    return tuple(suffix for entry in FORMATS for suffix in entry.suffixes)
+    """Of the formats whose files make up a model together with the rest of their folder."""
+    return tuple(suffix for entry in FORMATS if not entry.standalone for suffix in entry.suffixes)
+
+
+def standalone_suffixes() -> tuple[str, ...]:
+    return tuple(suffix for entry in FORMATS if entry.standalone for suffix in entry.suffixes)
 
 
 def weight_suffixes() -> tuple[str, ...]:
     """Also those of the formats that models are often published in, and that are not read."""
-    return (*readable_suffixes(), ".gguf", ".h5", ".msgpack")
+    return (*readable_suffixes(), *standalone_suffixes(), ".h5", ".msgpack")

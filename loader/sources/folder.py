@@ -10,6 +10,7 @@ from shardload.loader.core.errors import UsageError
 from shardload.loader.core.files import ByteSource, Folder, read_whole
 from shardload.loader.core.jsonfile import JsonObject, read_json
 from shardload.loader.core.limits import MAX_INDEX_BYTES
+from shardload.loader.sources.local import LocalFile
 
 _DESCRIPTION_SUFFIXES = (".json", ".yaml", ".yml", ".txt", ".jinja", ".model")
 
@@ -43,10 +44,11 @@ def require_path(folder: Folder, job: str) -> Path:
 def on_disk(folder: Folder, names: Sequence[str]) -> Iterator[Path]:
     """A path with those of the small files that exist, for a library that reads only paths."""
     folder.fetch(names)
-    if folder.path is not None:
+    files = {name: folder.file(name) for name in set(names).intersection(folder.names())}
+    if folder.path is not None and all(isinstance(file, LocalFile) for file in files.values()):
         yield folder.path
         return
     with tempfile.TemporaryDirectory() as copy:
-        for name in set(names).intersection(folder.names()):
-            Path(copy, Path(name).name).write_bytes(read_whole(folder.file(name), MAX_INDEX_BYTES))
+        for name, file in files.items():
+            Path(copy, Path(name).name).write_bytes(read_whole(file, MAX_INDEX_BYTES))
         yield Path(copy)

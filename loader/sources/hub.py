@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import urllib.parse
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
+from shardload.loader.core.errors import CheckpointError, quote, quote_some
 from shardload.loader.core.files import ByteSource, Folder
 from shardload.loader.sources.fallback import fall_back
 from shardload.loader.sources.folder import is_description
@@ -23,6 +25,8 @@ from shardload.loader.sources.hub_file import HubFile
 from shardload.loader.sources.local import LocalFile, LocalFolder
 from shardload.loader.sources.options import HubOptions
 
+_SITE = "https://huggingface.co/"
+_LISTED_FILES = 40
 _LISTING_SECONDS = 30
 _DOWNLOADS_AT_ONCE = 8
 _HEADERS_AT_ONCE = 32
@@ -120,9 +124,27 @@ class HubFolder:
                 draft.replace(ref)
 
 
-def locate(name: str, options: HubOptions) -> tuple[Folder, None]:
-    repository = name.removeprefix("https://huggingface.co/").removesuffix("/")
-    return _open_repository(repository, options), None
+def locate(name: str, options: HubOptions) -> tuple[Folder, str | None] | None:
+    """`name` is a repository or a file in one, as an id or as its address on the web."""
+    parts = name.removeprefix(_SITE).removesuffix("?download=true").removesuffix("/").split("/")
+    repository, path = "/".join(parts[:2]), parts[2:]
+    if name.startswith(_SITE) and len(path) > 2 and path[0] in ("blob", "resolve"):
+        revision, *path = map(urllib.parse.unquote, path[1:])
+        options = options | {"revision": options.get("revision") or revision}
+    elif path and os.path.isdir(repository):
+        return None  # A local path with a mistake near its end.
+    folder = _open_repository(repository, options)
+    if not path:
+        return folder, None
+    if isinstance(folder, HubFolder) and "/".join(path) not in folder.listing:
+        alike = sorted(n for n in folder.listing if Path(n).suffix == Path(path[-1]).suffix)
+        raise CheckpointError(
+            f"{quote(repository)} on the Hub has no file {quote('/'.join(path))}; "
+            + (f"it has {quote_some(alike, _LISTED_FILES)}" if alike else "check the spelling")
+        )
+    for inner in path[:-1]:
+        folder = folder.subfolder(inner)
+    return folder, path[-1]
 
 
 def _open_repository(repository: str, options: HubOptions) -> Folder:

@@ -19,9 +19,10 @@ _FILE_NAME = r".*\.(safetensors|json|bin|pt|pth|ckpt|tar|gguf)$"
 
 SOURCES = {
     _LOCAL: r"(?s).+",
-    # A mistyped file name is not sent to the Hub.
+    # A mistyped file name is not sent to the Hub. But GGUF models are named by their file.
     "shardload.loader.sources.hub": (
         rf"(?a)(?!{_FILE_NAME})(https://huggingface\.co/)?\w[\w.-]*(/\w[\w.-]*)?/?"
+        r"|(https://huggingface\.co/)?(\w[\w.-]*/){2}(\w[^/]*/)*\w[^/]*\.gguf(\?download=true)?"
     ),
 }
 """Each module, and the names for which it is imported and asked. They are asked in this order."""

@@ -1,0 +1,160 @@
+"""GGUF files as models: every family, on several ranks, and through each verb."""
+
+import itertools
+import json
+
+import gguf
+import pytest
+import torch
+
+import shardload
+from gguf_files import SCALE_BYTES, quantized_as, random_blocks, transformers_model, write_model
+from support import TOKENS, assert_close, cli, our_logits, reference_logits, tiny_model
+
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": 5},
+    "mixtral": EXPERTS,
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {},
+    "qwen3_moe": {**EXPERTS, "moe_intermediate_size": 32, "norm_topk_prob": True},
+}
+# Whole blocks of 32, which two and three ranks cut through.
+SMALL = {"hidden_size": 96, "intermediate_size": 160, "num_attention_heads": 6, "head_dim": 16}
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LENGTH = "original_max_position_embeddings"
+
+
+def parameters(group, source, **options):
+    model = shardload.from_pretrained(source, group=group, device="cpu", dtype="float32", **options)
+    return {name: value.detach().clone() for name, value in model.named_parameters()}
+
+
+@pytest.fixture(scope="module")
+def quantized(tmp_path_factory):
+    path = tmp_path_factory.mktemp("gguf") / "tiny-Q4_0.gguf"
+    return write_model(path, tiny_model("llama", **SMALL), quantized_as("Q4_0"))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_is_the_model_that_it_was_converted_from(family, tmp_path, ranks):
+    from transformers import AutoModelForCausalLM
+
+    original = tiny_model(family, **FAMILIES[family])
+    path = write_model(tmp_path / "tiny.gguf", original)
+    expected = reference_logits(original)
+    for logits in ranks.run(2, our_logits, path):
+        assert_close(logits, expected)
+    with pytest.warns(UserWarning, match="is a GGUF model, but the output is not"):
+        shardload.open_checkpoint(path).save(tmp_path / "out")
+    converted, info = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "out", output_loading_info=True
+    )
+    assert type(converted) is type(original) and not any(info.values())
+    assert_close(reference_logits(converted), expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3_moe"])
+def test_quantized_logits_equal_those_of_transformers_gguf_loader(family, tmp_path, ranks):
+    # That loader takes neither Llama's biases nor any head size from the header.
+    settings = {**SMALL, **(FAMILIES[family] if family != "llama" else {})}
+    path = write_model(tmp_path / "tiny.gguf", tiny_model(family, **settings), quantized_as("Q5_1"))
+    expected = reference_logits(transformers_model(path))
+    for logits in ranks.run(3, our_logits, path, dtype="float32"):
+        assert_close(logits, expected)
+    assert_close(our_logits(None, path, dtype="float32", quantized="packed"), expected)
+
+
+@pytest.mark.parametrize("expert_parallel", [False, True])
+def test_each_rank_has_its_slice_of_what_the_package_dequantizes(tmp_path, ranks, expert_parallel):
+    shape = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "head_dim": 32}
+    model = tiny_model("mixtral", **shape, **EXPERTS, num_key_value_heads=4)
+    kinds, stored = itertools.cycle(SCALE_BYTES), {}
+
+    def randomly(name, array):
+        kind = next(kinds)
+        return stored.setdefault(name, (kind, random_blocks(kind, array.shape, len(stored))))
+
+    def dequantized(name, array):
+        return gguf.quants.dequantize(stored[name][1], gguf.GGMLQuantizationType[stored[name][0]])
+
+    packed = write_model(tmp_path / "packed.gguf", model, randomly)
+    floats = write_model(tmp_path / "floats.gguf", model, dequantized)
+    assert {kind for kind, _ in stored.values()} == SCALE_BYTES.keys()
+    for size in (2,) if expert_parallel else (1, 2, 3):
+        ours, theirs = (
+            ranks.run(size, parameters, path, expert_parallel=expert_parallel)
+            for path in (packed, floats)
+        )
+        torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["F16", "BF16"])
+def test_a_file_of_floats_loads_in_their_type(kind, tmp_path):
+    original = tiny_model("llama")
+    path = write_model(tmp_path / "tiny.gguf", original, quantized_as(kind))
+    model = shardload.from_pretrained(path, device="cpu")
+    dtype = {"F16": torch.float16, "BF16": torch.bfloat16}[kind]
+    expected = original.model.layers[1].self_attn.q_proj.weight.to(dtype)
+    assert torch.equal(model.model.layers[1].self_attn.qkv_proj.weight[:72], expected)
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {**LLAMA3, "factor": 8.0, LENGTH: 8192},
+        {**LLAMA3, "factor": 32.0, LENGTH: 8192},
+        {**LLAMA3, "factor": 4.0, LENGTH: 64, "high_freq_factor": 6.0},
+        {"rope_type": "linear", "factor": 4.0},
+        {"rope_type": "yarn", "factor": 4.0, LENGTH: 4096},
+    ],
+)
+def test_rope_scaling_is_recovered(scaling, tmp_path):
+    rope = {**scaling, "rope_theta": 500000.0}
+    original = tiny_model("llama", head_dim=64, rope_parameters=rope, max_position_embeddings=16384)
+    path = write_model(tmp_path / "tiny.gguf", original)
+    assert shardload.open_checkpoint(path).config["rope_scaling"] == pytest.approx(scaling)
+    assert_close(our_logits(None, path), reference_logits(original))
+
+
+def test_inspect_plan_and_verify_take_it(quantized):
+    summary = json.loads(cli("inspect", quantized, "--json").stdout)
+    assert (summary["model_type"], summary["quantization"]) == ("llama", "GGUF Q4_0")
+    assert summary["tensors"]["model.layers.1.mlp.down_proj.weight"]["shape"] == [96, 160]
+    assert summary["bytes"] == sum(each.n_bytes for each in gguf.GGUFReader(quantized).tensors)
+    assert cli("plan", quantized, "--tp", 3).returncode == 0
+    assert "problems found: 0" in cli("verify", quantized).stdout
+
+
+@pytest.mark.parametrize("verb", [["verify"], ["load"], ["load", "--quantized", "packed"]])
+def test_a_scale_that_is_not_a_number_is_refused(quantized, tmp_path, verb):
+    tensor = next(t for t in gguf.GGUFReader(quantized).tensors if t.name == "blk.1.ffn_up.weight")
+    data, place = bytearray(quantized.read_bytes()), tensor.data_offset + 5 * 18
+    data[place : place + 2] = b"\x00\x7e"
+    (tmp_path / "damaged.gguf").write_bytes(data)
+    result = cli(verb[0], tmp_path / "damaged.gguf", *verb[1:])
+    assert result.returncode == 1 and "model.layers.1.mlp.up_proj.weight" in result.stderr
+
+
+def test_a_lora_applies_to_the_rows_in_their_original_order(quantized, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    torch.manual_seed(0)
+    adapted = get_peft_model(transformers_model(quantized), config)
+    adapted.save_pretrained(tmp_path / "lora", save_embedding_layers=False)
+    logits = our_logits(None, quantized, dtype="float32", adapters=[tmp_path / "lora"])
+    assert_close(logits, reference_logits(adapted))
+    merged = cli("merge", quantized, "--output", tmp_path / "out", "--adapter", tmp_path / "lora")
+    assert merged.returncode == 0, merged.stderr
+    name = "model.layers.0.self_attn.q_proj.weight"
+    expected = adapted.merge_and_unload().get_parameter(name).bfloat16()
+    torch.testing.assert_close(shardload.open_checkpoint(tmp_path / "out")[name].read(), expected)
+
+
+def test_a_reload_takes_another_quantization(quantized, tmp_path):
+    other = write_model(tmp_path / "b.gguf", tiny_model("llama", 1, **SMALL), quantized_as("Q8_0"))
+    model = shardload.from_pretrained(quantized, device="cpu", dtype="float32")
+    shardload.reload(model, other)
+    assert torch.equal(model(torch.tensor(TOKENS)), our_logits(None, other, dtype="float32"))
