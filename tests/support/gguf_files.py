@@ -59,7 +59,7 @@ def settings_of(config):
         settings["expert_used_count"] = config.num_experts_per_tok
     if config.model_type == "qwen3_moe":
         settings["expert_feed_forward_length"] = config.moe_intermediate_size
-    if config.model_type == "mistral" and config.sliding_window:
+    if config.model_type in ("mistral", "mixtral") and config.sliding_window:
         settings["attention.sliding_window"] = config.sliding_window
     rope = config.rope_parameters
     if rope["rope_type"] in ("linear", "yarn"):

@@ -21,6 +21,8 @@ class Architecture:
     """A key that tells it from those after it, where GGUF has one name for several."""
     settings: Mapping[str, str] = field(default_factory=dict)
     """Sizes beyond the common ones: the config's name for each key."""
+    optional: Mapping[str, str] = field(default_factory=dict)
+    """Likewise, for those that a header may leave out."""
     fixed: Mapping[str, Any] = field(default_factory=dict)
     interleaves_rotary_pairs: bool = False
     """Whether conversion has put each row of Q and K beside the one that it rotates with."""
@@ -38,6 +40,7 @@ ARCHITECTURES = {
             "MixtralForCausalLM",
             needs="expert_count",
             settings=_EXPERTS,
+            optional={_WINDOW: "sliding_window"},
             interleaves_rotary_pairs=True,
             expert_block="block_sparse_moe",
             expert_parts=("w1", "w3", "w2"),
@@ -82,7 +85,7 @@ _KV_HEADS, _HEAD_SIZE = "attention.head_count_kv", "attention.key_length"
 _EPSILON, _THETA = "attention.layer_norm_rms_epsilon", "rope.freq_base"
 _OF_HEAD_SIZE = ("attention.value_length", "rope.dimension_count")
 _UNDERSTOOD = {
-    *(*_SIZES, _KV_HEADS, _HEAD_SIZE, _EPSILON, _THETA, *_OF_HEAD_SIZE, *rope.SCALING_KEYS),
+    *(_KV_HEADS, _HEAD_SIZE, _EPSILON, _THETA, *_OF_HEAD_SIZE, *rope.SCALING_KEYS),
     *("vocab_size", "pooling_type", "tensor_data_layout", "rope.scaling.finetuned"),
 }
 # Any other key may change what the model computes. It must be 0, or for these 1.
@@ -99,11 +102,13 @@ def read_config(
         {k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix)}
     )
     found = next(each for each in ARCHITECTURES[name] if not each.needs or header.get(each.needs))
-    for key in sorted(header.values.keys() - _UNDERSTOOD - found.settings.keys()):
+    stated = {key: ours for key, ours in found.optional.items() if header.get(key)}
+    sizes = {**_SIZES, **found.settings, **stated}
+    for key in sorted(header.values.keys() - _UNDERSTOOD - sizes.keys()):
         if header.get(key) != (key in _NEUTRAL_AT_ONE):
             header.reject(key, "this setting is not supported")
     config: JsonObject = {"architectures": [found.class_name], "model_type": found.model_type}
-    config |= {ours: header.size(key) for key, ours in {**_SIZES, **found.settings}.items()}
+    config |= {ours: header.size(key) for key, ours in sizes.items()}
     heads = config["num_attention_heads"]
     head_size = header.size(_HEAD_SIZE, max(config["hidden_size"] // heads, 2))
     if head_size % 2:

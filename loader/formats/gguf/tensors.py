@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from shardload.loader.core.dtypes import BFLOAT16, ElementType
+from shardload.loader.core.dtypes import BFLOAT16
 from shardload.loader.core.errors import CheckpointError, quote, refuse_if
 from shardload.loader.core.jsonfile import JsonObject
 from shardload.loader.core.limits import MAX_TENSORS
@@ -16,7 +16,7 @@ from shardload.loader.formats.gguf.header import TensorInfo
 from shardload.loader.quantized.gguf_blocks import BLOCK_TYPES, BlockType
 from shardload.loader.quantized.recipe import decoded
 
-DEQUANTIZED: ElementType = BFLOAT16
+_DEQUANTIZED = BFLOAT16
 """A file does not say what its model computed in. Most were trained in this."""
 
 
@@ -120,4 +120,4 @@ def _dequantized(blocks: LazyTensor, kind: BlockType) -> LazyTensor:
     if isinstance(blocks, Joined) and blocks.dim == 0:
         return concatenate([_dequantized(part, kind) for part in blocks.parts])
     shape: Shape = (*blocks.shape[:-1], blocks.shape[-1] // kind.nbytes * kind.values)
-    return decoded(kind.decoder, [blocks], shape, DEQUANTIZED)
+    return decoded(kind.decoder, [blocks], shape, _DEQUANTIZED)

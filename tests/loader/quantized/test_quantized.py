@@ -392,14 +392,6 @@ def test_packed_tensors_without_a_config_are_refused_by_name(model, tmp_path):
         shardload.from_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize("given_as", ["folder", "file", "renamed file"])
-def test_gguf_is_refused_by_name(tmp_path, given_as):
-    file = tmp_path / ("model.safetensors" if given_as == "renamed file" else "model-Q4_K_M.gguf")
-    file.write_bytes(b"GGUF\x03\0\0\0" + bytes(100))
-    with pytest.raises(CheckpointError, match="in the GGUF format"):
-        shardload.open_checkpoint(tmp_path if given_as == "folder" else file)
-
-
 @pytest.mark.parametrize(
     ("part", "change", "message"),
     [
