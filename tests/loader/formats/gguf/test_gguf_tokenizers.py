@@ -41,7 +41,10 @@ def byte_level(splitting, **more):
         "tokens": [*ADDED, *tokens],
         "token_type": [*ADDED.values(), *[1] * len(tokens)],
         "merges": [" ".join(pair) for pair in merges],
-        "bos_token_id": 0, "eos_token_id": 1, "add_bos_token": False, **more,
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+        "add_bos_token": False,
+        **more,
     }
 
 
@@ -53,7 +56,9 @@ def sentencepiece():
         "tokens": [*types, *pieces],
         "token_type": [*types.values(), *[1] * len(pieces)],
         "scores": [0.0] * len(types) + [-float(index) for index in range(len(pieces))],
-        "unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
+        "unknown_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
     }
 
 
