@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any, Self, TypedDict, Unpack
@@ -21,6 +22,7 @@ from shardload.loader.planning.regions import (
 from shardload.parallel.group import ParallelGroup
 
 _LOADER = "weight_loader"
+_MAX_ELEMENTS = 2**56  # Soon after, torch cannot count the bytes, even on the meta device.
 
 
 class Placement(TypedDict, total=False):
@@ -71,6 +73,11 @@ class ShardedLayer(nn.Module):
 
     def new_parameter(self, *shape: int) -> nn.Parameter:
         """With the layer's dtype and device, and not initialised."""
+        if math.prod(shape) > _MAX_ELEMENTS:
+            raise UsageError(
+                f"a weight of the shape {list(shape)} is past the limit of 2^56 elements; "
+                "check the sizes in the config"
+            )
         empty = torch.empty(shape, dtype=self._dtype, device=self._device)
         return nn.Parameter(empty, requires_grad=False)
 

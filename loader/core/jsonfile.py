@@ -28,17 +28,21 @@ def read_json(file: ByteSource, max_bytes: int = MAX_CONFIG_BYTES) -> JsonObject
     """A JSON file that people may have edited: any Unicode form, comments, trailing commas."""
     data = read_whole(file, max_bytes)
     refuse_placeholder(file, data[:64])
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    text = text.lstrip("\ufeff").rstrip("\0\x1a \t\r\n")
+    text = decoded(data).rstrip("\0\x1a \t\r\n")
     try:
         return parse_object(text, str(file))
     except _SyntaxError:
         for leniency in (_COMMENT, _TRAILING_COMMA):
             text = leniency.sub(lambda found: found[1] or "\n" * found[0].count("\n"), text)
         return parse_object(text, str(file))
+
+
+def decoded(data: bytes) -> str:
+    """Text in any Unicode form, or else in that of Windows, without a byte-order mark."""
+    try:
+        return data.decode(json.detect_encoding(data)).lstrip("\ufeff")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
 
 
 def parse_object(text: str, origin: str) -> JsonObject:

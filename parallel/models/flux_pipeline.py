@@ -12,7 +12,7 @@ from shardload.loader.core.errors import CheckpointError, quote, refuse_if
 from shardload.loader.core.files import Folder
 from shardload.loader.families.registry import FLUX_INDEX
 from shardload.loader.formats.pipeline import Pipeline, files_in
-from shardload.loader.sources.folder import on_disk
+from shardload.loader.formats.tokenizer_files import load_tokenizer
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models import BuildOptions, build_model
 from shardload.parallel.models.flux import diffusers_class, diffusers_config
@@ -132,9 +132,4 @@ def _tokenizer_folder(pipeline: Pipeline, name: str) -> Folder:
 
 def _load_tokenizer(class_name: str, folder: Folder) -> Any:
     names = [name for name in folder.names() if name.endswith((".json", ".txt", ".model"))]
-    with on_disk(folder, names) as path:
-        try:
-            return getattr(transformers, class_name).from_pretrained(path)
-        except Exception as error:
-            cause = quote(" ".join(str(error).split()))
-            raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {cause}") from error
+    return load_tokenizer(folder, names, getattr(transformers, class_name).from_pretrained)

@@ -32,6 +32,7 @@ Table = Mapping[str, Rule]
 """Globs over whole module names. The first that matches decides; other modules stay whole."""
 
 MAX_LAYERS = 1024
+_MAX_POSITIONS = 2**26  # Computed buffers take real memory before any shape is checked.
 
 
 def column(rows: range | None = None) -> Rule:
@@ -196,6 +197,8 @@ class SkippingInitialisers(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func is torch.arange and any(type(a) is int and a > _MAX_POSITIONS for a in args):
+            raise ValueError(f"a table of {max(args):,} positions; the limit is {_MAX_POSITIONS:,}")
         name, target = getattr(func, "__name__", ""), args[0] if args else kwargs.get("tensor")
         if name in self._NAMES and isinstance(target, torch.Tensor) and target.is_meta:
             return target

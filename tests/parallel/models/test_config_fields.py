@@ -104,3 +104,13 @@ def test_plan_gives_the_warnings_of_a_load(llama, flags):
     edit_json(llama / "config.json", scale_emb=12)
     result = cli("plan", llama, "--tp", 2, *flags)
     assert result.returncode == 0 and result.stderr.count("warning: the config of") == 1
+
+
+def test_huge_sizes_are_refused_before_memory_is_taken(llama):
+    edit_json(llama / "config.json", hidden_size=2**30, intermediate_size=2**30)
+    with pytest.raises(CheckpointError, match="past the limit"):
+        shardload.from_pretrained(llama)
+    edit_json(llama / "config.json", model_type="clip_text_model", max_position_embeddings=2**30)
+    edit_json(llama / "config.json", hidden_size=9, hidden_act="gelu")
+    with pytest.raises(CheckpointError, match="1,073,741,824 positions; the limit is"):
+        shardload.from_pretrained(llama)
