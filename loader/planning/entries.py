@@ -1,5 +1,6 @@
 """The places in a model that a checkpoint fills, and the names that lead to each."""
 
+import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +28,12 @@ _USUAL_PACKING = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
 }
+
+# Older releases of transformers saved these; models now compute them from the config.
+_SAVED_BUFFER = re.compile(
+    r"(^|\.)(rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)"
+    r"|position_ids|attn\.masked_bias|h\.\d+\.attn\.bias)$"
+)
 
 _COST_OF_LEAVING_THE_PLAN = (
     "its weight_loader is not @plannable, so it gets whole tensors and its shapes are checked only "
@@ -112,6 +119,10 @@ class StateEntries:
     @property
     def has_foreign(self) -> bool:
         return any(entry.is_foreign for entry in self.by_name.values())
+
+    def computes(self, name: str) -> bool:
+        """Whether a checkpoint's tensor of that name is a buffer that the model makes itself."""
+        return name in self.transient or bool(_SAVED_BUFFER.search(name))
 
     def routes(self) -> dict[str, tuple[StateEntry, ShardId]]:
         """Every name that a checkpoint may use. The shard id of a whole tensor is None."""

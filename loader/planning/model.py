@@ -7,6 +7,9 @@ from torch import nn
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.report import LoadReport, Note
+from shardload.loader.planning.conversions import converted
+from shardload.loader.planning.declarations import transformers_model
+from shardload.loader.planning.entries import find_entries
 
 _BUILD_NOTES = "_shardload_notes"
 
@@ -33,7 +36,10 @@ class Loadable(Protocol):
     """Set by `from_pretrained`. A reload replaces it, where there is one."""
 
     def adapt_checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
-        """The checkpoint with the model's names and shapes. It must read nothing."""
+        """The checkpoint with the model's names and shapes. It must read nothing.
+
+        For a transformers model, transformers' conversions follow it.
+        """
 
     def attributes_from(self, checkpoint: Checkpoint) -> dict[str, object] | None:
         """The attributes that the model would have if it were built from `checkpoint`.
@@ -90,7 +96,10 @@ class _WithDefaults:
 
     def adapt_checkpoint(self, checkpoint: Checkpoint) -> Any:
         adapt = self._own("adapt_checkpoint", None)
-        return adapt(checkpoint) if adapt else checkpoint
+        checkpoint = adapt(checkpoint) if adapt else checkpoint
+        if (pretrained := transformers_model(self._model)) is not None:
+            checkpoint = converted(pretrained, find_entries(self._model), checkpoint)
+        return checkpoint
 
     def attributes_from(self, checkpoint: Checkpoint) -> Any:
         read = self._own("attributes_from", None)

@@ -13,6 +13,7 @@ from shardload.loader.core.errors import quote, refuse_if
 from shardload.loader.core.patterns import matches
 from shardload.loader.core.report import Note
 from shardload.loader.core.values import LazyTensor, Shape
+from shardload.loader.planning.declarations import absence_note
 from shardload.loader.planning.entries import ShardId, StateEntries, StateEntry
 from shardload.loader.planning.model import build_notes
 from shardload.loader.planning.names import absent_names, match_names
@@ -87,7 +88,11 @@ def make_plan(
     for tied in entries.ties():
         fed = [entry for entry in tied if entry in matching.received]
         if not fed:
-            _note_absent(plan, tied[0], (), allow_missing)
+            is_kept = not tied[0].tensor.is_meta and not matches(tied[0].name, allow_missing)
+            if is_kept and (note := absence_note(model, tied[0])):
+                plan.notes.append(note)
+            else:
+                _note_absent(plan, tied[0], (), allow_missing)
             continue
         first, *copies = (
             _plan_entry(plan, entry, matching.received[entry], checkpoint, allow_missing)
