@@ -9,7 +9,7 @@ NATIVE := $(wildcard csrc/*) CMakeLists.txt
 INSTALL := $(BIN)/python -m pip install --quiet
 
 .PHONY: install demo test test-unit test-kernels test-sanitizers test-install test-gpu test-vllm \
-	test-oldest-triton gpu-check lint format bench
+	test-gguf test-oldest-triton gpu-check lint format bench
 
 install: $(VENV)/.installed
 
@@ -27,6 +27,17 @@ $(VENV)/.group-%: $(VENV)/.created pyproject.toml
 	$(INSTALL) $(TORCH) --group $*
 	touch $@
 
+# A program from conda-forge, in build/conda/NAME/bin. CONDA_NAME may narrow the version or build.
+MICROMAMBA ?= micromamba
+CONDA_llama.cpp := llama.cpp=*=cpu*
+
+build/conda/%/.installed:
+	@command -v $(MICROMAMBA) >/dev/null || { echo "$* comes from conda-forge: install micromamba"; exit 1; }
+	rm -rf $(@D)
+	$(MICROMAMBA) create --quiet --yes --prefix $(abspath $(@D)) --override-channels \
+		--channel conda-forge '$(or $(CONDA_$*),$*)'
+	touch $@
+
 DEV := install $(VENV)/.group-dev
 
 demo: install
@@ -36,7 +47,8 @@ demo: install
 test: test-unit test-kernels test-sanitizers
 
 test-unit: $(DEV)
-	$(BIN)/pytest --ignore tests/loader/transfer/kernels --ignore tests/serving/vllm --ignore tests/install
+	$(BIN)/pytest --ignore tests/loader/transfer/kernels --ignore tests/serving/vllm --ignore tests/install \
+		--ignore tests/llama_cpp
 
 test-kernels: $(DEV)
 	$(BIN)/pytest tests/loader/transfer/kernels
@@ -72,6 +84,9 @@ gpu-check:
 
 test-vllm: $(DEV)
 	tests/serving/vllm/run $(BIN)/python
+
+test-gguf: $(DEV) build/conda/llama.cpp/.installed
+	LLAMA_CPP_BIN=build/conda/llama.cpp/bin $(BIN)/pytest tests/llama_cpp
 
 lint: $(DEV)
 	$(BIN)/ruff check .
