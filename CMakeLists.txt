@@ -12,8 +12,8 @@ find_package(Threads REQUIRED)
 
 # NOMINSIZE: nanobind's default of -Os would leave the inner loops unvectorised.
 nanobind_add_module(_engine NOMINSIZE
-  csrc/bindings.cpp csrc/descriptors.cpp csrc/findings.cpp csrc/formula.cpp csrc/job.cpp
-  csrc/mapping.cpp csrc/movers.cpp csrc/packing.cpp csrc/pages.cpp csrc/products.cpp
+  csrc/bindings.cpp csrc/coding.cpp csrc/descriptors.cpp csrc/findings.cpp csrc/formula.cpp
+  csrc/job.cpp csrc/mapping.cpp csrc/movers.cpp csrc/packing.cpp csrc/pages.cpp csrc/products.cpp
   csrc/source.cpp csrc/table.cpp csrc/worker.cpp)
 target_link_libraries(_engine PRIVATE Threads::Threads)
 target_compile_options(_engine PRIVATE -Wall -Wextra -fno-trapping-math -ffp-contract=off)

@@ -57,15 +57,29 @@ Filler to_filler(nb::handle fill) {
 }
 
 void bind_formula(nb::module_& module) {
+  nb::class_<Coding>(module, "Coding")
+      .def(nb::init<int64_t, std::vector<Coding::Field>, int, int, std::vector<float>>());
   nb::class_<Formula>(module, "Formula")
       .def(nb::init<int64_t, int64_t>())
-      .def("set_integers", &Formula::set_integers)
+      .def("set_coding", &Formula::set_coding)
+      .def("set_grids",
+           [](Formula& self, Groups2 rows, Groups2 columns, Memory scale, Memory zero, Memory bias,
+              Memory order, float times) {
+             self.set_grids({rows.first, rows.second}, {columns.first, columns.second},
+                            to_floats(scale), to_floats(zero), to_floats(bias), to_floats(order),
+                            times);
+           })
       .def(
-          "set_grids",
-          [](Formula& self, Groups2 rows, Groups2 columns, Memory scale, Memory zero, Memory bias) {
-            self.set_grids({rows.first, rows.second}, {columns.first, columns.second},
-                           to_floats(scale), to_floats(zero), to_floats(bias));
-          })
+          "run",
+          [](const Formula& self, Memory source, int64_t source_stride, int64_t run, int64_t from,
+             Memory target, int64_t target_stride, int64_t to, int64_t threads) {
+            const Copy copy{0,           0,   source_stride, 0,           0,     target_stride,
+                            self.rows(), run, Element{from}, Element{to}, kNone, 0};
+            const Extremes found =
+                run_now(copy, self, to_buffer(source), to_buffer(target), threads);
+            return std::tuple(found.largest, found.has_nan, found.has_infinity);
+          },
+          WithoutGil())
       .def("add_product", [](Formula& self, Memory up, Memory down, float alpha) {
         self.add_product(to_floats(up), to_floats(down), alpha);
       });

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <system_error>
+#include <thread>
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -13,6 +15,7 @@ namespace shardload {
 namespace {
 
 constexpr int64_t kLargestSize = int64_t{1} << 31;  // Products of two sizes then fit.
+constexpr int64_t kValuesForAThread = 1 << 18;  // With fewer, its start costs more than it saves.
 
 void require(bool holds, const char* problem) {
   if (!holds) throw std::invalid_argument(problem);
@@ -44,31 +47,45 @@ __attribute__((target("avx2,f16c"))) void widen_e4m3(const std::byte* codes, flo
 }
 #endif
 
-SHARDLOAD_VECTORISED void widen_bytes(const std::byte* __restrict codes, float* values,
-                                      int64_t count, int flip, int offset) {
-  for (int64_t i = 0; i < count; ++i) values[i] = (load<uint8_t>(codes, i) ^ flip) - offset;
+// A row of each grid. Subtracting 0 and adding -0 change no value, not even the sign of a zero.
+struct Scales {
+  const float *scale, *zero, *bias;
+  float times;
+};
+
+SHARDLOAD_INLINE void scale_run(float* values, int64_t count, const Scales& grids, int64_t group) {
+  const float minus = grids.zero ? grids.zero[group] : 0.f, scale = grids.scale[group];
+  const float plus = grids.bias ? grids.bias[group] : -0.f, times = grids.times;
+  for (int64_t i = 0; i < count; ++i) values[i] = (values[i] - minus) * scale * times + plus;
 }
 
-SHARDLOAD_VECTORISED void widen_nibbles(const std::byte* __restrict codes, float* values,
-                                        int64_t count, int flip, int offset) {
-  for (int64_t i = 0; i < count / 2; ++i) {
-    const int pair = load<uint8_t>(codes, i);
-    values[2 * i] = ((pair & 15) ^ flip) - offset;
-    values[2 * i + 1] = ((pair >> 4) ^ flip) - offset;
-  }
+template <int64_t kSize>
+SHARDLOAD_INLINE int64_t scale_whole_groups(float* values, int64_t count, const Scales& grids,
+                                            int64_t group) {
+  for (int64_t n = 0; n < count / kSize; ++n)
+    scale_run(values + n * kSize, kSize, grids, group + n);
+  return count / kSize;
 }
 
-// The grids begin at the group of the first value, which has `first` values left.
-SHARDLOAD_VECTORISED void scale_groups(float* values, int64_t count, int64_t first, int64_t size,
-                                       const float* scale, const float* zero, const float* bias) {
-  for (int64_t group = 0, begin = 0; begin < count; ++group) {
-    const int64_t end = std::min(count, first + group * size);
-    // Subtracting 0 and adding -0 change no value, not even the sign of a zero.
-    const float minus = zero ? zero[group] : 0.f, plus = bias ? bias[group] : -0.f;
-    const float times = scale[group];
-    for (int64_t i = begin; i < end; ++i) values[i] = (values[i] - minus) * times + plus;
-    begin = end;
-  }
+// The first value is in `group`, which has `first` values left.
+SHARDLOAD_VECTORISED void scale_groups(float* __restrict values, int64_t count, int64_t first,
+                                       int64_t size, const Scales grids, int64_t group) {
+  int64_t begin = std::min(count, first);
+  scale_run(values, begin, grids, group++);
+  // For short groups, a loop of unknown length would cost more than the arithmetic.
+  float* rest = values + begin;
+  const int64_t whole = size == 1    ? scale_whole_groups<1>(rest, count - begin, grids, group)
+                        : size == 8  ? scale_whole_groups<8>(rest, count - begin, grids, group)
+                        : size == 16 ? scale_whole_groups<16>(rest, count - begin, grids, group)
+                        : size == 32 ? scale_whole_groups<32>(rest, count - begin, grids, group)
+                                     : 0;
+  for (begin += whole * size, group += whole; begin < count; begin += size, ++group)
+    scale_run(values + begin, std::min(size, count - begin), grids, group);
+}
+
+void scale_in_order(float* __restrict values, int64_t count, const int32_t* order,
+                    const Scales grids) {
+  for (int64_t i = 0; i < count; ++i) scale_run(values + i, 1, grids, order[i]);
 }
 
 template <typename To>
@@ -95,20 +112,28 @@ Formula::Formula(int64_t rows, int64_t columns) : rows_(rows), columns_(columns)
           "a formula's matrix is empty or too large");
 }
 
-void Formula::set_integers(int bits, int flip, int offset) {
-  require((bits == 4 || bits == 8) && (flip | offset) >> bits == 0, "codes have 4 or 8 bits");
-  bits_ = bits, flip_ = flip, offset_ = offset;
+void Formula::set_coding(const Coding& coding, int64_t skipped) {
+  require(0 <= skipped && skipped < kLargestSize, "a formula's coding is malformed");
+  coding_ = coding, skipped_ = skipped;
 }
 
-void Formula::set_grids(Groups rows, Groups columns, Floats scale, Floats zero, Floats bias) {
+void Formula::set_grids(Groups rows, Groups columns, Floats scale, Floats zero, Floats bias,
+                        Floats order, float times) {
   for (const Groups& groups : {rows, columns})
     require(0 <= groups.skipped && groups.skipped < groups.size && groups.size < kLargestSize,
             "a formula's groups are malformed");
-  const size_t size = (rows.of(rows_ - 1) + 1) * (columns.of(columns_ - 1) + 1);
+  const int64_t height = rows.of(rows_ - 1) + 1;
+  const int64_t width = order.empty() ? columns.of(columns_ - 1) + 1 : scale.size() / height;
+  const size_t size = height * width;
   require(scale.size() == size && (zero.empty() || zero.size() == size) &&
               (bias.empty() || bias.size() == size),
           "a formula's grids do not fit its matrix");
-  row_groups_ = rows, column_groups_ = columns;
+  const auto is_group = [&](double group) { return 0 <= group && group < width; };
+  require(order.empty() || (std::ssize(order) == columns_ && width < kLargestSize &&
+                            std::ranges::all_of(order, is_group)),
+          "a formula's columns name groups that it lacks");
+  row_groups_ = rows, column_groups_ = columns, grid_width_ = width, times_ = times;
+  order_.assign(order.begin(), order.end());
   scale_.assign(scale.begin(), scale.end());
   zero_.assign(zero.begin(), zero.end());
   bias_.assign(bias.begin(), bias.end());
@@ -129,14 +154,18 @@ void Formula::add_product(Floats up, Floats down, float alpha) {
   products_.push_back(std::move(product));
 }
 
-bool Formula::converts(Element from, Element to) {
-  return is_known(from) && from != Element::kFloat64 &&
+bool Formula::converts(Element from, int64_t run, Element to) const {
+  const bool is_float = is_known(from) && from != Element::kByte && from != Element::kFloat64;
+  return (coding_ ? from == Element::kByte && run > 0 : is_float && run == columns_) &&
          (to == Element::kFloat16 || to == Element::kBFloat16 || to == Element::kFloat32);
 }
 
-void Formula::decode(Element from, const std::byte* codes, float* values, int64_t count) const {
-  if (from == Element::kByte)
-    return (bits_ == 4 ? widen_nibbles : widen_bytes)(codes, values, count, flip_, offset_);
+void Formula::decode(const Block& block, int64_t row, int64_t column, float* values,
+                     int64_t count) const {
+  const Element from = block.from;
+  const std::byte* codes = block.source + row * block.source_stride;
+  if (coding_) return coding_->decode({codes, codes + block.run}, skipped_ + column, count, values);
+  codes += column * element_size(from);
 #ifdef __x86_64__
   if (from == Element::kE4M3 && __builtin_cpu_supports("avx2"))
     return widen_e4m3(codes, values, count);
@@ -145,31 +174,30 @@ void Formula::decode(Element from, const std::byte* codes, float* values, int64_
 }
 
 void Formula::rescale(float* values, int64_t row, int64_t column, int64_t count) const {
+  const int64_t at = row_groups_.of(row) * grid_width_;
+  const Scales grids{&scale_[at], zero_.empty() ? nullptr : &zero_[at],
+                     bias_.empty() ? nullptr : &bias_[at], times_};
+  if (!order_.empty()) return scale_in_order(values, count, &order_[column], grids);
   const Groups& groups = column_groups_;
-  const int64_t at = row_groups_.of(row) * (groups.of(columns_ - 1) + 1) + groups.of(column);
   const int64_t first = groups.size - (column + groups.skipped) % groups.size;
-  scale_groups(values, count, first, groups.size, &scale_[at], zero_.empty() ? nullptr : &zero_[at],
-               bias_.empty() ? nullptr : &bias_[at]);
+  scale_groups(values, count, first, groups.size, grids, groups.of(column));
 }
 
 void Formula::apply(const Block& block, Extremes& extremes) const {
   alignas(64) Tile tile = {};
   const int64_t height = products_.empty() ? 1 : kTileRows;
-  const int64_t per_code = values_per_code(block.from);
   for (int64_t top = 0; top < block.rows; top += height) {
     const int64_t rows = std::min(height, block.rows - top);
-    for (int64_t left = 0; left < block.columns; left += kTileColumns) {
-      const int64_t count = std::min(kTileColumns, block.columns - left);
-      const std::byte* codes =
-          block.source + top * block.source_stride + left / per_code * element_size(block.from);
+    for (int64_t left = 0; left < columns_; left += kTileColumns) {
+      const int64_t count = std::min(kTileColumns, columns_ - left);
       for (int64_t row = 0; row < rows; ++row) {
-        decode(block.from, codes + row * block.source_stride, tile[row], count);
-        if (!scale_.empty()) rescale(tile[row], block.row + top + row, block.column + left, count);
+        decode(block, top + row, left, tile[row], count);
+        if (!scale_.empty()) rescale(tile[row], block.row + top + row, left, count);
       }
       for (const Product& product : products_)
         shardload::add_product(tile, &product.up[(block.row + top) * product.rank],
-                               &product.down[(block.column + left) * product.rank], product.rank,
-                               panels_of(count), product.alpha);
+                               &product.down[left * product.rank], product.rank, panels_of(count),
+                               product.alpha);
       std::byte* target = block.target + top * block.target_stride + left * element_size(block.to);
       for (int64_t row = 0; row < rows; ++row) {
         const uint32_t largest =
@@ -179,6 +207,35 @@ void Formula::apply(const Block& block, Extremes& extremes) const {
       }
     }
   }
+}
+
+Extremes Formula::apply_now(const Block& block, int64_t threads) const {
+  threads = std::max<int64_t>(1, std::min(threads, block.rows * columns_ / kValuesForAThread));
+  std::vector<Extremes> found(threads);
+  const auto do_share = [&](int64_t share) {
+    const int64_t first = block.rows * share / threads;
+    Block part = block;
+    part.source += first * block.source_stride, part.target += first * block.target_stride;
+    part.row += first, part.rows = block.rows * (share + 1) / threads - first;
+    apply(part, found[share]);
+  };
+  {
+    std::vector<std::jthread> helpers;
+    for (int64_t share = 1; share < threads; ++share) {
+      try {
+        helpers.emplace_back(do_share, share);
+      } catch (const std::system_error&) {  // The process may not have more threads.
+        do_share(share);
+      }
+    }
+    do_share(0);
+  }
+  Extremes all;
+  for (const Extremes& some : found) {
+    all.largest = std::max(all.largest, some.largest);
+    all.has_nan |= some.has_nan, all.has_infinity |= some.has_infinity;
+  }
+  return all;
 }
 
 }  // namespace shardload

@@ -1,16 +1,18 @@
 // Arithmetic on a matrix on its way from the source to the target, in float32 and in the cache:
-//   (codes - zero) * scale + bias, plus any number of products alpha * up @ down.
+//   (codes - zero) * scale * times + bias, plus any number of products alpha * up @ down.
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
+#include "coding.hpp"
 #include "findings.hpp"
 
 namespace shardload {
 
-// Rows of a formula's matrix, or of a block of it that begins at (`row`, `column`).
+// Whole rows of a formula's matrix, from `row` on. Each has `run` elements in the source.
 struct Block {
   const std::byte* source;
   int64_t source_stride;
@@ -18,7 +20,7 @@ struct Block {
   std::byte* target;
   int64_t target_stride;
   Element to;
-  int64_t row, column, rows, columns;
+  int64_t row, rows, run;
 };
 
 // Along one dimension: `size` elements share a scale, and `skipped` of the first lie outside.
@@ -35,20 +37,24 @@ class Formula {
 
   Formula(int64_t rows, int64_t columns);
 
-  // For a source of kByte. A code of 4 or 8 bits stands for `(code ^ flip) - offset`.
-  void set_integers(int bits, int flip, int offset);
-  // Row-major grids with a value for each group. `zero` and `bias` may be empty.
-  void set_grids(Groups rows, Groups columns, Floats scale, Floats zero, Floats bias);
+  // For a source of kByte, whose rows have `skipped` codes before those of the matrix.
+  void set_coding(const Coding& coding, int64_t skipped);
+  // Row-major grids with a value for each group. `zero` and `bias` may be empty. Unless `order` is
+  // empty, it has each column's group.
+  void set_grids(Groups rows, Groups columns, Floats scale, Floats zero, Floats bias, Floats order,
+                 float times);
   // Row-major [rows, rank] and [rank, columns].
   void add_product(Floats up, Floats down, float alpha);
 
   int64_t rows() const { return rows_; }
   int64_t columns() const { return columns_; }
-  int64_t values_per_code(Element from) const { return from == Element::kByte ? 8 / bits_ : 1; }
-  static bool converts(Element from, Element to);
+  // Whether it makes its rows, as `to`, from `run` elements of `from`.
+  bool converts(Element from, int64_t run, Element to) const;
 
   // Tells `extremes` of results that are not ordinary. It owns nothing that needs a destructor.
   void apply(const Block& block, Extremes& extremes) const;
+  // For a source that is in memory already. It shares the rows among up to `threads` threads.
+  Extremes apply_now(const Block& block, int64_t threads) const;
 
  private:
   struct Product {
@@ -57,13 +63,16 @@ class Formula {
     std::vector<float> up, down;  // Padded, and in the order in which tiles read them.
   };
 
-  void decode(Element from, const std::byte* codes, float* values, int64_t count) const;
+  void decode(const Block& block, int64_t row, int64_t column, float* values, int64_t count) const;
   void rescale(float* values, int64_t row, int64_t column, int64_t count) const;
 
   int64_t rows_, columns_;
-  int bits_ = 8, flip_ = 0, offset_ = 0;
+  std::optional<Coding> coding_;
+  int64_t skipped_ = 0, grid_width_ = 0;
+  float times_ = 1;
   Groups row_groups_, column_groups_;
   std::vector<float> scale_, zero_, bias_;
+  std::vector<int32_t> order_;
   std::vector<Product> products_;
 };
 

@@ -37,18 +37,16 @@ struct Table {
   std::vector<Buffer> buffers;
   std::vector<Formula> formulas;
 
-  // The values that one source element gives.
-  int64_t expansion(const Copy& copy) const {
-    return copy.formula == kNone ? 1 : formulas[copy.formula].values_per_code(copy.from);
+  // The elements of a row in the target.
+  int64_t columns(const Copy& copy) const {
+    return copy.formula == kNone ? copy.run : formulas[copy.formula].columns();
   }
-  int64_t target_run(const Copy& copy) const {
-    return copy.run * expansion(copy) * element_size(copy.to);
-  }
+  int64_t target_run(const Copy& copy) const { return columns(copy) * element_size(copy.to); }
 };
 
-// A part of a copy that is small enough for one task, from this row and column of the target on.
+// A part of a copy that is small enough for one task, from this row on.
 struct Piece : Copy {
-  int64_t row, column;
+  int64_t row;
 };
 
 // What a thread takes at a time: neighbouring pieces of one source, within bytes [begin, end).
@@ -59,6 +57,9 @@ struct Task {
 
 // A task's range bounds a thread's scratch and mapped pages, and the delay of a cancellation.
 constexpr int64_t kTaskBytes = 4 << 20;
+
+// Throws std::invalid_argument unless a copy with a formula stays inside these, and suits it.
+Extremes run_now(Copy copy, const Formula& formula, Buffer source, Buffer target, int64_t threads);
 
 // Gives kNone for a number that names no source.
 using SourceSize = std::function<int64_t(int64_t)>;

@@ -135,7 +135,7 @@ void Worker::move(const Table& table, const Piece& piece, const std::byte* sourc
   } else {
     table.formulas[piece.formula].apply(
         {source, piece.source_stride, piece.from, target, piece.target_stride, piece.to, piece.row,
-         piece.column, piece.rows, piece.run * table.expansion(piece)},
+         piece.rows, piece.run},
         result);
     ordinary = !result.is_notable();
   }

@@ -134,6 +134,11 @@ def float_at(byte: int, nbytes: int, element: ElementType) -> Coding:
     return Coding(nbytes, (in_a_row(element.bits, 1, byte),), floats=element)
 
 
+FP4_PAIRS = stream(4, 8, table=FP4)
+EXPONENTS = stream(8, 8, table=(*(2.0 ** (code - 127) for code in range(255)), math.nan))
+"""E8M0, where it is stored as uint8."""
+
+
 def packed_length(count: int, bits: int, word_bits: int = 32) -> int:
     """The number of words that `count` values take."""
     return -(-count * bits // word_bits)

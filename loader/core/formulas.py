@@ -1,6 +1,6 @@
 """The arithmetic that a device can do in one pass over a stored matrix.
 
-    (codes - zero) * scale + bias, plus any number of products alpha * up @ down
+    (codes - zero) * scale * times + bias, plus any number of products alpha * up @ down
 
 A recipe whose blocks have that form says so in a method `formula(start, shape)`. Its `compute`
 stays the definition, and serves wherever the answer is None.
@@ -10,33 +10,32 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from shardload.loader.core.dtypes import BY_CODE, FLOAT64, PLAIN_FLOATS
+from shardload.loader.core.codings import Coding, stream
+from shardload.loader.core.dtypes import BFLOAT16, BY_CODE, FLOAT16, FLOAT32, ElementType
 from shardload.loader.core.values import Computed, LazyTensor, Stored
 
-_FLOATS = {*PLAIN_FLOATS, BY_CODE["F8_E4M3"], BY_CODE["F8_E5M2"]} - {FLOAT64}
-_LARGEST_SIZE = 2**30
+FORMULA_TARGETS = (FLOAT16, BFLOAT16, FLOAT32)
+"""What a formula can be rounded to."""
+_FLOATS = {*FORMULA_TARGETS, BY_CODE["F8_E4M3"], BY_CODE["F8_E5M2"]}
+_INTEGERS = {BY_CODE["U8"]: stream(8, 8), BY_CODE["I8"]: stream(8, 8, signed=True)}
 
 
-class Integers(NamedTuple):
-    """A byte holds codes of 4 or 8 `bits`, low bits first. Each means `(code ^ flip) - offset`."""
+class Decoding(NamedTuple):
+    """The numbers of a formula that dequantizes."""
 
-    bits: int
-    flip: int
-    offset: int
-
-
-_INTEGERS = {BY_CODE["U8"]: Integers(8, 0, 0), BY_CODE["I8"]: Integers(8, 128, 128)}
-
-
-class Grids(NamedTuple):
-    """One value for each group that the matrix touches."""
-
-    rows: tuple[int, int]
+    coding: Coding | None = None
+    """None for floats."""
+    skipped: int = 0
+    """How many of a row's codes lie before the matrix."""
+    rows: tuple[int, int] = (1, 0)
     """The size of a group, and how much of the first group lies before the matrix."""
-    columns: tuple[int, int]
-    scale: LazyTensor
-    zero: LazyTensor | None
-    bias: LazyTensor | None
+    columns: tuple[int, int] = (1, 0)
+    times: float = 1
+
+
+def decoding_of(element: ElementType) -> Decoding | None:
+    """For codes that are not packed. None if no kernel reads them."""
+    return Decoding(_INTEGERS.get(element)) if element in _INTEGERS or element in _FLOATS else None
 
 
 class Product(NamedTuple):
@@ -47,24 +46,23 @@ class Product(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Formula:
-    codes: Stored
-    """A matrix whose rows are contiguous."""
-    integers: Integers | None = None
-    """None for floats."""
-    grids: Grids | None = None
+    codes: LazyTensor
+    """One matrix."""
+    decoding: Decoding
+    grids: tuple[LazyTensor | None, ...] = (None,) * 4
+    """Scale, zero and bias, for each group that the matrix touches; and each column's group."""
     products: tuple[Product, ...] = ()
 
-    def scaled(self, grids: Grids) -> "Formula | None":
-        fits = not (self.grids or self.products) and max(grids.rows + grids.columns) < _LARGEST_SIZE
-        return replace(self, grids=grids) if fits else None
+    @property
+    def is_scaled(self) -> bool:
+        return self.grids[0] is not None
 
     def plus(self, product: Product) -> "Formula":
         return replace(self, products=(*self.products, product))
 
     def operands(self) -> list[LazyTensor | None]:
-        """Scale, zero and bias, and then the two factors of each product."""
-        grids = (self.grids.scale, self.grids.zero, self.grids.bias) if self.grids else (None,) * 3
-        return [*grids, *(factor for up, down, _ in self.products for factor in (up, down))]
+        """The grids, and then the two factors of each product."""
+        return [*self.grids, *(factor for up, down, _ in self.products for factor in (up, down))]
 
 
 def formula_of(value: LazyTensor) -> Formula | None:
@@ -74,22 +72,7 @@ def formula_of(value: LazyTensor) -> Formula | None:
     if isinstance(value, Computed) and hasattr(value.recipe, "formula"):
         formula: Formula | None = value.recipe.formula(value.start, value.shape)
         return formula
-    if (matrix := _as_matrix(value)) is None:
-        return None
-    integers = _INTEGERS.get(matrix.element)
-    return Formula(matrix, integers) if integers or matrix.element in _FLOATS else None
-
-
-def as_bytes(value: LazyTensor) -> Stored | None:
-    """The rows of a stored matrix, as bytes."""
-    if (matrix := _as_matrix(value)) is None:
-        return None
-    (rows, columns), size = matrix.shape, matrix.element.size
-    strides = (matrix.strides[0] * size, 1)
-    return Stored(matrix.file, matrix.offset, (rows, columns * size), strides, BY_CODE["U8"])
-
-
-def _as_matrix(value: LazyTensor) -> Stored | None:
     if not isinstance(value, Stored) or value.strides[-1] != 1:
         return None
-    return Stored(value.file, value.offset, value.shape[-2:], value.strides[-2:], value.element)
+    decoding = decoding_of(value.element)
+    return decoding and Formula(value, decoding)

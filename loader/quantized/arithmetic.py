@@ -6,8 +6,17 @@ from typing import NamedTuple
 
 import torch
 
+from shardload.loader.core.deferred import deferred
+from shardload.loader.core.dtypes import element_of
+from shardload.loader.core.formulas import FORMULA_TARGETS
 from shardload.loader.core.values import Shape
 from shardload.loader.quantized.decoder import Decoder, Held
+
+_KERNELS = {
+    "cpu": deferred("shardload.loader.engine.formulas:expand"),
+    "cuda": deferred("shardload.loader.transfer.cuda.dequantizing:expand"),
+}
+"""Each fills a matrix from codes and grids, and says whether it could."""
 
 
 class Scales(NamedTuple):
@@ -28,7 +37,10 @@ def decode(
     start, shape = decoder.turned(start), decoder.turned(shape)
     scales = scales_of(decoder, start, shape, held)
     groups = held[decoder.groups.source] if decoder.groups else None
-    values = _by_torch(decoder, start, shape, held[decoder.source], scales, groups).to(dtype)
+    stored = held[decoder.source]
+    values = _by_kernel(decoder, start, shape, stored, scales, groups, dtype)
+    if values is None:
+        values = _by_torch(decoder, start, shape, stored, scales, groups).to(dtype)
     return values.mT if decoder.transposed else values
 
 
@@ -49,17 +61,38 @@ def scales_of(decoder: Decoder, start: Shape, shape: Shape, held: Held) -> Scale
     return Scales(block, tuple(map(int.__mod__, start, block)), *grids)
 
 
-def row_bytes(stored: torch.Tensor) -> torch.Tensor:
-    if stored.stride(-1) != 1:  # Even a dimension of size 1 needs that, to be viewed as bytes.
-        stored = stored.clone(memory_format=torch.contiguous_format).view(-1).view(stored.shape)
-    return stored.view(torch.uint8)
+def _with_whole_rows(stored: torch.Tensor) -> torch.Tensor:
+    if stored.stride(-1) == 1:
+        return stored
+    # Flattening gives even a dimension of size 1 the unit stride that a view as bytes needs.
+    return stored.clone(memory_format=torch.contiguous_format).view(-1).view(stored.shape)
 
 
 def whole_periods(stored: torch.Tensor, nbytes: int) -> torch.Tensor:
     """As bytes. A row's last word may end before its period does."""
-    rows = row_bytes(stored)
+    rows = _with_whole_rows(stored).view(torch.uint8)
     padding = -rows.shape[-1] % nbytes
     return torch.nn.functional.pad(rows, (0, padding)) if padding else rows
+
+
+def _by_kernel(
+    decoder: Decoder,
+    start: Shape,
+    shape: Shape,
+    stored: torch.Tensor,
+    scales: Scales,
+    groups: torch.Tensor | None,
+    dtype: torch.dtype,
+) -> torch.Tensor | None:
+    kernel = _KERNELS.get(stored.device.type)
+    if not (kernel and (decoder.coding or decoder.scale) and element_of(dtype) in FORMULA_TARGETS):
+        return None
+    decoding = decoder.decoding(element_of(stored.dtype), start, shape, scales.block)
+    if decoding is None or stored.dim() != len(shape):
+        return None
+    grids = [None if grid is None else grid.float().contiguous() for grid in (*scales[2:], groups)]
+    values = torch.empty(shape, dtype=dtype, device=stored.device)
+    return values if kernel(decoding, [_with_whole_rows(stored), *grids], values) else None
 
 
 def _by_torch(

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardload.loader.core.codings import Coding
+from shardload.loader.core.dtypes import ElementType
+from shardload.loader.core.formulas import Decoding, decoding_of
 from shardload.loader.core.values import LazyTensor, Shape
 
 if TYPE_CHECKING:
@@ -18,8 +21,7 @@ Region = tuple[Shape, Shape]
 Held = Mapping[int, "torch.Tensor"]
 """The regions that a block needs, by the number of their source."""
 
-WHOLE = 2**30 - 1
-"""In a block: all of that dimension."""
+_LARGEST_SIZE = 2**30  # For the kernels' 32-bit indices.
 
 
 class Groups(NamedTuple):
@@ -86,6 +88,29 @@ class Decoder:
             yield self.groups.source, (start[-1:], shape[-1:])
         for grid in filter(None, self.grids):
             yield from grid.regions(sources, *self.touched(start, shape))
+
+    def decoding(
+        self, stored: ElementType, start: Shape, shape: Shape, block: Shape
+    ) -> Decoding | None:
+        """For a kernel, if the codes from `start` on are one matrix that it can do."""
+        is_matrix = len(shape) > 1 and 0 < math.prod(shape) == math.prod(shape[-2:])
+        if (
+            not is_matrix
+            or self.divides
+            or self.plus
+            or max(math.prod(shape), *block, 0) >= _LARGEST_SIZE
+        ):
+            return None
+        if self.coding is None:
+            decoding = decoding_of(stored)
+        else:
+            decoding = (
+                None if self.coding.floats else Decoding(self.coding, start[-1] % self.coding.count)
+            )
+        if not (decoding and self.scale):
+            return None if any(self.grids) or self.times != 1 else decoding
+        rows, columns = ((block[dim], start[dim] % block[dim]) for dim in (-2, -1))
+        return Decoding(decoding.coding, decoding.skipped, rows, columns, self.times)
 
     def touched(self, start: Shape, shape: Shape) -> Region:
         """The part of the grids that a block of codes needs."""

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from shardload.loader.core.dtypes import BY_CODE, ElementType
-from shardload.loader.core.values import Computed, LazyTensor, Shape
+from shardload.loader.core.codings import Coding
+from shardload.loader.core.dtypes import BY_CODE, FLOAT32, ElementType
+from shardload.loader.core.errors import CheckpointError
+from shardload.loader.core.formulas import Formula
+from shardload.loader.core.values import Computed, LazyTensor, Shape, Stored
 from shardload.loader.quantized.decoder import Decoder, Held, Region
 
 if TYPE_CHECKING:
     import torch
 
 _INT8, _UINT8 = BY_CODE["I8"], BY_CODE["U8"]
+_SMALLEST_BLOCK = 8  # For a formula, whose scales are read whole and must stay small.
 
 
 class PlainForm(NamedTuple):
@@ -65,6 +70,29 @@ class Dequantize:
         held = self._held(start, shape, inputs)
         return decode(self.decoder, start, shape, held, dtype or torch.float32)
 
+    def formula(self, start: Shape, shape: Shape) -> Formula | None:
+        decoder, codes = self.decoder, self.sources[self.decoder.source]
+        block = decoder.block_of(len(shape))
+        if decoder.transposed or decoder.flat_width or math.prod(block) < _SMALLEST_BLOCK:
+            return None
+        if not isinstance(codes, Stored):  # Other kinds may arrive as another type, or as views.
+            return None
+        if not (decoding := decoder.decoding(codes.element, start, shape, block)):
+            return None
+        regions, touched = self.regions(start, shape), decoder.touched(start, shape)
+        grids = [grid and self._grid(grid, *touched) for grid in decoder.grids]
+        order = decoder.groups and self.sources[n := decoder.groups.source].crop(*regions[n])
+        return Formula(codes.crop(*regions[decoder.source]), decoding, (*grids, order))
+
+    def check(self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor]) -> None:
+        """For a block that is kept packed, and whose values nothing else looks at."""
+        from shardload.loader.quantized.arithmetic import scales_of
+
+        decoder, held = self.decoder, self._held(start, shape, inputs)
+        grids = scales_of(decoder, decoder.turned(start), decoder.turned(shape), held)[2:]
+        if not all(grid.isfinite().all() for grid in grids if grid is not None):
+            raise CheckpointError("its scales hold NaN or infinity, so the file is damaged")
+
     def plain_form(self) -> PlainForm | None:
         """None for code tables, and for groups that are not blocks of the matrix."""
         decoder, coding = self.decoder, self.decoder.coding
@@ -104,8 +132,31 @@ class Dequantize:
             return Plain._make(None if part is None else part.mT for part in plain)
         return plain
 
+    def _grid(self, grid: Decoder, start: Shape, shape: Shape) -> LazyTensor:
+        value = Computed(Dequantize(self.sources, grid), start, shape, FLOAT32)
+        return value.recipe.inputs(start, shape)[0] if grid == Decoder(grid.source) else value
+
     def _held(self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor]) -> Held:
         return dict(zip(self.regions(start, shape), inputs, strict=True))
+
+
+def affine(
+    codes: LazyTensor,
+    scale: LazyTensor,
+    block: Shape,
+    element: ElementType,
+    *,
+    zero: LazyTensor | None = None,
+    bias: LazyTensor | None = None,
+    coding: Coding | None = None,
+    columns: int | None = None,
+) -> Computed:
+    """`decoded`, for grids that are tensors of their own. Packed rows hold `columns` codes."""
+    sources = [value for value in (codes, scale, zero, bias) if value is not None]
+    minus = None if zero is None else Decoder(2)
+    plus = None if bias is None else Decoder(len(sources) - 1)
+    shape = (*codes.shape[:-1], codes.shape[-1] if columns is None else columns)
+    return decoded(Decoder(0, coding, block, Decoder(1), minus, plus), sources, shape, element)
 
 
 def decoded(

@@ -1,88 +1,84 @@
-"""One quantized weight: which scheme its tensors fit, and the lazy value that they make."""
+"""A `weight` with a `weight_scale`: which scheme its tensors fit, and the value that they make."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
+from shardload.loader.core.codings import EXPONENTS, FP4_PAIRS, Coding, packed_length, stream
 from shardload.loader.core.dtypes import BY_CODE, PLAIN_FLOATS, ElementType
-from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.errors import quote
 from shardload.loader.core.settings import Settings
-from shardload.loader.core.values import Joined, LazyTensor, Shape, Stored, replaced
-from shardload.loader.quantized.affine import affine, by_column, fits_grid
-from shardload.loader.quantized.bits import packed_length, unpacked
-from shardload.loader.quantized.schemes import PER_TENSOR, Scheme
+from shardload.loader.core.values import Joined, LazyTensor, Shape, replaced
+from shardload.loader.core.views import transpose
+from shardload.loader.quantized.decoder import Decoder, Groups, fits_grid, grid_of
+from shardload.loader.quantized.recipe import affine, decoded
+from shardload.loader.quantized.schemes import DIVIDING, FP8_PER_TENSOR, MULTIPLYING, Scheme
+from shardload.loader.quantized.stored import (
+    INDICES,
+    INT8,
+    INT32,
+    UINT8,
+    Decoded,
+    StoredWeight,
+    Tensors,
+    numbers_of,
+)
 
-FP8 = tuple(BY_CODE[code] for code in ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ"))
-INT8, _INT32 = BY_CODE["I8"], BY_CODE["I32"]
-_INDICES = (_INT32, BY_CODE["I64"])
-_FP8_PER_TENSOR = Scheme(True, 8, PER_TENSOR)
+_FP8 = tuple(BY_CODE[code] for code in ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ"))
 _SCALE_TYPES = (*PLAIN_FLOATS, BY_CODE["F8_E8M0"])
+_OVERALL = (DIVIDING, MULTIPLYING)
+_PARTS = ("", "_packed", "_scale", "_scale_inv", "_zero_point", "_shape", "_g_idx", *_OVERALL)
 
-PARTS = ("", "_packed", "_scale", "_scale_inv", "_zero_point", "_shape", "_g_idx")
-"""What follows the name of a weight, in the names of the tensors that store it."""
 
+@dataclass(frozen=True)
+class Scaled:
+    replaces_layers: ClassVar[bool] = False
+    schemes: Iterable[Scheme]
 
-@dataclass
-class QuantizedWeight:
-    name: str
-    parts: Mapping[str, LazyTensor]
-    """By their suffix in `PARTS`."""
+    def weights(self, tensors: Tensors) -> list[StoredWeight]:
+        names: dict[str, None] = {}
+        for name, value in tensors.items():
+            is_codes = value.element in (INT8, *_FP8) and len(value.shape) > 1
+            if name.endswith("_packed") and value.element not in PLAIN_FLOATS:
+                names[name.removesuffix("_packed")] = None
+            elif (
+                (is_codes and "_zero_point" not in name and not name.endswith("_scale"))
+                or f"{name}_scale_inv" in tensors
+                or (name.endswith("weight") and f"{name}_scale" in tensors)
+                or (name.endswith("weight") and f"{name}{MULTIPLYING}" in tensors)
+            ):
+                names[name] = None
+        return [StoredWeight.among(tensors, name, name, _PARTS) for name in names]
 
-    def dequantized(
-        self, schemes: Sequence[Scheme], element: ElementType, config: Mapping[str, Any]
-    ) -> tuple[LazyTensor, Scheme]:
-        stored = self._one_of("", "_packed")
-        scale = self._one_of("_scale", "_scale_inv")  # Both multiply, despite the name.
-        if stored.element in PLAIN_FLOATS:
-            raise self._problem(
-                f"is {stored.element.name} but has a scale, which may or may not be applied "
+    def decode(
+        self, weight: StoredWeight, element: ElementType, config: Mapping[str, Any]
+    ) -> Decoded:
+        codes = _one_of(weight, "", "_packed")
+        scale = _one_of(weight, "_scale", "_scale_inv")  # Both multiply, despite the name.
+        if codes.element in PLAIN_FLOATS:
+            raise weight.problem(
+                f"is {codes.element.name} but has a scale, which may or may not be applied "
                 "already; if it is, ignore the scales and zero points"
             )
-        if scale.element not in _SCALE_TYPES:
-            raise self._problem(f"has a scale of {scale.element.name}, not of floats")
-        shape = self._stated_shape() if "_packed" in self.parts else stored.shape
-        possible = [scheme for scheme in schemes if self._can_store(scheme, stored, shape)]
-        if _FP8_PER_TENSOR in possible and len(self.parts) == len(shape) == 2 and all(shape):
-            heights = self._fused_rows(shape[0], config)
-            if heights and scale.shape == (len(heights),):
-                return _with_a_scale_per_part(stored, scale, heights, element), _FP8_PER_TENSOR
-        scheme, block = self._choose(possible, scale, shape, schemes)
-        if "_packed" in self.parts:
-            stored = unpacked(stored, scheme.bits, shape[-1], signed=True)
-        return self._value(scheme, stored, scale, block, element), scheme
-
-    def _problem(self, predicate: str, suffix: str = "") -> CheckpointError:
-        return CheckpointError(f"{quote(self.name + suffix)} {predicate}")
-
-    def _one_of(self, *suffixes: str) -> LazyTensor:
-        found = [self.parts[suffix] for suffix in suffixes if suffix in self.parts]
-        if len(found) != 1:
-            names = " and ".join(quote(self.name + suffix) for suffix in suffixes)
-            raise self._problem(f"is quantized, so it needs exactly one of {names}")
-        return found[0]
-
-    def _stated_shape(self) -> Shape:
-        """The one value that is read early: packing hides the width of a weight's last word."""
-        value = self.parts.get("_shape")
-        if value is None or value.element not in _INDICES or value.shape not in ((2,), (3,)):
-            raise self._problem("is missing, or is not a list of 2 or 3 sizes", "_shape")
-        if not (isinstance(value, Stored) and value.strides == (1,)):
-            return tuple(value.read().tolist())
-        data, size = value.file.read(value.offset, value.nbytes), value.element.size
-        return tuple(
-            int.from_bytes(data[at : at + size], "little") for at in range(0, len(data), size)
-        )
-
-    def _can_store(self, scheme: Scheme, stored: LazyTensor, shape: Shape) -> bool:
-        if len(shape) < 2:
-            return False
-        if "_packed" not in self.parts:
-            return stored.element in (FP8 if scheme.is_float else (INT8,))
-        words = (*shape[:-1], packed_length(shape[-1], scheme.bits))
-        return not scheme.is_float and stored.element is _INT32 and stored.shape == words
+        shape = _shape_of(weight, codes)
+        possible = [each for each in self.schemes if _can_store(each, weight, codes, shape)]
+        if FP8_PER_TENSOR in possible and len(weight.parts) == len(shape) == 2 and all(shape):
+            heights = _fused_rows(weight.name, shape[0], config)
+            if heights and scale.shape == (len(heights),) and scale.element in _SCALE_TYPES:
+                value = _with_a_scale_per_part(codes, scale, heights, element)
+                return Decoded(value, str(FP8_PER_TENSOR))
+        scheme, block = self._choose(weight, possible, scale, shape)
+        sources = [codes, scale]
+        coding = _coding_of(scheme) if codes.element in (UINT8, INT32) else None
+        grid = grid_of(shape, block)
+        scales = _scale(weight, scheme, grid, sources)
+        zero = _zero_point(weight, scheme, sources)
+        groups = _groups(weight, shape, block, sources)
+        decoder = Decoder(0, coding, block, scales, zero, groups=groups)
+        return Decoded(decoded(decoder, sources, shape, element), str(scheme))
 
     def _choose(
-        self, possible: Sequence[Scheme], scale: LazyTensor, shape: Shape, named: Sequence[Scheme]
+        self, weight: StoredWeight, possible: Sequence[Scheme], scale: LazyTensor, shape: Shape
     ) -> tuple[Scheme, Shape]:
         """The tensors decide, not the config's `targets`: those are regular expressions."""
         readings: dict[tuple[int, Shape], Scheme] = {}
@@ -90,66 +86,128 @@ class QuantizedWeight:
             for block in scheme.blocks(shape):
                 if fits_grid(scale.shape, shape, block):
                     # Schemes are the same reading if they differ only in what does not matter.
-                    bits = scheme.bits if "_packed" in self.parts else 8
+                    bits = scheme.bits if "_packed" in weight.parts else 8
                     clipped = tuple(max(min(pair), 1) for pair in zip(block, shape, strict=True))
                     readings.setdefault((bits, clipped), scheme)
         if len(readings) == 1:
             (_, block), scheme = readings.popitem()
             return scheme, block
-        stored = self._one_of("", "_packed")
+        codes = _one_of(weight, "", "_packed")
         verdict = "several" if readings else "none"
-        listed = ", ".join(map(str, list(readings.values() or named)[:8])) or "it names none"
-        raise self._problem(
-            f"of shape {list(shape)} is stored as {stored.element.name} {list(stored.shape)} with "
+        listed = ", ".join(map(str, list(readings.values() or self.schemes)[:8])) or "it names none"
+        raise weight.problem(
+            f"of shape {list(shape)} is stored as {codes.element.name} {list(codes.shape)} with "
             f"scales {list(scale.shape)}, which fits {verdict} of the config's schemes ({listed})"
         )
 
-    def _value(
-        self, scheme: Scheme, codes: LazyTensor, scale: LazyTensor, block: Shape, to: ElementType
-    ) -> LazyTensor:
-        zero = self._zero_point(scheme, scale)
-        if (groups := self.parts.get("_g_idx")) is not None:
-            grouped = len(codes.shape) == len(scale.shape) == 2 and block[0] == 1
-            if not grouped or groups.shape != codes.shape[1:] or groups.element not in _INDICES:
-                raise self._problem("does not give a group for each column", "_g_idx")
-            scale = by_column(scale, groups, block[1], f"{self.name}_g_idx")
-            if zero is not None:
-                zero = by_column(zero, groups, block[1], f"{self.name}_g_idx")
-            block = (1, 1)
-        return affine(codes, scale, block, to, zero=zero)
 
-    def _zero_point(self, scheme: Scheme, scale: LazyTensor) -> LazyTensor | None:
-        zero = self.parts.get("_zero_point")
-        if zero is None:
-            if not scheme.symmetric:
-                raise self._problem("is missing, and the scheme is asymmetric", "_zero_point")
-            return None
-        if "_packed" in self.parts and zero.element is _INT32 and len(scale.shape) > 1:
-            rows, dim = scale.shape[-2], len(scale.shape) - 2
-            if zero.shape == replaced(scale.shape, dim, packed_length(rows, scheme.bits)):
-                return unpacked(zero, scheme.bits, rows, dim, signed=True)
-        elif zero.shape == scale.shape and zero.element in (INT8, *FP8, *PLAIN_FLOATS):
-            return zero
-        raise self._problem(
-            f"is {zero.element.name} {list(zero.shape)}, which does not match the scales "
-            f"{list(scale.shape)}",
-            "_zero_point",
-        )
+def _one_of(weight: StoredWeight, *parts: str) -> LazyTensor:
+    found = [weight.parts[part] for part in parts if part in weight.parts]
+    if len(found) != 1:
+        names = " and ".join(quote(weight.stem + part) for part in parts)
+        raise weight.problem(f"is quantized, so it needs exactly one of {names}")
+    return found[0]
 
-    def _fused_rows(self, rows: int, config: Mapping[str, Any]) -> list[int]:
-        """The heights of the parts, if this is a weight that was fused before it was saved."""
-        settings = Settings(config)
-        heads = settings.size("num_attention_heads")
-        kv_heads = settings.size("num_key_value_heads", heads)
-        match self.name.split(".")[-2:]:
-            case ["qkv_proj", "weight"] if not settings.problems:
-                shares = [heads, kv_heads, kv_heads]
-            case ["gate_up_proj", "weight"]:
-                shares = [1, 1]
-            case _:
-                return []
-        unit, rest = divmod(rows, sum(shares))
-        return [unit * share for share in shares] if unit and not rest else []
+
+def _shape_of(weight: StoredWeight, codes: LazyTensor) -> Shape:
+    if codes.element is UINT8 and codes.shape:
+        return (*codes.shape[:-1], 2 * codes.shape[-1])
+    if "_packed" not in weight.parts:
+        return codes.shape
+    # Packing hides the width of a weight's last word.
+    value = weight.parts.get("_shape")
+    if value is None or value.element not in INDICES or value.shape not in ((2,), (3,)):
+        raise weight.problem("is missing, or is not a list of 2 or 3 sizes", "_shape")
+    return tuple(numbers_of(value).tolist())
+
+
+def _can_store(scheme: Scheme, weight: StoredWeight, codes: LazyTensor, shape: Shape) -> bool:
+    if len(shape) < 2 or min(shape) < 0:
+        return False
+    if scheme.is_float and scheme.bits == 4:
+        return codes.element is UINT8
+    if "_packed" not in weight.parts:
+        return codes.element in (_FP8 if scheme.is_float else (INT8,))
+    words = (*shape[:-1], packed_length(shape[-1], scheme.bits))
+    return not scheme.is_float and codes.element is INT32 and codes.shape == words
+
+
+def _coding_of(scheme: Scheme) -> Coding:
+    """Integers are stored with half their range added."""
+    return FP4_PAIRS if scheme.is_float else stream(scheme.bits, offset=1 << scheme.bits - 1)
+
+
+def _added(sources: list[LazyTensor], value: LazyTensor) -> int:
+    sources.append(value)
+    return len(sources) - 1
+
+
+def _scale(weight: StoredWeight, scheme: Scheme, grid: Shape, sources: list[LazyTensor]) -> Decoder:
+    scale = sources[1]
+    for part in _OVERALL:
+        if part in weight.parts and part != scheme.overall:
+            raise weight.problem(f"does not belong to the config's scheme ({scheme})", part)
+    if scale.element is UINT8 and scheme.may_have_exponents and scale.shape == grid:
+        return Decoder(1, EXPONENTS)
+    if scale.element not in _SCALE_TYPES and not (scheme.overall and scale.element is _FP8[0]):
+        raise weight.problem(f"has a scale of {scale.element.name}, not of floats")
+    if not scheme.overall:
+        return Decoder(1)
+    overall = weight.need(scheme.overall, PLAIN_FLOATS)
+    whole = tuple(max(size, 1) for size in grid)
+    for block in (whole, (*(1,) * (len(grid) - 2), *whole[-2:])):  # For all, or for each matrix.
+        if fits_grid(overall.shape, grid, block):
+            outer = Decoder(_added(sources, overall))
+            return Decoder(1, None, block, outer, divides=scheme.overall == DIVIDING)
+    raise weight.problem(f"has the shape {list(overall.shape)}, not one value", scheme.overall)
+
+
+def _zero_point(weight: StoredWeight, scheme: Scheme, sources: list[LazyTensor]) -> Decoder | None:
+    zero, scale = weight.parts.get("_zero_point"), sources[1]
+    if zero is None:
+        if not scheme.symmetric:
+            raise weight.problem("is missing, and the scheme is asymmetric", "_zero_point")
+        return None
+    if sources[0].element is zero.element is INT32 and len(scale.shape) == len(sources[0].shape):
+        rows, dim = scale.shape[-2], len(scale.shape) - 2
+        if zero.shape == replaced(scale.shape, dim, packed_length(rows, scheme.bits)):
+            # These are packed along the outputs.
+            return Decoder(_added(sources, transpose(zero)), _coding_of(scheme), transposed=True)
+    elif zero.shape == scale.shape and zero.element in (INT8, *_FP8, *PLAIN_FLOATS):
+        return Decoder(_added(sources, zero))
+    raise weight.problem(
+        f"is {zero.element.name} {list(zero.shape)}, which does not match the scales "
+        f"{list(scale.shape)}",
+        "_zero_point",
+    )
+
+
+def _groups(
+    weight: StoredWeight, shape: Shape, block: Shape, sources: list[LazyTensor]
+) -> Groups | None:
+    if "_g_idx" not in weight.parts:
+        return None
+    if not (len(shape) == len(sources[1].shape) == 2 and block[0] == 1):
+        raise weight.problem("does not give a group for each column", "_g_idx")
+    if weight.groups_of_columns("_g_idx", shape[1], block[1]) is None:
+        return None
+    return Groups(_added(sources, weight.parts["_g_idx"]), sources[1].shape[1])
+
+
+def _fused_rows(name: str, rows: int, config: Mapping[str, Any]) -> list[int]:
+    """The heights of the parts, if this is a weight that was fused before it was saved."""
+    settings = Settings(config)
+    heads = settings.size("num_attention_heads")
+    kv_heads = settings.size("num_key_value_heads", heads)
+    match name.split(".")[-2:]:
+        case ["qkv_proj", "weight"] if not settings.problems:
+            shares = [heads, kv_heads, kv_heads]
+        case ["gate_up_proj", "weight"]:
+            shares = [1, 1]
+        case _:
+            return []
+    unit, rest = divmod(rows, sum(shares))
+    return [unit * share for share in shares] if unit and not rest else []
 
 
 def _with_a_scale_per_part(

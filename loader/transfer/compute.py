@@ -11,14 +11,14 @@ import torch
 
 from shardload.loader.core import trace
 from shardload.loader.core.dtypes import PLAIN_FLOATS
-from shardload.loader.core.formulas import Formula, formula_of
+from shardload.loader.core.formulas import FORMULA_TARGETS, Formula, formula_of
 from shardload.loader.core.values import Computed, Joined, LazyTensor, Shape, Stored, blocks
 from shardload.loader.core.view_recipes import Permuted
 from shardload.loader.transfer.magnitudes import Magnitudes
 from shardload.loader.transfer.pieces import Piece, Transfer
 
 _FORMULA_ELEMENTS = 16 << 20  # A formula has no temporaries, so its blocks can be large.
-_FORMULA_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_FORMULA_DTYPES = [element.dtype for element in FORMULA_TARGETS]
 _LARGE_MATRIX = 1 << 16
 
 _Result = Callable[[], torch.Tensor]
@@ -107,6 +107,8 @@ class _Batch:
     reads: list[Piece[Stored]] = field(default_factory=list)
     steps: list[Callable[[], None]] = field(default_factory=list)
     nbytes: int = 0
+    shared: tuple[LazyTensor, _Result] | None = None
+    """The codes of the formula that is being added. Its scales may lie between them."""
 
     def add(self, block: Piece[LazyTensor]) -> None:
         result, magnitudes = self._request(block.name, block.source), self.magnitudes
@@ -126,9 +128,11 @@ class _Batch:
             if value is None:
                 results.append(lambda: None)
             elif value is formula.codes:
-                results.append(self._read(block.name, value, value.dtype))
+                results.append(self._request(block.name, value))
+                self.shared = value, results[-1]
             else:
                 results.append(self._request_floats(block.name, value))
+        self.shared = None
         if not any(value is formula.codes for value in operands):
             self.nbytes += formula.codes.nbytes  # They take no scratch, but as much time.
 
@@ -142,6 +146,8 @@ class _Batch:
     def _request(self, name: str, value: LazyTensor) -> _Result:
         """Queue the reads that `value` needs."""
         device = self.transfer.device
+        if self.shared and value == self.shared[0]:
+            return self.shared[1]
         if isinstance(value, Stored) and is_transposed(value):
             value = _in_file_order(value)
         if isinstance(value, Computed) and value.numel():

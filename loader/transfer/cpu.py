@@ -10,12 +10,14 @@ from shardload import _engine
 from shardload.loader.core.dtypes import element_of
 from shardload.loader.core.formulas import Formula
 from shardload.loader.core.values import BLOCK_ELEMENTS, LazyTensor, Stored
-from shardload.loader.engine.job import Advance, Buffer, Job
+from shardload.loader.engine.formulas import memory_of, native_formula, run_now
+from shardload.loader.engine.job import Advance, Job
 from shardload.loader.engine.reading import Reading
 from shardload.loader.engine.table import CopyTable
 from shardload.loader.transfer.pieces import BlockSizes, Piece, tables_of
 
 _BATCH_BYTES = 8 << 20
+_LONGEST_ROW = 1 << 20  # The rows of a formula are not divided among the engine's tasks.
 
 
 class CpuTransfer:
@@ -48,25 +50,30 @@ class CpuTransfer:
         return BlockSizes(BLOCK_ELEMENTS, _BATCH_BYTES, 1)
 
     def operands(self, formula: Formula) -> list[LazyTensor | None] | None:
-        """Not the codes: the engine takes them from their source."""
-        return formula.operands() if formula.grids or formula.products else None
+        """Without the codes, where the engine can take them from their source."""
+        if not (formula.is_scaled or formula.products):
+            return None
+        return [None if _streams(formula) else formula.codes, *formula.operands()]
 
     def apply(
         self, formula: Formula, operands: Sequence[torch.Tensor | None], block: Piece[LazyTensor]
-    ) -> None:
-        native = _engine.Formula(*block.source.shape[-2:])
-        scale, zero, bias, *factors = map(_memory, operands)
-        if formula.integers:
-            native.set_integers(*formula.integers)
-        if formula.grids:
-            native.set_grids(formula.grids.rows, formula.grids.columns, scale, zero, bias)
+    ) -> torch.Tensor | None:
+        codes, grids, factors = operands[0], operands[1:5], list(map(memory_of, operands[5:]))
+        native = native_formula(formula.decoding, block.source.shape, grids)
         for up, down, product in zip(factors[::2], factors[1::2], formula.products, strict=True):
             native.add_product(up, down, product.alpha)
+        is_coded = formula.decoding.coding is not None
+        if codes is not None:
+            _engine.prefer_huge_pages(*memory_of(block.tensor))
+            found = run_now(native, codes, is_coded, block.view(), self.job.reading.threads)
+            return torch.tensor(found, dtype=torch.float32, device=self.device)
+        assert isinstance(formula.codes, Stored)
         table, held = CopyTable(self.job), element_of(block.tensor.dtype)
-        buffer = table.add_buffer(_memory(block.tensor))
+        buffer = table.add_buffer(memory_of(block.tensor))
         place = buffer, block.offset() * held.size, block.strides()[-2] * held.size
-        table.add_formula(block.name, formula.codes, native, place, held)
+        table.add_formula(block.name, formula.codes, is_coded, native, place, held)
         self._submit(table, [block.tensor])
+        return None
 
     def _submit(self, table: CopyTable, tensors: list[torch.Tensor]) -> int:
         for buffer in table.buffers:
@@ -75,5 +82,10 @@ class CpuTransfer:
         return ticket
 
 
-def _memory(tensor: torch.Tensor | None) -> Buffer:
-    return (0, 0) if tensor is None else (tensor.data_ptr(), tensor.nbytes)
+def _streams(formula: Formula) -> bool:
+    """Not if the codes must be turned, or lie between their scales, which are read beforehand."""
+    codes, scale = formula.codes, formula.grids[0]
+    if not isinstance(codes, Stored) or codes.strides[-1] != 1:
+        return False
+    is_short = codes.shape[-1] * codes.element.size <= _LONGEST_ROW
+    return is_short and (scale is None or codes not in scale.stored_parts())

@@ -42,11 +42,24 @@ class ReadPath(enum.Enum):
 class ReadError(Exception):
     """`Job.failed_source` could not be read."""
 
+class Coding:
+    """See csrc/coding.hpp."""
+
+    def __init__(
+        self,
+        period_bytes: int,
+        fields: Sequence[tuple[int, Sequence[int]]],
+        flip: int,
+        offset: int,
+        table: Sequence[float],
+        /,
+    ) -> None: ...
+
 class Formula:
     """See csrc/formula.hpp. Operands are row-major float32, and are copied."""
 
     def __init__(self, rows: int, columns: int, /) -> None: ...
-    def set_integers(self, bits: int, flip: int, offset: int, /) -> None: ...
+    def set_coding(self, coding: Coding, skipped: int, /) -> None: ...
     def set_grids(
         self,
         rows: tuple[int, int],
@@ -54,9 +67,24 @@ class Formula:
         scale: _Memory,
         zero: _Memory,
         bias: _Memory,
+        order: _Memory,
+        times: float,
         /,
     ) -> None: ...
     def add_product(self, up: _Memory, down: _Memory, alpha: float, /) -> None: ...
+    def run(
+        self,
+        source: _Memory,
+        source_stride: int,
+        run: int,
+        source_kind: int,
+        target: _Memory,
+        target_stride: int,
+        target_kind: int,
+        threads: int,
+        /,
+    ) -> tuple[float, bool, bool]:
+        """At once, and without a job. Returns `largest`, `has_nan` and `has_infinity`."""
 
 class Read:
     path: ReadPath

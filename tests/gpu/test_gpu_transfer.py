@@ -12,7 +12,7 @@ from shardload.loader.core import trace
 from shardload.loader.core.dtypes import FLOAT32
 from shardload.loader.core.files import READ_PATH_VARIABLE
 from shardload.loader.engine.reading import Reading
-from shardload.loader.quantized.affine import affine
+from shardload.loader.quantized.recipe import affine
 from shardload.loader.system.devices import require_room
 from shardload.loader.system.nvml import find_gpu
 from shardload.loader.transfer import Piece, move, open_transfer

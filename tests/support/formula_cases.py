@@ -6,11 +6,11 @@ import torch
 
 from shardload.loader.adapters.edits import LowRank
 from shardload.loader.adapters.recipes import changed
+from shardload.loader.core.codings import stream
 from shardload.loader.core.dtypes import FLOAT32, element_of
 from shardload.loader.core.files import InMemory
 from shardload.loader.core.values import Stored, row_major_strides
-from shardload.loader.quantized.affine import affine
-from shardload.loader.quantized.bits import unpacked
+from shardload.loader.quantized.recipe import affine
 from shardload.loader.transfer import Piece
 from transfer_cases import bits, blank
 
@@ -29,6 +29,7 @@ class Matrix:
 
     def __init__(self, kind, shape, block=None, seed=0, zero=False, bias=False):
         self.random, self._generator = random.Random(seed), torch.Generator().manual_seed(seed)
+        self._packing = {}
         self.value, self.expected = self._codes(kind, shape)
         if block is None:
             return
@@ -48,7 +49,7 @@ class Matrix:
             self.expected = self.expected + spread(plus)
         others = {"zero": zero and in_memory(minus), "bias": bias and in_memory(plus)}
         others = {key: value for key, value in others.items() if value}
-        self.value = affine(self.value, in_memory(scale), block, FLOAT32, **others)
+        self.value = affine(self.value, in_memory(scale), block, FLOAT32, **others, **self._packing)
 
     def with_lora(self, rank, alpha=0.5):
         rows, columns = self.value.shape
@@ -85,8 +86,9 @@ class Matrix:
         codes = torch.randint(1 << width, shape, generator=self._generator)
         padded = torch.nn.functional.pad(codes, (0, -shape[-1] % (32 // width)))
         words = (padded.unflatten(-1, (-1, 32 // width)) << torch.arange(0, 32, width)).sum(-1)
-        value = unpacked(in_memory(words.int()), width, shape[-1], signed=signed)
-        return value, (codes - signed * (1 << width - 1)).float()
+        offset = signed << width - 1
+        self._packing = {"coding": stream(width, offset=offset), "columns": shape[-1]}
+        return in_memory(words.int()), (codes - offset).float()
 
 
 def quantized_matrices(kind, shapes=((20, 50), (70, 2100)), blocks=((1, 32), (7, 12), (128, 128))):

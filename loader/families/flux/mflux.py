@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.codings import stream
 from shardload.loader.core.contents import Export
 from shardload.loader.core.dtypes import PLAIN_FLOATS
 from shardload.loader.core.errors import CheckpointError, quote, refuse_if
@@ -17,8 +18,7 @@ from shardload.loader.core.surgery import Zeros, derived
 from shardload.loader.core.values import Computed, LazyTensor, Shape, Stored
 from shardload.loader.families.flux.configs import with_inferred_config
 from shardload.loader.families.registry import MFLUX_LEVEL, flux_component
-from shardload.loader.quantized.affine import affine
-from shardload.loader.quantized.bits import unpacked
+from shardload.loader.quantized.recipe import affine
 
 if TYPE_CHECKING:
     import torch
@@ -90,8 +90,10 @@ def _dequantized(checkpoint: Checkpoint, level: str, notes: list[Note]) -> _Tens
             found = ", ".join(f"{t.element.code} {list(t.shape)}" for t in (words, scales, biases))
             problems.append(f"the weight, scales and biases of {quote(module)} are {found}")
             continue
-        codes = unpacked(words, int(level), scales.shape[1] * group)
-        tensors[names[0]] = affine(codes, scales, (1, group), scales.element, bias=biases)
+        coding, columns = stream(int(level)), scales.shape[1] * group
+        tensors[names[0]] = affine(
+            words, scales, (1, group), scales.element, bias=biases, coding=coding, columns=columns
+        )
         notes.append(Note("cast", names[0], f"dequantized from MLX's {level} bits"))
     refuse_if(
         problems, f"{checkpoint.source} does not fit its {MFLUX_LEVEL} {level}; export it again"

@@ -1,43 +1,90 @@
 """A formula without products, as one Triton launch."""
 
-from collections.abc import Sequence
+import functools
+import struct
+from collections.abc import Callable, Sequence
 
 import torch
 
+from shardload.loader.core.codings import Coding, meanings, stream
 from shardload.loader.core.dtypes import element_of
-from shardload.loader.core.formulas import Formula, Integers
-from shardload.loader.core.values import LazyTensor
-from shardload.loader.engine.table import BYTE, KINDS
-from shardload.loader.transfer.cuda.launcher import DEQUANTIZE, DEQUANTIZED_TILE, Launcher
-from shardload.loader.transfer.pieces import Piece
+from shardload.loader.core.formulas import Decoding, Formula
+from shardload.loader.engine.table import KINDS
+from shardload.loader.transfer.cuda.launcher import (
+    DEQUANTIZE,
+    DEQUANTIZED_TILE,
+    Launcher,
+    launcher_for,
+)
 
 
 def has_kernel(formula: Formula) -> bool:
-    return formula.grids is not None and not formula.products and formula.codes.element.size == 1
+    has_codes = _reads(formula.decoding, formula.codes.dtype)
+    return has_codes and formula.is_scaled and not formula.products
 
 
-def dequantize(
+def expand(
+    decoding: Decoding, operands: Sequence[torch.Tensor | None], target: torch.Tensor
+) -> bool:
+    """On the current stream of the target's device. False while Triton starts, or if it cannot."""
+    launcher, codes = launcher_for(target.device), operands[0]
+    assert codes is not None
+    if not (_reads(decoding, codes.dtype) and launcher.is_ready(DEQUANTIZE)):
+        return False
+    with torch.cuda.device(target.get_device()):
+        launch_of(launcher, decoding, operands, target)()
+    return True
+
+
+def launch_of(
     launcher: Launcher,
-    formula: Formula,
+    decoding: Decoding,
     operands: Sequence[torch.Tensor | None],
-    block: Piece[LazyTensor],
-    magnitudes: torch.Tensor,
-) -> None:
-    """`operands` are the codes and the three grids. `magnitudes` are two float32 zeros."""
-    assert formula.grids is not None
-    (rows, columns), held = block.source.shape[-2:], element_of(block.tensor.dtype)
-    launcher.launch(
-        DEQUANTIZE,
-        -(-rows * columns // DEQUANTIZED_TILE),
-        *(0 if operand is None else operand.data_ptr() for operand in operands),
-        block.tensor.data_ptr() + block.offset() * held.size,
-        block.strides()[-2],
-        magnitudes.data_ptr(),
+    target: torch.Tensor,
+    magnitudes: torch.Tensor | None = None,
+) -> Callable[[], None]:
+    """`operands` are the codes and the grids. `magnitudes` are two float32 zeros."""
+    codes, scale = operands[:2]
+    assert codes is not None
+    coding, (rows, columns) = decoding.coding or _as_table(codes.dtype), target.shape[-2:]
+    tables = _places(coding, target.device), meanings(coding, target.device)
+    grid_height = (rows - 1 + decoding.rows[1]) // decoding.rows[0] + 1
+    numbers = (
+        codes.stride(-2) * codes.element_size(),
+        target.stride(-2),
+        KINDS[element_of(target.dtype)],
         rows,
         columns,
-        KINDS.get(formula.codes.element, BYTE),
-        KINDS[held],
-        *(formula.integers or Integers(8, 0, 0)),
-        *formula.grids.rows,
-        *formula.grids.columns,
+        len(coding.fields),
+        coding.count,
+        coding.nbytes,
+        decoding.skipped,
+        *decoding.rows,
+        *decoding.columns,
+        0 if scale is None else scale.numel() // grid_height,
+        *struct.unpack("i", struct.pack("f", decoding.times)),
     )
+    tensors = (*operands, *tables, target, magnitudes)
+    return lambda: launcher.launch(
+        DEQUANTIZE,
+        -(-rows * columns // DEQUANTIZED_TILE),
+        *(0 if tensor is None else tensor.data_ptr() for tensor in tensors),
+        *numbers,
+    )
+
+
+def _reads(decoding: Decoding, stored: torch.dtype) -> bool:
+    return decoding.coding is not None or stored.itemsize == 1
+
+
+@functools.cache
+def _as_table(fp8: torch.dtype) -> Coding:
+    """Triton's own type for E4M3 needs a newer GPU than an A100."""
+    codes = torch.arange(256, dtype=torch.uint8, device="cpu")
+    return stream(8, 8, table=tuple(codes.view(fp8).float().tolist()))
+
+
+@functools.lru_cache(maxsize=256)
+def _places(coding: Coding, device: torch.device) -> torch.Tensor:
+    rows = [(field.width, *field.positions) for field in coding.fields]
+    return torch.tensor(rows, dtype=torch.int32, device=device)

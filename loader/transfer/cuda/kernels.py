@@ -23,7 +23,6 @@ _BYTES = tl.constexpr(Element.BYTE.value)
 _FLOAT16 = tl.constexpr(Element.F16.value)
 _BFLOAT16 = tl.constexpr(Element.BF16.value)
 _FLOAT32 = tl.constexpr(Element.F32.value)
-_E4M3 = tl.constexpr(Element.F8_E4M3.value)
 _LARGEST_ORDINARY = tl.constexpr(LARGEST_ORDINARY)
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 
@@ -90,67 +89,76 @@ def _store(target, writes, values, mask, kind, WIDTH: tl.constexpr):
         tl.store(_groups(target, writes, tl.float64, WIDTH), values.to(tl.float64), mask)
 
 
-@triton.jit(do_not_specialize=list(range(18)))
+@triton.jit(do_not_specialize=list(range(24)))
 def dequantize(
     codes: tl.int64,
     scale: tl.int64,
     zero: tl.int64,
     bias: tl.int64,
+    order: tl.int64,
+    places: tl.int64,
+    meanings: tl.int64,
     target: tl.int64,
-    target_stride: tl.int64,
     magnitudes: tl.int64,
+    codes_stride: tl.int64,
+    target_stride: tl.int64,
+    target_kind: tl.int32,
     rows: tl.int32,
     columns: tl.int32,
-    kind: tl.int32,
-    target_kind: tl.int32,
-    bits: tl.int32,
-    flip: tl.int32,
-    offset: tl.int32,
+    fields: tl.int32,
+    period_values: tl.int32,
+    period_bytes: tl.int32,
+    skipped: tl.int32,
     group_rows: tl.int32,
     skipped_rows: tl.int32,
     group_columns: tl.int32,
     skipped_columns: tl.int32,
+    grid_width: tl.int32,
+    times_bits: tl.int32,
     TILE: tl.constexpr,
 ):
-    """The formula of loader/core/formulas.py, without products, over dense codes and float32 grids.
+    """The formula of loader/core/formulas.py, without products, over float32 grids.
 
-    `zero` and `bias` may be 0, for none. A block is small enough for 32-bit indices.
+    A grid or `magnitudes` may be 0, for none. A block is small enough for 32-bit indices.
+    `places` has, for each field, its width and then its position for each value of a period.
     """
     index = tl.program_id(0) * TILE + tl.arange(0, TILE)
     mask, row, column = index < rows * columns, index // columns, index % columns
-    byte = tl.load(_pointer(codes, tl.uint8) + (index * bits >> 3), mask, 0).to(tl.int32)
-    if kind == _BYTES:
-        code = (byte >> (index * bits & 7)) & ((1 << bits) - 1)
-        values = ((code ^ flip) - offset).to(tl.float32)
-    elif kind == _E4M3:  # By its bits: Triton's own type needs a newer GPU than an A100.
-        # The fields move to their places in a float16, whose exponent has a bias that is 8 larger.
-        half = tl.where(byte & 0x7F == 0x7F, 0x7E00, (byte & 0x80) << 8 | (byte & 0x7F) << 7)
-        values = _from_half(half) * 256.0
-    else:
-        values = _from_half(byte << 8)
+    period = _pointer(codes, tl.uint8) + row.to(tl.int64) * codes_stride
+    period += (column + skipped) // period_values * period_bytes
+    code, field, low = index * 0, fields * 0, fields * 0
+    while field < fields:
+        own = _pointer(places, tl.int32) + field * (period_values + 1)
+        width, position = tl.load(own), tl.load(own + 1 + (column + skipped) % period_values)
+        byte, shift = period + (position >> 3), position & 7
+        pair = tl.load(byte, mask, 0).to(tl.int32)
+        pair |= tl.load(byte + 1, mask & (shift + width > 8), 0).to(tl.int32) << 8
+        code |= ((pair >> shift) & ((1 << width) - 1)) << low
+        field, low = field + 1, low + width
+    values = tl.load(_pointer(meanings, tl.float32) + code, mask, 0)
 
-    groups_in_a_row = (columns - 1 + skipped_columns) // group_columns + 1
-    group = (row + skipped_rows) // group_rows * groups_in_a_row
-    group += (column + skipped_columns) // group_columns
+    group = (column + skipped_columns) // group_columns
+    if order != 0:
+        group = tl.load(_pointer(order, tl.float32) + column, mask, 0).to(tl.int32)
+        group = tl.minimum(tl.maximum(group, 0), grid_width - 1)  # If the file has changed.
+    group += (row + skipped_rows) // group_rows * grid_width
     if zero != 0:
         values -= tl.load(_pointer(zero, tl.float32) + group, mask, 0)
-    values *= tl.load(_pointer(scale, tl.float32) + group, mask, 0)
+    if scale != 0:
+        values *= tl.load(_pointer(scale, tl.float32) + group, mask, 0)
+        values *= times_bits.to(tl.int32).to(tl.float32, bitcast=True)
     if bias != 0:
         values += tl.load(_pointer(bias, tl.float32) + group, mask, 0)
     writes = row.to(tl.int64) * target_stride + column
     _store(target, writes, values[:, None], mask[:, None], target_kind, 1)
 
-    # Without the sign, floats are ordered as their bits are, with infinity and then NaN on top.
-    sizes = values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-    notable = mask & ~(tl.abs(values) <= _LARGEST_ORDINARY)
-    found = tl.broadcast_to(_pointer(magnitudes, tl.int32), index.shape)
-    tl.atomic_max(found, sizes, notable, sem="relaxed")
-    tl.atomic_max(found + 1, sizes, notable & (sizes < _INFINITY_BITS), sem="relaxed")
-
-
-@triton.jit
-def _from_half(bits):
-    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+    if magnitudes != 0:
+        # Without the sign, floats are ordered as their bits are, with infinity and then NaN on top.
+        sizes = values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+        notable = mask & ~(tl.abs(values) <= _LARGEST_ORDINARY)
+        found = tl.broadcast_to(_pointer(magnitudes, tl.int32), index.shape)
+        tl.atomic_max(found, sizes, notable, sem="relaxed")
+        tl.atomic_max(found + 1, sizes, notable & (sizes < _INFINITY_BITS), sem="relaxed")
 
 
 @triton.jit

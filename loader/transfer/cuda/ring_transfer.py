@@ -146,7 +146,9 @@ class RingTransfer:
     ) -> torch.Tensor:
         magnitudes = torch.zeros(2, dtype=torch.float32, device=self.device)
         self._runtime.current_stream().submit(
-            lambda: dequantizing.dequantize(self._launcher, formula, operands, block, magnitudes)
+            dequantizing.launch_of(
+                self._launcher, formula.decoding, operands, block.view(), magnitudes
+            )
         )
         return magnitudes
 

@@ -12,7 +12,7 @@ from shardload.loader.core import view_recipes, views
 from shardload.loader.core.dtypes import FLOAT32
 from shardload.loader.core.formulas import formula_of
 from shardload.loader.core.values import Computed, Joined, Stored
-from shardload.loader.quantized.affine import affine
+from shardload.loader.quantized.recipe import affine
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import torch
 from formula_cases import CODES, Matrix, in_memory, quantized_matrices
 from shardload import CheckpointError, _engine
 from shardload.loader.core.dtypes import FLOAT32
-from shardload.loader.quantized.affine import affine
+from shardload.loader.quantized.recipe import affine
 from shardload.loader.transfer import Piece, move
 from shardload.loader.transfer.cpu import CpuTransfer
 from transfer_cases import FLOATS, bits
@@ -32,9 +32,9 @@ def test_dequantizing_equals_torch_bit_for_bit(kind, dtype):
         assert torch.equal(bits(piece.tensor), bits(expected))
 
 
-@pytest.mark.parametrize("kind", ["packed 4", "float8_e4m3fnuz", "int8"])
+@pytest.mark.parametrize("kind", ["float8_e4m3fnuz", "int8"])
 def test_torch_computes_what_the_engine_cannot(kind):
-    """Cuts inside a byte, other floats, and float64."""
+    """Other floats, and float64."""
     matrix = Matrix(kind, (9, 64), (2, 16))
     target = torch.empty(9, 61, dtype=torch.float64 if kind == "int8" else torch.float32)
     assert native_blocks(Piece.whole("matrix", matrix.value.narrow(1, 3, 61), target)) == 0
@@ -93,13 +93,23 @@ def test_operands_that_do_not_fit_are_refused():
     def some(count):
         return floats.data_ptr(), 4 * count
 
-    formula.set_grids((2, 1), (8, 0), some(6), some(0), some(6))
+    groups, f32 = torch.full((16,), 2.0), int(_engine.Element.F32)
+    order = groups.data_ptr(), groups.nbytes
+    formula.set_grids((2, 1), (8, 0), some(6), some(0), some(6), some(0), 1)
     for wrong in (
         lambda: _engine.Formula(0, 1),
-        lambda: formula.set_integers(3, 0, 0),
-        lambda: formula.set_grids((2, 1), (8, 0), some(4), some(0), some(0)),
-        lambda: formula.set_grids((2, 0), (8, 0), some(4), some(2), some(0)),
-        lambda: formula.set_grids((0, 0), (8, 0), some(4), some(0), some(0)),
+        lambda: _engine.Coding(1, [(4, [0, 5])], 0, 0, []),
+        lambda: _engine.Coding(2, [(5, [0]), (4, [8])], 0, 0, []),
+        lambda: _engine.Coding(2, [(4, [0, 4]), (1, [8])], 0, 0, []),
+        lambda: _engine.Coding(1, [(4, [0, 4])], 0, 0, [1.0] * 8),
+        lambda: formula.set_grids((2, 1), (8, 0), some(4), some(0), some(0), some(0), 1),
+        lambda: formula.set_grids((2, 0), (8, 0), some(4), some(2), some(0), some(0), 1),
+        lambda: formula.set_grids((0, 0), (8, 0), some(4), some(0), some(0), some(0), 1),
+        lambda: formula.set_grids((2, 0), (8, 0), some(4), some(0), some(0), some(15), 1),
+        lambda: formula.set_grids((2, 0), (8, 0), some(4), some(0), some(0), order, 1),
+        lambda: formula.run(some(63), 64, 16, f32, some(64), 64, f32, 1),
+        lambda: formula.run(some(64), 64, 16, f32, some(63), 64, f32, 1),
+        lambda: formula.run(some(64), 64, 15, f32, some(64), 64, f32, 1),
         lambda: formula.add_product(some(8), some(16), 1),
     ):
         with pytest.raises(ValueError):

@@ -206,16 +206,16 @@ def test_any_crop_of_a_packed_weight_equals_that_of_the_whole(tmp_path_factory, 
 
 
 def test_torch_makes_a_large_weight_in_bounded_blocks(tmp_path, monkeypatch):
-    from shardload.loader.quantized.affine import _Affine
+    from shardload.loader.quantized.recipe import Dequantize
 
-    monkeypatch.delattr(_Affine, "formula")
-    sizes, compute = [], _Affine.compute
+    monkeypatch.delattr(Dequantize, "formula")
+    sizes, compute = [], Dequantize.compute
 
     def watched(self, start, shape, inputs, device):
         sizes.extend(tensor.numel() for tensor in inputs)
         return compute(self, start, shape, inputs, device)
 
-    monkeypatch.setattr(_Affine, "compute", watched)
+    monkeypatch.setattr(Dequantize, "compute", watched)
     weight = torch.randn(2100, 1100, generator=torch.Generator().manual_seed(0))
     codes, scales, values = to_fp8(weight, (128, 128))
     stated = {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -357,24 +357,18 @@ def test_a_value_too_large_for_the_dtype_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("stated", "named"),
     [
-        ({"quant_method": "gptq"}, "GPTQ"),
-        ({"bits": 4, "group_size": 128, "desc_act": True}, "GPTQ"),
-        ({"quant_method": "AWQ"}, "AWQ"),
-        ({"quant_method": "mxfp4"}, "MXFP4"),
-        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
-        ({"load_in_8bit": True}, "bitsandbytes"),
         ({"quant_method": "gguf"}, "GGUF"),
         ({"bits": 4, "group_size": 64}, "MLX"),
         ({"quant_method": "hqq"}, "'hqq'"),
-        (compressed(format="nvfp4-pack-quantized"), "NVFP4"),
+        (compressed(format="mxfp6-pack-quantized"), "'mxfp6-pack-quantized'"),
         (compressed(format="marlin-24"), "'marlin-24'"),
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         (compressed(transform_config={"config_groups": {"u": {}}}), "rotations"),
-        (compressed(FP8 | {"num_bits": 4}), "'num_bits' is 4"),
+        (compressed(FP8 | {"num_bits": 6}), "'num_bits' is 6"),
         (compressed(INT4 | {"strategy": "tensor_group"}), "'strategy' is 'tensor_group'"),
         (compressed(INT4 | groups_of(0)), "'group_size' is 0"),
         (compressed({"type": "codebook"}), "'type' is 'codebook'"),
-        (compressed(config_groups={"W4A16": ["Linear"]}), "'W4A16' is .* an object"),
+        (compressed(config_groups={"LUTB": ["Linear"]}), "the preset 'LUTB'"),
         (FP8_BLOCKS | {"weight_block_size": 128}, "rows and columns of a block"),
         (compressed(*(INT4 | groups_of(n + 1) for n in range(65))), "the limit of 64"),
         ("fp8", "must be an object"),

@@ -19,7 +19,7 @@ from shardload import CheckpointError, _engine
 from shardload.loader.core.dtypes import FLOAT32
 from shardload.loader.engine.job import Job
 from shardload.loader.engine.reading import Reading
-from shardload.loader.quantized.affine import affine
+from shardload.loader.quantized.recipe import affine
 from shardload.loader.transfer import Piece, move
 from shardload.loader.transfer.cuda import launcher, ring_transfer
 from shardload.loader.transfer.pieces import tables_of
