@@ -36,6 +36,13 @@ class KVCache:
     def free_pages(self) -> int:
         return len(self._free)
 
+    def grow(self, pages: int) -> None:
+        """Have that many pages in all. Those in use keep their numbers."""
+        old = self.storage
+        self.storage = old.new_empty(*old.shape[:2], pages, *old.shape[3:])
+        self.storage[:, :, : old.shape[2]] = old
+        self._free[:0] = reversed(range(old.shape[2], pages))
+
     def reserve(self, sequence: CachedSequence, tokens: int) -> None:
         """Give `sequence` room for that many tokens in all."""
         needed = pages_for(tokens) - len(sequence.pages)

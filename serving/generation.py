@@ -1,16 +1,19 @@
 """Generating one sequence."""
 
 import operator
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 
-from shardload.loader.core.errors import UsageError, quote_some
+from shardload.loader.core.errors import UsageError, quote, quote_some
+from shardload.loader.core.report import warn_of
 from shardload.parallel.models.stepping import as_text_model
 from shardload.parallel.models.text import TextLimits, TextModel
-from shardload.serving.sampling import Sampler
+from shardload.serving.model_settings import ModelSettings
+from shardload.serving.sampling import Choices, is_number
 
 
 @dataclass(frozen=True)
@@ -18,31 +21,62 @@ class Generation:
     token_ids: list[int]
     """The new tokens, with the stop token if one ended them."""
     logprobs: list[float]
-    """The model's own for each new token, before temperature and top_p."""
+    """The model's own for each new token, before temperature, penalties and the like."""
     finish_reason: Literal["stop", "length"]
+
+
+class _DefaultCount(int):
+    """Tells a default from the same value given by the caller, which wins over the model's."""
+
+
+class _DefaultNumber(float):
+    """The same for a float."""
+
+
+_MAX_TOKENS, _GREEDY, _ALL_TOKENS = _DefaultCount(64), _DefaultNumber(0), _DefaultNumber(1)
 
 
 def generate(
     model: TextModel | torch.nn.Module,
     token_ids: Sequence[int] | torch.Tensor,
     *,
-    max_tokens: int = 64,
-    temperature: float = 0.0,
-    top_p: float = 1.0,
+    max_tokens: int = _MAX_TOKENS,
+    temperature: float = _GREEDY,
+    top_p: float = _ALL_TOKENS,
     seed: int | None = None,
+    top_k: int | None = None,
+    repetition_penalty: float | None = None,
+    generation_config: bool | None = None,
 ) -> Generation:
     """Continue one prompt, greedily unless `temperature` is given.
 
     All ranks make the same call and get the same result. It ends at a stop token, after
-    `max_tokens`, or where the model's context is full.
+    `max_tokens`, or where the model's context is full. With `generation_config=True`, the model's
+    own settings replace the defaults.
     """
     model = as_text_model(model)
-    limits, sampler = model.text_limits, Sampler(temperature, top_p, seed)
+    limits = model.text_limits
     prompt = checked_prompt(token_ids, limits)
-    if max_tokens < 1:
-        raise UsageError(f"max_tokens is {max_tokens}; it must be 1 or more")
-    if limits.max_length is not None:
+    choices = Choices(
+        None if temperature is _GREEDY else temperature,
+        None if top_p is _ALL_TOKENS else top_p,
+        top_k,
+        repetition_penalty,
+    )
+    if generation_config not in (None, True, False):
+        raise UsageError(f"generation_config is {quote(generation_config)}; give True or False")
+    own = ModelSettings(limits, generation_config)
+    if max_tokens is _MAX_TOKENS:
+        warn_of(own.warnings(choices.given))
+        max_tokens = own.max_tokens(prompt, max_tokens)
+    else:
+        warn_of(own.warnings({**choices.given, "max_tokens": max_tokens}))
+    max_tokens = _checked_count(max_tokens)
+    if limits.max_length is not None and limits.decoder_start is None:
         max_tokens = min(max_tokens, limits.max_length - len(prompt))
+    elif limits.max_length is not None:
+        max_tokens = min(max_tokens, limits.max_length - 1)
+    sampler = own.sampler(choices, seed, prompt, max_tokens)
 
     tokens: list[int] = []
     logprobs: list[float] = []
@@ -51,12 +85,18 @@ def generate(
         while len(tokens) < max_tokens:
             logits = (steps.send(tokens[-1]) if tokens else next(steps)).float()
             # Rank 0 decides: without a seed, each rank would draw a token of its own.
-            drawn = torch.tensor([sampler.choose(logits)], device=logits.device)
+            drawn = torch.tensor([sampler.choose(logits, tokens)], device=logits.device)
             tokens.append(int(model.parallel_group.broadcast(drawn)))
             logprobs.append(float(logits.log_softmax(-1)[tokens[-1]]))
             if tokens[-1] in limits.stop_tokens:
                 return Generation(tokens, logprobs, "stop")
     return Generation(tokens, logprobs, "length")
+
+
+def _checked_count(max_tokens: int) -> int:
+    if not (is_number(max_tokens) and max_tokens >= 1 and min(max_tokens, 1e18) % 1 == 0):
+        raise UsageError(f"max_tokens is {quote(max_tokens)}; it must be a whole number, 1 or more")
+    return int(min(max_tokens, sys.maxsize // 2))
 
 
 def checked_prompt(token_ids: Sequence[int] | torch.Tensor, limits: TextLimits) -> list[int]:

@@ -23,7 +23,7 @@ class TextStream:
         stops: Sequence[str] = (),
         prompt: Sequence[int] = (),
     ) -> None:
-        self._decode, self._stops = decode, stops
+        self._decode, self._stops, self.follows = decode, stops, prompt
         self._context: list[int] = []
         self._undecoded: list[int] = []
         self._held = ""

@@ -30,9 +30,9 @@ def attributes_to_follow(
 
     The config is compared with `built_from`, unless the model reads configs itself.
     """
-    attributes = with_defaults(model).attributes_from(checkpoint)
+    attributes = with_defaults(model).attributes_from(checkpoint) or {}
     built: Any = getattr(model, "config", None)
-    if attributes is not None:
+    if "config" in attributes:
         wanted: Any = attributes.pop("config")
         sides = [] if wanted == built else [dataclasses.asdict(side) for side in (built, wanted)]
     else:
@@ -46,7 +46,7 @@ def attributes_to_follow(
         f"the config of {checkpoint.source} describes another model, and a reload can neither "
         "resize parameters nor change what is computed; load it as a new model",
     )
-    return attributes or {}
+    return attributes
 
 
 def _differences(built: Any, wanted: Any, path: str = "") -> Iterator[str]:

@@ -116,7 +116,8 @@ class StagedReload:
     _module: nn.Module
     _entries: StateEntries
     _replaces: Provenance | None
-    _attributes: dict[str, object]
+    attributes: dict[str, Any]
+    """What the commit sets on the model."""
     _copies: list[tuple[torch.Tensor, torch.Tensor]]
     """Each block of a parameter, with its new values."""
     _reserves: Reserves
@@ -139,7 +140,7 @@ class StagedReload:
         with self.report.timing("commit"), torch.inference_mode():
             while copies:
                 write_block(*copies.pop(), reserves)
-        for name, value in self._attributes.items():
+        for name, value in self.attributes.items():
             setattr(self._module, name, value)
         PROVENANCES[self._module] = dataclasses.replace(
             self.origin, stamps=take_stamps(self._entries)

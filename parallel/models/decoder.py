@@ -29,7 +29,7 @@ from shardload.parallel.models.decoder_config import (
 )
 from shardload.parallel.models.decoder_hints import suspect_settings
 from shardload.parallel.models.rope import rotate
-from shardload.parallel.models.text import TextLimits, read_stop_tokens
+from shardload.parallel.models.text import TextLimits
 
 Angles = tuple[torch.Tensor, ...]
 AnyBatch = Batch | UniformBatch
@@ -37,7 +37,9 @@ AnyBatch = Batch | UniformBatch
 
 def build(checkpoint: Checkpoint, options: BuildOptions) -> "CausalLM":
     kind = Mixtral if (checkpoint.config or {})["model_type"] == "mixtral" else CausalLM
-    return kind(read_decoder_config(checkpoint), read_stop_tokens(checkpoint), options)
+    model = kind(read_decoder_config(checkpoint), frozenset(), options)
+    model.text_limits = model.text_limits.following(checkpoint)
+    return model
 
 
 class RMSNorm(nn.Module):
@@ -199,8 +201,7 @@ class CausalLM(nn.Module):
         if (checkpoint.config or {}).get("model_type") not in tuple(FAMILIES):
             return None
         config = replace(read_decoder_config(checkpoint), tied=self.config.tied)
-        limits = replace(self.text_limits, stop_tokens=read_stop_tokens(checkpoint))
-        return {"config": config, "text_limits": limits}
+        return {"config": config, "text_limits": self.text_limits.following(checkpoint)}
 
     def explain_misfit(self, checkpoint: Checkpoint) -> list[str]:
         return list(suspect_settings(self.config, checkpoint))
@@ -224,22 +225,34 @@ class CausalLM(nn.Module):
         return KVCache(layers, pages, self.model.kv_heads, head_size, self.lm_head.weight)
 
     def step(
-        self, tokens: Sequence[Sequence[int]], cache: KVCache, sequences: Sequence[CachedSequence]
+        self,
+        tokens: Sequence[Sequence[int]],
+        cache: KVCache,
+        sequences: Sequence[CachedSequence],
+        rows: Sequence[int] = (),
     ) -> torch.Tensor:
-        """Append some tokens to each sequence. Returns the logits that follow each one's last."""
+        """Append some tokens to each sequence. Returns the logits that follow each one's last.
+
+        `rows` asks for those of more tokens: so many of the last ones of each sequence.
+        """
         for sequence, new in zip(sequences, tokens, strict=True):
             self._require_within_limit(sequence.length + len(new))
         batch = Batch([len(new) for new in tokens], self.device, cache, sequences)
         packed = torch.tensor([token for new in tokens for token in new], device=self.device)
-        last = torch.tensor([end - 1 for end in batch.starts[1:]], device=self.device)
+        ends = zip(batch.starts[1:], rows or [1] * len(tokens), strict=True)
+        last = torch.tensor([i for end, n in ends for i in range(end - n, end)], device=self.device)
         logits: torch.Tensor = self.lm_head(self.model(packed, batch)[last])
         return logits
 
     def decoding(
         self, prompt: Sequence[int], max_tokens: int
     ) -> Generator[torch.Tensor, int, None]:
-        cache, sequence = self.new_cache(pages_for(len(prompt) + max_tokens)), CachedSequence()
+        most = pages_for(len(prompt) + max_tokens)
+        # The cache grows as it fills: a large max_tokens often stands for "no limit".
+        cache, sequence = self.new_cache(min(most, pages_for(len(prompt)) + 1)), CachedSequence()
         while True:
+            if pages_for(sequence.length + 1) > len(sequence.pages) + cache.free_pages:
+                cache.grow(min(most, 2 * len(sequence.pages)))
             prompt = [(yield self.step([prompt], cache, [sequence])[0])]
 
     def _require_within_limit(self, length: int) -> None:

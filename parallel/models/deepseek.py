@@ -4,10 +4,9 @@ Attention splits by head after the latent projections, which are small and stay 
 """
 
 import copy
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from transformers import DeepseekV2Config, DeepseekV2ForCausalLM
 
 from shardload.loader.core.checkpoint import Checkpoint
@@ -15,12 +14,11 @@ from shardload.loader.core.report import Note
 from shardload.loader.core.settings import Settings
 from shardload.loader.planning.model import add_build_notes
 from shardload.parallel.experts import ParallelExperts
-from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models import BuildOptions, swap
 from shardload.parallel.models.config_fields import review_config
 from shardload.parallel.models.decoder_config import FULL, read_expert_counts
 from shardload.parallel.models.rope import read_rope
-from shardload.parallel.models.text import TextLimits, decode_with_cache, read_stop_tokens
+from shardload.parallel.models.stepping import enable_generation
 from shardload.parallel.splits import scaled, split_heads
 
 _SIZES = (
@@ -55,26 +53,15 @@ def _table(config: DeepseekV2Config, options: BuildOptions) -> swap.Table:
     }
 
 
-def build(checkpoint: Checkpoint, options: BuildOptions) -> "ShardedDeepseekV2":
+def build(checkpoint: Checkpoint, options: BuildOptions) -> DeepseekV2ForCausalLM:
     config, notes = _read_config(checkpoint.config or {}, checkpoint.source)
     table = _table(config, options)
-    model = swap.build_on_meta(lambda: ShardedDeepseekV2(config), options.dtype, checkpoint.source)
-    model.parallel_group = options.group
-    model.text_limits = TextLimits(
-        config.vocab_size, config.max_position_embeddings, read_stop_tokens(checkpoint)
+    model = swap.build_on_meta(
+        lambda: DeepseekV2ForCausalLM(config), options.dtype, checkpoint.source
     )
+    enable_generation(model, checkpoint, options.group)
     add_build_notes(model, notes)
     return swap.swap_layers(model, table, options.group, optional=_IN_SOME_MODELS)
-
-
-class ShardedDeepseekV2(DeepseekV2ForCausalLM):
-    parallel_group: ParallelGroup
-    text_limits: TextLimits
-
-    def decoding(
-        self, prompt: Sequence[int], max_tokens: int
-    ) -> Generator[torch.Tensor, int, None]:
-        return decode_with_cache(self, prompt, "input_ids", logits_to_keep=1)
 
 
 def _read_config(stated: Mapping[str, Any], source: str) -> tuple[DeepseekV2Config, list[Note]]:

@@ -5,6 +5,7 @@ architecture has its ways. Only the loop is ours, so that the caller can choose 
 """
 
 import copy
+import functools
 import inspect
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any
@@ -13,28 +14,20 @@ import torch
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import UsageError
+from shardload.loader.core.settings import Settings
 from shardload.parallel.group import ParallelGroup
-from shardload.parallel.models.text import TextLimits, TextModel, read_generation_settings
+from shardload.parallel.models.generation_config import read_generation_settings, that_matter
+from shardload.parallel.models.text import TextLimits, TextModel, stop_tokens_in
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len")
-_FRAMING_TOKENS = ("bos_token_id", "pad_token_id", "decoder_start_token_id")
 
 
 def enable_generation(model: Any, checkpoint: Checkpoint, group: ParallelGroup) -> None:
-    """Give a model of transformers its ranks and the checkpoint's generation settings."""
+    """Give a model of transformers its ranks, and generation settings that follow reloads."""
     model.parallel_group = group
-    for name, value in generation_attributes(model, checkpoint).items():
+    model.attributes_from = functools.partial(_attributes, model.config)
+    for name, value in model.attributes_from(checkpoint).items():
         setattr(model, name, value)
-
-
-def generation_attributes(model: Any, checkpoint: Checkpoint) -> dict[str, object]:
-    from transformers import GenerationConfig
-
-    own = GenerationConfig.from_model_config(model.config)
-    settings = read_generation_settings(checkpoint, own.to_diff_dict())
-    for key in settings.keys() & vars(own).keys():
-        setattr(own, key, settings[key])
-    return {"generation_config": own, "text_limits": _limits(model, settings, checkpoint.source)}
 
 
 def as_text_model(model: Any) -> TextModel:
@@ -52,50 +45,50 @@ class SteppedModel:
         self._model = model
         self.parallel_group: ParallelGroup = getattr(model, "parallel_group", ParallelGroup())
         self.text_limits: TextLimits = getattr(model, "text_limits", None) or _limits(
-            model, model.generation_config.to_diff_dict(), f"the {type(model).__name__}"
+            model.config, that_matter(vars(model.generation_config)), f"the {type(model).__name__}"
         )
 
     def decoding(
-        self, prompt: Sequence[int], max_tokens: int
+        self, prompt: Sequence[int], max_tokens: int, rows: int | None = None
     ) -> Generator[torch.Tensor, int, None]:
+        """With `rows`, the first logits are a matrix: those after the prompt's last tokens."""
         model, tokens, config, state = self._prepare(prompt)
-        output = model._prefill(tokens, config, state)
+        keep = {"logits_to_keep": rows} if rows and "logits_to_keep" in state else {}
+        output = model._prefill(tokens, config, {**state, **keep})
+        logits = output.logits[0, -rows:] if rows else output.logits[0, -1]
         while True:
             state = model._update_model_kwargs_for_generation(
                 output, state, is_encoder_decoder=model.config.is_encoder_decoder
             )
-            logits, output = output.logits[0, -1], None  # Free the rest of a long prompt's.
             tokens = torch.cat([tokens, tokens.new_tensor([[(yield logits)]])], dim=1)
             new = 1 if state["use_cache"] else None
             inputs = model.prepare_inputs_for_generation(tokens, next_sequence_length=new, **state)
             output = model(**inputs, return_dict=True)
-
-    def last_logits(self, prompt: Sequence[int], count: int) -> torch.Tensor:
-        """The logits that follow each of the prompt's last `count` tokens."""
-        model, tokens, config, state = self._prepare(prompt)
-        if "logits_to_keep" in state:
-            state["logits_to_keep"] = count
-        logits: torch.Tensor = model._prefill(tokens, config, state).logits[0, -count:]
-        return logits
+            logits = output.logits[0, -1]
 
     def _prepare(self, prompt: Sequence[int]) -> tuple[Any, torch.Tensor, Any, dict[str, Any]]:
-        from transformers import GenerationConfig, GenerationMixin
+        from transformers import Cache, GenerationConfig, GenerationMixin
 
         # A shallow copy, without the settings that would ask for beams or for a static cache.
         # A dynamic cache takes its shapes from the tensors that it gets: this rank's heads.
         model = copy.copy(self._model)
+        text_config = model.config.get_text_config(decoder=True)
         model.generation_config = GenerationConfig(
-            **{key: getattr(model.generation_config, key) for key in _FRAMING_TOKENS},
+            decoder_start_token_id=self.text_limits.decoder_start,
             # Training turns the cache off in a config, so ask the architecture.
-            use_cache=getattr(type(_text_config(model)), "use_cache", True) is not False,
+            use_cache=getattr(type(text_config), "use_cache", True) is not False,
             max_new_tokens=1,
         )
         inputs = {"input_ids": torch.tensor([prompt], device=model.device)}
         if "attention_mask" in inspect.signature(model.forward).parameters:
-            # Otherwise a padding token in the prompt would be hidden.
             inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-        prepared: Any = GenerationMixin.generate(model, **inputs, custom_generate=_hand_over)
-        return model, *prepared
+        tokens, config, state = GenerationMixin.generate(
+            model, **inputs, custom_generate=_hand_over
+        )
+        # A T5's cache would have the encoder's depth. Given none, the model makes its own.
+        if getattr(model.config, "num_decoder_layers", None):
+            state = {key: value for key, value in state.items() if not isinstance(value, Cache)}
+        return model, tokens, config, state
 
 
 def _hand_over(
@@ -110,14 +103,38 @@ def _hand_over(
     return input_ids, generation_config, state
 
 
-def _text_config(model: Any) -> Any:
-    return model.config.get_text_config(decoder=True)
+def _attributes(config: Any, checkpoint: Checkpoint) -> dict[str, object]:
+    from transformers import GenerationConfig
+
+    if checkpoint.config is None:
+        return {}  # A reload of bare weights changes no setting.
+    limits = _limits(config, read_generation_settings(checkpoint), checkpoint.source)
+    # For the model's own `generate`. The constructor would refuse, or log, what ours does not use.
+    own = GenerationConfig.from_model_config(config)
+    vars(own).update(limits.settings, cache_implementation=None)
+    if limits.decoder_start is not None:
+        own.decoder_start_token_id = limits.decoder_start
+    return {"generation_config": own, "text_limits": limits}
 
 
-def _limits(model: Any, settings: Mapping[str, Any], source: str) -> TextLimits:
-    config = _text_config(model)
-    lengths = (getattr(config, name, None) for name in _CONTEXT_NAMES)
+def _limits(config: Any, settings: Mapping[str, Any], source: str) -> TextLimits:
+    text = config.get_text_config(decoder=True)
+    lengths = (getattr(text, name, None) for name in _CONTEXT_NAMES)
     context = next((length for length in lengths if length and length > 0), None)
-    return TextLimits.of(
-        config.vocab_size, context, settings, source, bool(model.config.is_encoder_decoder)
+    start = _decoder_start(config, settings, source) if config.is_encoder_decoder else None
+    return TextLimits(text.vocab_size, context, stop_tokens_in(settings, source), settings, start)
+
+
+def _decoder_start(config: Any, stated: Mapping[str, Any], source: str) -> int:
+    key, text = "decoder_start_token_id", config.get_text_config(decoder=True)
+    choices = (
+        layer.get(name)
+        for name in (key, "bos_token_id")
+        for layer in (stated, vars(config), vars(text))
     )
+    settings = Settings({key: next((token for token in choices if token is not None), None)})
+    token = settings.size(key, minimum=0)
+    if token >= text.vocab_size:
+        settings.reject(key, f"the vocabulary has {text.vocab_size} tokens")
+    settings.check(f"the config of {source}")
+    return token

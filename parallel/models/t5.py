@@ -1,6 +1,6 @@
 """T5 and Flan-T5: transformers' model code, with our layers."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Unpack
 
 import torch
@@ -14,12 +14,8 @@ from shardload.loader.planning.regions import Destination, Weight, expect_shape,
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.layer import Placement, ShardedLayer
 from shardload.parallel.models import BuildOptions, swap
-from shardload.parallel.models.text import (
-    TextLimits,
-    decode_with_cache,
-    read_generation_setting,
-    read_stop_tokens,
-)
+from shardload.parallel.models.generation_config import read_generation_settings
+from shardload.parallel.models.stepping import enable_generation
 from shardload.parallel.splits import scaled, split_heads
 
 _SIZES = (
@@ -56,10 +52,11 @@ def build(checkpoint: Checkpoint, options: BuildOptions) -> nn.Module:
     if stated.get("architectures") == ["T5EncoderModel"]:
         model: Any = swap.build_on_meta(lambda: T5EncoderModel(config), options.dtype, source)
     else:
-        config.decoder_start_token_id = _read_start_token(checkpoint, config)
+        start = read_generation_settings(checkpoint).get("decoder_start_token_id")
+        config.decoder_start_token_id = config.pad_token_id if start is None else start
         model = swap.build_on_meta(lambda: ShardedT5(config), options.dtype, source)
-        model.parallel_group = options.group
-        model.text_limits = TextLimits(config.vocab_size, None, read_stop_tokens(checkpoint))
+        enable_generation(model, checkpoint, options.group)
+        config.decoder_start_token_id = model.text_limits.decoder_start  # Now that it is checked.
         model.decoder.embed_tokens = model.shared
         if _is_tied(checkpoint, config):
             model.lm_head.weight = model.shared.weight
@@ -71,22 +68,11 @@ def build(checkpoint: Checkpoint, options: BuildOptions) -> nn.Module:
 
 
 class ShardedT5(T5ForConditionalGeneration):
-    parallel_group: ParallelGroup
-    text_limits: TextLimits
-
     def tie_weights(self, *args: Any, **kwargs: Any) -> None:
         """Does nothing. transformers' own would replace a Flan head with the embedding."""
 
     def adapt_checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint.ignore(f"*{_UNUSED_BIAS}")
-
-    def decoding(
-        self, prompt: Sequence[int], max_tokens: int
-    ) -> Generator[torch.Tensor, int, None]:
-        """The prompt goes to the encoder, and the decoder begins with its start token."""
-        encoded = self.encoder(input_ids=torch.tensor([prompt], device=self.device))
-        start = [self.config.decoder_start_token_id]
-        return decode_with_cache(self, start, "decoder_input_ids", encoder_outputs=encoded)
 
 
 class RelativeBias(ShardedLayer):
@@ -132,13 +118,3 @@ def _is_tied(checkpoint: Checkpoint, config: T5Config) -> bool:
     if not Settings(checkpoint.config or {}).flag("tie_word_embeddings", True):
         return False
     return config.scale_decoder_outputs or not any(n.endswith("lm_head.weight") for n in checkpoint)
-
-
-def _read_start_token(checkpoint: Checkpoint, config: T5Config) -> int:
-    key = "decoder_start_token_id"
-    settings = Settings({key: read_generation_setting(checkpoint, key)})
-    token = settings.size(key, config.pad_token_id, minimum=0)
-    if token >= config.vocab_size:
-        settings.reject(key, f"the vocabulary has {config.vocab_size} tokens")
-    settings.check(f"the config of {checkpoint.source}")
-    return token

@@ -15,6 +15,7 @@ from starlette.requests import ClientDisconnect
 
 from shardload.loader.core.errors import quote
 from shardload.serving.server.answers import Answer
+from shardload.serving.server.log import log
 from shardload.serving.server.protocol import (
     ApiError,
     ChatRequest,
@@ -47,7 +48,7 @@ def build_app(service: Service, silent_ranks: Callable[[], list[int]]) -> FastAP
         running = await service.start(request)
         watchers.add(watcher := asyncio.create_task(_cancel_on_leaving(http, running)))
         watcher.add_done_callback(watchers.discard)
-        answer = Answer(running, settings.name, chat=kind is ChatRequest)
+        answer = Answer(running, request, settings.name)
         if not request.stream:
             return _json(await answer.whole())
         events = answer.events(request.stream_options.include_usage)
@@ -64,13 +65,13 @@ def build_app(service: Service, silent_ranks: Callable[[], list[int]]) -> FastAP
     @app.get("/v1/models")
     async def list_models(http: Request) -> Response:
         _require_key(http, settings.api_key)
-        return _json({"object": "list", "data": [card]})
+        return _json({"object": "list", "data": [{**card, **service.weights.shown}]})
 
     @app.get("/v1/models/{name:path}")
     async def describe_model(http: Request, name: str) -> Response:
         _require_key(http, settings.api_key)
         require_model(name)
-        return _json(card)
+        return _json({**card, **service.weights.shown})
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -89,8 +90,8 @@ def build_app(service: Service, silent_ranks: Callable[[], list[int]]) -> FastAP
             raise ApiError(404, "not_found", message)
         _require_key(http, settings.admin_key)
         request = ReloadRequest.parse(await _read_body(http, settings.limits.max_body_bytes))
-        report, now = await service.reload(request), service.weights
-        return _json({"source": now.source, "adapters": now.adapters, "report": report.to_dict()})
+        report = await service.reload(request)
+        return _json({**service.weights.shown, "report": report.to_dict()})
 
     async def answer_error(http: Request, error: Exception) -> Response:
         headers = None
@@ -101,6 +102,8 @@ def build_app(service: Service, silent_ranks: Callable[[], list[int]]) -> FastAP
             error = ApiError(500, "internal_error", "the server failed; its log has the cause")
         if error.status == 401:
             headers = {"WWW-Authenticate": "Bearer"}
+        # Not the message, which may quote a prompt.
+        log(f"{http.method} {quote(http.scope['path'])} got {error.status} {error.code}")
         metrics.errors.labels(error.status).inc()
         return _json(error.body, error.status, headers)
 

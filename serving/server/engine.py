@@ -5,6 +5,7 @@ import queue
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -12,13 +13,12 @@ import torch
 
 from shardload.loader.core.report import LoadReport
 from shardload.loader.reload import StagedReload, stage_reload
-from shardload.parallel.kv_cache import CachedSequence, KVCache
-from shardload.parallel.models.decoder import CausalLM
-from shardload.serving.server.scheduler import Job, Scheduler
+from shardload.serving.server.job import Job, Part, Update
+from shardload.serving.server.runners import Runner, StepFailed
 from shardload.serving.server.settings import Weights
 
 IDLE_SECONDS = 0.5
-"""An idle server still gives an empty order this often, so that no collective ever times out."""
+"""An idle server still gives an order this often, so that no collective ever times out."""
 
 Order = dict[str, Any]
 
@@ -26,8 +26,8 @@ Order = dict[str, Any]
 class Rank:
     """What all ranks do alike. Only rank 0 keeps track of requests and of the cache's pages."""
 
-    def __init__(self, model: CausalLM, cache: KVCache) -> None:
-        self.model, self.cache = model, cache
+    def __init__(self, runner: Runner) -> None:
+        self.runner, self.model = runner, runner.model
         self.signalled = False
         """Whether this process was asked to stop."""
         self.stopping = False
@@ -43,7 +43,8 @@ class Rank:
         """The whole life of a rank other than 0."""
         while "exit" not in (order := self.share({})):
             for name, arguments in order.items():
-                getattr(self, name)(*arguments)
+                with suppress(StepFailed):  # Rank 0 has the same error, and tells the client.
+                    getattr(self, name)(*arguments)
 
     def share(self, order: Order) -> Order:
         """Rank 0's order. It goes through gloo on any device, which notices a dead peer at once."""
@@ -57,10 +58,12 @@ class Rank:
         group.broadcast(torch.frombuffer(data, dtype=torch.uint8))
         return dict(json.loads(data))
 
-    def step(self, tokens: list[list[int]], cached: list[tuple[list[int], int]]) -> torch.Tensor:
-        sequences = [CachedSequence(list(pages), length) for pages, length in cached]
+    def step(self, *parts: Any) -> torch.Tensor:
         with torch.inference_mode():
-            return self.model.step(tokens, self.cache, sequences)
+            return self.runner.step([Part(*part) for part in parts])
+
+    def rest(self) -> None:
+        self.runner.rest()
 
     def stage(self, fields: dict[str, Any]) -> Future[StagedReload]:
         self._staging = self._stager.submit(_stage, self.model, Weights(**fields))
@@ -82,7 +85,7 @@ def _discard(staging: Future[StagedReload]) -> None:
         staging.result().discard()
 
 
-def _stage(model: CausalLM, weights: Weights) -> StagedReload:
+def _stage(model: Any, weights: Weights) -> StagedReload:
     try:
         return stage_reload(model, weights.source, adapters=weights.adapters, **weights.options)
     except Exception as error:
@@ -94,9 +97,9 @@ def _stage(model: CausalLM, weights: Weights) -> StagedReload:
 class Engine:
     """Rank 0's side of the loop. `run` has the main thread; any thread may call the rest."""
 
-    def __init__(self, rank: Rank, max_batch: int) -> None:
+    def __init__(self, rank: Rank) -> None:
         self.rank = rank
-        self._scheduler = Scheduler(rank.cache, max_batch)
+        self._scheduler = rank.runner.scheduler
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._commit: Future[LoadReport] | None = None
 
@@ -122,16 +125,18 @@ class Engine:
         while carry_on():
             self._read_inbox(wait=not (self._scheduler.jobs or self._commit))
             if step := self._scheduler.next_step():
-                cached = [(job.cached.pages, job.cached.length) for job in step]
-                logits = self._order("step", list(step.values()), cached)
-                self._scheduler.finish_step(step, logits)
+                try:
+                    self._scheduler.finish_step(step, self._order("step", *step.values()))
+                except StepFailed as error:
+                    for job in step:
+                        self._scheduler.end(job, Update(str(error), "failed"))
             elif self._commit:
                 done, self._commit = self._commit, None
                 report = self._order("commit")
                 self.rank.share({})  # Every rank has committed before the caller hears of it.
                 done.set_result(report)
             else:
-                self.rank.share({})
+                self._order("rest")
         self.rank.share({"exit": ()})
 
     def _order(self, name: str, *arguments: object) -> Any:

@@ -4,27 +4,28 @@ import asyncio
 import os
 import signal
 import socket
-import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import uvicorn
 
 from shardload.loader.adapters.source import OpenAdapter
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.errors import UsageError, printable, quote
+from shardload.loader.core.errors import UsageError
 from shardload.loader.core.settings import architecture_of
+from shardload.loader.families.registry import COSYVOICE_TYPE
+from shardload.loader.formats.pipeline import Pipeline
 from shardload.loader.ranks.agreement import Agreement
 from shardload.parallel.group import ParallelGroup
-from shardload.parallel.kv_cache import KVCache, pages_for
-from shardload.parallel.models.decoder import CausalLM
-from shardload.parallel.models.decoder_config import FAMILIES
+from shardload.parallel.models.stepping import as_text_model
 from shardload.serving.server.app import build_app
 from shardload.serving.server.engine import Engine, Rank
 from shardload.serving.server.liveness import Liveness
+from shardload.serving.server.log import log, log_load
+from shardload.serving.server.runners import runner_for
 from shardload.serving.server.service import Service
 from shardload.serving.server.settings import ServerSettings
 from shardload.serving.server.vocabulary import Vocabulary
@@ -42,12 +43,14 @@ def prepare_to_serve(
 ) -> Vocabulary | None:
     """Refuse what cannot be served, before the load takes its time. Rank 0 gets the vocabulary."""
     with Agreement(group) as agreement:
-        config = checkpoint.config or {}
-        kind = architecture_of(config)
-        if config and kind not in tuple(FAMILIES):
+        if isinstance(checkpoint, Pipeline):
             raise UsageError(
-                f"{checkpoint.source} has the model_type {quote(kind)}, and the server runs only "
-                f"{', '.join(FAMILIES)}; use the vLLM plugin for other language models"
+                f"{checkpoint.source} is a pipeline, not a language model; use from_pretrained"
+            )
+        if architecture_of(checkpoint.config or {}) == COSYVOICE_TYPE:
+            raise UsageError(
+                f"{checkpoint.source} is a speech model, and the server answers in text; "
+                "use `shardload generate` with --token-ids"
             )
         vocabulary = (
             Vocabulary.at_start(checkpoint, adapters, settings) if group.rank == 0 else None
@@ -57,7 +60,7 @@ def prepare_to_serve(
 
 
 def serve(
-    model: CausalLM,
+    model: Any,
     vocabulary: Vocabulary | None,
     settings: ServerSettings,
     listener: socket.socket | None,
@@ -67,8 +70,10 @@ def serve(
 
     Returns the exit status. If a rank is lost, it ends the process itself.
     """
-    with Agreement(model.parallel_group) as agreement:
-        rank = Rank(model, _new_cache(model, settings.limits.cache_tokens))
+    # Python shows a warning only once, but each reload has its own.
+    warnings.filterwarnings("always", module="shardload", append=True)
+    with Agreement(as_text_model(model).parallel_group) as agreement:
+        rank = Rank(runner_for(model, settings.limits))
         agreement.exchange()  # No rank enters a collective unless all have their cache.
         warm_up(rank)
         leader = _Leader(rank, vocabulary, settings, listener) if vocabulary and listener else None
@@ -92,19 +97,9 @@ def serve(
     return status
 
 
-def _new_cache(model: CausalLM, tokens: int) -> KVCache:
-    try:
-        return model.new_cache(pages_for(tokens))
-    except RuntimeError:
-        raise UsageError(
-            f"a KV cache of {tokens:,} tokens does not fit in memory; lower --cache-tokens"
-        ) from None
-
-
 def _abort(reason: str) -> NoReturn:
     """Skip the exit handlers: they would wait for the lost rank, or for a reload's thread."""
-    with suppress(OSError):
-        print(printable(f"error: {reason}"), file=sys.stderr, flush=True)
+    log(f"error: {reason}")
     os._exit(1)
 
 
@@ -114,9 +109,10 @@ class _Leader:
     def __init__(
         self, rank: Rank, vocabulary: Vocabulary, settings: ServerSettings, listener: socket.socket
     ) -> None:
-        self._engine = Engine(rank, settings.limits.max_batch)
+        self._engine = Engine(rank)
         self._service = Service(self._engine, vocabulary, settings)
-        self._service.metrics.record_load(vars(rank.model)["load_report"])
+        self._service.metrics.record_load(rank.model.load_report)
+        log_load("loaded", settings.weights, rank.model.load_report)
         self.liveness = Liveness(rank.model.parallel_group, self.abort)
         app = build_app(self._service, self.liveness.silent_ranks)
         self._server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="warning"))
@@ -147,6 +143,7 @@ class _Leader:
         if self._deadline is None and self._engine.rank.stopping:
             self._deadline = time.monotonic() + self._service.settings.limits.drain_seconds
             self._server.should_exit = True
+            log("stopping once the open requests have finished")
         elif self._deadline is not None and time.monotonic() > self._deadline:
             self._close("the server was stopped before this request had finished")
             return False

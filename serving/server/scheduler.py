@@ -1,105 +1,107 @@
-"""Continuous batching: which tokens of which requests make up the next step. Rank 0 only."""
+"""Which tokens of which requests make up the next step. Rank 0 only."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from abc import ABC, abstractmethod
 
 import torch
 
-from shardload.loader.core.errors import CheckpointError
-from shardload.parallel.kv_cache import CachedSequence, KVCache, pages_for
-from shardload.serving.sampling import Sampler
-from shardload.serving.text_stream import TextStream
+from shardload.parallel.kv_cache import PAGE_TOKENS, KVCache, pages_for
+from shardload.serving.server.job import Job, Part, Update
 
 STEP_TOKENS = 512
 """Long prompts go in parts, which bounds a step's memory and the pause that other requests see."""
 
-Ending = Literal["stop", "length", "cancelled", "failed"]
+MAX_LOGITS = 1 << 28
+"""The most that one pass of a model without pages computes to score a prompt: 1 GB."""
+
+Step = dict[Job, Part]
 
 
-class Update(NamedTuple):
-    text: str
-    """New text, or the reason of a failure."""
-    ending: Ending | None = None
+class Scheduler(ABC):
+    """First come, first served."""
 
-
-@dataclass(eq=False)
-class Job:
-    """One sequence to generate. Another thread may set `cancelled`."""
-
-    prompt: list[int]
-    max_tokens: int
-    sampler: Sampler
-    text: TextStream
-    stop_tokens: Collection[int]
-    emit: Callable[[Update], object]
-    """Gets an update for each new token, and at last exactly one that has an ending."""
-    output: list[int] = field(default_factory=list)
-    cached: CachedSequence = field(default_factory=CachedSequence)
-    cancelled: bool = False
+    def __init__(self) -> None:
+        self.jobs: list[Job] = []
+        """Oldest first."""
 
     @property
-    def length(self) -> int:
-        return len(self.prompt) + len(self.output)
+    @abstractmethod
+    def free_tokens(self) -> int: ...
 
-    def uncached(self, limit: int) -> list[int]:
-        start = self.cached.length
-        if start >= len(self.prompt):
-            return self.output[start - len(self.prompt) :][:limit]
-        return (self.prompt[start : start + limit] + self.output)[:limit]
+    def next_step(self) -> Step:
+        for job in [job for job in self.jobs if job.cancelled]:
+            self.end(job, Update("", "cancelled"))
+        return self._fill_step()
 
-    def take(self, logits: torch.Tensor) -> Update:
-        """Choose the next token."""
-        try:
-            token = self.sampler.choose(logits)
-        except CheckpointError as error:
-            return Update(str(error), "failed")
-        self.output.append(token)
-        stopped = token in self.stop_tokens
-        text = "" if stopped else self.text.add(token)
-        if not (stopped or self.text.stopped or len(self.output) >= self.max_tokens):
-            return Update(text)
-        text += self.text.finish()
-        return Update(text, "stop" if stopped or self.text.stopped else "length")
+    def finish_step(self, step: Step, logits: torch.Tensor) -> None:
+        shares = logits.cpu().split([part.rows for part in step.values()])
+        for (job, part), rows in zip(step.items(), shares, strict=True):
+            update = job.take(part, rows)
+            if update and update.ending:
+                self.end(job, update)
+            elif update:
+                job.emit(update)
+
+    def end(self, job: Job, update: Update) -> None:
+        self.jobs.remove(job)
+        job.emit(update)
+
+    @abstractmethod
+    def _fill_step(self) -> Step: ...
 
 
-class Scheduler:
-    """First come, first served. Each job alone must fit the cache.
+class SerialScheduler(Scheduler):
+    """One job at a time, for a model that keeps its own cache.
+
+    Not every such cache can take a prompt in parts, so each pass begins at the prompt's start.
+    """
+
+    def __init__(self, cache_tokens: int, vocab_size: int) -> None:
+        super().__init__()
+        self._cache_tokens, self._max_rows = cache_tokens, max(1, MAX_LOGITS // vocab_size)
+
+    @property
+    def free_tokens(self) -> int:
+        return self._cache_tokens - sum(job.cached.length for job in self.jobs[:1])
+
+    def _fill_step(self) -> Step:
+        if not self.jobs:
+            return {}
+        job = self.jobs[0]
+        count = job.length
+        if not job.output:
+            job.cached.length = 0
+            if job.prompt_scores is not None:
+                count = len(job.prompt_scores) + self._max_rows
+        return {job: job.part(job.uncached(count))}
+
+
+class PagedScheduler(Scheduler):
+    """Continuous batching. Each job alone must fit the cache.
 
     A job takes pages as it grows. When none is left, the youngest job gives its own up, and
-    computes them again later.
+    computes them again later. So those that hold pages come before those that wait.
     """
 
     def __init__(self, cache: KVCache, max_batch: int) -> None:
+        super().__init__()
         self._cache, self._max_batch = cache, max_batch
-        self.jobs: list[Job] = []
-        """Oldest first. Those that hold pages come before those that wait."""
 
-    def next_step(self) -> dict[Job, list[int]]:
-        for job in [job for job in self.jobs if job.cancelled]:
-            self.end(job, Update("", "cancelled"))
+    @property
+    def free_tokens(self) -> int:
+        return self._cache.free_pages * PAGE_TOKENS
+
+    def end(self, job: Job, update: Update) -> None:
+        self._cache.release(job.cached)
+        super().end(job, update)
+
+    def _fill_step(self) -> Step:
         step, budget = {}, STEP_TOKENS
         for job in self.jobs[: self._max_batch]:
             if not budget or not self._make_room(job):
                 break
-            step[job] = job.uncached(budget)
-            budget -= len(step[job])
+            step[job] = job.part(job.uncached(budget))
+            budget -= len(step[job].tokens)
         return step
-
-    def finish_step(self, step: dict[Job, list[int]], logits: torch.Tensor) -> None:
-        for (job, tokens), row in zip(step.items(), logits.float().cpu(), strict=True):
-            job.cached.length += len(tokens)
-            if job.cached.length == job.length:
-                update = job.take(row)
-                if update.ending:
-                    self.end(job, update)
-                else:
-                    job.emit(update)
-
-    def end(self, job: Job, update: Update) -> None:
-        self.jobs.remove(job)
-        self._cache.release(job.cached)
-        job.emit(update)
 
     def _make_room(self, job: Job) -> bool:
         while pages_for(job.length) - len(job.cached.pages) > self._cache.free_pages:

@@ -1,32 +1,27 @@
 """Between HTTP and the engine: admitting requests, and changing weights between them.
 
-All of it runs on the event loop's thread.
+Its state belongs to the event loop's thread.
 """
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future
-from dataclasses import replace
 from typing import TypeVar
 
 from shardload.loader.core.errors import CheckpointError, UsageError, quote
-from shardload.loader.core.report import LoadReport
-from shardload.parallel.kv_cache import PAGE_TOKENS
-from shardload.serving.generation import checked_prompt
-from shardload.serving.sampling import Sampler
+from shardload.loader.core.report import LoadReport, warn_of
+from shardload.loader.reload import StagedReload
+from shardload.parallel.models.text import TextLimits
+from shardload.serving.model_settings import ModelSettings
+from shardload.serving.server.admission import Admission
 from shardload.serving.server.engine import Engine
+from shardload.serving.server.job import Job, Update
+from shardload.serving.server.log import describe, log, log_load
 from shardload.serving.server.metrics import Metrics
-from shardload.serving.server.protocol import (
-    ApiError,
-    ChatRequest,
-    CompletionRequest,
-    ReloadRequest,
-)
-from shardload.serving.server.scheduler import Job, Update
+from shardload.serving.server.protocol import ApiError, ChatRequest, ReloadRequest, TextRequest
 from shardload.serving.server.settings import ServerSettings, Weights
 from shardload.serving.server.vocabulary import Vocabulary
-from shardload.serving.text_stream import TextStream
 from shardload.serving.tokenizer import Tokenizer
 
 Result = TypeVar("Result")
@@ -35,8 +30,8 @@ Result = TypeVar("Result")
 class Running:
     """The jobs of one request."""
 
-    def __init__(self) -> None:
-        self.jobs: list[Job] = []
+    def __init__(self, tokenizer: Tokenizer, jobs: list[Job]) -> None:
+        self.tokenizer, self.jobs = tokenizer, jobs
         self.queue: asyncio.Queue[tuple[int, Update] | ApiError] = asyncio.Queue()
 
     def cancel(self) -> None:
@@ -57,9 +52,10 @@ class Service:
     def __init__(self, engine: Engine, vocabulary: Vocabulary, settings: ServerSettings) -> None:
         self.settings, self.weights = settings, settings.weights
         self._engine, self._vocabulary = engine, vocabulary
-        self._model, cache, limits = engine.rank.model, engine.rank.cache, settings.limits
+        self._model, runner, limits = engine.rank.model, engine.rank.runner, settings.limits
         lengths = (self._model.text_limits.max_length, limits.max_context, limits.cache_tokens)
         self.context = min(filter(None, lengths))
+        self._admission = self._admission_for(vocabulary, self._model.text_limits)
         self._running: dict[Job, Running] = {}
         self._arriving = 0
         self._reloading = False
@@ -69,24 +65,28 @@ class Service:
         self.failure: str | None = None
         self.metrics = Metrics()
         self.metrics.open_requests.set_function(lambda: self._arriving + len(self._running))
-        self.metrics.free_cache_tokens.set_function(lambda: cache.free_pages * PAGE_TOKENS)
+        self.metrics.free_cache_tokens.set_function(lambda: runner.scheduler.free_tokens)
 
-    async def start(self, request: ChatRequest | CompletionRequest) -> Running:
-        count = 1 if isinstance(request, ChatRequest) else len(request.prompts)
-        self._require_room(count)
+    async def start(self, request: TextRequest) -> Running:
+        count = request.n * (1 if isinstance(request, ChatRequest) else len(request.prompts))
+        self._require_room(count, "n" if request.n > 1 else request.prompt_field)
+        loop = asyncio.get_running_loop()
+
+        def emit(index: int) -> Callable[[Update], object]:
+            return lambda update: loop.call_soon_threadsafe(self._receive, running, index, update)
+
         self._arriving += count
         try:
             while True:  # Again, if a reload came between: the tokenizer may be another.
                 await self._unless_failed(self._admitting.wait())
-                vocabulary = self._vocabulary
-                prompts = await asyncio.to_thread(self._encode, request, vocabulary.tokenizer)
-                if self._admitting.is_set() and vocabulary is self._vocabulary:
+                admission = self._admission
+                jobs = await asyncio.to_thread(admission.jobs, request, emit)
+                if self._admitting.is_set() and admission is self._admission:
                     break
         finally:
             self._arriving -= count
         self._require_alive()
-        running = Running()
-        running.jobs = [self._job(request, prompt, running, n) for n, prompt in enumerate(prompts)]
+        running = Running(admission.tokenizer, jobs)
         for job in running.jobs:
             self._running[job] = running
             self.metrics.prompt_tokens.inc(len(job.prompt))
@@ -100,6 +100,7 @@ class Service:
         try:
             report = await self._reload(self._asked_for(request))
         except CheckpointError as error:
+            log(f"the reload was refused, and {describe(self.weights)} stays: {error}")
             self.metrics.reloads.labels("refused").inc()
             raise ApiError(422, "reload_refused", str(error)) from None
         finally:
@@ -108,6 +109,7 @@ class Service:
             self._reloading = False
         self.metrics.reloads.labels("committed").inc()
         self.metrics.record_load(report)
+        log_load("reloaded", self.weights, report)
         return report
 
     def fail(self, reason: str) -> None:
@@ -122,62 +124,32 @@ class Service:
         if self.failure:
             raise ApiError(503, "unavailable", self.failure)
 
-    def _require_room(self, count: int) -> None:
+    def _require_room(self, count: int, field: str) -> None:
         places = self.settings.limits.max_batch + self.settings.limits.max_queue
         if count > places:
-            raise ApiError(400, "invalid_value", f"at most {places} prompts fit", "prompt")
+            raise ApiError(400, "invalid_value", f"at most {places} answers fit", field)
         if self._arriving + len(self._running) + count > places:
             message = f"the queue is full: the server holds {places} requests at most; try later"
             raise ApiError(429, "queue_full", message)
 
-    def _encode(
-        self, request: ChatRequest | CompletionRequest, tokenizer: Tokenizer
-    ) -> list[list[int]]:
-        limits = replace(self._model.text_limits, max_length=None)
-        try:
-            if isinstance(request, CompletionRequest):
-                encoded = [
-                    tokenizer.encode(p) if isinstance(p, str) else p for p in request.prompts
-                ]
-            elif tokenizer.has_chat_template:
-                encoded = [tokenizer.encode_chat([m.for_template() for m in request.messages])]
-            else:
-                raise UsageError("the model has no chat template; use /v1/completions")
-            return [checked_prompt(prompt, limits) for prompt in encoded]
-        except UsageError as error:
-            raise ApiError(400, "invalid_value", str(error), _prompt_field(request)) from None
-
-    def _job(
-        self, request: ChatRequest | CompletionRequest, prompt: list[int], running: Running, n: int
-    ) -> Job:
-        asked = getattr(request, "max_completion_tokens", None) or request.max_tokens
-        if len(prompt) + (asked or 1) > self.context:
-            message = (
-                f"the prompt has {len(prompt)} tokens, and {asked or 1} more were asked for, but "
-                f"the context holds {self.context}; shorten the prompt or lower max_tokens"
-            )
-            raise ApiError(400, "context_length_exceeded", message, _prompt_field(request))
-        continues = prompt if isinstance(request, CompletionRequest) else ()
-        loop, tokenizer = asyncio.get_running_loop(), self._vocabulary.tokenizer
-        return Job(
-            prompt,
-            asked or self.context - len(prompt),
-            Sampler(request.temperature, request.top_p, request.seed),
-            TextStream(tokenizer.decode, request.stops, continues),
-            self._model.text_limits.stop_tokens | tokenizer.stop_tokens,
-            lambda update: loop.call_soon_threadsafe(self._receive, running, n, update),
-        )
+    def _admission_for(self, vocabulary: Vocabulary, limits: TextLimits) -> Admission:
+        own = ModelSettings(limits, self.settings.generation_config)
+        warn_of(own.warnings({}))
+        scores_prompts = self._engine.rank.runner.scores_prompts
+        return Admission(vocabulary.tokenizer, limits, own, self.context, scores_prompts)
 
     def _receive(self, running: Running, index: int, update: Update) -> None:
+        job = running.jobs[index]
         if update.ending:
             self.metrics.requests.labels(update.ending).inc()
-            del self._running[running.jobs[index]]
+            del self._running[job]
         if update.ending == "failed":
+            log(f"error: a request failed: {update.text}")
             running.cancel()
             running.queue.put_nowait(ApiError(500, "generation_failed", update.text))
             return
-        self.metrics.generated_tokens.inc(update.ending != "cancelled")
-        if update.text or update.ending:
+        self.metrics.generated_tokens.inc(update.ending != "cancelled" and job.max_tokens > 0)
+        if update.text or update.ending or update.scored:
             running.queue.put_nowait((index, update))
 
     def _asked_for(self, request: ReloadRequest) -> Weights:
@@ -193,15 +165,22 @@ class Service:
         return Weights(source, adapters, options)
 
     async def _reload(self, weights: Weights) -> LoadReport:
+        log(f"reloading {describe(weights)}")
         staged = await self._result(await self._result(self._engine.stage(weights)))
-        vocabulary = self._vocabulary
-        if self.settings.tokenizer is None:
-            base, adapters = staged.origin.base, staged.origin.adapters
-            vocabulary = await asyncio.to_thread(vocabulary.after_reload, base, adapters)
+        vocabulary, admission = await asyncio.to_thread(self._after, staged)
         self._admitting.clear()
         report = await self._result(self._engine.commit())
-        self.weights, self._vocabulary = weights, vocabulary
+        self.weights, self._vocabulary, self._admission = weights, vocabulary, admission
         return report
+
+    def _after(self, staged: StagedReload) -> tuple[Vocabulary, Admission]:
+        """It may still refuse the reload, and runs on a thread of its own."""
+        vocabulary, limits, base = self._vocabulary, self._model.text_limits, staged.origin.base
+        if self.settings.tokenizer is None:
+            vocabulary = vocabulary.after_reload(base, staged.origin.adapters)
+        return vocabulary, self._admission_for(
+            vocabulary, staged.attributes.get("text_limits", limits)
+        )
 
     async def _result(self, future: Future[Result]) -> Result:
         return await self._unless_failed(asyncio.shield(asyncio.wrap_future(future)))
@@ -216,7 +195,3 @@ class Service:
         finally:
             work.cancel()
             failed.cancel()
-
-
-def _prompt_field(request: ChatRequest | CompletionRequest) -> str:
-    return "messages" if isinstance(request, ChatRequest) else "prompt"

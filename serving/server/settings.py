@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardload.loader.core.redaction import redacted
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -12,6 +14,15 @@ class Weights:
     source: str
     adapters: Sequence[str] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def shown(self) -> dict[str, Any]:
+        """For answers and the log. An address may carry a password or a signature."""
+        return {
+            "source": redacted(self.source),
+            "revision": self.options.get("revision"),
+            "adapters": [redacted(adapter) for adapter in self.adapters],
+        }
 
 
 @dataclass(frozen=True)
@@ -34,3 +45,5 @@ class ServerSettings:
     """Where the tokenizer is, if not beside the weights."""
     api_key: str | None = field(repr=False)
     admin_key: str | None = field(repr=False)
+    generation_config: bool | None = None
+    """As for `generate`."""

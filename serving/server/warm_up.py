@@ -8,9 +8,9 @@ import torch
 
 from shardload.loader.core.errors import CheckpointError
 from shardload.loader.system.devices import failure_text
-from shardload.parallel.kv_cache import CachedSequence
-from shardload.serving.sampling import Sampler
+from shardload.serving.sampling import require_finite
 from shardload.serving.server.engine import Rank
+from shardload.serving.server.job import Part
 
 _PROMPT_TOKENS = 8
 _PROMPTS = 3
@@ -25,7 +25,7 @@ def warm_up(rank: Rank) -> None:
             logits = _prefill_and_decode(rank, token=vocabulary * number // (_PROMPTS + 1))
             if logits.max().isfinite():
                 break
-        Sampler().choose(logits)  # Refuses logits that are not finite.
+        require_finite(logits)
     except torch.OutOfMemoryError:
         raise CheckpointError(
             "the GPU has no room left to run the model; lower --cache-tokens, or raise --tp"
@@ -36,10 +36,9 @@ def warm_up(rank: Rank) -> None:
 
 
 def _prefill_and_decode(rank: Rank, token: int) -> torch.Tensor:
-    sequence = CachedSequence()
-    rank.cache.reserve(sequence, _PROMPT_TOKENS + 1)
+    pages = [0]  # No job holds it yet.
     try:
-        rank.step([[token] * _PROMPT_TOKENS], [(sequence.pages, 0)])
-        return rank.step([[token]], [(sequence.pages, _PROMPT_TOKENS)])[0].float().cpu()
+        rank.step(Part([token] * _PROMPT_TOKENS, pages, 0))
+        return rank.step(Part([token], pages, _PROMPT_TOKENS))[0].float().cpu()
     finally:
-        rank.cache.release(sequence)
+        rank.rest()

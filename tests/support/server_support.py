@@ -13,9 +13,11 @@ from urllib.parse import urlsplit
 
 import openai
 import psutil
+import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
+from stepped_models import reference_tokens
 from support import tiny_model
 
 API_KEY, ADMIN_KEY = "for-clients", "for-admins"
@@ -23,7 +25,7 @@ CONTEXT = 1 << 18
 """Filling it takes far longer than any test, so a request for all of it stays open."""
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
-    "{% if add_generation_prompt %}<assistant>{% endif %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}{% if thinking %}<think>{% endif %}"
 )
 
 
@@ -42,19 +44,34 @@ def byte_tokenizer(template=TEMPLATE):
 class TextModel:
     """A saved checkpoint, and what transformers generates with it."""
 
-    def __init__(self, folder, seed, template=TEMPLATE):
+    def __init__(self, folder, seed, template=TEMPLATE, model=None):
         self.folder, self.tokenizer = folder, byte_tokenizer(template)
-        self.model = tiny_model("llama", seed, vocab_size=256, max_position_embeddings=2 * CONTEXT)
+        self.model = model or tiny_model(
+            "llama", seed, vocab_size=256, max_position_embeddings=2 * CONTEXT
+        )
         self.model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
 
-    def tokens(self, prompt, count):
-        ids = torch.tensor([self.tokenizer.encode(prompt)])
-        tokens = self.model.generate(ids, max_new_tokens=count, do_sample=False)
-        return tokens[0, ids.shape[1] :].tolist()
+    def tokens(self, prompt, count, **settings):
+        return reference_tokens(self.model, self.tokenizer.encode(prompt), count, **settings)
 
-    def greedy(self, prompt, count):
-        return self.tokenizer.decode(self.tokens(prompt, count))
+    def greedy(self, prompt, count, **settings):
+        return self.tokenizer.decode(self.tokens(prompt, count, **settings))
+
+    @torch.no_grad()
+    def logprobs(self, tokens):
+        """A row for each token but the first."""
+        return self.model(input_ids=torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+
+
+def assert_logprobs_of(reference, tokens, found, top):
+    """`found` is from a completion with `echo`."""
+    assert found.token_logprobs[0] is None and found.top_logprobs[0] is None
+    rows = zip(reference.logprobs(tokens), tokens[1:], found.top_logprobs[1:], strict=True)
+    for place, (row, token, alternatives) in enumerate(rows, 1):
+        assert found.token_logprobs[place] == pytest.approx(float(row[token]), abs=1e-3)
+        expected = sorted(row[list({token, *row.topk(top).indices.tolist()})].tolist())
+        assert sorted(alternatives.values()) == pytest.approx(expected, abs=1e-3)
 
 
 def launch(arguments, log, **environment):

@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-_SIZES = {"vocab_size": 300, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.3}
+_SIZES = {"vocab_size": 256, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.3}
 _ATTENTION = {
     **_SIZES,
     "intermediate_size": 48,
@@ -11,6 +11,7 @@ _ATTENTION = {
     "num_key_value_heads": 2,
     "head_dim": 8,
 }
+_GPT = {**_SIZES, "num_attention_heads": 4, "tie_word_embeddings": False}
 _EXPERTS = {"num_experts_per_tok": 2, **_ATTENTION}
 _LINEAR = {
     "layer_types": ["linear_attention", "full_attention"],
@@ -23,12 +24,8 @@ _WINDOW = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_atten
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 
 CONFIGS = {
-    "gpt2": {**_SIZES, "num_attention_heads": 4, "bos_token_id": 1, "eos_token_id": 2},
-    "openai-gpt": {
-        **_SIZES,
-        "num_attention_heads": 4,
-        "tie_word_embeddings": False,
-    },  # It has no cache.
+    "gpt2": {**_GPT, "bos_token_id": 1, "eos_token_id": 2},
+    "openai-gpt": _GPT,  # It has no cache.
     "gemma3_text": {**_ATTENTION, **_WINDOW, "tie_word_embeddings": False},
     "gpt_oss": {**_EXPERTS, **_WINDOW, "num_local_experts": 4},
     "mamba": {**_SIZES, "state_size": 4, "tie_word_embeddings": False},
@@ -60,7 +57,7 @@ CONFIGS = {
         },
     },
     "t5": {
-        "vocab_size": 300,
+        "vocab_size": 256,
         "d_model": 32,
         "d_kv": 8,
         "d_ff": 48,

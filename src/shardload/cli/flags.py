@@ -27,6 +27,13 @@ Dtype = Annotated[
 ExpertParallel = Annotated[
     bool, typer.Option("--expert-parallel", help="Give each rank whole experts.")
 ]
+GenerationConfig = Annotated[
+    bool | None,
+    typer.Option(
+        "--generation-config/--no-generation-config",
+        help="Follow the model's generation_config.json, or leave it out without a warning.",
+    ),
+]
 Adapters = Annotated[
     list[str] | None,
     typer.Option("--adapter", metavar="PATH[:SCALE]", help="An adapter to apply. Repeatable."),

@@ -1,10 +1,8 @@
 """`generate` on transformers' own models, against transformers' own loop."""
 
 import pytest
-import torch
 
 import shardload
-from shardload.parallel.models.stepping import SteppedModel
 from stepped_models import CONFIGS, reference_tokens, stepped_model
 
 PROMPT = [5, 0, 17, 99, 250, 31, 8]  # Longer than the windows, and with a padding token.
@@ -17,14 +15,6 @@ def test_greedy_tokens_are_those_of_transformers(kind):
     assert len(set(expected)) > 1
     model.generation_config.update(use_cache=False, cache_implementation=None)
     assert shardload.generate(model, PROMPT, max_tokens=8).token_ids == expected
-
-
-@pytest.mark.parametrize("kind", ["gpt2", "mamba", "qwen3_5"])
-def test_the_logits_of_a_prompt_are_those_of_a_forward_pass(kind):
-    model = stepped_model(kind)
-    with torch.inference_mode():
-        expected = model(input_ids=torch.tensor([PROMPT])).logits[0, -3:]
-        torch.testing.assert_close(SteppedModel(model).last_logits(PROMPT, 3), expected)
 
 
 def test_the_prompt_is_computed_once():

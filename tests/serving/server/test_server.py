@@ -3,6 +3,7 @@
 import copy
 import http.client
 import json
+import re
 import shutil
 import signal
 import socket
@@ -24,6 +25,7 @@ from server_support import (
     TEMPLATE,
     Server,
     TextModel,
+    assert_logprobs_of,
     byte_tokenizer,
     has_ended,
     ranks_of,
@@ -148,6 +150,83 @@ def test_sampling_follows_the_seed_and_top_p(server):
     assert server.text("a", 20, temperature=1.0, top_p=1e-9) == server.text("a", 20)
 
 
+def test_each_of_n_choices_has_its_own_seed(server):
+    sampling = {"temperature": 1.0, "max_tokens": 8}
+    answer = server.complete(["ab", "c"], n=2, seed=5, **sampling)
+    alone = [server.text(prompt, seed=s, **sampling) for prompt in ("ab", "c") for s in (5, 6)]
+    assert [(choice.index, choice.text) for choice in answer.choices] == list(enumerate(alone))
+    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (3, 32)
+    deltas = [chunk.choices[0] for chunk in chat(server, "Hi", n=2, max_tokens=2, stream=True)]
+    assert [delta.index for delta in deltas if delta.delta.role] == [0, 1]
+
+
+def test_top_k_and_the_repetition_penalty_are_those_of_transformers(server, first):
+    assert server.text("a", 20, temperature=2, extra_body={"top_k": 1}) == first.greedy("a", 20)
+    penalised = server.text("Hello", 40, extra_body={"repetition_penalty": 5})
+    assert penalised == first.greedy("Hello", 40, repetition_penalty=5.0)
+    assert penalised != first.greedy("Hello", 40)
+
+
+def test_echo_gives_the_logprobs_that_an_evaluation_needs(server, first):
+    prompt = "Some words. " * 45  # More than one step.
+    tokens = first.tokenizer.encode(prompt) + first.tokens(prompt, 2)
+    choice = server.complete(prompt, 2, echo=True, logprobs=3).choices[0]
+    assert choice.text == prompt + first.greedy(prompt, 2)
+    assert_logprobs_of(first, tokens, choice.logprobs, top=3)
+    assert choice.logprobs.tokens[: len(prompt)] == list(prompt)
+    assert choice.logprobs.text_offset[: len(prompt) + 1] == list(range(len(prompt) + 1))
+
+    only = server.complete(tokens[:9], 0, echo=True, logprobs=0)
+    assert (only.choices[0].text, only.usage.completion_tokens) == (prompt[:9], 0)
+    assert_logprobs_of(first, tokens[:9], only.choices[0].logprobs, top=0)
+    assert server.text("Hi", 4, echo=True) == "Hi" + first.greedy("Hi", 4)
+
+
+def test_chat_logprobs_have_the_bytes_of_each_token(server, first):
+    prompt = "<user>Hi<assistant>"
+    tokens = first.tokens(prompt, 20)
+    expected = first.logprobs(first.tokenizer.encode(prompt) + tokens)[-20:].topk(2).values
+    options = {"max_tokens": 20, "logprobs": True, "top_logprobs": 2}
+    choice = chat(server, "Hi", **options).choices[0]
+    content = choice.logprobs.content
+    assert [entry.logprob for entry in content] == pytest.approx(expected[:, 0].tolist(), abs=1e-3)
+    second = [entry.top_logprobs[1].logprob for entry in content]
+    assert second == pytest.approx(expected[:, 1].tolist(), abs=1e-3)
+    data = bytes(byte for entry in content for byte in entry.bytes)
+    assert len(data) == 20 and data.decode(errors="replace") == choice.message.content
+    _, *chunks = chat(server, "Hi", stream=True, **options)
+    assert [entry for chunk in chunks for entry in chunk.choices[0].logprobs.content] == content
+    with pytest.raises(openai.BadRequestError, match="needs logprobs"):
+        chat(server, "Hi", top_logprobs=2)
+
+
+def test_a_request_sets_the_variables_of_the_template_but_not_the_template(server, first):
+    def reply(**variables):
+        answer = chat(server, "Hi", max_tokens=9, extra_body={"chat_template_kwargs": variables})
+        return answer.choices[0].message.content
+
+    assert reply(thinking=True) == first.greedy("<user>Hi<assistant><think>", 9)
+    for name in ("chat_template", "tokenize", "messages"):
+        with pytest.raises(openai.BadRequestError, match=f"drop '{name}'"):
+            reply(**{name: "x"})
+
+
+def test_fields_that_change_nothing_are_accepted(server):
+    harmless = {
+        "safety_identifier": "u",
+        "prompt_cache_key": "k",
+        "metadata": {"run": "1"},
+        "service_tier": "auto",
+        "modalities": ["text"],
+        "parallel_tool_calls": False,
+        "tool_choice": "auto",
+        "prompt_cache_retention": "24h",
+        "stream_options": {"include_obfuscation": False},
+    }
+    plain = chat(server, "Hi", max_tokens=4).choices
+    assert chat(server, "Hi", max_tokens=4.0, **harmless).choices == plain
+
+
 def test_concurrent_requests_equal_lone_ones(server, first):
     """They cross pages of the cache, and one prompt takes more than a step."""
     prompts = [chr(ord("a") + n) * length for n, length in enumerate([245, 250, 240, 600, 3, 1])]
@@ -160,10 +239,13 @@ def test_concurrent_requests_equal_lone_ones(server, first):
 @pytest.mark.parametrize(
     ("options", "code", "param"),
     [
-        ({"n": 2}, "unsupported_parameter", "n"),
-        ({"logprobs": 0}, "unsupported_parameter", "logprobs"),
+        ({"n": PLACES + 1}, "invalid_value", "n"),
+        ({"logprobs": 21}, "invalid_value", "logprobs"),
+        ({"max_tokens": 1.5}, "invalid_value", "max_tokens"),
+        ({"max_tokens": 10**9}, "context_length_exceeded", "prompt"),
+        ({"extra_body": {"tool_choice": "required"}}, "unsupported_parameter", "tool_choice"),
         ({"presence_penalty": 0.5}, "unsupported_parameter", "presence_penalty"),
-        ({"extra_body": {"top_k": 4}}, "unsupported_parameter", "top_k"),
+        ({"extra_body": {"top_k": -2}}, "invalid_value", "top_k"),
         ({"temperature": -1}, "invalid_value", "temperature"),
         ({"max_tokens": 0}, "invalid_value", "max_tokens"),
         ({"stop": [""]}, "invalid_value", "stop"),
@@ -192,6 +274,9 @@ def test_options_that_are_turned_off_are_accepted(server):
         ("/v1/completions", b"\xff", 400),
         ("/v1/completions", b"[" * 5000, 400),
         ("/v1/completions", b'{"prompt": "\\ud800"}', 400),
+        ("/v1/completions", b'{"prompt": "a", "\\ud800": 1}', 400),
+        ("/v1/completions", b'{"prompt": "a", "stream_options": {"\\ud800": 1}}', 400),
+        ("/v1/completions", b'{"prompt": "a", "model": "\\ud800"}', 404),
         ("/v1/completions", b'{"prompt": "a", "temperature": NaN}', 400),
         ("/v1/chat/completions", b'{"messages": []}', 400),
         ("/v1/completions", b" " * (BODY_BYTES + 1), 413),
@@ -331,6 +416,27 @@ def test_serving_goes_on_while_a_reload_stages(server, hub, first, second, resto
     assert (text, reload.result()[0]) == (first.greedy("Hello", 4), 200)
 
 
+def test_the_log_and_the_model_card_follow_reloads(server, first, tmp_path, restored):
+    folder = shutil.copytree(first.folder, tmp_path / "model")
+    edit_json(folder / "generation_config.json", repetition_penalty=1.7)
+    train(first.model, adapter := tmp_path / "adapter")
+    for _ in range(2):
+        assert server.reload(source=folder, adapters=[adapter])[0] == 200
+    for source in (tmp_path / "absent", "a\0b", "\ud800", "wrong://me:hunter2@127.0.0.1/m"):
+        assert server.reload(source=source)[0] == 422, source
+    assert server.http("/v1/completions", {"prompt": ["private", None]}, API_KEY)[0] == 400
+
+    card = server.client.models.retrieve(server.name)
+    assert (card.source, card.adapters) == (str(folder), [str(adapter)])
+    log = server.log.read_text()
+    assert f" loaded '{first.folder}' with no adapter in " in log
+    assert log.count(f"reloaded '{folder}' with '{adapter}' in ") == 2
+    assert log.count("not applied: repetition_penalty=1.7") == 2
+    assert re.search("the reload was refused.*absent", log)
+    assert "POST '/v1/completions' got 400 invalid_value" in log
+    assert not any(secret in log for secret in ("hunter2", "private", API_KEY, ADMIN_KEY))
+
+
 def test_a_reload_brings_its_stop_tokens(server, first, tmp_path, restored):
     folder = shutil.copytree(first.folder, tmp_path / "model")
     edit_json(folder / "generation_config.json", eos_token_id=list(range(256)))
@@ -379,7 +485,7 @@ def test_a_port_in_use_is_named(first):
 @pytest.mark.parametrize(
     ("kind", "message"),
     [
-        *((kind, "vLLM plugin") for kind in ("t5", "deepseek_v2", "cosyvoice2")),
+        ("cosyvoice2", "is a speech model"),
         ("llama", "with --tokenizer"),
     ],
 )

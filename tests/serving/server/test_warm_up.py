@@ -9,16 +9,22 @@ import shardload
 from server_support import TextModel, refuses_connections
 from shardload.parallel.models.decoder import CausalLM
 from shardload.serving.server.engine import Rank
+from shardload.serving.server.runners import runner_for
+from shardload.serving.server.settings import Limits
 from shardload.serving.server.warm_up import warm_up
 from support import cli
 
 
+def new_rank(model):
+    return Rank(runner_for(model, Limits(cache_tokens=256)))
+
+
 def steps_of_a_warm_up(group, source):
     model = shardload.from_pretrained(source, group=group, device="cpu")
-    rank, steps = Rank(model, model.new_cache(1)), []
+    rank, steps = new_rank(model), []
     model.model.register_forward_hook(lambda _, inputs, __: steps.append(inputs[1]))
     warm_up(rank)
-    return [(batch.lengths, batch.totals) for batch in steps], rank.cache.free_pages
+    return [(batch.lengths, batch.totals) for batch in steps], rank.runner.cache.free_pages
 
 
 def test_every_rank_prefills_and_decodes_and_keeps_no_page(ranks, llama_original):
@@ -27,7 +33,7 @@ def test_every_rank_prefills_and_decodes_and_keeps_no_page(ranks, llama_original
 
 def test_junk_in_some_embeddings_passes_but_logits_that_are_never_finite_do_not(llama_original):
     model = shardload.from_pretrained(llama_original, device="cpu")
-    rank, embedding = Rank(model, model.new_cache(1)), model.model.embed_tokens.weight.data
+    rank, embedding = new_rank(model), model.model.embed_tokens.weight.data
     embedding[:20] = torch.nan
     warm_up(rank)
     embedding[20:] = torch.nan

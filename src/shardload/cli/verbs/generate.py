@@ -15,6 +15,7 @@ from shardload.loader.formats.pipeline import Pipeline
 
 
 def command(
+    context: typer.Context,
     source: flags.Source,
     prompt: Annotated[
         str | None,
@@ -34,6 +35,13 @@ def command(
     top_p: Annotated[
         float, typer.Option(metavar="P", min=0, max=1, help="Nucleus sampling.")
     ] = 1.0,
+    top_k: Annotated[
+        int | None, typer.Option(metavar="K", min=0, help="Sample from the K likeliest tokens.")
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, typer.Option(metavar="R", help="Above 1, it discourages repeats.")
+    ] = None,
+    generation_config: flags.GenerationConfig = None,
     seed: Annotated[
         int | None, typer.Option(metavar="N", help="Makes sampling repeatable.")
     ] = None,
@@ -56,6 +64,12 @@ def command(
         raise UsageError("give either --prompt or --token-ids")
     ids = [] if token_ids is None else _parse_token_ids(token_ids)
     options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
+    # Only what was typed wins over the model's own settings.
+    typed = {
+        name: context.params[name]
+        for name in ("max_tokens", "temperature", "top_p", "top_k", "repetition_penalty")
+        if (origin := context.get_parameter_source(name)) and origin.name != "DEFAULT"
+    }
     start_ranks(tp, source, not adapter, **options)
     checkpoint = open_on_all_ranks(source, device, verify, not adapter, **options)
     from shardload.loader.adapters.source import tokenizer_folder
@@ -77,9 +91,7 @@ def command(
         message = {"role": "user", "content": prompt}
         ids = tokenizer.encode_chat([message]) if chat else tokenizer.encode(prompt)
     model = load_with_progress(checkpoint, device, dtype, adapters, expert_parallel, allow_values)
-    result = generate(
-        model, ids, max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed
-    )
+    result = generate(model, ids, seed=seed, generation_config=generation_config, **typed)
     if not output.is_first_rank():
         return
     report = model.load_report

@@ -11,6 +11,7 @@ from shardload.cli import flags, output
 from shardload.cli.loading import load_with_progress, open_adapters_on_all_ranks, open_on_all_ranks
 from shardload.cli.ranks import start_ranks
 from shardload.loader.core.errors import UsageError, quote
+from shardload.loader.core.redaction import redacted
 from shardload.serving.server.settings import Limits, ServerSettings, Weights
 
 
@@ -57,6 +58,7 @@ def command(
         float,
         typer.Option(metavar="S", min=0, help="How long open requests may go on after SIGTERM."),
     ] = Limits.drain_seconds,
+    generation_config: flags.GenerationConfig = None,
     tp: flags.Tp = None,
     expert_parallel: flags.ExpertParallel = False,
     device: flags.Device = "auto",
@@ -82,12 +84,13 @@ def command(
     start_ranks(tp, source, not adapter, **options)
     listener = _bind(host, port) if output.is_first_rank() else None
     settings = ServerSettings(
-        name or source,
+        name or redacted(source),
         Weights(source, adapter or (), options),
         Limits(cache_tokens, max_context, max_batch, max_queue, max_body_bytes, drain_seconds),
         tokenizer,
         api_key=os.environ.get("SHARDLOAD_API_KEY", "").strip(),
         admin_key=os.environ.get("SHARDLOAD_ADMIN_KEY", "").strip(),
+        generation_config=generation_config,
     )
     checkpoint = open_on_all_ranks(source, device, verify, not adapter, **options)
     from shardload.parallel.group import ParallelGroup
