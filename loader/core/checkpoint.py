@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from shardload.loader.core import surgery
 from shardload.loader.core.contents import Contents
 from shardload.loader.core.patterns import as_patterns, matches
+from shardload.loader.core.report import warn_of
 from shardload.loader.core.values import LazyTensor
 
 if TYPE_CHECKING:
@@ -83,7 +84,9 @@ class Checkpoint(Contents):
         """
         from shardload.loader.writing import save
 
-        return save(self, output, dtype, max_shard_bytes, overwrite, progress)
+        files, notes = save(self, output, dtype, max_shard_bytes, overwrite, progress)
+        warn_of(notes)
+        return files
 
 
 Source = str | os.PathLike[str] | Checkpoint

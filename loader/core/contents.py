@@ -37,6 +37,8 @@ class Contents(Mapping[str, LazyTensor]):
     """What opening and transforming it left out or changed. They end up in the load's report."""
     export: Export | None = None
     """Set if the files hold the model in a tool's own form, which opening has undone."""
+    spare_files: tuple[ByteSource, ...] = ()
+    """Those of `files` that nothing ties to the model. A load skips one that it has no use for."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "source", redacted(self.source))

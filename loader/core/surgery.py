@@ -47,6 +47,15 @@ def derived(
     )
 
 
+def names_in(checkpoint: Contents, file: ByteSource) -> set[str]:
+    """The tensors that are made, wholly or in part, from `file`."""
+    return {
+        name
+        for name, value in checkpoint.items()
+        if any(part.file is file for part in value.stored_parts())
+    }
+
+
 def select(checkpoint: _Checkpoint, prefix: str) -> _Checkpoint:
     if not prefix:
         return checkpoint

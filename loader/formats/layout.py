@@ -1,17 +1,15 @@
 """Which files of a folder make up its checkpoint."""
 
-import os
-import posixpath
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
-from shardload.loader.core.errors import CheckpointError, UsageError, quote, quote_some, refuse_if
+from shardload.loader.core.errors import CheckpointError, UsageError, quote, quote_some
 from shardload.loader.core.files import Folder
-from shardload.loader.core.jsonfile import read_json
-from shardload.loader.core.limits import MAX_INDEX_BYTES, MAX_TENSORS
 from shardload.loader.core.report import Note
+from shardload.loader.core.settings import Settings
 from shardload.loader.formats.family import all_families
+from shardload.loader.formats.index import has_any, path_inside, read_index
 from shardload.loader.formats.other import refuse_other_formats
 from shardload.loader.formats.registry import (
     FORMATS,
@@ -22,7 +20,9 @@ from shardload.loader.formats.registry import (
 )
 from shardload.loader.formats.series import NUMBERED, only_model, require_whole_series, series_of
 from shardload.loader.formats.variants import MODEL_STEMS, choose_variant, plain_name, variant_of
-from shardload.loader.sources.folder import open_file
+from shardload.loader.sources.folder import read_optional_json
+
+WEIGHTS_KEY = "transformers_weights"
 
 _INDEX = re.compile(r".+\.index(\.\w+)?\.json")
 _INDEX_SUFFIX = ".index.json"
@@ -37,6 +37,11 @@ class Layout:
     owners: dict[str, str] | None
     """The file that holds each tensor, where an index says so."""
     notes: list[Note]
+    index: str | None = None
+    spare: Sequence[str] = ()
+    """Those of `files` that merely lie beside the model's own file. transformers reads none."""
+    is_stated: bool = False
+    """Whether config.json chose the files."""
 
 
 def choose_files(folder: Folder, named: str | None, variant: str | None = None) -> Layout:
@@ -53,22 +58,67 @@ def choose_files(folder: Folder, named: str | None, variant: str | None = None) 
     names = [name for name in folder.names() if not name.startswith(".")]
     if standalone := _standalone_files(names):
         return Layout(only_model(folder, standalone, variant), None, [])
-    candidates = _candidates(folder, names, variant)
-    if index := _choose_index(folder, candidates):
-        layout, reason = _read_index(folder, candidates[index]), f"not named in {candidates[index]}"
-        whole = candidates.get(index.removesuffix(_INDEX_SUFFIX))
-        if whole and whole not in layout.files:
-            raise CheckpointError(
-                f"{folder} holds both {quote(whole)} and the shards of {quote(candidates[index])}, "
-                "which may be different models; give the path of one of those two files, or "
-                "remove one"
-            )
+    stated, notes = (None, []) if variant else _stated_file(folder, names)
+    if stated:
+        layout = replace(choose_files(folder, stated), is_stated=True)
+        reason = f"config.json names {stated}"
     else:
-        layout, reason = Layout(_unindexed(folder, candidates), None, []), "not part of the model"
-    chosen = set(layout.files)
-    suffixes = weight_suffixes()
+        layout = _choose_among(folder, names, variant)
+        reason = f"not named in {layout.index}" if layout.index else "not part of the model"
+    chosen, suffixes = set(layout.files), weight_suffixes()
     ignored = [name for name in names if name.endswith(suffixes) and name not in chosen]
-    return Layout(layout.files, layout.owners, [Note("ignored_file", n, reason) for n in ignored])
+    notes += [*layout.notes, *(Note("ignored_file", name, reason) for name in ignored)]
+    return replace(layout, notes=notes)
+
+
+def _stated_file(folder: Folder, names: list[str]) -> tuple[str | None, list[Note]]:
+    """The weights or the index that config.json names, which transformers prefers."""
+    try:
+        config = Settings(read_optional_json(folder, "config.json") or {})
+    except CheckpointError:
+        return None, []  # Opening reports it, along with what is wrong with the other files.
+    if (stated := config.get(WEIGHTS_KEY)) is None:
+        return None, []
+    path = path_inside(folder, stated) if isinstance(stated, str) else ""
+    if not path.removesuffix(_INDEX_SUFFIX).endswith(readable_suffixes()):
+        config.reject(WEIGHTS_KEY, "it must name weights or an index inside the folder")
+    elif path not in names and "/" not in path:
+        config.doubt(WEIGHTS_KEY, "there is no such file, so the folder's other weights are read")
+        path = ""
+    return path or None, config.check(f"the config of {folder}")
+
+
+def _choose_among(folder: Folder, names: list[str], variant: str | None) -> Layout:
+    candidates = _candidates(folder, names, variant)
+    if not (index := _choose_index(folder, candidates)):
+        files = _unindexed(folder, candidates)
+        main = next((candidates[name] for name in usual_names() if name in candidates), None)
+        spare = [name for name in files if name != main and not NUMBERED.fullmatch(name)]
+        return Layout(files, None, [], spare=spare if main in files else ())
+    layout = _read_index(folder, candidates[index])
+    if not has_any(folder, layout.files) and (other := _beside(folder, names, variant, layout)):
+        return other
+    whole = candidates.get(index.removesuffix(_INDEX_SUFFIX))
+    if whole and whole not in layout.files:
+        raise CheckpointError(
+            f"{folder} holds both {quote(whole)} and the shards of {quote(candidates[index])}, "
+            "which may be different models; give the path of one of those two files, or remove one"
+        )
+    return layout
+
+
+def _beside(folder: Folder, names: list[str], variant: str | None, stale: Layout) -> Layout | None:
+    """The model beside an index that has none of its shards. A stray file must not pass for it."""
+    index = str(stale.index)
+    try:
+        other = _choose_among(folder, [name for name in names if name != index], variant)
+    except CheckpointError:
+        return None
+    is_model = any(has_model_stem(name) or index.startswith(name) for name in other.files)
+    if not (is_model and has_any(folder, other.files)):
+        return None
+    note = Note("ignored_file", index, "none of the shards that it names is there")
+    return replace(other, notes=[note, *other.notes])
 
 
 def _standalone_files(names: list[str]) -> list[str]:
@@ -107,7 +157,7 @@ def _best_format(files: Iterable[str]) -> FileFormat:
     return next(entry for entry in FORMATS if any(name.endswith(entry.suffixes) for name in names))
 
 
-def _usual_names() -> list[str]:
+def usual_names() -> list[str]:
     """What models call their own file, best first."""
     usual = [stem + suffix for suffix in readable_suffixes() for stem in MODEL_STEMS]
     return usual + [name for family in all_families() for name in family.weight_files]
@@ -118,7 +168,7 @@ def has_model_stem(name: str) -> bool:
 
 
 def _choose_index(folder: Folder, candidates: dict[str, str]) -> str | None:
-    for name in _usual_names():
+    for name in usual_names():
         if name + _INDEX_SUFFIX in candidates:
             return name + _INDEX_SUFFIX
         if name in candidates:
@@ -134,7 +184,7 @@ def _unindexed(folder: Folder, candidates: dict[str, str]) -> list[str]:
     files = [name for plain, name in candidates.items() if not plain.endswith(_INDEX_SUFFIX)]
     if not (found := _best_format(files)).one_model_per_folder:
         # Several files are several models, or one model at several times, unless numbered.
-        usual = [candidates[name] for name in _usual_names() if name in candidates]
+        usual = [candidates[name] for name in usual_names() if name in candidates]
         numbered = [name for name in files if NUMBERED.fullmatch(name)]
         files = usual[:1] or numbered or files
         if len(files) > 1 and not numbered:
@@ -146,36 +196,5 @@ def _unindexed(folder: Folder, candidates: dict[str, str]) -> list[str]:
 
 
 def _read_index(folder: Folder, name: str) -> Layout:
-    file = open_file(folder, name)
-    weight_map = read_json(file, MAX_INDEX_BYTES).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise CheckpointError(f'{file} has no "weight_map" from tensor names to files')
-    if len(weight_map) > MAX_TENSORS:
-        raise CheckpointError(
-            f"{file} lists {len(weight_map):,} tensors; the limit is {MAX_TENSORS:,}"
-        )
-    if set(map(type, weight_map.values())) != {str}:
-        raise CheckpointError(f'the "weight_map" of {file} must give a file name for each tensor')
-    paths = {entry: _path_inside(folder, entry) for entry in set(weight_map.values())}
-    refuse_if(
-        sorted(quote(entry) for entry, path in paths.items() if not path),
-        f"{file} points outside its checkpoint; it may name only files in its own folder",
-    )
-    owners = {tensor: paths[entry] for tensor, entry in weight_map.items()}
-    return Layout(sorted(set(paths.values())), owners, [])
-
-
-def _path_inside(folder: Folder, entry: str) -> str:
-    """`entry` as a clean relative path, or "" if it leads out of the folder.
-
-    The file itself may be a link to anywhere, as in the Hub cache: whoever filled the folder
-    made that link, not the index.
-    """
-    path = posixpath.normpath(entry.strip().replace("\\", "/"))
-    if not path.isprintable() or re.match(r"/|\.\.?(/|$)|[A-Za-z]:/", path):
-        return ""
-    if folder.path is None:
-        return path
-    root = os.path.realpath(folder.path)
-    parent = os.path.realpath(os.path.join(root, posixpath.dirname(path)))
-    return path if os.path.commonpath([root, parent]) == root else ""
+    owners = read_index(folder, name)
+    return Layout(sorted(set(owners.values())), owners, [], name)

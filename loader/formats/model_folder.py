@@ -7,16 +7,19 @@ from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.dtypes import FLOAT32
 from shardload.loader.core.errors import CheckpointError, quote, refuse_if
 from shardload.loader.core.files import ByteSource, Folder, InMemory
+from shardload.loader.core.jsonfile import JsonObject
 from shardload.loader.core.limits import MAX_TENSORS
-from shardload.loader.core.report import Note
+from shardload.loader.core.names import is_table
+from shardload.loader.core.report import Note, NoteKind
 from shardload.loader.core.values import LazyTensor, Stored
 from shardload.loader.formats.family import families_of, opened_by_families
-from shardload.loader.formats.layout import Layout, choose_files
+from shardload.loader.formats.layout import WEIGHTS_KEY, Layout, choose_files
 from shardload.loader.formats.registry import read_file
 from shardload.loader.formats.shard import Shard
 from shardload.loader.sources.fallback import fallback_notes
 from shardload.loader.sources.folder import is_on_disk, read_optional_json
 
+_IGNORED_AND_DOUBTFUL: tuple[NoteKind, ...] = ("ignored_file", "warning")
 _UNSEEN = Stored(InMemory("a shard that was not fetched", memoryview(b"")), 0, (0,), (1,), FLOAT32)
 
 
@@ -57,13 +60,20 @@ def open_folder(
         raise errors[0]
     refuse_if([" ".join(str(error).split()) for error in errors], f"{source} cannot be opened")
 
-    tensors, notes = _merge(shards, layout, source)
+    if config and not layout.is_stated:  # A folder written from this must not name other weights.
+        config.pop(WEIGHTS_KEY, None)
+
+    shards, rivals = _without_rivals(shards, layout)
+    tensors, notes = _merge(shards, layout, source, config)
     metadata = {k: v for shard in shards.values() for k, v in shard.metadata.items()}
     files = tuple(shard.file for shard in shards.values())
     notes = [*layout.notes, *(note for shard in shards.values() for note in shard.notes), *notes]
-    notes += fallback_notes(folder)
+    notes += [*rivals, *fallback_notes(folder)]
     tensors |= dict.fromkeys(unseen, _UNSEEN)
-    checkpoint = Checkpoint(tensors, source, folder, files, config, metadata, tuple(notes))
+    spare = tuple(shards[name].file for name in layout.spare if name in shards)
+    checkpoint = Checkpoint(
+        tensors, source, folder, files, config, metadata, tuple(notes), spare_files=spare
+    )
     if assemblies:
         checkpoint = assemblies[0].function(checkpoint, [each.header for each in assemblies])
     if unseen and any(family.on_open for family in families_of(checkpoint)):
@@ -100,8 +110,25 @@ def _read_shard(file: ByteSource, key: str | None, is_wanted: Callable[[str], bo
     return shard._replace(notes=(*shard.notes, *skipped))
 
 
+def _without_rivals(
+    shards: dict[str, Shard], layout: Layout
+) -> tuple[dict[str, Shard], list[Note]]:
+    """A spare file that repeats tensors of the model's own is another version, as an EMA is."""
+    own = [shard.tensors for name, shard in shards.items() if name not in layout.spare]
+    rivals = [
+        name
+        for name in layout.spare
+        if any(not tensors.keys().isdisjoint(shards[name].tensors) for tensors in own)
+    ]
+    reason = (
+        "it repeats tensors of the model's own file, and is not read; to load it, give its path"
+    )
+    notes = [Note(kind, name, reason) for name in rivals for kind in _IGNORED_AND_DOUBTFUL]
+    return {name: shard for name, shard in shards.items() if name not in rivals}, notes
+
+
 def _merge(
-    shards: Mapping[str, Shard], layout: Layout, source: str
+    shards: Mapping[str, Shard], layout: Layout, source: str, config: JsonObject | None
 ) -> tuple[dict[str, LazyTensor], list[Note]]:
     """One tensor for each name. Between two copies only an index can decide."""
     listed = layout.owners or {}
@@ -118,11 +145,24 @@ def _merge(
                     f"{quote(name)} is in both {quote(first)} and {quote(file_name)}, "
                     "and no index decides; give the path of one file, or remove the other"
                 )
-    problems += [
-        f"{quote(name)} is not in {quote(file_name)}, where the index puts it; "
-        "the files come from different saves"
-        for name, file_name in listed.items()
-        if name not in tensors and name not in shards[file_name].unreadable
-    ]
+    tied = (config or {}).get("tie_word_embeddings")
+    for name, file_name in listed.items():
+        if name in tensors or name in shards[file_name].unreadable:
+            continue
+        if _may_be_tied(name, shards, tied):
+            reason = "the index names it, but it is not stored, as is usual for tied weights"
+            notes.append(Note("skipped" if tied else "warning", name, reason))
+        else:
+            problems.append(
+                f"{quote(name)} is not in {quote(file_name)}, where the index puts it; "
+                "the files come from different saves"
+            )
     refuse_if(problems, f"the files of {source} disagree")
     return tensors, notes
+
+
+def _may_be_tied(name: str, shards: Mapping[str, Shard], tied: object) -> bool:
+    """Some writers make the index first, and then drop the second name of a shared tensor."""
+    if not is_table(name) or not name.endswith(".weight") or tied is False:
+        return False
+    return not any(name in shard.tensors for shard in shards.values())

@@ -79,6 +79,7 @@ class Pipeline(Checkpoint):
             self.configs.get(name),
             _below(name, self.metadata),
             export=self.exports.get(name),
+            spare_files=self.spare_files,
         )
 
 

@@ -80,6 +80,7 @@ def open_pipeline(
         {f"{name}.{k}": v for name, part in parts.items() for k, v in part.metadata.items()},
         (*notes, *(note for name, part in parts.items() for note in notes_of(name, part.notes))),
         exports={name: part.export for name, part in parts.items() if part.export},
+        spare_files=tuple(file for part in parts.values() for file in part.spare_files),
     )
 
 

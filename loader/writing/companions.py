@@ -20,9 +20,13 @@ _COMPANION = re.compile(
 _CHUNK_BYTES = 1 << 20
 
 
+def is_companion(name: str) -> bool:
+    return bool(_COMPANION.fullmatch(name))
+
+
 def copy_companions(source: Folder, target: Path, config: Mapping[str, Any] | None) -> None:
     """Copy the tokenizer, generation settings and licence, and write `config` as config.json."""
-    names = list(filter(_COMPANION.fullmatch, source.names()))
+    names = list(filter(is_companion, source.names()))
     source.fetch(names)
     target.mkdir(parents=True, exist_ok=True)
     for name in names:

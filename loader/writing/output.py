@@ -11,14 +11,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from shardload.loader.core.errors import CheckpointError, UsageError, quote_some
+from shardload.loader.core.errors import CheckpointError, UsageError
 from shardload.loader.core.files import ByteSource
-from shardload.loader.core.jsonfile import read_json
-from shardload.loader.formats.family import all_families
+from shardload.loader.core.report import Note
 from shardload.loader.formats.layout import has_model_stem
 from shardload.loader.formats.pipeline import INDEX
 from shardload.loader.formats.registry import weight_suffixes
-from shardload.loader.sources.local import LocalFile
+from shardload.loader.sources.paths import path_to_write
+from shardload.loader.writing.replacing import plan_replacement, replace_files
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _MAX_STEM = 48  # In UTF-8, a draft's name then fits the 255 bytes that file systems allow.
@@ -31,12 +31,14 @@ def atomic_folder(
     overwrite: bool = False,
     inputs: Iterable[ByteSource] = (),
     needed_bytes: int = 0,
+    notes: list[Note],
 ) -> Iterator[Path]:
     """A hidden folder to fill, which takes the name `output` once all of it is on the disk.
 
     `overwrite` replaces an earlier checkpoint there, but never one that holds one of `inputs`.
+    The folder's other files stay. Warnings about those are added to `notes`.
     """
-    target = resolved(output)
+    target = Path(os.path.realpath(path_to_write(output, "the output")))
     try:
         check_output(target, overwrite=overwrite, inputs=inputs)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -46,7 +48,7 @@ def atomic_folder(
             for path in (*draft.rglob("*"), draft):
                 _sync(path)
             check_output(target, overwrite=overwrite)  # Writing can take minutes.
-            _publish(draft, target, overwrite)
+            notes += _publish(draft, target, overwrite)
         _sync(target.parent)
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -58,12 +60,6 @@ def atomic_folder(
 
 def files_under(folder: Path) -> list[str]:
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
-
-
-def resolved(output: str | os.PathLike[str]) -> Path:
-    if not os.fspath(output).strip():
-        raise UsageError("the output is empty; give the path of a new folder")
-    return Path(os.path.realpath(os.path.expanduser(output)))
 
 
 def check_output(target: Path, *, overwrite: bool, inputs: Iterable[ByteSource] = ()) -> None:
@@ -82,25 +78,11 @@ def check_output(target: Path, *, overwrite: bool, inputs: Iterable[ByteSource] 
         if any(place.is_relative_to(target) for place in places):
             raise UsageError(f"{target} holds the input {path.name}; give another output")
     if not _is_model_folder(os.listdir(target)):
-        raise UsageError(f"{target} holds no checkpoint, so it is not replaced; remove it yourself")
-    if others := _other_folders(target):
-        raise UsageError(
-            f"{target} also holds {quote_some(others)}, which replacing it would delete; "
-            "give another output, or move those folders away"
-        )
-
-
-def _other_folders(target: Path) -> list[str]:
-    """Those that are no part of the model, such as a training run's logs and earlier saves."""
-    own = {".cache"}  # It is huggingface_hub's.
-    own.update(name for family in all_families() for name in family.subfolders)
-    if (target / INDEX).is_file():
-        own.update(read_json(LocalFile.at(target / INDEX)))
-    return sorted(path.name for path in target.iterdir() if path.is_dir() and path.name not in own)
+        raise UsageError(f"{target} holds no checkpoint, so it is not replaced; give a new folder")
 
 
 def _is_model_folder(names: list[str]) -> bool:
-    """A lone .tar or .bin, as in a folder of downloads, is not enough to have it all deleted."""
+    """A lone .tar or .bin, as in a folder of downloads, does not make it a model's."""
     weights = [name for name in names if name.endswith(weight_suffixes())]
     is_described = "config.json" in names or any(map(has_model_stem, weights))
     return INDEX in names or (bool(weights) and is_described)
@@ -132,13 +114,20 @@ def _require_room(folder: Path, needed: int) -> None:
         raise OSError(errno.ENOSPC, f"it needs {needed:,} bytes, and {usage.free:,} are free")
 
 
-def _publish(draft: Path, target: Path, overwrite: bool) -> None:
-    """Afterwards, whatever was replaced is at `draft`."""
+def _publish(draft: Path, target: Path, overwrite: bool) -> list[Note]:
+    """Afterwards, whatever was replaced is in `draft`."""
     if not (overwrite and target.exists()):
         draft.rename(target)  # The kernel refuses if `target` has content by now.
+        return []
+    # Not named as a draft: after a kill between the renames, nothing may clear it away.
+    earlier = draft.with_name(".replaced-".join(draft.name.rsplit(".partial-", 1)))
+    plan = plan_replacement(draft, target)
+    if plan.kept:  # Those files are never moved, so no accident can lose one.
+        replace_files(plan, draft, target, earlier)
+        for folder in {target / path.parent for path in plan.added}:
+            _sync(folder)
+        earlier.rename(draft / earlier.name)
     elif not _exchange(draft, target):
-        # Not named as a draft: after a kill between the renames, nothing may clear it away.
-        earlier = draft.with_name(draft.name.replace(".partial-", ".replaced-"))
         target.rename(earlier)
         try:
             draft.rename(target)
@@ -146,6 +135,7 @@ def _publish(draft: Path, target: Path, overwrite: bool) -> None:
             earlier.rename(target)
             raise
         earlier.rename(draft)
+    return plan.notes
 
 
 def _exchange(a: Path, b: Path) -> bool:

@@ -1,15 +1,18 @@
 """Writing any checkpoint as a folder of indexed safetensors."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.dtypes import ElementType, float_element
-from shardload.loader.core.errors import CheckpointError
+from shardload.loader.core.errors import CheckpointError, quote_some
 from shardload.loader.core.jsonfile import JsonObject
+from shardload.loader.core.report import Note
+from shardload.loader.core.surgery import names_in
+from shardload.loader.formats.layout import WEIGHTS_KEY
 from shardload.loader.formats.pipeline import per_component
 from shardload.loader.quantized import dequantized
 from shardload.loader.writing.companions import copy_companions, copy_subfolders
@@ -25,8 +28,8 @@ def save(
     max_shard_bytes: int | None,
     overwrite: bool,
     progress: Callable[[int, int], None] | None,
-) -> list[str]:
-    """See `Checkpoint.save`."""
+) -> tuple[list[str], list[Note]]:
+    """See `Checkpoint.save`. Also returns the notes, of the checkpoint and of writing it."""
     floats = None if dtype is None or str(dtype).strip().lower() == "auto" else float_element(dtype)
     if floats:  # Casting the scales of a quantized model would change it.
         checkpoint = per_component(checkpoint, dequantized)
@@ -50,14 +53,28 @@ def save(
             advance=advance,
         )
 
-    inputs = checkpoint.files
-    with atomic_folder(output, overwrite=overwrite, inputs=inputs, needed_bytes=total) as draft:
+    inputs, notes = checkpoint.files, [*checkpoint.notes, *_spare_notes(checkpoint)]
+    with atomic_folder(
+        output, overwrite=overwrite, inputs=inputs, needed_bytes=total, notes=notes
+    ) as draft:
         write_folders(checkpoint, draft, write_model)
-        return files_under(draft)
+        files = files_under(draft)
+    return files, notes
+
+
+def _spare_notes(checkpoint: Checkpoint) -> Iterator[Note]:
+    """A load can skip such a file. In the output, its tensors are part of the model."""
+    for file in checkpoint.spare_files:
+        if names := names_in(checkpoint, file):
+            cure = f"if the model has no {quote_some(names, 3)}, leave them out with --ignore"
+            yield Note("warning", str(file), f"its tensors are written with the model's; {cure}")
 
 
 def _stating(config: JsonObject | None, floats: ElementType | None) -> JsonObject | None:
-    """`config` with the new dtype, under the keys that it uses for one."""
-    if config is None or floats is None:
+    """`config` with the new dtype, under the keys that it uses for one, and with no file's name."""
+    if config is None:
+        return None
+    config = {key: value for key, value in config.items() if key != WEIGHTS_KEY}
+    if floats is None:
         return config
     return config | {key: floats.name for key in ("dtype", "torch_dtype") if key in config}

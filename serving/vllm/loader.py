@@ -22,6 +22,7 @@ from shardload.loader.engine.reading import Reading
 from shardload.loader.foreign.feed import TensorFeed, in_file_order
 from shardload.loader.foreign.recorder import WriteRecorder
 from shardload.loader.formats import open_checkpoint, open_folder
+from shardload.loader.formats.index import has_any, read_index
 from shardload.loader.prepare import prepare
 from shardload.loader.sources import HubOptions, locate
 from shardload.serving.vllm.checks import dropped_biases, missing, oversized, uses_of
@@ -158,8 +159,10 @@ def _mistral_weights(folder: Folder) -> str | None:
     names = folder.names()
     if "params.json" not in names:
         return None
-    choices = ("consolidated.safetensors.index.json", "consolidated.safetensors")
-    return next((name for name in choices if name in names), None)
+    whole, index = "consolidated.safetensors", "consolidated.safetensors.index.json"
+    if index in names and has_any(folder, read_index(folder, index).values()):
+        return index
+    return whole if whole in names else None
 
 
 def _require_same_model(base: Checkpoint, merged: Checkpoint) -> None:

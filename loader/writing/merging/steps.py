@@ -68,7 +68,7 @@ def merge(
         written.update((prefix + name, value) for name, value in read_back.items())
 
     with atomic_folder(
-        output, overwrite=overwrite, inputs=merged.files, needed_bytes=total
+        output, overwrite=overwrite, inputs=merged.files, needed_bytes=total, notes=notes
     ) as draft:
         write_folders(merged, draft, write_model)
         changes = validate(base, merged, written)

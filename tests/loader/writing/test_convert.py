@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import os
 import resource
-import shutil
 import signal
 
 import pytest
@@ -113,7 +112,6 @@ def test_overwriting_must_be_asked_for(can_exchange, llama, tmp_path, monkeypatc
         ("llama", [], "holds the input"),
         (".", [], "holds the input"),
         ("thesis", [], "holds no checkpoint"),
-        ("run", [], "also holds 'checkpoint-500'"),
         ("thesis/draft.tex", [], "is a file"),
         ("thesis/draft.tex/out", [], "cannot be written"),
         ("out", ["--ignore", "*"], "no tensor"),
@@ -126,8 +124,6 @@ def test_refusals_change_nothing(output, flags, cause, llama, tmp_path):
     (tmp_path / "thesis").mkdir()
     (tmp_path / "thesis" / "draft.tex").write_text("years of work")
     (tmp_path / "thesis" / "figures.tar").write_text("not weights")
-    for folder in ("run", "run/checkpoint-500"):
-        shutil.copytree(llama, tmp_path / folder)
     before = contents(tmp_path)
     result = cli("convert", llama, "--output", tmp_path / output, "--overwrite", *flags)
     assert result.returncode == 1 and cause in result.stderr

@@ -238,6 +238,14 @@ def test_mistral_params_choose_the_consolidated_file(models, tmp_path):
     on_ranks(compare, models / "mistral", folder)
 
 
+def test_the_consolidated_index_without_its_shards_is_passed_over(models, tmp_path):
+    folder = shutil.copytree(models / "mistral", tmp_path / "partial")
+    (folder / "params.json").write_text("{}")
+    index = '{"weight_map": {"output.weight": "consolidated-00001-of-00002.safetensors"}}'
+    (folder / "consolidated.safetensors.index.json").write_text(index)
+    on_ranks(compare, models / "mistral", folder)
+
+
 def check_further_sources(config, split):
     from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 

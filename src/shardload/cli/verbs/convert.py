@@ -78,20 +78,15 @@ def command(
         result = result.overlay(checkpoint, allow_new=allow_new)
     if not output.is_first_rank():  # Under torchrun, one writer is enough.
         return
+    from shardload.loader.writing import save
+
     with output.progress_bar("Writing") as progress:
-        files = result.save(
-            folder,
-            dtype=dtype,
-            max_shard_bytes=max_shard_bytes,
-            overwrite=overwrite,
-            progress=progress,
-        )
-    output.log_warnings(result.notes)
+        files, notes = save(result, folder, dtype, max_shard_bytes, overwrite, progress)
+    output.log_warnings(notes)
     if as_json:
-        notes = [note._asdict() for note in result.notes]
-        output.say_json({"output": folder, "files": files, "notes": notes})
+        output.say_json({"output": folder, "files": files, "notes": [n._asdict() for n in notes]})
         return
-    output.say_notes(result.notes)
+    output.say_notes(notes)
     output.say(f"Wrote {output.counted(len(files), 'file')} to {folder}")
 
 

@@ -1,6 +1,7 @@
 """shardload load"""
 
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +14,7 @@ from shardload.cli.ranks import start_ranks
 from shardload.loader.core import trace
 from shardload.loader.core.errors import UsageError
 from shardload.loader.core.report import LoadReport, Note
+from shardload.loader.sources.paths import path_to_write
 
 
 def command(
@@ -41,7 +43,8 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Load a model, and print the report of each rank."""
-    if trace_file and output.is_first_rank() and not trace_file.expanduser().parent.is_dir():
+    trace_file = trace_file and path_to_write(trace_file, "--trace")
+    if trace_file and output.is_first_rank() and not os.path.isdir(trace_file.parent):
         raise UsageError(f"{trace_file} cannot be written: its folder does not exist")
     options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
     start_ranks(tp, source, not adapter, **options)
@@ -62,7 +65,7 @@ def command(
         return
     if trace_file:
         try:
-            trace_file.expanduser().write_text(json.dumps(trace.timeline(timelines)))
+            trace_file.write_text(json.dumps(trace.timeline(timelines)))
         except OSError as error:
             raise UsageError(f"{trace_file} cannot be written: {error.strerror}") from None
     if as_json:
