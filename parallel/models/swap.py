@@ -32,6 +32,7 @@ Table = Mapping[str, Rule]
 """Globs over whole module names. The first that matches decides; other modules stay whole."""
 
 MAX_LAYERS = 1024
+_DEPTHS = ("num_hidden_layers", "num_layers", "num_decoder_layers")
 _MAX_POSITIONS = 2**26  # Computed buffers take real memory before any shape is checked.
 
 
@@ -166,7 +167,10 @@ def transformers_config(
     for key, value in values.items():
         if type(defaults.get(key)) is int and type(value) is float and value.is_integer():
             values[key] = int(value)  # Some JSON writers have one kind of number.
-        if key.endswith("_layers") and settings.size(key, 1) > MAX_LAYERS:
+        if key in _DEPTHS:
+            settings.size(key, 1)
+        # Other such settings may be 0, negative or lists, as `num_kv_shared_layers` is 0.
+        if key.endswith("_layers") and isinstance(value, int | float) and value > MAX_LAYERS:
             settings.reject(key, f"at most {MAX_LAYERS} layers are built")
     settings.check(f"the config of {source}")
     with blaming_config(source):
