@@ -6,12 +6,17 @@ from typing import Any
 
 from shardload.loader.adapters.apply import apply
 from shardload.loader.adapters.dialects import translate
-from shardload.loader.adapters.source import Adapter, AdapterLike, OpenAdapter, open_adapter
+from shardload.loader.adapters.misplaced import refuse_adapter_as_model, unapplied_adapter
+from shardload.loader.adapters.opening import open_adapter
+from shardload.loader.adapters.source import Adapter, AdapterLike, OpenAdapter
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import UsageError
 from shardload.loader.core.surgery import derived
 from shardload.loader.formats.pipeline import per_component
 from shardload.loader.quantized import dequantized
 from shardload.loader.sources.fallback import fallback_notes
+
+MAX_ADAPTERS = 512
 
 Adapters = Sequence[AdapterLike | OpenAdapter]
 
@@ -30,7 +35,12 @@ def prepare(
 
 def open_adapters(adapters: Adapters, hub: Mapping[str, Any] | None = None) -> list[OpenAdapter]:
     alone = isinstance(adapters, str | os.PathLike | Checkpoint | Adapter)
-    listed: Any = [adapters] if alone else adapters or ()
+    given: Any = [adapters] if alone else adapters or ()
+    if len(listed := list(given)) > MAX_ADAPTERS:
+        raise UsageError(
+            f"{len(listed):,} adapters are given, and the limit is {MAX_ADAPTERS}; "
+            "write some of them into the base first, with `shardload merge`"
+        )
     return [
         each if isinstance(each, OpenAdapter) else open_adapter(Adapter.of(each), hub or {})
         for each in listed
@@ -38,8 +48,8 @@ def open_adapters(adapters: Adapters, hub: Mapping[str, Any] | None = None) -> l
 
 
 def adapted(base: Checkpoint, adapters: Sequence[OpenAdapter]) -> Checkpoint:
-    if not adapters:
-        return base
-    result = apply(base, [(adapter, translate(base, adapter)) for adapter in adapters])
-    notes = [note for adapter in adapters for note in fallback_notes(adapter.folder)]
+    refuse_adapter_as_model(base)
+    result = apply(base, [(each, translate(base, each)) for each in adapters]) if adapters else base
+    notes = unapplied_adapter(base, adapters)
+    notes += [note for adapter in adapters for note in fallback_notes(adapter.folder)]
     return derived(result, result.tensors, notes) if notes else result

@@ -2,20 +2,30 @@
 
 import dataclasses
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from shardload.loader.adapters import vocabulary
 from shardload.loader.adapters.checks import fit_problem, missing_problem
-from shardload.loader.adapters.edits import Delta, Edit, LowRank, Replacement, Translation
+from shardload.loader.adapters.edits import (
+    Delta,
+    Edit,
+    ExpertSlice,
+    LowRank,
+    Replacement,
+    Translation,
+)
 from shardload.loader.adapters.recipes import changed
 from shardload.loader.adapters.source import OpenAdapter
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.errors import NameFinder, quote, refuse_if
+from shardload.loader.core.errors import CheckpointError, NameFinder, quote, quote_some, refuse_if
 from shardload.loader.core.report import Note
 from shardload.loader.core.surgery import derived
 from shardload.loader.core.values import Joined, LazyTensor, Stored
 
+MAX_NESTED_CHANGES = 64
+"""For one tensor, of the changes that each wrap all earlier ones: all but plain LoRAs."""
 _MAX_SCALE = 1e38  # It must be a float32.
 
 
@@ -27,6 +37,19 @@ class _History:
     edits: list[Edit] = field(default_factory=list)
     trained: bool = False
     """Whether `initial` is an adapter's work rather than the base."""
+    nested: Counter[ExpertSlice | None] = field(default_factory=Counter)
+    """For each part that has edits, how many of them nest."""
+
+    def add(self, edit: Edit) -> None:
+        change, part = edit.change, edit.expert_slice
+        self.edits.append(edit)
+        is_plain = part is None and isinstance(change, LowRank) and change.magnitude is None
+        self.nested[part] += not is_plain
+        if self.nested[part] > MAX_NESTED_CHANGES:
+            raise CheckpointError(
+                f"{quote(edit.target)} is changed more than {MAX_NESTED_CHANGES} times, the limit "
+                "for all but plain LoRAs on whole tensors; merge some of the adapters first"
+            )
 
 
 def apply(base: Checkpoint, adapters: Sequence[tuple[OpenAdapter, Translation]]) -> Checkpoint:
@@ -77,9 +100,10 @@ def _record(
     problems: list[str],
 ) -> list[Note]:
     """Check one adapter's edits, and add them to the histories."""
-    earlier = {(name, e.expert_slice) for name, h in histories.items() for e in h.edits}
+    earlier = {(name, part) for name, h in histories.items() for part in h.nested}
     earlier |= {(name, None) for name, history in histories.items() if history.trained}
     finder, notes = None, []
+    switched_off: dict[str, None] = {}
     for edit in sorted(edits, key=_stage):
         name, change = edit.target, edit.change
         if name not in before:
@@ -93,9 +117,11 @@ def _record(
             scaled = dataclasses.replace(change, scale=change.scale * adapter.request.scale)
             if abs(scaled.scale) > _MAX_SCALE:
                 problems.append(f"{quote(edit.key)} gets the scale {scaled.scale:g}; check alpha")
-            history.edits.append(dataclasses.replace(edit, change=scaled))
+            if change.scale == 0:
+                switched_off[edit.key] = None
+            history.add(dataclasses.replace(edit, change=scaled))
         elif not isinstance(change, Replacement):
-            history.edits.append(edit)
+            history.add(edit)
         elif change.frozen and edit.expert_slice is None:
             touched = (name, None) in earlier or history.initial.shape != before[name].shape
             if touched and change.value.shape != history.initial.shape:
@@ -109,7 +135,10 @@ def _record(
             if edit.expert_slice is None:
                 histories[name] = _History(change.value, trained=True)
             else:
-                history.edits.append(edit)
+                history.add(edit)
+    if switched_off:
+        reason = f"alpha is 0 for {quote_some(switched_off, 2)}, so they add nothing"
+        notes.append(Note("warning", str(adapter), reason))
     return list(dict.fromkeys(notes))
 
 

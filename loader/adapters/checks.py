@@ -57,7 +57,7 @@ def fit_problem(edit: Edit, tensor: LazyTensor) -> str | None:
 
 def _fits(edit: Edit, shape: Shape) -> bool:
     match edit.change:
-        case LowRank(up=up, down=down, transposed=transposed, magnitude=magnitude):
+        case LowRank(up=up, down=down, transposed=transposed) as change:
             if min(len(up.shape), len(down.shape)) < 2 or (transposed and len(shape) != 2):
                 return False
             outputs, rank = up.shape[0], down.shape[0]
@@ -65,7 +65,7 @@ def _fits(edit: Edit, shape: Shape) -> bool:
                 (outputs, *down.shape[1:]) == (shape[::-1] if transposed else shape)
                 and up.shape[1] == rank > 0
                 and up.numel() == outputs * rank
-                and (magnitude is None or _has_one_per_output(magnitude, outputs))
+                and _magnitude_fits(change)
             )
         case Replacement(value) if is_table(edit.target):
             return len(value.shape) == len(shape) and value.shape[1:] == shape[1:]
@@ -76,7 +76,13 @@ def _fits(edit: Edit, shape: Shape) -> bool:
             return inside and value.shape == (len(indices), *shape[1:])
 
 
-def _has_one_per_output(magnitude: LazyTensor, outputs: int) -> bool:
-    """[1, n] is another kind of DoRA, with a length for each input. PEFT's convolutions differ."""
+def _magnitude_fits(change: LowRank) -> bool:
+    magnitude, outputs = change.magnitude, change.up.shape[0]
+    if magnitude is None:
+        return True
+    if change.per_input:
+        is_plain_matrix = len(change.down.shape) == 2 and not change.transposed
+        return is_plain_matrix and magnitude.shape == (1, change.down.shape[1])
+    # PEFT's convolutions have [1, out, 1, 1].
     sizes = magnitude.shape[:2] if len(magnitude.shape) > 2 else magnitude.shape[:1]
     return magnitude.numel() == outputs and outputs in sizes

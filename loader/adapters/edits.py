@@ -18,6 +18,8 @@ class LowRank:
     """Whether W is stored as [in, out], as embeddings and GPT-2's linears are."""
     magnitude: LazyTensor | None = None
     """DoRA: the length [out] to which each output's weights are scaled afterwards."""
+    per_input: bool = False
+    """Whether `magnitude` is [1, in] instead, with a length for each input's weights."""
 
 
 @dataclass(frozen=True)

@@ -11,16 +11,20 @@ from typing import TYPE_CHECKING, Any
 
 from shardload.loader.adapters.edits import Edit, Replacement, Translation
 from shardload.loader.adapters.names import BaseNames
-from shardload.loader.adapters.source import ESFT_CONFIG, OpenAdapter
+from shardload.loader.adapters.source import OpenAdapter, files_with_suffix
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.errors import UsageError, quote, refuse_if
+from shardload.loader.core.errors import CheckpointError, UsageError, quote, refuse_if
+from shardload.loader.core.files import Folder
 from shardload.loader.core.jsonfile import read_json
 from shardload.loader.core.settings import Settings
-from shardload.loader.sources.local import LocalFile
+from shardload.loader.sources.local import LocalFile, LocalFolder
 
 if TYPE_CHECKING:
     from torch import nn
 
+ESFT_CONFIG = "expert_cfg.json"
+
+_RANK_FOLDERS = "last_checkpoint_ep*"
 _ROUTED = re.compile(r"layers\.(\d{1,9})\.\w+\.experts\.(\d{1,9})\.")
 _STACKED = re.compile(r"(.*\blayers\.\d{1,9}\.\w+\.experts)\.((?:gate_up|gate|up|down)_proj)")
 _SHARED = re.compile(r"\.shared_experts?\.")
@@ -72,6 +76,23 @@ class Selection:
 def _expert_of(name: str) -> tuple[int, int] | None:
     found = _ROUTED.search(name)
     return (int(found[1]), int(found[2])) if found else None
+
+
+def is_config(values: Mapping[str, Any]) -> bool:
+    return "experts" in values and "peft_type" not in values
+
+
+def weight_files(folder: Folder) -> list[tuple[Folder, str]]:
+    """Expert-parallel training leaves a folder for each rank, which make one adapter together."""
+    folders = [folder]
+    if folder.path and not files_with_suffix(folder, (".safetensors",)):
+        folders = [LocalFolder(path) for path in sorted(folder.path.glob(_RANK_FOLDERS))]
+    found = [
+        (inner, name) for inner in folders for name in files_with_suffix(inner, (".safetensors",))
+    ]
+    if not found:
+        raise CheckpointError(f"{folder} has no safetensors files to go with its {ESFT_CONFIG}")
+    return found
 
 
 def translate(base: Checkpoint, adapter: OpenAdapter) -> Translation:

@@ -1,7 +1,7 @@
 """The dialects of PEFT and loralib, which differ in their suffixes and in where alpha is."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from shardload.loader.adapters.edits import (
     Delta,
@@ -12,11 +12,15 @@ from shardload.loader.adapters.edits import (
     Translation,
     Update,
 )
+from shardload.loader.adapters.esft import ESFT_CONFIG
 from shardload.loader.adapters.keys import COMMON_SUFFIXES, Role, Roles, group_by_module
-from shardload.loader.adapters.names import BaseNames
-from shardload.loader.adapters.peft_config import lora_config
-from shardload.loader.adapters.source import ESFT_CONFIG, OpenAdapter
+from shardload.loader.adapters.names import BaseNames, stacks_of
+from shardload.loader.adapters.orientation import is_for_embedding, transposed_linears
+from shardload.loader.adapters.peft_config import LoraConfig, lora_config
+from shardload.loader.adapters.promises import check_promises, skip_untargeted
+from shardload.loader.adapters.source import OpenAdapter
 from shardload.loader.adapters.stacked import Pair, expert_edits, targeted_parameters
+from shardload.loader.adapters.vocabulary import find_tie
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, quote, quote_some
 from shardload.loader.core.names import OUTER_WRAPPERS, is_embedding, is_head, is_table
@@ -33,10 +37,7 @@ _ADAPTER_NAME = re.compile(
     r"\.(?!weight$|bias$)([^.]+)"
 )
 _WRAPPING = re.compile(r"\.(base_layer|original_module|modules_to_save|token_adapter)(?=\.|$)")
-_LORALIB_EMBEDDING = re.compile(r"(emb[^.]*|wte|wpe)\.lora_A$")
-# PEFT sets `fan_in_fan_out` anew for each module, and saves only the last one's.
-_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
-_CONV1D_MODULES = (".c_attn", ".q_attn", ".c_proj", ".c_fc")
+_OF_TRAINING = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
 
 
 def translate(base: Checkpoint, adapter: OpenAdapter) -> Translation:
@@ -48,11 +49,16 @@ def translate(base: Checkpoint, adapter: OpenAdapter) -> Translation:
             f"{adapter} is no LoRA: it has keys such as {quote_some(keys, 2)}. If it is an ESFT "
             f"adapter, put its {ESFT_CONFIG} beside it or give that file as its config"
         )
-    reader = _Reader(base, adapter, keys, result)
+    config = lora_config(adapter)
+    result.notes += config.notes
     loralib = any(name.endswith(".lora_A") for name in keys)
+    reader = _Reader(base, adapter, config, keys, result)
+    modules, whole, untargeted = reader.targeted(modules, whole)
     for name in whole:
         reader.read_whole(name, loralib=loralib)
     reader.read_modules(modules)
+    skip_untargeted(result, config, untargeted)
+    check_promises(base, config, result)
     return result
 
 
@@ -71,26 +77,65 @@ def _as_saved(adapter: OpenAdapter, problems: list[str]) -> dict[str, str]:
     return keys
 
 
-def _ends_in(path: str, tails: Iterable[str]) -> bool:
-    return any(f".{path}".endswith(f".{tail}") for tail in tails)
-
-
 class _Reader:
     def __init__(
-        self, base: Checkpoint, adapter: OpenAdapter, keys: dict[str, str], result: Translation
+        self,
+        base: Checkpoint,
+        adapter: OpenAdapter,
+        config: LoraConfig,
+        keys: dict[str, str],
+        result: Translation,
     ) -> None:
         self._base, self._keys, self._result = base, keys, result
         self._tensors = {name: adapter.tensors[key] for name, key in keys.items()}
-        self._config = lora_config(adapter)
+        self._config = config
         self._names = BaseNames(base)
         paths = [_WRAPPING.sub("", name) for name in keys]
         self._has_both_tables = any(map(is_embedding, paths)) and any(map(is_head, paths))
+
+    def targeted(
+        self, modules: dict[str, Roles], whole: list[str]
+    ) -> tuple[dict[str, Roles], list[str], list[str]]:
+        """Those of `modules` and `whole` that the config asks for, and the keys of the others."""
+        dropped = {m for m, roles in modules.items() if "down" in roles and not self._is_target(m)}
+        names = {name for module in dropped for name in modules[module].values()}
+        names |= {f"{module}.base_layer.bias" for module in dropped}
+        if self._config.lora_bias is False:
+            names |= {roles["up_bias"] for roles in modules.values() if "up_bias" in roles}
+        kept = {
+            module: {role: name for role, name in roles.items() if name not in names}
+            for module, roles in modules.items()
+            if module not in dropped
+        }
+        others = [key for name, key in self._keys.items() if name in names]
+        return kept, [name for name in whole if name not in names], others
+
+    def _is_target(self, wrapped: str) -> bool:
+        config, module = self._config, _WRAPPING.sub("", wrapped)
+        weight = f"{module}.weight"
+        if config.targets is None or config.selecting_parameters(weight, *stacks_of(weight)):
+            return True
+        stored, part = self._names.place(weight)
+        if stored not in self._base and not is_table(weight):
+            # What the base lacks is refused later, and stacked experts are no `target_modules`.
+            is_stack = module.endswith("experts") and bool(config.parameters)
+            return not is_stack or bool(targeted_parameters(module, config))
+        if config.saves(module) and weight in self._keys:
+            return False
+        tie = find_tie(self._base) if is_table(weight) and config.keeps_ties else None
+        if tie and tie.head:  # PEFT adapts the other side of the tie unasked.
+            sides = (name.removesuffix(".weight") for name in tie.names)
+            return any(map(config.targets.selects, (module, *sides)))
+        return config.targets.selects(module, module if part else stored.removesuffix(".weight"))
 
     def read_whole(self, name: str, *, loralib: bool) -> None:
         """A tensor that was saved as it is: a bias, a module to save, or a resized embedding."""
         key, path = self._keys[name], _WRAPPING.sub("", name)
         if name.endswith(".trainable_tokens_original"):
             self._result.notes.append(Note("skipped", key, "PEFT's copy of rows of the base"))
+            return
+        if _OF_TRAINING.search(name):
+            self._result.notes.append(Note("skipped", key, "only training uses it"))
             return
         if loralib and not name.endswith(".bias"):
             self._result.problems.append(
@@ -119,6 +164,7 @@ class _Reader:
         # Where PEFT does tie factors, it saves them under each name. Scales stay each one's own.
         scales = [self._scale(m, roles) for m, roles in tables.items() if "down" in roles]
         tied = self._config.keeps_ties and len(scales) > 1 and len(set(scales)) == 1
+        turned = self._transposed(modules)
         # Of the wrappers around one module, the innermost has the longest name.
         for wrapped in sorted(modules, key=lambda name: -name.count(".base_layer")):
             module, roles = _WRAPPING.sub("", wrapped), modules[wrapped]
@@ -128,7 +174,7 @@ class _Reader:
             if "new_rows" in roles:
                 self._read_new_rows(module, roles["new_rows"])
             if "down" in roles:
-                self._read_pair(module, roles, tied=tied)
+                self._read_pair(module, roles, tied=tied, transposed=wrapped in turned)
             elif "up_bias" in roles:
                 self._result.problems.append(f"{quote(roles['up_bias'])} has no LoRA to go with")
         for module, wrappers in experts.items():
@@ -136,7 +182,7 @@ class _Reader:
 
     def _scale(self, module: str, roles: Roles) -> float:
         weight, down = f"{module}.weight", self._tensors[roles["down"]]
-        path = weight if _ends_in(weight, self._config.parameters) else module
+        path = weight if self._config.selecting_parameters(weight) else module
         return self._config.scale(path, down.shape[0] if down.shape else 0)
 
     def _is_linear(self, module: str) -> bool:
@@ -156,7 +202,7 @@ class _Reader:
         }
         return expert_edits(self._base, self._names, self._config, module, pairs)
 
-    def _read_pair(self, module: str, roles: Roles, *, tied: bool) -> None:
+    def _read_pair(self, module: str, roles: Roles, *, tied: bool, transposed: bool) -> None:
         config, name, weight = self._config, roles["down"], f"{module}.weight"
         down, up = self._tensors[name], self._tensors[roles["up"]]
         magnitude = self._tensors[roles["magnitude"]] if "magnitude" in roles else None
@@ -166,17 +212,26 @@ class _Reader:
                 f"{quote(module)} {has} DoRA magnitude, but use_dora is {config.dora}"
             )
         scale = self._scale(module, roles)
-        change = LowRank(up, down, scale, self._is_transposed(module, name), magnitude)
+        change = LowRank(up, down, scale, transposed, magnitude)
         self._add(name, weight, change, tied=tied and magnitude is None)
         if bias := roles.get("up_bias"):
             self._add(bias, f"{module}.bias", Delta(self._tensors[bias], scale))
 
-    def _is_transposed(self, module: str, key: str) -> bool:
-        if key.endswith(".lora_embedding_A") or _LORALIB_EMBEDDING.search(key):
-            return True
-        if (self._base.config or {}).get("model_type") in _CONV1D_MODELS:
-            return module.endswith(_CONV1D_MODULES)
-        return self._config.fan_in_fan_out and not is_head(f"{module}.weight")
+    def _transposed(self, modules: dict[str, Roles]) -> set[str]:
+        pairs = {module: roles for module, roles in modules.items() if "down" in roles}
+        embeddings = {module for module, roles in pairs.items() if is_for_embedding(roles["down"])}
+        shapes = {}
+        for module in pairs.keys() - embeddings:
+            up, down = (self._tensors[pairs[module][role]].shape for role in ("up", "down"))
+            stored = self._names.find(f"{module}.weight")
+            if stored and len(own := self._base[stored].shape) == 2:
+                shapes[module] = own, (*up[:1], *down[1:])
+        config = self._config
+        linears, notes = transposed_linears(
+            self._base, config.fan_in_fan_out, shapes, config.origin
+        )
+        self._result.notes += notes
+        return embeddings | linears
 
     def _read_new_rows(self, module: str, name: str) -> None:
         listed, weight = self._config.token_indices, f"{module}.weight"

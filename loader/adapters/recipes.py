@@ -29,13 +29,22 @@ def changed(value: LazyTensor, change: LowRank | Delta | NewRows, frozen: LazyTe
     elif isinstance(change, NewRows):
         recipe = _SetRows(value, change)
     else:
-        recipe = _AddLowRank(value, change)
+        recipe = _with_low_rank(value, change)
         if change.magnitude is not None:
             # DoRA learned its magnitudes against its own sum, whatever else is merged beside it.
-            own_sum = _like(frozen, _AddLowRank(frozen, change))
-            rescale = _RescaleColumns if change.transposed else _RescaleRows
+            own_sum = _like(frozen, _with_low_rank(frozen, change))
+            by_column = change.transposed or change.per_input
+            rescale = _RescaleColumns if by_column else _RescaleRows
             recipe = rescale(_like(value, recipe), own_sum, change.magnitude)
     return _like(value, recipe)
+
+
+def _with_low_rank(value: LazyTensor, change: LowRank) -> _AddLowRank:
+    """LoRAs that follow each other share one recipe, since Python limits how deep recipes nest."""
+    earlier = value.recipe if isinstance(value, Computed) else None
+    if isinstance(earlier, _AddLowRank) and earlier.base.shape == value.shape:
+        return _AddLowRank(earlier.base, (*earlier.changes, change))
+    return _AddLowRank(value, (change,))
 
 
 def _like(value: LazyTensor, recipe: Recipe) -> Computed:
@@ -62,31 +71,40 @@ def _matmul_is_rounded(device: torch.device) -> bool:
 @dataclass(frozen=True)
 class _AddLowRank:
     base: LazyTensor
-    change: LowRank
+    changes: tuple[LowRank, ...]
 
     def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
-        block, up, down = self.base.crop(start, shape), self.change.up, self.change.down
-        start, shape = start[-len(down.shape) :], shape[-len(down.shape) :]
-        if self.change.transposed:
-            start, shape = start[::-1], shape[::-1]
-        down = down.crop((0, *start[1:]), (down.shape[0], *shape[1:]))
-        return [block, up.narrow(0, start[0], shape[0]), down]
+        factors = (each for change in self.changes for each in _factors(change, start, shape))
+        return [self.base.crop(start, shape), *factors]
 
     def formula(self, start: Shape, shape: Shape) -> Formula | None:
-        block, up, down = self.inputs(start, shape)
-        if self.change.transposed or len(down.shape) != 2 or not (formula := formula_of(block)):
-            return None
-        return formula.plus(Product(up, down, self.change.scale))
+        formula = formula_of(self.base.crop(start, shape))
+        for change in self.changes:
+            if not formula or change.transposed or len(change.down.shape) != 2:
+                return None
+            formula = formula.plus(Product(*_factors(change, start, shape), change.scale))
+        return formula
 
     def compute(
         self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device
     ) -> torch.Tensor:
         block = inputs[0].double() if _matmul_is_rounded(device) else _widened(inputs[0])
-        # A convolution's factors have its kernel's dimensions at the end.
-        up, down = (factor.flatten(1).to(block.dtype) for factor in inputs[1:])
-        left, right = (down.T, up.T) if self.change.transposed else (up, down)
-        matrix = block.reshape(len(left), -1)
-        return matrix.addmm_(left, right, alpha=self.change.scale).reshape(shape)
+        for index, change in enumerate(self.changes):
+            factors = inputs[1 + 2 * index : 3 + 2 * index]
+            # A convolution's factors have its kernel's dimensions at the end.
+            up, down = (factor.flatten(1).to(block.dtype) for factor in factors)
+            left, right = (down.T, up.T) if change.transposed else (up, down)
+            block = block.reshape(len(left), -1).addmm_(left, right, alpha=change.scale)
+        return block.reshape(shape)
+
+
+def _factors(change: LowRank, start: Shape, shape: Shape) -> tuple[LazyTensor, LazyTensor]:
+    """The parts of `up` and `down` that make a block."""
+    up, down = change.up, change.down
+    start, shape = start[-len(down.shape) :], shape[-len(down.shape) :]
+    if change.transposed:
+        start, shape = start[::-1], shape[::-1]
+    return up.narrow(0, start[0], shape[0]), down.crop((0, *start[1:]), (down.shape[0], *shape[1:]))
 
 
 @dataclass(frozen=True)
@@ -154,7 +172,7 @@ class _RescaleRows:
 
 @dataclass(frozen=True)
 class _RescaleColumns:
-    """DoRA on [in, out]. Every block needs the length of whole columns, so they are found once."""
+    """DoRA on [in, out], or along the inputs. Each block needs whole columns, measured once."""
 
     value: LazyTensor
     measured: LazyTensor

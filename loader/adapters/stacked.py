@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from shardload.loader.adapters import expert_layout
 from shardload.loader.adapters.edits import Edit, ExpertSlice, LowRank
 from shardload.loader.adapters.names import BaseNames
 from shardload.loader.adapters.peft_config import LoraConfig
@@ -36,11 +37,7 @@ class _Stack:
 
 def targeted_parameters(module: str, config: LoraConfig) -> list[str]:
     """The stacked parameters of `module` that the config names, from the innermost wrapper on."""
-    return [
-        name
-        for name in _ORDER
-        if any(f".{module}.{name}".endswith(f".{target}") for target in config.parameters)
-    ]
+    return [name for name in _ORDER if config.selecting_parameters(f"{module}.{name}")]
 
 
 def expert_edits(
@@ -56,18 +53,32 @@ def expert_edits(
         if not (isinstance(up, Stored) and up.shape[1] == down.shape[0] == rank * experts):
             raise CheckpointError(f"{quote(pair.key)} does not divide among {experts} experts")
         scale = config.scale(f"{module}.{name}", rank)
+        # The rows of `down` go expert by expert. With one expert or one rank, so does any `up`.
+        by_expert = 1 in (rank, experts) or _goes_by_expert(config, name, pair.key)
+        first, step = (rank, 1) if by_expert else (1, experts)
         for expert, places in enumerate(stack.places):
-            # The rows of `down` go expert by expert, but the columns of `up` rank by rank.
             own_up = dataclasses.replace(
                 up,
-                offset=up.offset + expert * up.strides[1] * up.element.size,
+                offset=up.offset + expert * first * up.strides[1] * up.element.size,
                 shape=(up.shape[0], rank),
-                strides=(up.strides[0], up.strides[1] * experts),
+                strides=(up.strides[0], up.strides[1] * step),
             )
             whole = LowRank(own_up, down.narrow(0, expert * rank, rank), scale, transposed)
             rows = stack.shape[1] // len(places)
             for index, (target, part) in enumerate(places):
                 yield Edit(pair.key, target, _rows_of(whole, index * rows, rows), part)
+
+
+def _goes_by_expert(config: LoraConfig, parameter: str, key: str) -> bool:
+    layout = config.expert_layouts.of(parameter)
+    if layout is None:
+        raise CheckpointError(
+            f"{quote(key)} is an expert LoRA from Unsloth, whose releases order its columns in two "
+            f'ways, and {config.origin} does not say which; add "{expert_layout.KEY}": '
+            f'"{expert_layout.BY_EXPERT}" to it if Unsloth was older than 2026.9.6, and else '
+            f'"{expert_layout.RANK_MAJOR}"'
+        )
+    return layout == expert_layout.BY_EXPERT
 
 
 def _rows_of(change: LowRank, first: int, count: int) -> LowRank:

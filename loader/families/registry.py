@@ -17,6 +17,8 @@ COSYVOICE_TEXT_MODEL = "CosyVoice-BlankEN"
 """The subfolder with the config and the tokenizer. Its weights are not the speech model's."""
 _COSYVOICE_MARKS = ("speech_embedding.weight", "llm.model.model.embed_tokens.weight")
 
+_FISH_OMNI_MARK = "audio_decoder.codebook_embeddings.weight"
+
 MFLUX_LEVEL = "quantization_level"
 """The key in the metadata of an export."""
 
@@ -91,6 +93,10 @@ FAMILIES = [
         on_open=deferred("shardload.loader.families.cosyvoice:with_speech_config"),
         weight_files=("llm.pt",),
         subfolders=(COSYVOICE_TEXT_MODEL,),
+    ),
+    Family(
+        claims=lambda found: _FISH_OMNI_MARK in found or _model_type(found) == "fish_qwen3_omni",
+        translate_adapter=deferred("shardload.loader.families.fish_speech:translate"),
     ),
     # T5's `tie_word_embeddings` also says whether to scale the decoder's output.
     Family(claims=lambda checkpoint: "t5" in _model_type(checkpoint), stored_head_unties=True),

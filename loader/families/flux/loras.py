@@ -1,24 +1,26 @@
 """LoRAs for FLUX.1, as diffusers, PEFT, kohya, XLabs, ComfyUI, BFL and mflux write them.
 
 Trainers mix the dialects, so a key is read in three independent parts: a prefix for the
-component, a module's name (both in `flux_names`), and a suffix for the tensor's role.
+component, a module's name (both in `lora_names`), and a suffix for the tensor's role.
 """
 
 import dataclasses
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from shardload.loader.adapters.edits import Delta, Edit, LowRank, Replacement, Translation, Update
 from shardload.loader.adapters.keys import COMMON_SUFFIXES, Role, Roles, group_by_module
 from shardload.loader.adapters.peft_config import LoraConfig, lora_config
+from shardload.loader.adapters.promises import check_promises, skip_untargeted
 from shardload.loader.adapters.source import OpenAdapter
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.errors import CheckpointError, NameFinder, quote, quote_some
+from shardload.loader.core.errors import CheckpointError, quote, quote_some
 from shardload.loader.core.jsonfile import parse_object
 from shardload.loader.core.report import Note
 from shardload.loader.core.values import Joined, LazyTensor, Stored
 from shardload.loader.families.flux.lora_names import PREFIXES, Place, places_by_name, underscored
+from shardload.loader.families.flux.passengers import Passengers
 from shardload.loader.families.registry import flux_component
 from shardload.loader.formats.pipeline import Pipeline
 
@@ -40,6 +42,7 @@ _SUFFIXES: dict[str, Role] = {
 _WHOLE_SUFFIXES = {"weight": "weight", "bias": "bias", "scale": "weight"}  # `scale` is BFL's.
 _PEFT_PARTS = re.compile(r"\bbase_model\.model\.|\bbase_layer\.|\.default(?=\.weight$|\.bias$|$)")
 _LYCORIS = re.compile(r"\.(hada|lokr|oft)_\w+$")
+_PEFT_PREFIX = "base_model.model."
 _CONFIG_METADATA = "lora_adapter_metadata"
 
 
@@ -62,10 +65,14 @@ class _Reader:
     ) -> None:
         self._base, self._adapter, self._result = base, adapter, Translation()
         self._places = {name: places_by_name(part) for name, part in components.items()}
-        self._spellers = {name: NameFinder(places) for name, places in self._places.items()}
         self._configs = _configs(adapter, list(components))
         self._claims: dict[tuple[str, str], str] = {}
-        self._absent: dict[str, None] = {}
+        self._passengers = Passengers()
+        self._untargeted: list[str] = []
+        # diffusers goes by a file's keys, but PEFT by its config.
+        self._is_pefts = adapter.config is not None and all(
+            key.startswith(_PEFT_PREFIX) for key in adapter.tensors
+        )
         self._keys: dict[str, str] = {}  # From the form that is matched to the key as it is.
         for key in adapter.tensors:
             if (earlier := self._keys.setdefault(_PEFT_PARTS.sub("", key), key)) != key:
@@ -83,13 +90,19 @@ class _Reader:
         for module, roles in modules.items():
             self._read_module(module, roles)
         for name in whole:
-            self._read_whole(name)
-        for component in self._absent:
-            reason = f"its keys for the {component} are skipped: {self._base.source} has none"
-            result.notes.append(Note("warning", str(adapter), reason))
-        if not result.edits and not result.problems:
-            parts = quote_some(self._absent) or "unused parts"
-            result.problems.append(f"it changes only {parts}, and so nothing that is loaded")
+            self._read_whole(name, modules)
+        result.notes += dict.fromkeys(n for config in self._configs.values() for n in config.notes)
+        config = self._configs.get("transformer") if self._is_pefts else None
+        if config:
+            skip_untargeted(result, config, self._untargeted)
+        self._passengers.settle(result, str(adapter), self._base.source, self._places)
+        if config:
+            check_promises(
+                self._base.select(self._start("transformer")),
+                config,
+                result,
+                self._start("transformer"),
+            )
         if adapter.request.alpha is not None and any("alpha" in r for r in modules.values()):
             reason = "the given alpha does not apply to the modules that have one in the file"
             result.notes.append(Note("warning", str(adapter), reason))
@@ -99,6 +112,10 @@ class _Reader:
         component, path = _split(module)
         places = self._find(component, path.removesuffix(".scale"), list(roles.values()))
         if not places:
+            return
+        config = self._configs.get(component) if self._is_pefts else None
+        if config and config.targets and not config.targets.selects(path):
+            self._untargeted += [self._keys[name] for name in roles.values()]
             return
         for name, attribute, change in self._changes(component, path, roles):
             self._add(name, component, places, attribute, change)
@@ -113,10 +130,16 @@ class _Reader:
             down, magnitude = tensors["down"], tensors.get("magnitude")
             scale = self._scale(component, path, roles, down.shape[0] if down.shape else 0)
             embeds = roles["down"].endswith("embedding_A")
-            if magnitude is not None and magnitude.shape[:1] == (1,) and magnitude.numel() > 1:
-                self._refuse(roles["magnitude"], "is DoRA along the inputs, which is unsupported")
-            else:
-                yield roles["up"], "weight", LowRank(tensors["up"], down, scale, embeds, magnitude)
+            per_input = (
+                magnitude is not None and magnitude.shape[:1] == (1,) and magnitude.numel() > 1
+            )
+            # PEFT's convolutions have a length for each output in [1, out, 1, 1].
+            per_input &= roles.get("magnitude", "").endswith(".dora_scale")
+            yield (
+                roles["up"],
+                "weight",
+                LowRank(tensors["up"], down, scale, embeds, magnitude, per_input),
+            )
         if "up_bias" in roles and "down" not in roles:
             self._refuse(roles["up_bias"], "has no LoRA to go with")
         elif "up_bias" in roles:
@@ -126,11 +149,15 @@ class _Reader:
         if "bias_delta" in roles:
             yield roles["bias_delta"], "bias", Delta(tensors["bias_delta"])
 
-    def _read_whole(self, name: str) -> None:
+    def _read_whole(self, name: str, adapted: Container[str]) -> None:
         """Control LoRAs bring their own norms, and PEFT saves biases and `modules_to_save`."""
         module, _, suffix = name.rpartition(".")
+        owner = module.rpartition(".")[0] if suffix in _WHOLE_SUFFIXES else module
+        if owner in adapted:
+            self._refuse(name, "belongs to no known LoRA format, but may change its module's LoRA")
+            return
         if suffix not in _WHOLE_SUFFIXES:
-            self._refuse(name, "belongs to no known LoRA format")
+            self._passengers.add_foreign(self._keys[name])
             return
         component, path = _split(module)
         if places := self._find(component, path, [name]):
@@ -138,22 +165,15 @@ class _Reader:
             self._add(name, component, places, _WHOLE_SUFFIXES[suffix], change)
 
     def _find(self, component: str, path: str, names: list[str]) -> list[Place]:
-        """Where a module is in the base. If nowhere, its keys become notes or a problem."""
+        """Where a module is in the base. If nowhere, its keys are passengers."""
         name = underscored(path)
-        if component not in self._places:
-            self._absent[component] = None
-            reason = f"for the {component}, which is not loaded"
-        elif name in self._places[component]:
-            return self._places[component][name]
-        elif (component, name) == ("text_encoder", "text_projection"):
-            reason = "FLUX.1 does not use CLIP's projection"
-        else:
-            nearest = self._spellers[component].nearest(name)
-            hint = f"; the nearest module there is {quote(nearest)}" if nearest else ""
-            self._refuse(names[0], f"matches nothing in the {component}{hint}")
-            return []
-        self._result.notes += [Note("skipped", self._keys[each], reason) for each in names]
-        return []
+        places = self._places.get(component, {}).get(name, [])
+        self._passengers.add(component, name, [self._keys[n] for n in names], found=bool(places))
+        return places
+
+    def _start(self, component: str) -> str:
+        """What the base's names have in front of a component's own."""
+        return f"{component}." if isinstance(self._base, Pipeline) else ""
 
     def _add(
         self, name: str, component: str, places: list[Place], attribute: str, change: Update
@@ -163,9 +183,11 @@ class _Reader:
         if is_cut and any(value.shape[:1] != (height,) for value in _by_row(change).values()):
             self._refuse(name, f"does not have the module's {height} rows; it is for another base")
             return
+        if len(places) > 1 and isinstance(change, LowRank) and change.per_input:
+            self._refuse(name, "is DoRA along the inputs of a fused module, which is unsupported")
+            return
         for place in places:
-            start = f"{component}." if isinstance(self._base, Pipeline) else ""
-            target = f"{start}{place.module}.{attribute}"
+            target = f"{self._start(component)}{place.module}.{attribute}"
             # Some files hold one LoRA in two dialects. Adding both would double it.
             claim = target, "up_bias" if name.endswith("lora_B.bias") else type(change).__name__
             if (earlier := self._claims.setdefault(claim, name)) != name:
@@ -231,7 +253,8 @@ def _number(value: LazyTensor) -> float:
 
 def _by_row(change: Update) -> dict[str, LazyTensor]:
     """The fields of a change that have a row for each row of the weight."""
-    fields = ((name, getattr(change, name, None)) for name in ("up", "magnitude", "value"))
+    names = ("up",) if getattr(change, "per_input", False) else ("up", "magnitude", "value")
+    fields = ((name, getattr(change, name, None)) for name in names)
     return {name: value for name, value in fields if value is not None}
 
 

@@ -60,10 +60,56 @@ def parameters(*names, **more):
 def test_lora_on_stacked_parameters(name, options, models, tmp_path, ranks):
     model, *bases = models[name]
     expected = logits_of(train(model, tmp_path, **options))
+    assert not [n for base in bases for n in adapted(base, tmp_path).notes if n.kind == "warning"]
     turned = name == "qwen3_moe"  # Over the models, each layout meets each split.
     for base, whole in zip(bases, (turned, not turned), strict=True):
         for ours in ranks.run(3, our_logits, base, adapters=[tmp_path], expert_parallel=whole):
             assert_close(ours, expected)
+
+
+BY_EXPERT = {"lora_B_layout": "grouped_by_expert"}
+UNSLOTH = {"auto_mapping": {"base_model_class": "MixtralForCausalLM", "unsloth_fixed": True}}
+
+
+@pytest.mark.parametrize(
+    ("regrouped", "stated"),
+    [
+        ((), {"lora_B_layout": "rank_major"}),
+        (("experts.lora_B.weight", "experts.base_layer.lora_B.weight"), BY_EXPERT),
+        (
+            ("experts.lora_B.weight",),
+            {"lora_B_layout": "rank_major"}
+            | {"unsloth_fused_expert_lora": {"parameters": {"down_proj": BY_EXPERT}}},
+        ),
+    ],
+)
+def test_unsloths_two_orders_of_columns(regrouped, stated, models, tmp_path):
+    model, *bases = models["mixtral"]
+    expected = logits_of(train(model, tmp_path, **parameters("gate_up_proj", "down_proj")))
+
+    def regroup(tensors):
+        for key in [key for key in tensors if key.endswith(regrouped)]:
+            tensors[key] = tensors[key].unflatten(1, (-1, 4)).transpose(1, 2).flatten(1)
+
+    edit_tensors(tmp_path / "adapter_model.safetensors", regroup)
+    edit_json(tmp_path / "adapter_config.json", **UNSLOTH)
+    with pytest.raises(CheckpointError, match=r'from Unsloth.*add "lora_B_layout"'):
+        adapted(bases[0], tmp_path)
+    edit_json(tmp_path / "adapter_config.json", **stated)
+    for base in bases:
+        assert_close(our_logits(None, base, adapters=[tmp_path]), expected)
+
+
+def test_a_layer_whose_experts_the_file_lacks_is_warned_of(models, tmp_path):
+    model, *bases = models["mixtral"]
+    train(model, tmp_path, **parameters("gate_up_proj", "down_proj"))
+    edit_tensors(
+        tmp_path / "adapter_model.safetensors",
+        lambda tensors: {k: v for k, v in tensors.items() if "1.mlp.experts" not in k},
+    )
+    for base in bases:
+        with pytest.warns(UserWarning, match=r"promises a LoRA for 'model.layers.1.\w+.experts"):
+            our_logits(None, base, adapters=[tmp_path])
 
 
 def test_experts_that_are_stored_transposed(tmp_path):

@@ -74,7 +74,9 @@ def test_options_give_pefts_logits_on_one_rank_and_on_four(options, biased, tmp_
     model, base = biased
     expected = logits_of(train(model, tmp_path, **options))
     assert expected.shape != logits_of(model).shape or not expected.allclose(logits_of(model))
-    assert_close(our_logits(None, base, adapters=[tmp_path]), expected)
+    with warnings.catch_warnings(action="error"):
+        warnings.filterwarnings("ignore", ".*nothing matches 'proj' in rank_pattern$")
+        assert_close(our_logits(None, base, adapters=[tmp_path]), expected)
     # Four ranks share three KV heads, so one head's LoRA is merged on two of them.
     for logits in ranks.run(4, our_logits, base, adapters=[tmp_path]):
         assert_close(logits, expected)
@@ -393,7 +395,14 @@ def test_a_later_replacement_warns_about_what_it_undoes(llama_reference, llama_o
         ({"alora_invocation_tokens": [0]}, "alora_invocation_tokens"),
         ({"layer_replication": [[0, 1]]}, "layer_replication"),
         ({"use_qalora": True}, "use_qalora"),
-        ({"next_years_option": 1}, "next_years_option.*unknown"),
+        ({"use_mora": True}, "use_mora.*unknown; merge the adapter with the library"),
+        ({"peft_version": "0.23.0", "next_config": {"a": 1}}, "next_config.*unknown"),
+        ({"lora_alpha": None, "alpha": 5}, "'alpha' is 5; it may set the scale"),
+        ({"lora_B_layout": "diagonal"}, "supported are rank_major, grouped_by_expert"),
+        ({"target_modules": "(q_proj"}, "not a valid regular expression"),
+        ({"target_modules": ["c_attn"]}, "selects none of its keys"),
+        ({"layers_to_transform": ["0"]}, "a layer's number"),
+        ({"alpha_pattern": {f"a{n}+": 1 for n in range(2001)}}, "the limit is 2,000"),
         ({"r": 4}, "rank 3, but .* says 4"),
         ({"lora_alpha": "many"}, "lora_alpha"),
         ({"lora_alpha": 1e60}, "check alpha"),
@@ -401,10 +410,9 @@ def test_a_later_replacement_warns_about_what_it_undoes(llama_reference, llama_o
         ({"rank_pattern": {"q_proj(": 2}}, "not a valid regular expression"),
         ({"alpha_pattern": {"((a{999}){999}){999}": 2}}, "takes too long"),
         ({"alpha_pattern": {r"(.|.|..)*\d\d\d": 2}}, "takes too long"),
-        ({"fan_in_fan_out": True}, "does not fit"),
     ],
 )
-@mock.patch("shardload.loader.adapters.peft_config.MAX_PATTERN_SECONDS", 0.1)
+@mock.patch("shardload.loader.adapters.expressions.MAX_PATTERN_SECONDS", 0.1)
 def test_settings_that_cannot_be_merged_are_refused_by_name(changes, message, llama_original, lora):
     edit_json(lora / "adapter_config.json", **changes)
     with pytest.raises(CheckpointError, match=message):
@@ -426,7 +434,6 @@ def setting(key, *shape, dtype=torch.float32):
         (moved("q_proj", "qq_proj"), r"nearest name there is 'model.layers.0.self_attn.q_proj"),
         (moved(f"{Q}.lora_B", f"{Q}.lora_C"), "lora_A.weight' has no up matrix"),
         (setting("base_model.model.score.weight", 2, 27), "score.weight' matches nothing"),
-        (setting(f"{Q}.lora_B.bias", 72), "no 'model.layers.0.self_attn.q_proj.bias'"),
         (setting(f"{Q}.lora_B.weight", 71, 3), r"\[71, 3\] and \[3, 27\].* \[72, 27\]"),
         (setting(f"{Q}.lora_B.weight"), "does not fit"),
         (setting(f"{Q}.lora_B.weight", 72, 3, dtype=torch.int8), "looks quantized"),
@@ -442,6 +449,13 @@ def test_keys_that_do_not_fit_are_refused(change, message, llama_reference, llam
     with pytest.raises(CheckpointError, match=message):
         shardload.load_model(model, llama_original, adapters=[lora])
     assert torch.equal(logits_of(model), logits_of(llama_reference))
+
+
+def test_a_lora_bias_needs_a_bias_in_the_base(llama_original, lora):
+    edit_json(lora / "adapter_config.json", lora_bias=True)
+    edit_tensors(lora / "adapter_model.safetensors", setting(f"{Q}.lora_B.bias", 72))
+    with pytest.raises(CheckpointError, match=r"no 'model.layers.0.self_attn.q_proj.bias'"):
+        adapted(llama_original, lora)
 
 
 def test_what_is_no_usable_adapter_is_refused(llama_original, lora, tmp_path):

@@ -9,7 +9,7 @@ import loralib
 import pytest
 import torch
 from omegaconf import OmegaConf
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import shardload
 from adapter_support import edit_tensors, logits_of, saved, train
@@ -225,6 +225,26 @@ def test_fish_speech_equals_loralibs_merge(fish, tmp_path):
         assert_close(merged, expected)
     assert report["untouched"] == 4 and all(change["changed"] for change in report["changes"])
     assert report["files"] == [name for name in names_in(base) if "firefly" not in name]
+
+
+def test_fish_qwen3_omni_whose_lora_has_the_names_in_memory(fish, tmp_path):
+    base, lora, expected = fish
+
+    def stored(weights):
+        audio = ("fast_", "codebook_embeddings.")
+        return {
+            f"audio_decoder.{name.removeprefix('fast_')}"
+            if name.startswith(audio)
+            else f"text_model.model.{name}": value
+            for name, value in weights.items()
+        }
+
+    save_file(stored(torch.load(base / "model.pth")), base / "model.safetensors")
+    (base / "model.pth").unlink()
+    (base / "config.json").write_text('{"model_type": "fish_qwen3_omni"}')
+    (tmp_path / "lora.yaml").write_text(YAML + "target_modules: [attention, fast_mlp]\n")
+    merge(base, lora, tmp_path / "out", "--lora-config", tmp_path / "lora.yaml")
+    assert_close(load_file(tmp_path / "out/model.safetensors"), stored(expected))
 
 
 def test_fish_speech_whose_base_is_a_lightning_file(fish, tmp_path):

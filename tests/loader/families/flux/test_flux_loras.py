@@ -8,11 +8,11 @@ import peft
 import pytest
 import torch
 from flux_support import assert_same_weights, draw, our_image, reference_pipeline, weights_of
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import shardload
 from shardload import CheckpointError
-from support import assert_close, cli
+from support import assert_close, cli, edit_json, randomise
 
 WIDTH, RANK = 64, 4
 QKV = ["attn.to_q", "attn.to_k", "attn.to_v"]
@@ -312,6 +312,56 @@ def test_dora_of_a_fused_module(flux_original, tmp_path):
     assert_same_weights(loaded_weights(flux_original, path), expected, 1e-6)
 
 
+def test_onetrainers_dora_has_a_length_for_each_column(flux_original, tmp_path, ranks):
+    names = double("attn.to_q", "attn.to_out.0", "ff.net.2")
+    modules = {f"lora_{name.replace('.', '_')}": [name] for name in names}
+    tensors, deltas = make_lora(modules, KOHYA_PAIR, 2.0)
+    expected = merged((1, deltas))
+    for module, name in zip(modules, deltas, strict=True):
+        lengths = torch.linspace(0.5, 2, expected[name].shape[1])[None]
+        tensors[f"{module}.dora_scale"] = lengths
+        expected[name] = lengths * torch.nn.functional.normalize(expected[name], dim=0)
+    path = written(tmp_path / "lora.safetensors", tensors)
+    assert_same_weights(loaded_weights(flux_original, path), expected, 1e-6)
+    whole = our_image(None, flux_original, adapters=[path])
+    for image in ranks.run(2, our_image, flux_original, adapters=[path]):
+        assert_close(image, whole)
+
+
+def test_a_dev_lora_with_passengers_on_schnell_is_applied_as_in_diffusers(tmp_path):
+    reference = copy.deepcopy(reference_pipeline())
+    config = {**reference.transformer.config, "guidance_embeds": False}
+    reference.transformer = diffusers.FluxTransformer2DModel.from_config(config)
+    reference.save_pretrained(tmp_path / "schnell")
+    strays = pair("transformer.time_text_embed.guidance_embedder.linear_2")
+    strays |= pair("transformer.transformer_blocks.7.attn.to_q") | {"emb_params": (1, WIDTH)}
+    shapes = pair(double("attn.to_q")[0]) | strays
+    path = written(tmp_path / "lora.safetensors", {k: torch.randn(s) for k, s in shapes.items()})
+    with pytest.warns(UserWarning, match="guidance are skipped.*blocks.7.*emb_params"):
+        ours = shardload.from_pretrained(tmp_path / "schnell/transformer", adapters=[path])
+    assert ours.load_report.skipped.keys() == strays.keys()
+    reference.load_lora_weights(load_file(path))
+    reference.fuse_lora()
+    reference.unload_lora_weights()
+    assert_same_weights(ours.state_dict(), reference.transformer.state_dict(), 1e-5)
+
+
+@pytest.mark.parametrize("component", ["", "transformer"])
+def test_a_peft_folder_is_held_against_its_config(component, flux_original, tmp_path):
+    def fresh():
+        return copy.deepcopy(reference_pipeline().transformer)
+
+    config = peft.LoraConfig(r=2, target_modules=["to_q", "to_v"])
+    randomise(peft.get_peft_model(fresh(), config)).save_pretrained(tmp_path)
+    edit_json(tmp_path / "adapter_config.json", target_modules=["to_k", "to_v"])
+    with pytest.warns(UserWarning, match="to_k"):
+        expected = peft.PeftModel.from_pretrained(fresh(), tmp_path).merge_and_unload()
+    with pytest.warns(UserWarning, match="does not ask for .*to_q.*promises a LoRA for .*to_k"):
+        ours = shardload.from_pretrained(flux_original / component, adapters=[tmp_path])
+    ours = ours if component else ours.transformer
+    assert_same_weights(ours.state_dict(), expected.state_dict(), 1e-6)
+
+
 def test_a_given_alpha_applies_where_the_file_has_none(flux_original, tmp_path):
     tensors, deltas = make_lora(*DIALECTS["xlabs"])
     adapter = shardload.Adapter(written(tmp_path / "lora.safetensors", tensors), alpha=RANK / 2)
@@ -331,6 +381,9 @@ def test_keys_for_other_components_are_reported(flux_original, tmp_path, compone
         assert_close(tensor, expected[f"{component}.{name}"])
 
 
+FUSED = "double_blocks.0.img_attn.qkv"
+
+
 def pair(module, outputs=WIDTH, inputs=WIDTH):
     return {f"{module}.lora_A.weight": (RANK, inputs), f"{module}.lora_B.weight": (outputs, RANK)}
 
@@ -338,17 +391,17 @@ def pair(module, outputs=WIDTH, inputs=WIDTH):
 @pytest.mark.parametrize(
     ("shapes", "message"),
     [
-        (pair("double_blocks.7.img_attn.proj"), "double_blocks.7.* matches nothing"),
-        (pair("lora_unet_input_blocks_1_proj_in"), "matches nothing in the transformer"),
+        (pair("lora_te1_text_model_layers_9_fc1"), "matches nothing in the text_encoder.*another"),
         (pair("double_blocks.0.img_attn.qkv", outputs=4 * WIDTH), "192 rows"),
         (pair("double_blocks.0.img_attn.proj", inputs=32), "does not fit"),
         (pair("transformer.transformer_blocks.1.attn.to_q"), "both change"),
         (pair("img_in", inputs=32), "control image"),
         ({"txt_in.lora_A.weight": (RANK, WIDTH)}, "has no up matrix"),
         (pair("txt_in") | {"txt_in.alpha": (2,)}, "one finite number"),
-        (pair("txt_in") | {"txt_in.dora_scale": (1, WIDTH)}, "along the inputs"),
+        (pair("txt_in") | {"txt_in.dora_scale": (1, 3)}, "does not fit"),
+        (pair(FUSED, 3 * WIDTH) | {f"{FUSED}.dora_scale": (1, WIDTH)}, "inputs of a fused module"),
         ({"lora_unet_txt_in.lokr_w1": (4, 4)}, "LyCORIS"),
-        ({"emb_params": (1, WIDTH)}, "'emb_params' belongs to no known"),
+        (pair("txt_in") | {"txt_in.lora_mid.weight": (RANK, RANK)}, "lora_mid.* no known LoRA"),
     ],
 )
 def test_a_key_that_cannot_be_applied_is_refused(flux_original, tmp_path, shapes, message):

@@ -1,0 +1,116 @@
+"""Finding the files of an adapter, and reading their headers."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from shardload.loader.adapters.dialects import config_names, own_layout
+from shardload.loader.adapters.misplaced import refuse_run_folder
+from shardload.loader.adapters.source import (
+    PEFT_CONFIG,
+    PEFT_FILES,
+    Adapter,
+    OpenAdapter,
+    files_with_suffix,
+)
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import CheckpointError, quote, quote_some, refuse_if
+from shardload.loader.core.files import ByteSource, Folder
+from shardload.loader.core.jsonfile import read_json
+from shardload.loader.core.values import LazyTensor
+from shardload.loader.formats import open_folder
+from shardload.loader.sources import hub_options, locate
+from shardload.loader.sources.folder import open_file
+from shardload.loader.sources.local import LocalFile
+
+_USUAL_FILES = (*PEFT_FILES, "pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin")
+_WEIGHT_SUFFIXES = ((".safetensors",), (".bin", ".pt", ".pth", ".ckpt"))
+_INSIDE_REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/([^/].*)", re.ASCII)
+
+
+def open_adapter(request: Adapter, hub: Mapping[str, Any]) -> OpenAdapter:
+    """`hub` has the options with which the base was opened. Only its revision does not apply."""
+    if isinstance(request.source, Checkpoint):
+        folder, named = request.source.folder, None
+    else:
+        folder, named = _locate(request.source, request.revision, hub)
+    config_file = _config_file(request, folder, named)
+    config = read_json(config_file) if config_file else None
+    layout = None if config is None else own_layout(os.path.basename(str(config_file)), config)
+    if isinstance(request.source, Checkpoint):
+        parts = [request.source]
+    elif named not in (None, *config_names()):
+        parts = [open_folder(folder, named, str(request))]
+    elif layout:
+        parts = [
+            open_folder(inner, name, str(request)) for inner, name in layout.weight_files(folder)
+        ]
+    else:
+        parts = [open_folder(folder, _weights_file(folder), str(request))]
+    files = (*(file for part in parts for file in part.files), *filter(None, [config_file]))
+    tensors = _gather(parts, request)
+    name = layout.config_name if layout else None if config is None else PEFT_CONFIG
+    is_own = not set(config_names()).isdisjoint(folder.names())
+    return OpenAdapter(request, tensors, parts[0].metadata, folder, files, config, name, is_own)
+
+
+def _locate(
+    source: str | os.PathLike[str], revision: str | None, hub: Mapping[str, Any]
+) -> tuple[Folder, str | None]:
+    options = hub_options({**hub, "revision": revision})
+    inside = _INSIDE_REPOSITORY.fullmatch(source) if isinstance(source, str) else None
+    # A mistyped local path is not sent to the Hub.
+    if not inside or os.path.lexists(inside[1].partition("/")[0]) or ".." in inside[2].split("/"):
+        return locate(source, options)
+    folder, _ = locate(inside[1], options)
+    *parents, last = inside[2].rstrip("/").split("/")
+    for parent in parents:
+        folder = folder.subfolder(parent)
+    return (folder, last) if last in folder.names() else (folder.subfolder(last), None)
+
+
+def _config_file(request: Adapter, folder: Folder, named: str | None) -> ByteSource | None:
+    if request.config is not None:
+        path = Path(os.path.expanduser(request.config))
+        return LocalFile.at(path) if path.suffix.lower() == ".json" else None
+    found = [name for name in config_names() if name in folder.names()]
+    if named in found:
+        found = [named]
+    if len(found) > 1:
+        raise CheckpointError(f"{folder} has both {quote_some(found)}; give the path of one")
+    return open_file(folder, found[0]) if found else None
+
+
+def _weights_file(folder: Folder) -> str:
+    names = folder.names()
+    if usual := next((name for name in _USUAL_FILES if name in names), None):
+        return usual
+    for suffixes in _WEIGHT_SUFFIXES:
+        found = [
+            name for name in files_with_suffix(folder, suffixes) if name != "training_args.bin"
+        ]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise CheckpointError(
+                f"{folder} holds {quote_some(found)}; give the path of the one that is the "
+                f"adapter, or if they make one together, put its {' or '.join(config_names()[1:])} "
+                "beside them"
+            )
+    refuse_run_folder(folder)
+    content = f"it holds {quote_some(names)}" if names else "it has no files"
+    raise CheckpointError(f"{folder} has no adapter weights: {content}")
+
+
+def _gather(parts: Sequence[Checkpoint], request: Adapter) -> dict[str, LazyTensor]:
+    owners: dict[str, Checkpoint] = {}
+    problems = [
+        f"{quote(name)} is in both {owners[name].files[0]} and {part.files[0]}; keep one"
+        for part in parts
+        for name in part
+        if owners.setdefault(name, part) is not part
+    ]
+    refuse_if(problems, f"the files of the adapter {request} disagree")
+    return {name: part[name] for name, part in owners.items()}

@@ -1,0 +1,318 @@
+"""An adapter held against its config. peft loads the same files, and is the reference."""
+
+import copy
+import dataclasses
+import json
+import random
+import shutil
+import warnings
+from unittest import mock
+
+import peft
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from peft.tuners.tuners_utils import check_target_module_exists
+from peft.utils.other import get_pattern_key
+from safetensors.torch import save_file
+
+import shardload
+from adapter_support import adapted, edit_tensors, logits_of, saved, train
+from shardload import Adapter, CheckpointError
+from shardload.loader.adapters.expressions import Expression, Overrides
+from shardload.loader.adapters.peft_config import LoraConfig
+from shardload.loader.adapters.peft_fields import FIELDS
+from support import assert_close, cli, edit_json, our_logits, tiny_model
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+
+@pytest.fixture(scope="module")
+def square(tmp_path_factory):
+    """A Llama with biases, whose q_proj and o_proj are square."""
+    sizes = {"hidden_size": 24, "head_dim": 4, "num_attention_heads": 6, "num_key_value_heads": 3}
+    model = tiny_model("llama", attention_bias=True, **sizes)
+    return model, saved(model, tmp_path_factory.mktemp("square"))
+
+
+def by_peft(model, folder):
+    """Its logits, and whether it warned."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        loaded = peft.PeftModel.from_pretrained(copy.deepcopy(model), folder)
+    return logits_of(loaded), bool(caught)
+
+
+def warnings_of(base, *adapters):
+    return " ".join(n.reason for n in adapted(base, *adapters).notes if n.kind == "warning")
+
+
+def drop(folder, part):
+    edit_tensors(folder / WEIGHTS, lambda old: {k: v for k, v in old.items() if part not in k})
+
+
+def test_every_field_of_pefts_config_is_honoured_refused_or_harmless():
+    assert FIELDS.unlisted(field.name for field in dataclasses.fields(peft.LoraConfig)) == []
+
+
+UNASKED, NO_LORA = "does not ask for .*", "promises a LoRA for .*"
+EDITED = {
+    "narrowed": ({}, {"target_modules": ["q_proj", "up_proj"]}, UNASKED + "down_proj"),
+    "narrowed by a pattern": ({}, {"target_modules": r".*\.1\..*_proj"}, UNASKED + "layers.0"),
+    "all-linear": ({"target_modules": r".*(proj|head)"}, {"target_modules": "all-linear"}, "head"),
+    "excluded": ({}, {"exclude_modules": ["v_proj"]}, UNASKED + "v_proj"),
+    "excluded by a pattern": ({}, {"exclude_modules": ".*mlp.*"}, UNASKED + "mlp"),
+    "one layer": ({}, {"layers_to_transform": 0}, UNASKED + "layers.1"),
+    "named layers": ({}, {"layers_to_transform": [1], "layers_pattern": "layers"}, "layers.0"),
+    "with its bias": ({"bias": "lora_only"}, {"exclude_modules": ["o_proj"]}, UNASKED + "o_proj"),
+    "widened": ({"target_modules": ["q_proj"]}, {"target_modules": ".*[qk]_proj"}, NO_LORA + "k_"),
+    "more layers": ({"layers_to_transform": [0]}, {"layers_to_transform": None}, NO_LORA + "s.1"),
+    "lora_bias off": (
+        {"target_modules": ["q_proj"], "lora_bias": True},
+        {"lora_bias": False},
+        UNASKED + "lora_B.bias",
+    ),
+    "lora_bias on": ({"target_modules": ["q_proj"]}, {"lora_bias": True}, "promises a LoRA bias"),
+    "rank_pattern": ({}, {"rank_pattern": {"q_porj": 2}}, "'q_porj' in rank_pattern"),
+    "alpha_pattern": ({}, {"alpha_pattern": {"q_proj": 1, "x+": 2}}, r"matches 'x\+' in alpha"),
+    "exclude_modules": ({}, {"exclude_modules": ["q_porj"]}, "'q_porj' in exclude_modules"),
+    "target_parameters": ({}, {"target_parameters": ["experts.w"]}, "in target_parameters"),
+    "a trainer's record": ({}, {"run": {"epochs": 3}, "use_cache": True}, "'run' is .*'use_cache'"),
+}
+
+
+@pytest.mark.parametrize(("options", "changes", "message"), EDITED.values(), ids=EDITED)
+def test_an_edited_config_gives_pefts_result_and_a_warning(
+    options, changes, message, square, tmp_path
+):
+    model, base = square
+    train(model, tmp_path, **options)
+    assert warnings_of(base, tmp_path) == ""
+    edit_json(tmp_path / CONFIG, **changes)
+    expected, warned = by_peft(model, tmp_path)
+    assert warned
+    with pytest.warns(UserWarning, match=message):
+        assert_close(our_logits(None, base, adapters=[tmp_path]), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "lost", "message"),
+    [
+        ({}, "layers.1.", NO_LORA + "layers.1"),
+        ({}, "layers.0.mlp.up_proj", NO_LORA + "layers.0.mlp.up_proj"),
+        ({"target_modules": ["q_proj", "embed_tokens"]}, "embed_tokens", NO_LORA + "embed_tokens"),
+        ({"bias": "all"}, "k_proj.base_layer.bias", "a trained bias for .*k_proj.bias"),
+    ],
+)
+def test_a_file_that_lacks_a_part_gives_pefts_result_and_a_warning(
+    options, lost, message, square, tmp_path
+):
+    model, base = square
+    train(model, tmp_path, **options)
+    drop(tmp_path, lost)
+    with pytest.warns(UserWarning, match=message):
+        assert_close(our_logits(None, base, adapters=[tmp_path]), by_peft(model, tmp_path)[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "lost"),
+    [
+        ({"modules_to_save": ["lm_head"]}, "lm_head"),
+        ({"modules_to_save": ["input_layernorm"]}, "1.input_layernorm"),
+        ({"trainable_token_indices": [3, 4]}, "trainable_tokens"),
+        ({"trainable_token_indices": {"embed_tokens": [3], "lm_head": [3]}}, "lm_head"),
+    ],
+)
+def test_a_file_that_lacks_what_peft_needs_is_refused(options, lost, square, tmp_path):
+    model, base = square
+    train(model, tmp_path, **options)
+    drop(tmp_path, lost)
+    with pytest.raises(KeyError):
+        by_peft(model, tmp_path)
+    with pytest.raises(CheckpointError, match=f"{next(iter(options))} has .* the file lacks"):
+        adapted(base, tmp_path)
+
+
+def test_parts_of_the_base_that_training_never_built_are_not_missed(square, tmp_path):
+    model, original = square
+    train(model, tmp_path / "lora", modules_to_save=["input_layernorm"])
+    base = shutil.copytree(original, tmp_path / "base")
+    extra = {"model.layers.2.input_layernorm.weight": torch.ones(24)}
+    extra["mtp.layers.0.self_attn.q_proj.weight"] = torch.ones(24, 24)
+    edit_tensors(base / "model.safetensors", lambda tensors: tensors | extra)
+    assert warnings_of(base, tmp_path / "lora") == ""
+    tower = {"vision.0.input_layernorm.weight": torch.ones(24)}
+    edit_tensors(base / "model.safetensors", lambda tensors: tensors | tower)
+    assert "a trained copy for 'vision.0" in warnings_of(base, tmp_path / "lora")
+
+
+HARMLESS = {
+    "fan_in_fan_out": ({}, {"fan_in_fan_out": True}),
+    "fan_in_fan_out, squares": ({"target_modules": ["q_proj"]}, {"fan_in_fan_out": True}),
+    "velora": ({"velora_config": {"num_groups": 2}}, {}),
+    "monteclora": ({"monteclora_config": {"num_samples": 2}}, {}),
+    "unsloth": ({}, {"auto_mapping": {"unsloth_fixed": True}, "unsloth_training_method": "lora"}),
+    "unknown, unset": ({}, {"use_mora": False, "next_config": None}),
+}
+
+
+@pytest.mark.parametrize(("options", "changes"), HARMLESS.values(), ids=HARMLESS)
+def test_harmless_settings_give_pefts_result_in_silence(options, changes, square, tmp_path):
+    model, base = square
+    train(model, tmp_path, **options)
+    edit_json(tmp_path / CONFIG, **changes)
+    assert warnings_of(base, tmp_path) == ""
+    assert_close(our_logits(None, base, adapters=[tmp_path]), by_peft(model, tmp_path)[0])
+
+
+def test_fan_in_fan_out_without_the_bases_config_goes_by_the_shapes(square, tmp_path):
+    model, folder = square
+    base = shardload.open_checkpoint(folder).with_config({})
+    name = "model.layers.0.self_attn.q_proj.weight"
+    expected = train(model, tmp_path).merge_and_unload().state_dict()[name]
+    edit_json(tmp_path / CONFIG, fan_in_fan_out=True)
+    assert_close(adapted(base, tmp_path)[name].read(), expected)
+    train(model, tmp_path, target_modules=["q_proj"])
+    edit_json(tmp_path / CONFIG, fan_in_fan_out=True)
+    assert "'fan_in_fan_out' is followed" in warnings_of(base, tmp_path)
+
+
+def test_names_of_other_architectures_are_reported(square, tmp_path):
+    model, base = square
+    train(model, tmp_path, target_modules=["q_proj", "c_attn"], modules_to_save=["score"])
+    with warnings.catch_warnings(action="error"):
+        report = shardload.from_pretrained(base, device="cpu", adapters=[tmp_path]).load_report
+    assert report.skipped == {
+        "target_modules": "nothing matches 'c_attn'",
+        "modules_to_save": "nothing matches 'score'",
+    }
+
+
+def test_an_alpha_of_zero_is_warned_of_but_a_scale_of_zero_is_not(square, tmp_path):
+    model, base = square
+    train(model, tmp_path)
+    assert warnings_of(base, Adapter(tmp_path, scale=0)) == ""
+    for changes in {"alpha_pattern": {"up_proj": 0}}, {"lora_alpha": 0}:
+        edit_json(tmp_path / CONFIG, **changes)
+        assert "alpha is 0" in warnings_of(base, tmp_path)
+
+
+PATHS = st.lists(st.sampled_from(["a", "b", "a_b", "0", "1", "11"]), min_size=1, max_size=5).map(
+    ".".join
+)
+PATTERNS = st.one_of(
+    PATHS,
+    PATHS.map(lambda path: f"^{path}$"),
+    PATHS.map(lambda path: path.replace(".", r"\.")),
+    PATHS.map(lambda path: path.replace("1", ".")),
+    PATHS.map(lambda path: f"{path}.*"),
+)
+
+
+@given(st.lists(PATTERNS, max_size=12, unique=True), st.lists(PATHS, min_size=8, max_size=8))
+def test_the_pattern_that_wins_is_pefts(patterns, paths):
+    overrides = Overrides({pattern: pattern for pattern in patterns}, "a test")
+    for path in paths:
+        assert overrides.get(path, path) == get_pattern_key(patterns, path)
+
+
+@given(
+    targets=st.lists(PATHS, min_size=1, max_size=6) | PATTERNS,
+    excluded=st.none() | st.lists(PATHS, max_size=2) | PATTERNS,
+    layers=st.none() | st.integers(0, 1) | st.lists(st.sampled_from([0, 1, 11])),
+    stacks=st.none() | st.sampled_from(["a", ["b", "a_b"]]),
+    paths=st.lists(PATHS, min_size=8, max_size=8),
+)
+def test_the_targeted_modules_are_pefts(targets, excluded, layers, stacks, paths):
+    values = {"target_modules": targets, "exclude_modules": excluded}
+    values |= {"layers_to_transform": layers, "layers_pattern": stacks}
+    theirs, ours = mock.Mock(modules_to_save=None, **values), LoraConfig.parse(values, "a test")
+    inside = [f"{path}.{target}" for path in paths for target in list(targets)[:2]]
+    for path in paths + (inside if isinstance(targets, list) else []):
+        assert ours.targets.selects(path) == bool(check_target_module_exists(theirs, path))
+
+
+def test_patterns_that_name_every_module_are_looked_up_and_others_compiled_once():
+    paths = [f"model.layers.{n // 7}.mlp.part_{n % 7}" for n in range(5600)]
+    alphas = {path: n for n, path in enumerate(paths)} | {f"x{n}+": 1 for n in range(3)}
+    with mock.patch.object(Expression, "group", autospec=True, return_value=None) as tried:
+        config = LoraConfig.parse({"r": 1, "alpha_pattern": alphas}, "a test")
+        assert [config.scale(path, 1) for path in paths] == list(range(5600))
+    assert tried.call_count == 3 * len(paths)
+    assert len({call.args[0] for call in tried.call_args_list}) == 3
+
+
+def test_a_mutated_config_loads_or_is_refused(square, tmp_path):
+    model, folder = square
+    train(model, tmp_path, modules_to_save=["norm"])
+    base, original = shardload.open_checkpoint(folder), json.loads((tmp_path / CONFIG).read_text())
+    keys = sorted({*original, *FIELDS.honoured})
+    values = [
+        None,
+        True,
+        0,
+        -1,
+        1.5,
+        10**400,
+        "",
+        ".",
+        "(",
+        "{}",
+        "q_proj",
+        "(?P<layer>x)",
+        "\ud800",
+    ]
+    values += [[value] for value in values] + [{"parameters": value} for value in values]
+    values += [{"q_proj": value} for value in values] + [{"": 1}, {"^": 1}]
+    chance, outcomes = random.Random(0), set()
+    for _ in range(400):
+        changes = {key: chance.choice(values) for key in chance.sample(keys, 2)}
+        (tmp_path / CONFIG).write_text(json.dumps(original | changes))
+        try:
+            outcomes.add(adapted(base, tmp_path).keys() == base.keys())
+        except CheckpointError:
+            outcomes.add("refused")
+    assert outcomes == {True, "refused"}
+
+
+def test_an_adapter_saved_into_the_bases_folder_is_named_and_not_applied(square, tmp_path):
+    model, original = square
+    base = shutil.copytree(original, tmp_path / "base")
+    expected = logits_of(train(model, base))
+    with pytest.warns(UserWarning, match=f"not applied.* --adapter {base} "):
+        assert_close(our_logits(None, base), logits_of(model))
+    with warnings.catch_warnings(action="error"):
+        assert_close(our_logits(None, base, adapters=[base]), expected)
+
+
+def test_an_adapter_as_the_model_and_a_run_as_the_adapter(square, tmp_path):
+    model, base = square
+    last = tmp_path / "checkpoint-1000"
+    train(model, last)
+    edit_json(last / CONFIG, base_model_name_or_path="owner/base; true")
+    shutil.copytree(last, tmp_path / "checkpoint-500")
+    (tmp_path / "training_args.bin").touch()
+    command = f"shardload generate 'owner/base; true' --adapter {last}"
+    for verb in ["plan"], ["generate", "--token-ids", 1], ["load"]:
+        message = cli(verb[0], last, *verb[1:]).stderr
+        assert "is a LoRA adapter, not a model" in message and command in message
+    assert cli("inspect", last).returncode == 0
+    with pytest.raises(CheckpointError, match=f"'checkpoint-500', 'checkpoint-1000'.*{command}"):
+        adapted(base, tmp_path)
+
+
+@pytest.mark.parametrize(("dora", "limit"), [(False, 512), (True, 64)])
+def test_as_many_adapters_as_the_limit_load_and_reload(dora, limit, tmp_path):
+    base = tmp_path / "model.safetensors"
+    save_file({"w.weight": torch.ones(4, 4)}, base)
+    tensors = {"w.lora_A.weight": torch.ones(1, 4), "w.lora_B.weight": torch.ones(4, 1)}
+    # Each DoRA adds 1 and then halves, since its own sum has rows of length 4.
+    tensors |= {"w.lora_magnitude_vector": torch.full((4,), 2.0)} if dora else {}
+    save_file(tensors, tmp_path / WEIGHTS)
+    adapters = [Adapter(tmp_path / WEIGHTS, alpha=1)] * limit
+    model = torch.nn.ModuleDict({"w": torch.nn.Linear(4, 4, bias=False)})
+    for load in shardload.load_model, shardload.reload:
+        load(model, base, adapters=adapters)
+        assert (model["w"].weight == (1 if dora else 1 + limit)).all()
+    with pytest.raises(CheckpointError, match=f"limit is {limit}|{limit} times, the limit"):
+        shardload.load_model(model, base, adapters=[*adapters, adapters[0]])
