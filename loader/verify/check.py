@@ -204,7 +204,7 @@ class _Check:
         views: dict[tuple[object, ...], _Named] = {}
         scanned, unscanned = set(), {}
         for name, value in checkpoint.items():
-            for part in value.stored_parts():
+            for part in scan.stored_values(value):
                 if scan.can_scan(part):
                     scanned.add(name)
                     views.setdefault(part.identity, (name, part))  # Tied ones once.

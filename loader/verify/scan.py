@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from shardload.loader.core.errors import CheckpointError
-from shardload.loader.core.values import Stored, blocks
+from shardload.loader.core.values import Computed, Joined, LazyTensor, Stored, blocks
+from shardload.loader.quantized.decoder import Decoder
+from shardload.loader.quantized.recipe import Dequantize
 
 CHUNK_BYTES = 4 << 20
 
@@ -25,6 +27,31 @@ _NEGATIVE_ZERO_IS_NAN = ("F8_E4M3FNUZ", "F8_E5M2FNUZ")
 
 def can_scan(value: Stored) -> bool:
     return value.element.code in _NOT_FINITE or value.element.code in _NEGATIVE_ZERO_IS_NAN
+
+
+def stored_values(value: LazyTensor) -> Iterator[Stored]:
+    """Its stored parts. Where blocks of codes have float scales inside them, only those."""
+    if isinstance(value, Joined):
+        for part in value.parts:
+            yield from stored_values(part)
+        return
+    recipe = value.recipe if isinstance(value, Computed) else None
+    for stored in value.stored_parts():
+        if isinstance(recipe, Dequantize) and len(recipe.sources) == 1:
+            yield from list(_floats_within(stored, recipe.decoder)) or [stored]
+        else:
+            yield stored
+
+
+def _floats_within(rows: Stored, decoder: Decoder) -> Iterator[Stored]:
+    """`rows` has the bytes of whole blocks."""
+    if (coding := decoder.coding) and (element := coding.floats):
+        offset = rows.offset + coding.fields[0].positions[0] // 8
+        shape = (*rows.shape[:-1], rows.shape[-1] // coding.nbytes)
+        strides = tuple(step // element.size for step in (*rows.strides[:-1], coding.nbytes))
+        yield Stored(rows.file, offset, shape, strides, element)
+    for grid in filter(None, decoder.grids):
+        yield from _floats_within(rows, grid)
 
 
 def chunks(value: Stored) -> Iterator[Stored]:

@@ -8,7 +8,14 @@ import pytest
 import torch
 
 import shardload
-from gguf_files import SCALE_BYTES, quantized_as, random_blocks, transformers_model, write_model
+from gguf_files import (
+    SCALE_BYTES,
+    quantized_as,
+    random_blocks,
+    transformers_model,
+    write_gguf,
+    write_model,
+)
 from support import TOKENS, assert_close, cli, our_logits, reference_logits, tiny_model
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -123,10 +130,11 @@ def test_inspect_plan_and_verify_take_it(quantized):
     assert summary["tensors"]["model.layers.1.mlp.down_proj.weight"]["shape"] == [96, 160]
     assert summary["bytes"] == sum(each.n_bytes for each in gguf.GGUFReader(quantized).tensors)
     assert cli("plan", quantized, "--tp", 3).returncode == 0
-    assert "problems found: 0" in cli("verify", quantized).stdout
+    verdict = json.loads(cli("verify", quantized, "--json").stdout)
+    assert verdict["ok"] and verdict["tensors_scanned"] == len(summary["tensors"])
 
 
-@pytest.mark.parametrize("verb", [["load"]])
+@pytest.mark.parametrize("verb", [["verify"], ["load"]])
 def test_a_scale_that_is_not_a_number_is_refused(quantized, tmp_path, verb):
     tensor = next(t for t in gguf.GGUFReader(quantized).tensors if t.name == "blk.1.ffn_up.weight")
     data, place = bytearray(quantized.read_bytes()), tensor.data_offset + 5 * 18
@@ -134,6 +142,17 @@ def test_a_scale_that_is_not_a_number_is_refused(quantized, tmp_path, verb):
     (tmp_path / "damaged.gguf").write_bytes(data)
     result = cli(verb[0], tmp_path / "damaged.gguf", *verb[1:])
     assert result.returncode == 1 and "model.layers.1.mlp.up_proj.weight" in result.stderr
+
+
+@pytest.mark.parametrize(("kind", "byte"), [(k, b) for k in SCALE_BYTES for b in SCALE_BYTES[k]])
+def test_verify_finds_each_scale_of_a_block(kind, byte, tmp_path):
+    blocks = random_blocks(kind, (3, 512))
+    blocks[2, blocks.shape[1] // 2 + byte + 1] = 0x7C
+    sizes = ["block_count", "context_length", "feed_forward_length", "attention.head_count"]
+    settings = {"embedding_length": 512, "attention.layer_norm_rms_epsilon": 1e-5}
+    tensors = {"token_embd.weight": (kind, blocks)}
+    path = write_gguf(tmp_path / "a.gguf", "llama", dict.fromkeys(sizes, 1) | settings, tensors)
+    assert "is NaN or infinite in 1 of its values" in cli("verify", path).stderr
 
 
 def test_a_lora_applies_to_the_rows_in_their_original_order(quantized, tmp_path):
