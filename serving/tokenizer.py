@@ -9,8 +9,8 @@ from typing import Any
 
 from shardload.loader.core.errors import CheckpointError, UsageError, quote
 from shardload.loader.core.files import Folder
-from shardload.loader.formats.tokenizer_files import TOKENIZER_FILES, has_tokenizer
-from shardload.loader.sources.folder import on_disk, read_optional_json
+from shardload.loader.formats.tokenizer_files import TOKENIZER_FILES, has_tokenizer, load_tokenizer
+from shardload.loader.sources.folder import read_optional_json
 
 _PIECE_CHARACTERS = 16384
 _TOKENS_PER_CUT = 32
@@ -30,15 +30,10 @@ class Tokenizer:
             )
         from transformers import AutoTokenizer  # Takes seconds, and token ids do without it.
 
-        with on_disk(folder, [*TOKENIZER_FILES, "config.json"]) as path:
-            try:
-                self._tokenizer: Any = AutoTokenizer.from_pretrained(
-                    path, trust_remote_code=False, local_files_only=True
-                )
-            except Exception as error:  # The tokenizers library raises plain exceptions.
-                raise CheckpointError(
-                    f"the tokenizer in {folder} cannot be loaded: {quote(str(error))}"
-                ) from error
+        load = functools.partial(
+            AutoTokenizer.from_pretrained, trust_remote_code=False, local_files_only=True
+        )
+        self._tokenizer: Any = load_tokenizer(folder, [*TOKENIZER_FILES, "config.json"], load)
         if not self._tokenizer.chat_template:  # Where older image-text models keep theirs.
             template = (read_optional_json(folder, "chat_template.json") or {}).get("chat_template")
             self._tokenizer.chat_template = template if isinstance(template, str) else None

@@ -48,6 +48,9 @@ class Loadable(Protocol):
         weights. With None, it compares the checkpoints' configs instead.
         """
 
+    def explain_misfit(self, checkpoint: Checkpoint) -> list[str]:
+        """Likely causes, such as a setting of the config, to list before a plan's problems."""
+
     def assemble(self) -> Any:
         """What `from_pretrained` returns once the weights are in. By default the model itself."""
 
@@ -104,6 +107,10 @@ class _WithDefaults:
     def attributes_from(self, checkpoint: Checkpoint) -> Any:
         read = self._own("attributes_from", None)
         return read(checkpoint) if read else None
+
+    def explain_misfit(self, checkpoint: Checkpoint) -> Any:
+        explain = self._own("explain_misfit", None)
+        return explain(checkpoint) if explain else []
 
     def assemble(self) -> Any:
         assemble = self._own("assemble", None)

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import posixpath
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,10 +13,11 @@ from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import quote, refuse_if
 from shardload.loader.core.patterns import matches
 from shardload.loader.core.report import Note
+from shardload.loader.core.surgery import derived, names_in
 from shardload.loader.core.values import LazyTensor, Shape
 from shardload.loader.planning.declarations import absence_note
 from shardload.loader.planning.entries import ShardId, StateEntries, StateEntry
-from shardload.loader.planning.model import build_notes
+from shardload.loader.planning.model import build_notes, with_defaults
 from shardload.loader.planning.names import absent_names, match_names
 from shardload.loader.planning.regions import Misfit
 
@@ -83,6 +85,9 @@ def make_plan(
 ) -> Plan:
     """Run every weight loader on stand-ins. It reads no tensor, and gathers all problems."""
     matching = match_names(model, entries, checkpoint)
+    if matching.unexpected and checkpoint.spare_files:
+        checkpoint = _without_idle_files(checkpoint, set(matching.unexpected))
+        matching = match_names(model, entries, checkpoint)
     notes = [*checkpoint.notes, *build_notes(model), *matching.notes]
     plan = Plan(checkpoint.source, [], notes, matching.problems, [], matching.unexpected)
     for tied in entries.ties():
@@ -107,7 +112,19 @@ def make_plan(
         for name, buffer in entries.transient.items()
         if buffer.is_meta
     ]
+    if plan.problems:
+        plan.problems[:0] = with_defaults(model).explain_misfit(checkpoint)
     return plan
+
+
+def _without_idle_files(checkpoint: Checkpoint, unexpected: set[str]) -> Checkpoint:
+    """Without each spare file that the model has no use for, such as a trainer's value head."""
+    for file in checkpoint.spare_files:
+        if (names := names_in(checkpoint, file)) and names <= unexpected:
+            note = Note("ignored_file", posixpath.basename(str(file)), "not part of the model")
+            kept = {name: value for name, value in checkpoint.items() if name not in names}
+            checkpoint = derived(checkpoint, kept, [note])
+    return checkpoint
 
 
 def _plan_entry(

@@ -24,6 +24,7 @@ from shardload.loader.sources.hub_errors import ask_hub, cause_of, explained, us
 from shardload.loader.sources.hub_file import HubFile
 from shardload.loader.sources.local import LocalFile, LocalFolder
 from shardload.loader.sources.options import HubOptions
+from shardload.loader.sources.paths import path_to_write
 
 _SITE = "https://huggingface.co/"
 _LISTED_FILES = 40
@@ -150,7 +151,7 @@ def locate(name: str, options: HubOptions) -> tuple[Folder, str | None] | None:
 def _open_repository(repository: str, options: HubOptions) -> Folder:
     """The repository at the revision asked for; without the Hub, what the cache has of it."""
     revision = options.get("revision")
-    cache = Path(os.path.expanduser(options.get("cache_dir") or constants.HF_HUB_CACHE)).resolve()
+    cache = path_to_write(options.get("cache_dir") or constants.HF_HUB_CACHE, "the cache").resolve()
     with explained(repository, revision):
         if options.get("local_files_only") or constants.HF_HUB_OFFLINE:
             return _cached(repository, revision, cache)

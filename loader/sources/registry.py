@@ -13,6 +13,7 @@ from typing import Protocol
 from shardload.loader.core.errors import CheckpointError, UsageError, quote
 from shardload.loader.core.files import Folder
 from shardload.loader.sources.options import HubOptions
+from shardload.loader.sources.paths import is_address
 
 _LOCAL = "shardload.loader.sources.local"
 _FILE_NAME = r".*\.(safetensors|json|bin|pt|pth|ckpt|tar|gguf)$"
@@ -46,4 +47,5 @@ def locate(source: str | os.PathLike[str], options: HubOptions) -> tuple[Folder,
                 place: _Source = importlib.import_module(module)
                 if found := place.locate(name, options):
                     return found
-    raise CheckpointError(f"{quote(typed)} does not exist; give a folder, a file or a Hub id")
+    cause = "is an address that no source reads" if is_address(typed) else "does not exist"
+    raise CheckpointError(f"{quote(typed)} {cause}; give a folder, a file or a Hub id")

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import shardload
 from shardload import CheckpointError, open_checkpoint
-from support import TOKENS, assert_close, cli, edit_json, reference_logits, tiny_model
+from support import TOKENS, assert_close, cli, edit_json, our_logits, reference_logits, tiny_model
 
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -89,3 +89,27 @@ def test_an_index_may_name_an_absent_head_only_if_it_is_tied(tmp_path):
     edit_json(tmp_path / "config.json", tie_word_embeddings=False)
     with pytest.raises(CheckpointError, match="where the index puts it"):
         open_checkpoint(tmp_path)
+
+
+def test_a_value_head_is_listed_and_left_out(llama, tmp_path):
+    save_file({"v_head.summary.weight": torch.ones(1, 27)}, llama / "value_head.safetensors")
+    report = report_of_right_load(llama)
+    assert list(report.ignored_files) == ["value_head.safetensors"] and not report.warnings
+    model = shardload.from_pretrained(llama, device="cpu")
+    save_file({"v_head.summary.weight": torch.zeros(1, 27)}, llama / "value_head.safetensors")
+    assert shardload.reload(model, llama).bytes_read == 0
+    assert (
+        "leave them out with --ignore" in cli("convert", llama, "--output", tmp_path / "a").stderr
+    )
+    assert not cli("convert", llama, "--output", tmp_path / "b", "--ignore", "v_head").stderr
+
+
+def test_a_spare_file_that_the_model_needs_is_read_and_checked(llama, llama_reference):
+    tensors = load_file(llama / WHOLE)
+    head = {"lm_head.weight": tensors.pop("lm_head.weight")}
+    save_file(tensors, llama / WHOLE)
+    save_file(head, llama / "head.safetensors")
+    assert_close(our_logits(None, llama), reference_logits(llama_reference))
+    save_file(head | {"lm_head.bias": torch.ones(37)}, llama / "head.safetensors")
+    with pytest.raises(CheckpointError, match=r"'lm_head\.bias' has no place"):
+        shardload.from_pretrained(llama)

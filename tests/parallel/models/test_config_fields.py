@@ -15,7 +15,7 @@ from shardload import CheckpointError
 from shardload.parallel.models.config_fields import DECODER_FIELDS
 from shardload.parallel.models.decoder_config import FAMILIES
 from shardload.parallel.models.rope import ROPE_FIELDS
-from support import TOKENS, assert_close, cli, edit_json, reference_logits
+from support import TOKENS, assert_close, cli, edit_json, reference_logits, tiny_model
 
 LENGTH = "original_max_position_embeddings"
 LONG = TOKENS * 4
@@ -114,3 +114,24 @@ def test_huge_sizes_are_refused_before_memory_is_taken(llama):
     edit_json(llama / "config.json", hidden_size=9, hidden_act="gelu")
     with pytest.raises(CheckpointError, match="1,073,741,824 positions; the limit is"):
         shardload.from_pretrained(llama)
+
+
+@pytest.mark.parametrize(
+    ("changes", "hint"),
+    [
+        ({"head_dim": None}, "'head_dim' is missing from the config, so it is 2, but .* need 8"),
+        ({"head_dim": 4}, "'head_dim' is 4 in .* need 8, or 18 attention heads and 6 KV heads"),
+        ({"num_key_value_heads": None}, "'num_key_value_heads' is missing .* need 3"),
+        ({"num_attention_heads": 6}, "'num_attention_heads' is 6 .* need 9"),
+        ({"vocab_size": 32}, "'vocab_size' is 32 .* need 37"),
+        ({"intermediate_size": 40}, "'intermediate_size' is 40 .* need 41"),
+        ({"num_hidden_layers": 1}, "'num_hidden_layers' is 1 .* need 2"),
+    ],
+)
+def test_the_setting_that_explains_the_shapes_is_named_first(tmp_path, changes, hint):
+    tiny_model("mistral").save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", **changes)
+    with pytest.raises(CheckpointError) as raised:
+        shardload.from_pretrained(tmp_path)
+    assert re.match(hint, raised.value.problems[0])
+    assert "the config" not in raised.value.problems[1]
