@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from shardload.loader.adapters.edits import Edit, Replacement, Translation
 from shardload.loader.adapters.names import BaseNames
 from shardload.loader.adapters.source import OpenAdapter, files_with_suffix
+from shardload.loader.adapters.targets import whole_numbers
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, UsageError, quote, refuse_if
 from shardload.loader.core.files import Folder
@@ -50,8 +51,8 @@ class Selection:
         for layer, ids in settings.section("experts").items():
             ids = [] if ids is None else ids
             is_index = re.fullmatch(r"\s*[0-9]{1,9}\s*", str(layer))
-            if is_index and isinstance(ids, list) and all(type(i) is int for i in ids):
-                experts.update((int(layer), index) for index in ids)
+            if is_index and (indices := whole_numbers(ids)) is not None:
+                experts.update((int(layer), index) for index in indices)
             else:
                 settings.problems.append(
                     f"'experts' maps {quote(layer)} to {quote(ids)}; "

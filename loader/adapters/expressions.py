@@ -12,7 +12,7 @@ MAX_PATTERN_SECONDS = 1.0
 MAX_EXPRESSIONS = 2_000
 
 _Value = TypeVar("_Value")
-_NAME = re.compile(r"(\^?)((?:[\w.]|\\\.)+)\$?")
+_NAME = re.compile(r"(\^|\.\*|)((?:[\w.]|\\\.)+)\$?")
 
 
 class Expression:
@@ -67,7 +67,7 @@ class Overrides(Generic[_Value]):
     def __init__(self, values: Mapping[str, _Value], origin: str) -> None:
         self._entries = list(values.items())
         self._used: set[int] = set()
-        # By length, then by the positions of the dots that match any character, then by text.
+        # By length, by the positions of dots that match any character, and by text with its start.
         self._names: dict[int, dict[tuple[int, ...], dict[str, list[int]]]] = {}
         expressions = []
         for index, pattern in enumerate(values):
@@ -87,13 +87,15 @@ class Overrides(Generic[_Value]):
 
     def get(self, path: str, default: _Value) -> _Value:
         found = [index for index, each in self._expressions.items() if each.matches(path)]
-        for tail in tails(path):
-            for wild, texts in self._names.get(len(tail), {}).items():
-                characters = list(tail)
+        for length in self._names.keys() & range(1, len(path) + 1):
+            before = path[:-length]
+            starts = (".*", "", "^") if not before else (".*", "") if before[-1] == "." else (".*",)
+            for wild, texts in self._names[length].items():
+                characters = list(path[-length:])
                 for at in wild:
                     characters[at] = "."
                 text = "".join(characters)
-                found += texts.get(text, []) + (texts.get(f"^{text}", []) if tail == path else [])
+                found += [index for start in starts for index in texts.get(start + text, ())]
         self._used.update(found)
         return self._entries[min(found)][1] if found else default
 

@@ -41,7 +41,7 @@ class BaseNames:
 
     def essence(self, name: str) -> str:
         """What all spellings of a name share."""
-        return _as_in_memory(".".join(p for p in name.split(".") if p not in self._fillers))
+        return as_in_memory(".".join(p for p in name.split(".") if p not in self._fillers))
 
     @functools.cached_property
     def _by_essence(self) -> dict[str, str | None]:
@@ -54,12 +54,13 @@ class BaseNames:
 
 def stacks_of(name: str) -> list[str]:
     """The names that a stack of experts may have, if `name` is the weight of one of them."""
-    if "experts." not in name or not (expert := _ONE_EXPERT.fullmatch(_as_in_memory(name))):
+    if "experts." not in name or not (expert := _ONE_EXPERT.fullmatch(as_in_memory(name))):
         return []
     fused = [] if expert[3] == "down_proj" else [f"{expert[1]}.gate_up_proj"]
     return [f"{expert[1]}.{expert[3]}", *fused]
 
 
-def _as_in_memory(name: str) -> str:
-    name = name.replace("block_sparse_moe.", "mlp.")
+def as_in_memory(name: str) -> str:
+    """transformers 5 renames some modules as it loads them."""
+    name = name.replace("block_sparse_moe.", "mlp.").replace("embed_out.", "lm_head.")
     return _MIXTRAL_EXPERT.sub(lambda found: found[1] + _MIXTRAL_PROJECTIONS[found[2]], name)

@@ -14,7 +14,7 @@ from shardload.loader.adapters import peft_fields
 from shardload.loader.adapters.expert_layout import ExpertLayouts
 from shardload.loader.adapters.expressions import Overrides, tails
 from shardload.loader.adapters.source import PEFT_CONFIG, OpenAdapter
-from shardload.loader.adapters.targets import Targets, listed_names
+from shardload.loader.adapters.targets import Targets, listed_names, whole_numbers
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.files import read_whole
 from shardload.loader.core.report import Note
@@ -130,10 +130,9 @@ def lora_config(adapter: OpenAdapter) -> LoraConfig:
 def _token_indices(settings: Settings) -> dict[str, list[int]]:
     value = settings.get("trainable_token_indices", {})
     by_module = value if isinstance(value, dict) else {"": value}
-    if all(
-        isinstance(ids, list) and all(type(i) is int for i in ids) for ids in by_module.values()
-    ):
-        return by_module
+    found = {tail: ids for tail in by_module if (ids := whole_numbers(by_module[tail])) is not None}
+    if len(found) == len(by_module):
+        return found
     settings.reject("trainable_token_indices", "it must be a list of ids, or one for each module")
     return {}
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from shardload.loader.adapters.edits import Delta, LowRank, NewRows, Replacement, Translation
 from shardload.loader.adapters.expressions import tails
-from shardload.loader.adapters.names import BaseNames, stacks_of
+from shardload.loader.adapters.names import BaseNames, as_in_memory, stacks_of
 from shardload.loader.adapters.peft_config import LoraConfig
 from shardload.loader.adapters.targets import Targets
 from shardload.loader.adapters.vocabulary import find_tie
@@ -111,8 +111,10 @@ class _Audit:
         for entry, names in entries.items():
             lacking = self._lacking(names, Replacement)
             kinds = set(map(pattern_of, set(names).difference(lacking)))
-            # Names of another kind may be in a part that training left out, such as a vision tower.
-            if any(not kinds or pattern_of(name) in kinds for name in lacking):
+            # Training may have left out names of another kind, such as a vision tower's, and may
+            # have known a renamed module by either name.
+            certain = (name for name in lacking if as_in_memory(name) == name)
+            if any(not kinds or pattern_of(name) in kinds for name in certain):
                 self._result.problems.append(
                     f"modules_to_save has {quote(entry)}, but the file lacks "
                     f"{quote_some(lacking, 2)}; save the adapter again, with all its tensors"

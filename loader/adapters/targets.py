@@ -45,8 +45,8 @@ class Targets:
         if not settings.get("target_modules") and not settings.get("target_parameters"):
             return None
         layers = settings.get("layers_to_transform", [])
-        layers = layers if isinstance(layers, list) else [layers]
-        if not all(type(layer) is int for layer in layers):
+        layers = whole_numbers(layers if isinstance(layers, list) else [layers])
+        if layers is None:
             settings.reject("layers_to_transform", "it must be a layer's number, or a list of them")
             layers = []
         stacks = listed_names(settings, "layers_pattern") if settings.get("layers_pattern") else []
@@ -85,3 +85,12 @@ def listed_names(settings: Settings, key: str) -> list[str]:
         return names
     settings.reject(key, "it must be a list of names")
     return []
+
+
+def whole_numbers(value: object) -> list[int] | None:
+    """None unless it is a list of them. Some JSON writers give 3.0 for 3."""
+    if isinstance(value, list) and all(
+        type(each) is int or (type(each) is float and each.is_integer()) for each in value
+    ):
+        return list(map(int, value))
+    return None

@@ -157,13 +157,19 @@ def transformers_config(
     from transformers import PreTrainedConfig
 
     settings = Settings(stated)
-    for key in ("quantization_config", "per_layer_config"):
-        if settings.get(key):
-            settings.reject(key, "this architecture does not support the setting")
     defaults = config_class().to_dict()
+    for key in ("quantization_config", "per_layer_config"):
+        if settings.get(key) and not defaults.get(key):
+            settings.reject(key, "this architecture does not support the setting")
     own = defaults.keys() - PreTrainedConfig().to_dict().keys()
     own |= {"is_encoder_decoder", "tie_word_embeddings", *also}
     values = {key: value for key, value in stated.items() if key in own}
+    if defaults.get("per_layer_config") and settings.get("per_layer_config") is not None:
+        layers = settings.within(settings.section("per_layer_config"))
+        values["per_layer_config"] = {
+            layer: {key: value for key, value in layers.section(layer).items() if key in own}
+            for layer in layers.values
+        }
     for key, value in values.items():
         if type(defaults.get(key)) is int and type(value) is float and value.is_integer():
             values[key] = int(value)  # Some JSON writers have one kind of number.

@@ -146,12 +146,22 @@ def test_parts_of_the_base_that_training_never_built_are_not_missed(square, tmp_
     assert "a trained copy for 'vision.0" in warnings_of(base, tmp_path / "lora")
 
 
+@pytest.mark.parametrize("head", ["lm_head", "embed_out"])
+def test_a_head_that_transformers_renames_as_it_loads(head, tmp_path):
+    model = tiny_model("gpt_neox", hidden_size=18, num_hidden_layers=1)
+    base = saved(model, tmp_path / "base")
+    lora = train(model, tmp_path / "lora", target_modules=["dense"], modules_to_save=[head])
+    expected = lora.merge_and_unload().get_output_embeddings().weight
+    assert torch.equal(adapted(base, tmp_path / "lora")["embed_out.weight"].read(), expected)
+
+
 HARMLESS = {
     "fan_in_fan_out": ({}, {"fan_in_fan_out": True}),
     "fan_in_fan_out, squares": ({"target_modules": ["q_proj"]}, {"fan_in_fan_out": True}),
     "velora": ({"velora_config": {"num_groups": 2}}, {}),
     "monteclora": ({"monteclora_config": {"num_samples": 2}}, {}),
     "unsloth": ({}, {"auto_mapping": {"unsloth_fixed": True}, "unsloth_training_method": "lora"}),
+    "3.0 for 3": ({"layers_to_transform": [1]}, {"layers_to_transform": [1.0]}),
     "unknown, unset": ({}, {"use_mora": False, "next_config": None}),
 }
 
@@ -206,6 +216,8 @@ PATTERNS = st.one_of(
     PATHS.map(lambda path: path.replace(".", r"\.")),
     PATHS.map(lambda path: path.replace("1", ".")),
     PATHS.map(lambda path: f"{path}.*"),
+    PATHS.map(lambda path: f".*{path}"),
+    PATHS.map(lambda path: rf".*\.{path}"),
 )
 
 
