@@ -18,6 +18,9 @@ import torch
 import torch.distributed as dist
 
 from shardload.loader.core.errors import UsageError
+from shardload.loader.ranks.attempt import of_this_attempt
+from shardload.loader.ranks.pulse import is_disconnected
+from shardload.loader.system.launch import may_restart
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=10)
 """How long a rank waits for the others in a collective. Loads use none."""
@@ -36,7 +39,14 @@ def start_world(device: torch.device, let_go: Callable[[dist.ProcessGroup], None
     # NCCL connects at its first collective, which keeps its set-up out of the load.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     try:
-        dist.init_process_group(backend, timeout=STORE_TIMEOUT)
+        if may_restart():  # gloo would find the addresses of the last attempt's ranks.
+            store, rank, size = next(dist.rendezvous("env://", timeout=STORE_TIMEOUT))
+            store = of_this_attempt(store, rank, size)
+            dist.init_process_group(
+                backend, timeout=STORE_TIMEOUT, store=store, rank=rank, world_size=size
+            )
+        else:
+            dist.init_process_group(backend, timeout=STORE_TIMEOUT)
     except ValueError as error:  # Some schedulers set WORLD_SIZE, and not the rest.
         raise UsageError(
             f"WORLD_SIZE is set, but the ranks cannot meet: {error}; "
@@ -45,6 +55,14 @@ def start_world(device: torch.device, let_go: Callable[[dist.ProcessGroup], None
     world = dist.distributed_c10d._get_default_group()
     world.set_timeout(COLLECTIVE_TIMEOUT)  # The store keeps its own.
     atexit.register(_leave_world, weakref.ref(world), device, let_go)
+
+
+def lost_ranks() -> list[int]:
+    """The ranks of the world whose processes are known to have ended."""
+    if not dist.is_initialized():
+        return []
+    others = (rank for rank in range(dist.get_world_size()) if rank != dist.get_rank())
+    return [rank for rank in others if is_disconnected(dist.group.WORLD, rank)]
 
 
 def abort_world() -> None:

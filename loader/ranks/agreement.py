@@ -1,24 +1,37 @@
-"""How ranks reach one outcome: through the c10d store, without collectives.
+"""Ranks agree on everything that shapes the result, and learn within seconds that one is gone.
 
-A closing collective would hold one rank's failure back until the others had loaded everything,
-and making a group of our own can deadlock inside a caller's subgroup.
+Whatever ranks do together, they do in an `Agreement`. They give `require_same` each input that
+could make their parts disagree, and a `Pulse` watches for a rank that can no longer report.
+
+All this goes through the c10d store, without collectives. A closing collective would hold one
+rank's failure back until the others had loaded everything, and making a group of our own can
+deadlock inside a caller's subgroup.
 """
 
 import json
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from types import TracebackType
 from typing import Any, Protocol, Self
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store  # Where their annotations are.
 
 from shardload.loader.core.errors import CheckpointError
+from shardload.loader.core.redaction import redacted
+from shardload.loader.core.waiting import polling, wait_until
+from shardload.loader.ranks.attempt import of_this_attempt
+from shardload.loader.ranks.pulse import Pulse
+from shardload.loader.ranks.terms import differences, plain
+from shardload.loader.system.launch import may_restart
 
 _POLL_SECONDS = 0.1
 _FAREWELL_SECONDS = 5.0
 _MESSAGE_BYTES = 4 << 20  # A TCPStore drops the connection of whoever sends it more than 8 MiB.
+
+_CONNECTIONS: WeakKeyDictionary[dist.ProcessGroup, tuple[Store, Store]] = WeakKeyDictionary()
 
 
 class Ranks(Protocol):
@@ -45,7 +58,9 @@ class Agreement:
     def __init__(self, ranks: Ranks | None) -> None:
         self.rank, self.size = (ranks.rank, ranks.size) if ranks else (0, 1)
         self._store = ranks.store if ranks and ranks.size > 1 else None
-        self._rounds = 0
+        self._ranks, self._rounds = ranks, 0
+        self._written: list[str] = []
+        self._watching = ExitStack()
         self._polled = 0.0
 
     @property
@@ -53,10 +68,23 @@ class Agreement:
         return self._store is not None
 
     def __enter__(self) -> Self:
-        if self._store is not None:
+        if self._store is None:
+            return self
+        group = getattr(self._ranks, "process_group", None)
+        try:
+            stores = _CONNECTIONS.get(group) if group else None
+            stores = stores or _connect(self._store, self.rank, self.size)
+            if group:
+                _CONNECTIONS[group] = stores
             # Ranks enter their agreements in one order, so their counts name the same one.
-            number = self._store.add(f"shardload/count/{self.rank}", 1)
-            self._store = PrefixStore(f"shardload/{number}", self._store)
+            number = stores[0].add(f"shardload/count/{self.rank}", 1)
+            self._store, beside = (PrefixStore(f"shardload/{number}", store) for store in stores)
+            pulse = Pulse(beside, self.rank, self.size, group, lambda news: _fail(beside, news))
+            pulse.start()
+        except dist.DistNetworkError as error:
+            raise self._cut_off() from error
+        self._watching.callback(pulse.stop)
+        self._watching.enter_context(polling(self.poll))
         return self
 
     def __exit__(
@@ -68,20 +96,35 @@ class Agreement:
         if (store := self._store) is None:
             return
         with suppress(dist.DistError):  # Without the store there is nobody left to tell.
-            if error is not None and not isinstance(error, SharedFailure):
-                ours = isinstance(error, CheckpointError)
-                reason = f"rank {self.rank}: {error if ours else repr(error)}"
-                store.compare_set("failure", "", reason)
-                if ours:
-                    error.args = (reason,)
-            store.add("left", 1)
-            if self.rank == 0:  # It may host the store, which ends with its process.
-                _wait(lambda: store.add("left", 0) == self.size, _FAREWELL_SECONDS)
+            with self._watching:
+                if error is not None and not isinstance(error, SharedFailure):
+                    ours = isinstance(error, CheckpointError)
+                    reason = f"rank {self.rank}: {error if ours else redacted(repr(error))}"
+                    _fail(store, reason)
+                    if ours:
+                        error.args = (reason,)
+            self._leave(store)
         if isinstance(error, dist.DistNetworkError):
-            raise SharedFailure(
-                f"rank {self.rank} lost its connection to the other ranks; "
-                "the log of rank 0, or of its launcher, has the cause"
-            ) from error
+            raise self._cut_off() from error
+
+    def _leave(self, store: Store) -> None:
+        """The last rank to leave deletes the keys of all."""
+        store.set(f"keys/{self.rank}", json.dumps(self._written))
+        if store.add("left", 1) == self.size:
+            for rank in range(self.size):
+                written = json.loads(store.get(f"keys/{rank}"))
+                for key in (*written, Pulse.key(rank), f"keys/{rank}"):
+                    store.delete_key(key)
+            store.delete_key("failure")
+            store.delete_key("left")
+        elif self.rank == 0:  # It may host the store, which ends with its process.
+            wait_until(lambda: not store.check(["left"]), _FAREWELL_SECONDS)
+
+    def _cut_off(self) -> SharedFailure:
+        return SharedFailure(
+            f"rank {self.rank} lost its connection to the other ranks, so rank 0 or its launcher "
+            "is gone; the log of that one has the cause"
+        )
 
     def poll(self) -> None:
         """Raise if another rank has failed. Cheap enough to call in any loop."""
@@ -91,6 +134,11 @@ class Agreement:
         if self._store.check(["failure"]):
             raise SharedFailure(self._store.get("failure").decode(errors="replace"))
 
+    def require_same(self, terms: Mapping[str, object]) -> None:
+        """Refuse on all ranks unless each has the same value under each name."""
+        if self.connected:
+            refuse_differences(self.exchange(plain(terms)))
+
     def exchange(self, value: Any = None) -> list[Any]:
         """Wait for every rank to get here, and return their JSON values in rank order."""
         if (store := self._store) is None:
@@ -99,7 +147,9 @@ class Agreement:
         keys = [f"{self._rounds}/{rank}" for rank in range(self.size)]
         text = json.dumps(value)
         for start in range(0, len(text), _MESSAGE_BYTES):
-            store.set(f"{keys[self.rank]}/{start}", text[start : start + _MESSAGE_BYTES])
+            self._written.append(f"{keys[self.rank]}/{start}")
+            store.set(self._written[-1], text[start : start + _MESSAGE_BYTES])
+        self._written.append(keys[self.rank])
         store.set(keys[self.rank], str(len(text)))
 
         def all_arrived() -> bool:
@@ -107,13 +157,19 @@ class Agreement:
             if arrived := store.check(keys):
                 return arrived
             self.poll()
+            if store.check(["left"]) and not store.check(keys) and not store.check(["failure"]):
+                raise CheckpointError("another rank has left early; all must make the same calls")
             return False
 
         timeout = store.timeout  # type: ignore[attr-defined]
-        if not _wait(all_arrived, timeout.total_seconds()):
+        if not wait_until(all_arrived, timeout.total_seconds()):
             late = [rank for rank, key in enumerate(keys) if not store.check([key])]
             raise CheckpointError(f"ranks {late} did not answer within {timeout}")
         return [_received(store, key) for key in keys]
+
+
+def _fail(store: Store, reason: str) -> None:
+    store.compare_set("failure", "", reason)  # The first reason is the cause of the others.
 
 
 def _received(store: Store, key: str) -> Any:
@@ -121,11 +177,19 @@ def _received(store: Store, key: str) -> Any:
     return json.loads(b"".join(store.get(f"{key}/{start}") for start in starts))
 
 
-def _wait(done: Callable[[], bool], seconds: float) -> bool:
-    start = time.monotonic()
-    while not done():
-        waited = time.monotonic() - start
-        if waited > seconds:
-            return False
-        time.sleep(min(0.0005 + waited / 20, _POLL_SECONDS))
-    return True
+def refuse_differences(by_rank: Sequence[Mapping[str, Any]]) -> None:
+    if problems := differences(by_rank):
+        raise SharedFailure(
+            "the ranks disagree; give each the same arguments, files and software:", problems
+        )
+
+
+def _connect(store: Store, rank: int, size: int) -> tuple[Store, Store]:
+    """Two connections. A thread that waits in the first must not hold up the pulse."""
+    if may_restart():
+        store = of_this_attempt(store, rank, size)
+    store.check(["shardload"])  # If the store is gone this raises, while `clone` would wait.
+    try:
+        return store, store.clone()  # type: ignore[attr-defined]
+    except (AttributeError, RuntimeError):  # An older torch, or a store of the caller's making.
+        return store, store

@@ -5,9 +5,11 @@ import json
 
 from shardload._engine import ReadPath
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.files import ByteSource
 from shardload.loader.core.keys import floats_in
 from shardload.loader.core.values import LazyTensor, Stored
 from shardload.loader.engine.gather import gather
+from shardload.loader.sources.folder import is_description
 
 SAMPLES_PER_FILE = 64
 SAMPLE_BYTES = 4096
@@ -21,13 +23,20 @@ def fingerprint(checkpoint: Checkpoint) -> str:
         f"{name}{t.shape}{t.element.code}{_scales(t)}" for name, t in checkpoint.tensors.items()
     )
     digest = hashlib.sha256(json.dumps([config, tensors], sort_keys=True, default=str).encode())
-    for file in checkpoint.files:
+    for file in _files_in_use(checkpoint):
         spacing = max(file.size // SAMPLES_PER_FILE // SAMPLE_BYTES, 1) * SAMPLE_BYTES
         offsets = range(0, file.size, spacing)
         samples = [(offset, 0, 1, min(SAMPLE_BYTES, file.size - offset)) for offset in offsets]
         # Directly: a lone page in the cache would keep the load from reading a huge one there.
         digest.update(gather(file, samples, ReadPath.DIRECT))
     return digest.hexdigest()
+
+
+def _files_in_use(checkpoint: Checkpoint) -> list[ByteSource]:
+    """A shard whose tensors are all ignored may be in the cache of one machine only."""
+    used = {part.file for value in checkpoint.tensors.values() for part in value.stored_parts()}
+    direct = used.issubset(checkpoint.files)  # Else tensors lie within archives.
+    return [f for f in checkpoint.files if f in used or not direct or is_description(str(f))]
 
 
 def _scales(value: LazyTensor) -> list[float]:

@@ -1,19 +1,37 @@
-"""Whether staging fits. The kernel would grant the memory, and then kill a rank for using it."""
+"""Whether weights fit in host memory. The kernel would grant it, then kill a rank for using it."""
 
-import socket
+import os
+from collections import Counter
+from collections.abc import Callable
 
 from shardload.loader.ranks.agreement import Agreement, SharedFailure
-from shardload.loader.system.host_memory import available_bytes
+from shardload.loader.system.host_memory import MACHINE, memory_pools
+
+CHECK_VARIABLE = "SHARDLOAD_MEMORY_CHECK"
+
+Cure = Callable[[int, int], str]
+"""Gets the bytes that are needed and those that are available."""
 
 
-def require_host_memory(needed: int, agreement: Agreement) -> None:
-    """All ranks make this call. Those on one machine stage at once, so their needs add up."""
-    ranks = agreement.exchange([socket.gethostname(), needed, available_bytes()])
-    for rank, (machine, _, available) in enumerate(ranks):
-        total = sum(count for other, count, _ in ranks if other == machine)
-        if total > available:
+def require_host_memory(
+    needed: int,
+    agreement: Agreement,
+    job: str = "staging the reload",
+    cure: Cure = lambda *_: "free some, or load the model anew",
+) -> None:
+    """All ranks make this call. The needs of those in one machine, or one container, add up."""
+    checked = os.environ.get(CHECK_VARIABLE, "").strip() != "0"
+    ranks = agreement.exchange([needed, memory_pools() if checked and needed else {}])
+    totals: Counter[str] = Counter()
+    for count, pools in ranks:
+        totals.update(dict.fromkeys(pools, count))
+    for rank, (_, pools) in enumerate(ranks):
+        if short := [pool for pool, available in pools.items() if totals[pool] > available]:
+            pool = min(short, key=pools.get)
             where = f" on the machine of rank {rank}" if len(ranks) > 1 else ""
+            limit = "" if pool.startswith(MACHINE) else " within the limit of the container or job"
             raise SharedFailure(
-                f"staging the reload needs {total / 1e6:,.0f} MB of host memory{where}, and "
-                f"{available / 1e6:,.0f} MB are available; free some, or load the model anew"
+                f"{job} needs {totals[pool] / 1e6:,.0f} MB of host memory{where}, and "
+                f"{pools[pool] / 1e6:,.0f} MB are available{limit}; "
+                + cure(totals[pool], pools[pool])
             )

@@ -1,31 +1,66 @@
-"""How much memory this process can still get, on its machine and in its container."""
+"""How much memory this process can still get, on its machine and in its container or job."""
 
-import math
+import socket
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+MACHINE = "machine"
+
 _MEMINFO = Path("/proc/meminfo")
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _CGROUP = Path("/sys/fs/cgroup")
-# The limit and the usage, as a container sees its own under cgroup v2 and v1.
-_CONTAINER_FILES = (
-    ("memory.max", "memory.current"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
-)
+_MEMBERSHIP = Path("/proc/self/cgroup")
+# By controller, which cgroup v2 does not name: the files of the limit and the usage.
+_LIMIT_FILES = {
+    "": ("memory.max", "memory.current"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes"),
+}
 
 
-def available_bytes() -> float:
-    """Infinite where the system does not say."""
-    available = math.inf
-    with suppress(OSError, KeyError):
-        available = _counts_in(_MEMINFO)["MemAvailable:"] * 1024
-    for limit, usage in _CONTAINER_FILES:
-        with suppress(OSError, KeyError, ValueError):  # Without a limit, the file says "max".
-            room = int((_CGROUP / limit).read_text()) - int((_CGROUP / usage).read_text())
-            counts = _counts_in((_CGROUP / limit).with_name("memory.stat"))
-            # Cached files count as used, but give way. v1 states those of subgroups as totals.
-            cached = (counts.get(f"total_{k}", counts[k]) for k in ("active_file", "inactive_file"))
-            available = min(available, max(0, room + sum(cached)))
-    return available
+def memory_pools() -> dict[str, int]:
+    """The bytes left under each limit, swap included. Processes that share one name it alike."""
+    pools, swap, machine = {}, 0, socket.gethostname()
+    with suppress(OSError):
+        machine = _BOOT_ID.read_text().strip()  # Containers have host names of their own.
+    with suppress(OSError, KeyError, ValueError):
+        counts = _counts_in(_MEMINFO)
+        swap = counts.get("SwapFree:", 0) * 1024
+        pools[f"{MACHINE} {machine}"] = counts["MemAvailable:"] * 1024 + swap
+    for controller, files in _LIMIT_FILES.items():
+        for group in _cgroups(controller):
+            with suppress(OSError, KeyError, ValueError):  # Without a limit, the file says "max".
+                room = _room(group, *files)
+                counts = _counts_in(group / "memory.stat")
+                # Cached files count as used, but give way. v1 states those of subgroups as totals.
+                kinds = ("active_file", "inactive_file")
+                cached = sum(counts.get(f"total_{kind}", counts[kind]) for kind in kinds)
+                name = f"cgroup {machine} {group.stat().st_ino}"
+                pools[name] = max(0, room + cached + min(swap, _swap_room(group, room, swap)))
+    return pools
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """A container sees its own as the root. Slurm and systemd put their limits further down."""
+    yield (group := _CGROUP / controller)
+    with suppress(OSError, ValueError):
+        for line in _MEMBERSHIP.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controller in controllers.split(",") and ".." not in path:
+                for part in Path(path).parts[1:]:
+                    yield (group := group / part)
+
+
+def _swap_room(group: Path, room: int, unlimited: int) -> int:
+    with suppress(OSError, ValueError):
+        return _room(group, "memory.swap.max", "memory.swap.current")
+    with suppress(OSError, ValueError):
+        return _room(group, "memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes") - room
+    return unlimited
+
+
+def _room(group: Path, limit: str, usage: str) -> int:
+    return int((group / limit).read_text()) - int((group / usage).read_text())
 
 
 def _counts_in(path: Path) -> dict[str, int]:
