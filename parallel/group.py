@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
@@ -11,7 +11,9 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
 from shardload.loader.core.errors import UsageError
+from shardload.loader.ranks.agreement import SharedFailure
 from shardload.loader.ranks.gpu_check import require_own_gpus
+from shardload.loader.ranks.terms import digest
 from shardload.loader.system.devices import Device, choose_device
 from shardload.loader.system.launch import world_size
 from shardload.parallel.splits import share
@@ -85,6 +87,24 @@ class ParallelGroup:
         if self.size > 1:
             dist.broadcast(tensor, group=self._connected(), group_src=0)
         return tensor
+
+    def require_same(self, terms: Mapping[str, object]) -> None:
+        """Refuse on all ranks unless each has the same values. For a model that is running.
+
+        It uses a collective: a reload may be in an agreement on another thread.
+        """
+        if self.size == 1:
+            return
+        device = "cpu" if "gloo" in str(dist.get_backend_config(self._connected())) else "cuda"
+        ours = torch.tensor([[int(digest(v)[:15], 16)] for v in terms.values()], device=device)
+        gathered = self.all_gather(ours, [1] * self.size).tolist()
+        problems = [
+            f"{name} on ranks {others} is not that of rank 0"
+            for name, seen in zip(terms, gathered, strict=True)
+            if (others := [rank for rank, each in enumerate(seen) if each != seen[0]])
+        ]
+        if problems:
+            raise SharedFailure("the ranks disagree; all must make the same call:", problems)
 
     def _connected(self) -> dist.ProcessGroup:
         if self.process_group is None:

@@ -10,13 +10,15 @@ import torch
 from torch import nn
 
 from shardload.loader.context.provenance import Provenance
+from shardload.loader.context.sameness import terms_of
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.report import LoadReport, Note, warn_of
 from shardload.loader.damage import ValueCheck
 from shardload.loader.engine.reading import Reading, reader_threads
-from shardload.loader.ranks.agreement import Agreement, Ranks, SharedFailure
+from shardload.loader.ranks.agreement import Agreement, Ranks, SharedFailure, refuse_differences
 from shardload.loader.ranks.fingerprint import fingerprint
-from shardload.loader.system.launch import ranks_on_this_machine
+from shardload.loader.ranks.terms import differences, plain, versions
+from shardload.loader.system.launch import ranks_on_this_machine, unjoined_slurm_tasks
 from shardload.loader.transfer import prepare_ring
 
 if TYPE_CHECKING:
@@ -41,6 +43,7 @@ def start_load(ranks: Ranks | None, progress: Progress | None = None) -> Iterato
         with load.resources:
             yield load
             load.release()
+    load.report.notes += dict.fromkeys(load.doubts)
     warn_of(load.report.notes)
 
 
@@ -53,6 +56,18 @@ class Load:
     resources: ExitStack = field(default_factory=ExitStack)
     neighbours: int | None = None
     """How many of the ranks are on this machine, once they have said where they are."""
+    doubts: list[Note] = field(default_factory=list)
+    """Warnings about the job rather than the checkpoint."""
+
+    def doubt_lone_slurm_task(self) -> None:
+        """For a load that was to find its ranks by itself."""
+        if self.agreement.size == 1 and (tasks := unjoined_slurm_tasks()):
+            reason = (
+                f"each of its {tasks} tasks loads a whole model; to split one, have srun start "
+                "torchrun, or set RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT; "
+                "if this is meant, set WORLD_SIZE=1"
+            )
+            self.doubts.append(Note("warning", "srun", reason))
 
     def prepare(self, device: torch.device, origin: Provenance) -> None:
         """Have a GPU made ready while the model is built and the plan is made."""
@@ -76,6 +91,20 @@ class Load:
                 f"ranks {others} see a different checkpoint at {checkpoint.source} than rank 0; "
                 "give every rank the same files, adapters and scales"
             )
+
+    def require_same_model(self, model: nn.Module, checkpoint: Checkpoint) -> None:
+        """All but the tensors. Other versions of the libraries are only doubtful."""
+        if not self.agreement.connected:
+            return
+        ours, libraries = versions()
+        terms = plain({"shardload": ours, **terms_of(model, checkpoint)})
+        by_rank, installed = zip(*self.agreement.exchange([terms, libraries]), strict=True)
+        refuse_differences(by_rank)
+        shared = [{k: v for k, v in found.items() if all(k in f for f in installed)} for found in installed]
+        self.doubts += [
+            Note("warning", "ranks", f"{line}, and versions may differ in what they compute")
+            for line in differences(shared)
+        ]
 
     def reading(self, check: ValueCheck) -> Reading:
         ranks = self.neighbours or (self.agreement.size if self.agreement.connected else 1)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from shardload.cli import output, verbs
-from shardload.cli.ranks import exit_with
+from shardload.cli.ranks import exit_if_a_rank_is_gone, exit_with
 from shardload.loader.core.errors import CheckpointError
 
 
@@ -54,6 +54,7 @@ def main() -> None:
     except RuntimeError as error:
         torch = sys.modules.get("torch")
         if torch is None or not isinstance(error, torch.OutOfMemoryError):
+            exit_if_a_rank_is_gone()
             raise
         exit_with(
             CheckpointError(

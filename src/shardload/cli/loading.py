@@ -1,6 +1,7 @@
 """Loading the model of a verb."""
 
 import gc
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -26,13 +27,15 @@ def open_on_all_ranks(
     so it is not for loads in which adapters may replace some.
     """
     share = local_rank() or 0, ranks_on_this_machine()
-    failure = None
+    checkpoint, failure = None, None
+    # A rank that dies in a download before it has met the others would pass for a late one.
+    meets_first = share[1] < world_size() and not os.path.exists(source)
     with ExitStack() as stack:
         try:
-            checkpoint = open_checkpoint(source, **options)
+            checkpoint = None if meets_first else open_checkpoint(source, **options)
         except CheckpointError as error:
             failure = error  # The other ranks must hear of it.
-        if read_ahead and not failure and share[1] == world_size():
+        if read_ahead and checkpoint is not None and share[1] == world_size():
             from shardload.loader.engine.prefetch import reading_ahead
 
             stack.enter_context(reading_ahead(checkpoint, *share))
@@ -45,6 +48,8 @@ def open_on_all_ranks(
     with Agreement(group) as agreement:
         if failure:
             raise failure
+        if checkpoint is None:
+            checkpoint = open_checkpoint(source, **options)
         if verify:
             from shardload.loader.verify.check import require_whole
 

@@ -18,7 +18,7 @@ from shardload.loader.core.errors import CheckpointError, UsageError
 from shardload.loader.formats import open_checkpoint
 from shardload.loader.system.collector import collector_paused
 from shardload.loader.system.host_cores import usable_cores
-from shardload.loader.system.launch import local_rank
+from shardload.loader.system.launch import is_forked_rank, local_rank
 
 _MESSAGE_WAIT = timedelta(seconds=10)
 _SHARED_MODULES = (
@@ -70,7 +70,22 @@ def _import_for_all_ranks() -> None:
         gc.freeze()  # Else each rank's collector would walk, and so copy, all of these objects.
 
 
+def exit_if_a_rank_is_gone() -> None:
+    """For the error of a collective, whose traceback would only hide that."""
+    if lost := _lost_ranks():
+        from shardload.loader.ranks.pulse import ended
+
+        exit_with(CheckpointError("\n".join(map(ended, lost))))
+
+
+def _lost_ranks() -> list[int]:
+    world = sys.modules.get("shardload.parallel.world")
+    return list(world.lost_ranks()) if world else []
+
+
 def exit_with(error: CheckpointError) -> NoReturn:
+    if is_forked_rank() and _lost_ranks():
+        _outlive_first_rank()  # That rank has said why, or else the launcher will.
     _report_once(error)
     dist = sys.modules.get("torch.distributed")
     if dist is not None and dist.is_initialized():
@@ -90,6 +105,9 @@ def _report_once(error: CheckpointError) -> None:
             output.log(message)
         else:
             _outlive_first_rank()
+        return
+    if not dist.is_torchelastic_launched():  # Each rank may have a log of its own.
+        output.log(message)
         return
     store = dist.group.WORLD.get_group_store()
     with suppress(dist.DistError):
