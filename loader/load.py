@@ -10,6 +10,7 @@ from torch import nn
 from shardload.loader.context.changes import take_stamps
 from shardload.loader.context.lifetime import Load, Progress, ranks_of, start_load
 from shardload.loader.context.provenance import PROVENANCES, Provenance
+from shardload.loader.context.room import require_room_on_host
 from shardload.loader.context.value_check import value_check
 from shardload.loader.core.report import LoadReport
 from shardload.loader.damage import ValueCheck
@@ -72,6 +73,8 @@ def fill(
     fitting: FittingSize | None = None,
 ) -> None:
     """Load `origin.prepared`. Parameters on the meta device get memory on `device`."""
+    with load.report.timing("check"):
+        load.require_same_model(model, origin.prepared)
     if entries.has_foreign:
         # The plan checks all names, allocates, and fills what it can; then those loaders run.
         loaders = ForeignLoaders(load, model, entries, origin)
@@ -97,6 +100,7 @@ def _fill_by_plan(
     with load.report.timing("allocate"):
         fresh = [target for target in plan.targets if target.needs_memory]
         tensors = {target: target.entries[0].tensor for target in plan.targets}
+        require_room_on_host(fresh, device, fitting, load.agreement)
         tensors |= allocate(fresh, device, fitting)
         if load.ring:
             load.ring.slots()

@@ -38,6 +38,7 @@ class ParallelExperts(ShardedLayer):
             raise TooManyRanks(num_experts, "experts", group.size)
         self.num_experts, self.part_names = num_experts, tuple(part_names)
         self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
+        self.expert_parallel = expert_parallel
         self.local_experts = group.share(num_experts) if expert_parallel else range(num_experts)
         self.width = range(intermediate_size) if expert_parallel else group.share(intermediate_size)
         count, width = len(self.local_experts), len(self.width)

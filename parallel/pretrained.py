@@ -39,8 +39,11 @@ def from_pretrained(
     The result has the attribute `load_report`. `allow_values` has the names, prefixes or globs of
     tensors that may hold any value. The other keywords are those of `open_checkpoint`.
     """
+    arguments = dict(locals())
     group = group or ParallelGroup.from_env(device)
     with start_load(group, progress) as load:
+        if arguments["group"] is None:
+            load.doubt_lone_slurm_task()
         place = choose_device(device)
         with load.report.timing("open"):
             origin = Provenance.of(source, adapters, options, allow_values=allow_values)
@@ -48,6 +51,7 @@ def from_pretrained(
             load.prepare(place, origin)
         with load.report.timing("build"):
             build = BuildOptions(group, choose_dtype(prepared, dtype), expert_parallel)
+            load.require_same_arguments(arguments | vars(build) | {"device": place.type})
             model = build_model(prepared, build)
             entries = find_entries(model)
         fitting = functools.partial(smallest_fitting_size, prepared, build)

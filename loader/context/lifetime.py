@@ -1,7 +1,7 @@
 """What lasts as long as one load: the ranks' agreement, the report, and the GPU's ring."""
 
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from shardload.loader.context.provenance import Provenance
-from shardload.loader.context.sameness import terms_of
+from shardload.loader.context.sameness import OWN_ARGUMENTS, terms_of
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.report import LoadReport, Note, warn_of
 from shardload.loader.damage import ValueCheck
@@ -80,6 +80,9 @@ class Load:
             with self.report.timing("allocate"):
                 self.resources.close()
 
+    def require_same_arguments(self, arguments: Mapping[str, object]) -> None:
+        self.agreement.require_same({k: v for k, v in arguments.items() if k not in OWN_ARGUMENTS})
+
     def require_same_checkpoint(self, checkpoint: Checkpoint) -> None:
         if not self.agreement.connected:
             return
@@ -100,7 +103,10 @@ class Load:
         terms = plain({"shardload": ours, **terms_of(model, checkpoint)})
         by_rank, installed = zip(*self.agreement.exchange([terms, libraries]), strict=True)
         refuse_differences(by_rank)
-        shared = [{k: v for k, v in found.items() if all(k in f for f in installed)} for found in installed]
+        shared = [
+            {k: v for k, v in found.items() if all(k in f for f in installed)}
+            for found in installed
+        ]
         self.doubts += [
             Note("warning", "ranks", f"{line}, and versions may differ in what they compute")
             for line in differences(shared)

@@ -20,7 +20,9 @@ def require_room_on_host(
 
     def cure(needed: int, available: int) -> str:
         ways = []
-        narrow = sum(t.numel() * min(t.itemsize, 2) if t.is_floating_point() else t.nbytes for t in on_host)
+        narrow = sum(
+            t.numel() * min(t.itemsize, 2) if t.is_floating_point() else t.nbytes for t in on_host
+        )
         if own and (narrowed := needed * narrow // own) <= available:
             ways.append(f"use the dtype bfloat16, which needs about {narrowed / 1e6:,.0f} MB")
         if own and fitting and (size := fitting(available)):

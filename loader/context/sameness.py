@@ -11,6 +11,9 @@ from shardload.loader.core.limits import MAX_INDEX_BYTES
 from shardload.loader.formats.pipeline import Pipeline, files_in
 from shardload.loader.sources.folder import is_description, open_file, read_optional_json
 
+OWN_ARGUMENTS = {"model", "source", "adapters", "options", "group", "allow_values", "progress"}
+"""These may differ: a model and its sources are compared by their content. A new one may not."""
+
 _GENERATION_CONFIG = "generation_config.json"
 
 
@@ -31,7 +34,9 @@ def _settings(config: dict[str, Any] | None) -> dict[str, Any] | None:
     """Without the keys that say where a copy came from, rather than what it is."""
     if config is None:
         return None
-    return {k: v for k, v in config.items() if not k.startswith("_") and k != "transformers_version"}
+    return {
+        k: v for k, v in config.items() if not k.startswith("_") and k != "transformers_version"
+    }
 
 
 def _layer_kinds(model: nn.Module) -> set[str]:

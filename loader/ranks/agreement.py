@@ -73,7 +73,7 @@ class Agreement:
         group = getattr(self._ranks, "process_group", None)
         try:
             stores = _CONNECTIONS.get(group) if group else None
-            stores = stores or _connect(self._store, self.rank, self.size)
+            stores = stores or _connect(self._store, self.rank, self.size, group)
             if group:
                 _CONNECTIONS[group] = stores
             # Ranks enter their agreements in one order, so their counts name the same one.
@@ -184,10 +184,12 @@ def refuse_differences(by_rank: Sequence[Mapping[str, Any]]) -> None:
         )
 
 
-def _connect(store: Store, rank: int, size: int) -> tuple[Store, Store]:
+def _connect(
+    store: Store, rank: int, size: int, group: dist.ProcessGroup | None
+) -> tuple[Store, Store]:
     """Two connections. A thread that waits in the first must not hold up the pulse."""
     if may_restart():
-        store = of_this_attempt(store, rank, size)
+        store = of_this_attempt(store, rank, size, group)
     store.check(["shardload"])  # If the store is gone this raises, while `clone` would wait.
     try:
         return store, store.clone()  # type: ignore[attr-defined]

@@ -3,19 +3,39 @@
 TORCHELASTIC_RESTART_COUNT cannot name them: each machine counts only its own failures.
 """
 
+import time
 import uuid
+from collections.abc import Callable, Collection
 
-from torch._C._distributed_c10d import PrefixStore, Store  # Where their annotations are.
+from torch._C._distributed_c10d import (  # Where their annotations are.
+    PrefixStore,
+    ProcessGroup,
+    Store,
+)
 
 from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.waiting import wait_until
+from shardload.loader.ranks.pulse import ended, is_disconnected
+
+_PROBE_SECONDS = 2.0
 
 
-def of_this_attempt(store: Store, rank: int, size: int) -> Store:
+def of_this_attempt(store: Store, rank: int, size: int, group: ProcessGroup | None = None) -> Store:
     """A part of `store` that no earlier process has used. All ranks make this call."""
     meeting, word = PrefixStore("shardload/attempt", store), uuid.uuid4().hex
+
+    def wait(done: Callable[[], bool], awaited: Collection[int]) -> None:
+        timeout = store.timeout  # type: ignore[attr-defined]
+        deadline = time.monotonic() + timeout.total_seconds()
+        while not wait_until(done, _PROBE_SECONDS):
+            if lost := [other for other in awaited if is_disconnected(group, other)]:
+                raise CheckpointError(ended(lost[0]))
+            if time.monotonic() > deadline:
+                raise CheckpointError(f"ranks {sorted(awaited)} did not arrive within {timeout}")
+
     if rank:
         meeting.set(f"asks/{rank}", word)
+        wait(lambda: meeting.check([f"answer/{word}"]), [0])
         prefix = meeting.get(f"answer/{word}").decode()
         meeting.set(f"{prefix}/{rank}", "")
         return PrefixStore(prefix, store)
@@ -30,7 +50,5 @@ def of_this_attempt(store: Store, rank: int, size: int) -> Store:
                 meeting.set(f"answer/{meeting.get(f'asks/{other}').decode()}", word)
         return not absent
 
-    timeout = store.timeout  # type: ignore[attr-defined]
-    if not wait_until(answer_all, timeout.total_seconds()):
-        raise CheckpointError(f"ranks {sorted(absent)} did not arrive within {timeout}")
+    wait(answer_all, absent)
     return PrefixStore(word, store)

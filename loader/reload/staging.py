@@ -82,6 +82,7 @@ def stage_reload(
 
     It writes no parameter and uses no collective, so it may run on a thread beside the model.
     """
+    arguments = dict(locals())
     module = with_defaults(model).loaded_module
     if not isinstance(module, nn.Module):
         raise UsageError(f"a {type(model).__name__} is not a model that can be reloaded")
@@ -92,6 +93,8 @@ def stage_reload(
         if allow_values is not None:
             new = dataclasses.replace(new, allow_values=as_patterns(allow_values))
         with load.report.timing("check"):
+            load.require_same_arguments(arguments)
+            load.require_same_model(module, new.prepared)
             built_from = old.prepared.config if old else None
             attributes = attributes_to_follow(module, new.prepared, built_from)
         if built_from and new.prepared.config is None:

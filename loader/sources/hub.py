@@ -5,8 +5,7 @@ import functools
 import os
 import urllib.parse
 import uuid
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +17,7 @@ from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
 from shardload.loader.core.errors import CheckpointError, quote, quote_some
 from shardload.loader.core.files import ByteSource, Folder
+from shardload.loader.core.waiting import in_parallel, interruptibly
 from shardload.loader.sources.fallback import fall_back
 from shardload.loader.sources.folder import is_description
 from shardload.loader.sources.hub_errors import ask_hub, cause_of, explained, usable_token
@@ -77,7 +77,7 @@ class HubFolder:
             if self.options.get("headers_only"):
                 self._download([name for name in absent if is_description(name)])
                 weights = [name for name in absent if not is_description(name)]
-                _in_parallel(self._fetch_header, weights, _HEADERS_AT_ONCE)
+                in_parallel(self._fetch_header, weights, _HEADERS_AT_ONCE)
             else:
                 self._download(absent)
                 if not all(map(is_description, wanted)):
@@ -106,8 +106,12 @@ class HubFolder:
         # ask the Hub about every file, and several would draw bars over each other.
         locks = self._cache / ".locks" / self.snapshot.parents[1].name
         locks.mkdir(parents=True, exist_ok=True)
-        with WeakFileLock(locks / "shardload.lock"):
-            _in_parallel(download, names, _DOWNLOADS_AT_ONCE)
+
+        def download_all() -> None:
+            with WeakFileLock(locks / "shardload.lock"):
+                in_parallel(download, names, _DOWNLOADS_AT_ONCE)
+
+        interruptibly(download_all)
 
     def _record_revision(self) -> None:
         """Have the cache lead the revision's name to this commit, as an offline load needs.
@@ -134,7 +138,7 @@ def locate(name: str, options: HubOptions) -> tuple[Folder, str | None] | None:
         options = options | {"revision": options.get("revision") or revision}
     elif path and os.path.isdir(repository):
         return None  # A local path with a mistake near its end.
-    folder = _open_repository(repository, options)
+    folder = interruptibly(lambda: _open_repository(repository, options))
     if not path:
         return folder, None
     if isinstance(folder, HubFolder) and "/".join(path) not in folder.listing:
@@ -185,11 +189,3 @@ def _cached(repository: str, revision: str | None, cache: Path) -> LocalFolder:
         repository, revision=revision, cache_dir=cache, allow_patterns=[], local_files_only=True
     )
     return LocalFolder(Path(snapshot))
-
-
-def _in_parallel(function: Callable[[str], None], names: Sequence[str], threads: int) -> None:
-    if len(names) == 1:
-        function(names[0])  # On this thread, Ctrl-C ends it at once.
-        return
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(function, names))  # After an error, those that have not begun never do.

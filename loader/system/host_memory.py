@@ -1,5 +1,6 @@
 """How much memory this process can still get, on its machine and in its container or job."""
 
+import math
 import socket
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,14 +19,19 @@ _LIMIT_FILES = {
 }
 
 
-def memory_pools() -> dict[str, int]:
-    """The bytes left under each limit, swap included. Processes that share one name it alike."""
+def available_bytes() -> float:
+    """Infinite where the system does not say."""
+    return min(memory_pools(with_swap=False).values(), default=math.inf)
+
+
+def memory_pools(with_swap: bool = True) -> dict[str, int]:
+    """The bytes left under each limit. Processes that share one name it alike."""
     pools, swap, machine = {}, 0, socket.gethostname()
     with suppress(OSError):
         machine = _BOOT_ID.read_text().strip()  # Containers have host names of their own.
     with suppress(OSError, KeyError, ValueError):
         counts = _counts_in(_MEMINFO)
-        swap = counts.get("SwapFree:", 0) * 1024
+        swap = counts.get("SwapFree:", 0) * 1024 if with_swap else 0
         pools[f"{MACHINE} {machine}"] = counts["MemAvailable:"] * 1024 + swap
     for controller, files in _LIMIT_FILES.items():
         for group in _cgroups(controller):

@@ -15,12 +15,16 @@ WORLD = 4
 TIMEOUT_SECONDS = 300
 
 
+def forking_context():
+    """Its processes start with torch imported."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["shardload.parallel.pretrained", "transformers.modeling_utils"])
+    return context
+
+
 class RankPool:
     def __init__(self):
-        self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(
-            ["shardload.parallel.pretrained", "transformers.modeling_utils"]
-        )
+        self._context = forking_context()
         self._workers = []
 
     def run(self, size, function, *args, **kwargs):

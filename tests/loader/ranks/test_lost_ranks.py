@@ -83,8 +83,9 @@ def stop_in_the_move(rank, source, number):
     return our_logits(None, source, progress=progress)
 
 
-def test_a_rank_that_dies_before_the_load_is_named(job, llama):
-    for message in job(3, die_before_the_load, llama):
+@pytest.mark.parametrize(("size", "restarts"), [(3, 0), (2, 1)])
+def test_a_rank_that_dies_before_the_load_is_named(job, llama, size, restarts):
+    for message in job(size, die_before_the_load, llama, TORCHELASTIC_MAX_RESTARTS=restarts):
         assert message.startswith("rank 1 is gone: its process has ended")
 
 
@@ -171,13 +172,9 @@ def die_in_second_load(rank, source):
 
 
 RESTARTED = """
-import os, sys, time, shardload
-group = shardload.ParallelGroup.from_env("cpu")
-if group.rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
-    while not any("count/0" in key for key in group.store.list_keys()):
-        time.sleep(0.01)
-    os._exit(1)
-shardload.from_pretrained(sys.argv[1], device="cpu")
+import os, sys, shardload
+dies = (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == ("1", "0")
+shardload.from_pretrained(sys.argv[1], device="cpu", progress=lambda *_: dies and os._exit(1))
 os.write(1, f"loaded in attempt {os.environ['TORCHELASTIC_RESTART_COUNT']}\\n".encode())
 """
 
@@ -185,7 +182,13 @@ os.write(1, f"loaded in attempt {os.environ['TORCHELASTIC_RESTART_COUNT']}\\n".e
 def test_torchrun_starts_the_ranks_again(llama, tmp_path):
     (tmp_path / "script.py").write_text(RESTARTED)
     flags = ["--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1"]
-    command = [sys.executable, "-m", "torch.distributed.run", *flags, f"--master-port={free_port()}"]
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        *flags,
+        f"--master-port={free_port()}",
+    ]
     output = subprocess.check_output([*command, tmp_path / "script.py", llama], timeout=600)
     assert output.decode().splitlines() == ["loaded in attempt 1"] * 2
 

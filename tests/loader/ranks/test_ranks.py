@@ -47,9 +47,10 @@ def test_ranks_that_see_different_checkpoints_are_refused(ranks, llama, tmp_path
     tiny_model(seed=1).save_pretrained(tmp_path / "fine-tune")
     other_config = shutil.copytree(llama, tmp_path / "config")
     edit_json(other_config / "config.json", rms_norm_eps=0.1)
-    for other in (tmp_path / "fine-tune", other_config):
-        for error in ranks.attempt(2, load_own_folder, [llama, other]):
-            assert "ranks [1] see a different checkpoint" in str(error)
+    for error in ranks.attempt(2, load_own_folder, [llama, tmp_path / "fine-tune"]):
+        assert "ranks [1] see a different checkpoint" in str(error)
+    for error in ranks.attempt(2, load_own_folder, [llama, other_config]):
+        assert "config.json: rms_norm_eps is 1e-06 on rank 0, but 0.1 on ranks [1]" in str(error)
 
 
 def test_copies_under_other_paths_are_the_same_checkpoint(ranks, llama, llama_reference, tmp_path):

@@ -33,7 +33,9 @@ def load_own(group, sources, options=({}, {})):
 
 def test_dtypes_are_compared_as_they_resolve(ranks, llama):
     outcomes = ranks.attempt(2, load_own, llama, [{"dtype": "float16"}, {"dtype": "bfloat16"}])
-    assert_refused(outcomes, "dtype is 'torch.float16' on rank 0, but 'torch.bfloat16' on ranks [1]")
+    assert_refused(
+        outcomes, "dtype is 'torch.float16' on rank 0, but 'torch.bfloat16' on ranks [1]"
+    )
     assert len(ranks.run(2, load_own, llama, [{"dtype": torch.float32}, {}])) == 2
 
 
@@ -45,7 +47,9 @@ def test_expert_parallel_on_one_rank(ranks, tmp_path):
 
 def load_with_new_option(group, source):
     field = ("novelty", int, group.rank)
-    options = dataclasses.make_dataclass("B", [field], bases=(pretrained.BuildOptions,), frozen=True)
+    options = dataclasses.make_dataclass(
+        "B", [field], bases=(pretrained.BuildOptions,), frozen=True
+    )
     with mock.patch.object(pretrained, "BuildOptions", options):
         load_own(group, source)
 
