@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import math
 from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from importlib import metadata
@@ -26,8 +27,8 @@ def plain(value: object) -> Any:
         return sorted(map(plain, value), key=str)
     if isinstance(value, Sequence):
         return list(map(plain, value))
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
+    if isinstance(value, float) and math.isfinite(value):
+        return int(value) if value.is_integer() else value
     text = str(value)
     # An address differs among processes.
     return getattr(value, "__qualname__", type(value).__qualname__) if " at 0x" in text else text

@@ -16,7 +16,7 @@ import torch.distributed as dist
 import shardload
 from rank_pool import TIMEOUT_SECONDS, forking_context
 from shardload.loader.core.waiting import in_parallel, polling
-from shardload.loader.ranks import pulse
+from shardload.loader.ranks import agreement, pulse
 from shardload.loader.ranks.agreement import Agreement
 from support import assert_close, our_logits, reference_logits
 
@@ -26,7 +26,7 @@ NAME = "someone/tiny"
 def be_rank(variables, pipe, function, arguments):
     os.environ.update(variables)
     torch.set_num_threads(1)
-    pulse.BEAT_SECONDS = 0.05
+    pulse.BEAT_SECONDS, agreement._FAREWELL_SECONDS = 0.05, 0  # Rank 0 does not host the store.
     try:
         result = function(int(variables["RANK"]), *arguments)
     except shardload.CheckpointError as error:
@@ -216,9 +216,9 @@ def test_reloads_leave_no_keys_in_the_store(ranks, llama, tmp_path):
 
 
 def leave_early(group):
-    with Agreement(group) as agreement:
+    with Agreement(group) as agreed:
         if group.rank == 0:
-            agreement.exchange()
+            agreed.exchange()
 
 
 def test_a_rank_that_makes_another_call_is_not_waited_for(ranks):
