@@ -77,6 +77,15 @@ def generate(
     elif limits.max_length is not None:
         max_tokens = min(max_tokens, limits.max_length - 1)
     sampler = own.sampler(choices, seed, prompt, max_tokens)
+    model.parallel_group.require_same(  # All but the seed, of which only rank 0's counts.
+        {
+            "the prompt, as token ids,": prompt,
+            "max_tokens": max_tokens,
+            "the set of stop tokens": limits.stop_tokens,
+            "generation_config": bool(generation_config),
+            **vars(choices),
+        }
+    )
 
     tokens: list[int] = []
     logprobs: list[float] = []

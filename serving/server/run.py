@@ -1,6 +1,7 @@
 """The life of a server process: starting, draining on a signal, and ending when a rank is lost."""
 
 import asyncio
+import functools
 import os
 import signal
 import socket
@@ -16,11 +17,15 @@ from shardload.loader.adapters.source import OpenAdapter
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import UsageError
 from shardload.loader.core.settings import architecture_of
+from shardload.loader.core.waiting import wait_until
 from shardload.loader.families.registry import COSYVOICE_TYPE
 from shardload.loader.formats.pipeline import Pipeline
 from shardload.loader.ranks.agreement import Agreement
+from shardload.loader.ranks.pulse import ended
+from shardload.loader.system.launch import is_forked_rank
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models.stepping import as_text_model
+from shardload.parallel.world import lost_ranks
 from shardload.serving.server.app import build_app
 from shardload.serving.server.engine import Engine, Rank
 from shardload.serving.server.liveness import Liveness
@@ -73,7 +78,9 @@ def serve(
     # Python shows a warning only once, but each reload has its own.
     warnings.filterwarnings("always", module="shardload", append=True)
     with Agreement(as_text_model(model).parallel_group) as agreement:
-        rank = Rank(runner_for(model, settings.limits))
+        limits = settings.limits
+        agreement.require_same({"--cache-tokens": limits.cache_tokens})
+        rank = Rank(runner_for(model, limits))
         agreement.exchange()  # No rank enters a collective unless all have their cache.
         warm_up(rank)
         leader = _Leader(rank, vocabulary, settings, listener) if vocabulary and listener else None
@@ -82,13 +89,14 @@ def serve(
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, lambda *_: setattr(rank, "signalled", True))
 
-    liveness = leader.liveness if leader else Liveness(model.parallel_group, _abort)
+    abort = leader.abort if leader else functools.partial(_abort, rank)
+    liveness = leader.liveness if leader else Liveness(model.parallel_group, abort)
     with liveness:
         try:
             leader.run(on_ready) if leader else rank.follow()
         except Exception as error:  # The ranks are out of step now, so none can go on.
-            reason = f"a rank failed or was lost ({type(error).__name__}: {error})"
-            (leader.abort if leader else _abort)(reason)
+            failure = f"a rank failed or was lost ({type(error).__name__}: {error})"
+            abort("; ".join(map(ended, lost_ranks())) or failure)
     # An agent whose ranks all succeed waits five minutes for the one that was stopped.
     alone = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
     status = 0 if rank.signalled or alone else 128 + signal.SIGTERM
@@ -97,9 +105,12 @@ def serve(
     return status
 
 
-def _abort(reason: str) -> NoReturn:
+def _abort(rank: Rank, reason: str) -> NoReturn:
     """Skip the exit handlers: they would wait for the lost rank, or for a reload's thread."""
-    log(f"error: {reason}")
+    # Under --tp, the lost rank or the launcher says why, and then the launcher stops this rank.
+    told = is_forked_rank() and lost_ranks()
+    if not (told and wait_until(lambda: rank.signalled, _LAST_WORDS_SECONDS)):
+        log(f"error: {reason}")
     os._exit(1)
 
 
@@ -137,7 +148,7 @@ class _Leader:
 
     def abort(self, reason: str) -> NoReturn:
         self._close("the server has lost a rank and is ending; its log has the cause")
-        _abort(reason)
+        _abort(self._engine.rank, reason)
 
     def _carry_on(self) -> bool:
         if self._deadline is None and self._engine.rank.stopping:

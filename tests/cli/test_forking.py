@@ -56,6 +56,28 @@ for line in sys.stdin:
 """
 
 
+# Rank 1 is killed once it has loaded, while the others are in a collective with it.
+KILLED = """
+import signal
+from shardload import cli
+from shardload.parallel.group import ParallelGroup
+
+def all_reduce(group, tensor, original=ParallelGroup.all_reduce):
+    if group.rank == 1:
+        signal.raise_signal(signal.SIGKILL)
+    return original(group, tensor)
+
+ParallelGroup.all_reduce = all_reduce
+cli.main()
+"""
+
+
+def test_a_killed_rank_gives_one_message(llama):
+    command = [sys.executable, "-c", KILLED, "generate", llama, "--tp", "3", "--token-ids", "1,2"]
+    result = subprocess.run([*command, "--device=cpu"], capture_output=True, text=True, timeout=300)
+    assert (result.returncode, result.stderr) == (1, "error: rank 1 was killed by SIGKILL\n")
+
+
 def test_the_launcher_reads_ahead_and_forks_with_one_thread_and_no_cuda(llama):
     environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     command = [sys.executable, "-c", SPY, "load", llama, "--tp", "2"]

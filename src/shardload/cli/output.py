@@ -15,6 +15,7 @@ from typing import Any
 from rich.cells import cell_len, set_cell_size
 
 from shardload.loader.core.errors import pattern_of, printable
+from shardload.loader.core.redaction import redacted
 from shardload.loader.core.report import Note, warning_lines
 
 # Controls but tab and newline, line separators, and changes of direction. `printable` escapes more:
@@ -45,7 +46,7 @@ def log_warnings(notes: Iterable[Note]) -> None:
 
 
 def log(text: str) -> None:
-    print(_as_text(text), file=sys.stderr, flush=True)
+    print(_as_text(redacted(text)), file=sys.stderr, flush=True)
 
 
 def say(text: str) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 import shardload
 from shardload import CheckpointError
 from shardload.loader.context import lifetime
+from shardload.loader.context.sameness import terms_of
 from shardload.loader.ranks.terms import differences, plain
 from shardload.loader.system import host_memory
 from shardload.parallel import RowParallelLinear, pretrained
@@ -87,6 +89,34 @@ def test_generation_config(ranks, llama, tmp_path):
 def test_the_options_of_a_reload(ranks, llama):
     outcomes = ranks.attempt(2, reload_own, llama, [llama] * 2, [{"force": True}, {}])
     assert_refused(outcomes, "force is True on rank 0, but False")
+
+
+def generate_own(group, source, calls):
+    model, outcomes = shardload.from_pretrained(source, group=group, device="cpu"), []
+    for call in calls:
+        options = {"token_ids": [1, 2], "max_tokens": 2, **(call if group.rank else {})}
+        try:
+            outcomes.append(shardload.generate(model, **options).token_ids)
+        except CheckpointError as error:
+            outcomes.append(str(error))
+    return outcomes
+
+
+def test_prompts_and_sampling_settings(ranks, llama):
+    calls = [{"token_ids": [1, 3]}, {"max_tokens": 3}, {"temperature": 0.5}, {"seed": 7}]
+    first, second = ranks.run(2, generate_own, llama, calls)
+    assert first == second and len(first[3]) == 2
+    for name, message in zip(("the prompt", "max_tokens", "temperature"), first, strict=False):
+        assert f"- {name}" in message and "on ranks [1] is not that of rank 0" in message
+
+
+def test_the_tokenizers_of_a_pipeline(tmp_path):
+    folder = Path(__file__).parents[2] / "released/folders/convert-pipeline"
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    edit_json(copy / "tokenizer_2/tokenizer_config.json", model_max_length=7)
+    opened = map(shardload.open_checkpoint, (folder, copy))
+    (line,) = differences([plain(terms_of(torch.nn.Module(), each)) for each in opened])
+    assert line.startswith("tokenizer_2: tokenizer_config.json is")
 
 
 def load_own_layer(group, file):

@@ -13,6 +13,7 @@ from shardload.cli.loading import load_with_progress, open_on_all_ranks
 from shardload.cli.ranks import start_ranks
 from shardload.loader.core import trace
 from shardload.loader.core.errors import UsageError
+from shardload.loader.core.redaction import redacted
 from shardload.loader.core.report import LoadReport, Note
 from shardload.loader.sources.paths import path_to_write
 
@@ -69,7 +70,7 @@ def command(
         except OSError as error:
             raise UsageError(f"{trace_file} cannot be written: {error.strerror}") from None
     if as_json:
-        output.say_json({"source": source, "ranks": reports})
+        output.say_json({"source": redacted(source), "ranks": reports})
         return
     _show(reports)
 
