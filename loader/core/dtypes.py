@@ -43,6 +43,8 @@ BFLOAT16 = ElementType("BF16", "bfloat16", 16)
 FLOAT32 = ElementType("F32", "float32", 32)
 FLOAT64 = ElementType("F64", "float64", 64)
 PLAIN_FLOATS = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
+FP4_PAIR = ElementType("F4", "float4_e2m1fn_x2", 8)
+"""As in torch, a shape counts the pairs. A safetensors header counts the single values."""
 
 _ELEMENTS = (
     *PLAIN_FLOATS,
@@ -55,7 +57,8 @@ _ELEMENTS = (
     ElementType("F8_E8M0", "float8_e8m0fnu", 8),
     ElementType("F8_E4M3FNUZ", "float8_e4m3fnuz", 8),
     ElementType("F8_E5M2FNUZ", "float8_e5m2fnuz", 8),
-    ElementType("F4", "float4_e2m1fn_x2", 4),
+    FP4_PAIR,
+    ElementType("F4", "float4_e2m1fn", 4),  # Only in rows of an odd length, which torch lacks.
     ElementType("F6_E2M3", "float6_e2m3", 6),
     ElementType("F6_E3M2", "float6_e3m2", 6),
 )

@@ -16,6 +16,7 @@ from shardload.loader.formats.family import families_of, opened_by_families
 from shardload.loader.formats.layout import WEIGHTS_KEY, Layout, choose_files
 from shardload.loader.formats.registry import read_file
 from shardload.loader.formats.shard import Shard
+from shardload.loader.quantized.methods import with_settings_files
 from shardload.loader.sources.fallback import fallback_notes
 from shardload.loader.sources.folder import is_on_disk, read_optional_json
 
@@ -65,6 +66,7 @@ def open_folder(
 
     shards, rivals = _without_rivals(shards, layout)
     tensors, notes = _merge(shards, layout, source, config)
+    config = config and with_settings_files(config, folder, tensors)
     metadata = {k: v for shard in shards.values() for k, v in shard.metadata.items()}
     files = tuple(shard.file for shard in shards.values())
     notes = [*layout.notes, *(note for shard in shards.values() for note in shard.notes), *notes]

@@ -3,7 +3,7 @@
 import math
 from typing import Any, TypeGuard
 
-from shardload.loader.core.dtypes import BY_CODE, ElementType
+from shardload.loader.core.dtypes import BY_CODE, FP4_PAIR, ElementType
 from shardload.loader.core.errors import CheckpointError, UsageError, quote, refuse_if
 from shardload.loader.core.files import ByteSource
 from shardload.loader.core.jsonfile import parse_object
@@ -71,12 +71,18 @@ def read_header(file: ByteSource) -> tuple[dict[str, Stored], dict[str, str]]:
             if problem := _entry_problem(entry):
                 problems.append(f"{quote(name)} {problem}")
                 continue
-            forms[form] = tuple(shape), row_major_strides(shape), BY_CODE[entry["dtype"]]
+            forms[form] = _form(tuple(shape), BY_CODE[entry["dtype"]])
         tensors[name] = Stored(file, data_start + begin, *forms[form])
         spans.append((begin, end, name))
     refuse_if(problems, f"the header of {file} is damaged")
     _require_tiling(file, spans, data_start)
     return tensors, metadata
+
+
+def _form(shape: Shape, element: ElementType) -> tuple[Shape, Shape, ElementType]:
+    if element.code == FP4_PAIR.code and shape[-1] % 2 == 0:
+        shape, element = (*shape[:-1], shape[-1] // 2), FP4_PAIR
+    return shape, row_major_strides(shape), element
 
 
 def _entry_problem(entry: Any) -> str | None:

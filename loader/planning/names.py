@@ -1,15 +1,17 @@
 """Matching the names in a checkpoint to those of a model."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from torch import nn
 
 from shardload.loader.core.errors import NameFinder, quote
 from shardload.loader.core.report import Note
+from shardload.loader.core.values import LazyTensor
 from shardload.loader.planning.entries import ShardId, StateEntries, StateEntry
 from shardload.loader.planning.model import with_defaults
 from shardload.loader.planning.prefixes import respelled
+from shardload.loader.quantized import is_blank_bias
 
 
 @dataclass
@@ -21,7 +23,9 @@ class Matching:
     problems: list[str] = field(default_factory=list)
 
 
-def match_names(model: nn.Module, entries: StateEntries, names: Collection[str]) -> Matching:
+def match_names(
+    model: nn.Module, entries: StateEntries, names: Mapping[str, LazyTensor]
+) -> Matching:
     routes = entries.routes()
     matching = Matching()
     trunk, finder = with_defaults(model).base_model_prefix, None
@@ -38,6 +42,8 @@ def match_names(model: nn.Module, entries: StateEntries, names: Collection[str])
                 matching.notes.append(Note("renamed", name, f"the model calls it {known}"))
         elif entries.computes(known):
             matching.notes.append(Note("skipped", name, "a buffer that the model computes"))
+        elif is_blank_bias(names, name):
+            matching.notes.append(Note("skipped", name, "zeros, for a layer that has no bias"))
         else:
             finder = finder or NameFinder(routes)
             nearest = finder.nearest(known)

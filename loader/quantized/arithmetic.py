@@ -1,7 +1,7 @@
 """Running a decoder on tensors. Torch's arithmetic here defines what the kernels must give."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -59,6 +59,18 @@ def scales_of(decoder: Decoder, start: Shape, shape: Shape, held: Held) -> Scale
         places = (rows[:, None] * width + columns) // size - first[0]
         grids = [None if grid is None else grid[places] for grid in grids]
     return Scales(block, tuple(map(int.__mod__, start, block)), *grids)
+
+
+def stored_floats(
+    decoder: Decoder, start: Shape, shape: Shape, held: Held
+) -> Iterator[torch.Tensor]:
+    """The grids, at any depth, that are neither integers nor scaled by others."""
+    for grid in filter(None, decoder.grids):
+        touched = decoder.touched(decoder.turned(start), decoder.turned(shape))
+        if any(grid.grids):
+            yield from stored_floats(grid, *touched, held)
+        elif not grid.coding or grid.coding.floats or grid.coding.table:
+            yield decode(grid, *touched, held)
 
 
 def _with_whole_rows(stored: torch.Tensor) -> torch.Tensor:

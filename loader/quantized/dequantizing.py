@@ -8,9 +8,10 @@ from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, quote, refuse_if
 from shardload.loader.core.report import Note
 from shardload.loader.core.surgery import derived
-from shardload.loader.core.values import commonest_float
+from shardload.loader.core.values import Computed, commonest_float
 from shardload.loader.core.views import transpose
 from shardload.loader.quantized.methods import read_method, stated_in, without_settings
+from shardload.loader.quantized.stored import Tensors, bytes_of
 
 _ACTIVATION_SCALE = re.compile(
     r"(input|output|q|k|v|kv|prob)_((global_)?scale|zero_point)|input_scale_ub"
@@ -22,6 +23,7 @@ _TELLTALES = {
     ".weight.absmax": "bitsandbytes",
     ".SCB": "bitsandbytes",
     "_proj_blocks": "MXFP4",
+    ".weight_scale_2": "NVFP4",
 }
 _OF_QUANTIZED_LAYERS = ("weight_scale", "_scale_inv", "weight_packed", *_TELLTALES)
 _WITH_CONV1D = ("gpt2", "gpt-sw3", "openai-gpt")  # Their layers hold [inputs, outputs].
@@ -31,6 +33,14 @@ _CONV1D = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc)\.weight$")
 def holds_quantized(names: Iterable[str]) -> bool:
     """Whether a model with tensors of these names wants them as they are stored."""
     return any(name.endswith(_OF_QUANTIZED_LAYERS) for name in names)
+
+
+def is_blank_bias(tensors: Tensors, name: str) -> bool:
+    """AutoGPTQ saves zeros as the bias of a layer that has none. This reads them."""
+    module, _, last = name.rpartition(".")
+    weight, bias = tensors.get(f"{module}.weight"), tensors[name]
+    is_bias = last == "bias" and isinstance(weight, Computed) and bias.shape == weight.shape[:1]
+    return is_bias and not any(bytes_of(bias))
 
 
 def dequantized(checkpoint: Checkpoint) -> Checkpoint:

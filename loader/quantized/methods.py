@@ -77,13 +77,11 @@ def without_settings(config: Mapping[str, Any]) -> JsonObject:
     return plain
 
 
-def with_settings_files(
-    config: JsonObject | None, folder: Folder, names: Collection[str]
-) -> JsonObject | None:
+def with_settings_files(config: JsonObject, folder: Folder, names: Collection[str]) -> JsonObject:
     """`config`, with what the folder's other files add. `names` are those of the tensors."""
-    present = folder.names() if config is not None else ()
+    present = folder.names()
     for file, (method, ending) in SETTINGS_FILES.items():
-        if config is None or file not in present or not any(n.endswith(ending) for n in names):
+        if file not in present or not any(name.endswith(ending) for name in names):
             continue
         stated = stated_in(config)
         if stated is None:

@@ -86,11 +86,10 @@ class Dequantize:
 
     def check(self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor]) -> None:
         """For a block that is kept packed, and whose values nothing else looks at."""
-        from shardload.loader.quantized.arithmetic import scales_of
+        from shardload.loader.quantized.arithmetic import stored_floats
 
-        decoder, held = self.decoder, self._held(start, shape, inputs)
-        grids = scales_of(decoder, decoder.turned(start), decoder.turned(shape), held)[2:]
-        if not all(grid.isfinite().all() for grid in grids if grid is not None):
+        floats = stored_floats(self.decoder, start, shape, self._held(start, shape, inputs))
+        if not all(grid.isfinite().all() for grid in floats):
             raise CheckpointError("its scales hold NaN or infinity, so the file is damaged")
 
     def plain_form(self) -> PlainForm | None:

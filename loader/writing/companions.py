@@ -8,6 +8,7 @@ from typing import Any
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.files import Folder
 from shardload.loader.formats.family import families_of, optional_subfolder
+from shardload.loader.quantized.methods import SETTINGS_FILES, stated_in
 from shardload.loader.sources.folder import open_file, read_optional_json
 from shardload.loader.writing.safetensors import write_json
 
@@ -21,12 +22,13 @@ _CHUNK_BYTES = 1 << 20
 
 
 def is_companion(name: str) -> bool:
-    return bool(_COMPANION.fullmatch(name))
+    return bool(_COMPANION.fullmatch(name)) or name in SETTINGS_FILES
 
 
 def copy_companions(source: Folder, target: Path, config: Mapping[str, Any] | None) -> None:
     """Copy the tokenizer, generation settings and licence, and write `config` as config.json."""
-    names = list(filter(is_companion, source.names()))
+    outdated = () if config is None or stated_in(config) else SETTINGS_FILES
+    names = [name for name in source.names() if is_companion(name) and name not in outdated]
     source.fetch(names)
     target.mkdir(parents=True, exist_ok=True)
     for name in names:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from shardload.loader.core.dtypes import PLAIN_FLOATS, ElementType
+from shardload.loader.core.dtypes import FP4_PAIR, PLAIN_FLOATS, ElementType
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.limits import MAX_HEADER_BYTES
 from shardload.loader.core.values import LazyTensor
@@ -56,7 +56,9 @@ def write_file(
     end = 0
     for name, value, element in entries:
         start, end = end, end + stored_bytes(value, floats)
-        header[name] = {"dtype": element.code, "shape": value.shape, "data_offsets": (start, end)}
+        *rows, last = value.shape or (1,)
+        shape = (*rows, 2 * last) if element is FP4_PAIR else value.shape
+        header[name] = {"dtype": element.code, "shape": shape, "data_offsets": (start, end)}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER_BYTES:

@@ -7,6 +7,7 @@ import torch
 from gpu_support import GPU, real_gpu
 
 from formula_cases import CODES, Matrix, in_memory, quantized_matrices
+from scheme_cases import SCHEMES, assert_equal, computed, some_block, weight_in
 from shardload import CheckpointError
 from shardload.loader.core import trace
 from shardload.loader.core.dtypes import FLOAT32
@@ -101,6 +102,16 @@ def test_dequantizing_equals_torch_on_the_cpu_bit_for_bit(unpacker, kind, dtype)
     pieces, expected = zip(*(m.piece(dtype, GPU) for m in quantized_matrices(kind)), strict=True)
     move(pieces)
     assert all(torch.equal(bits(p.tensor), bits(e)) for p, e in zip(pieces, expected, strict=True))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_every_scheme_in_a_load_and_from_packed_tensors(unpacker, scheme):
+    whole = weight_in(scheme, 64, 352)
+    for value, expected in (whole, some_block(*whole)):
+        target = torch.empty(value.shape, device=GPU)
+        move([Piece.whole(scheme, value, target)], reading=Reading())
+        assert_equal(target, expected)
+        assert_equal(computed(value, GPU, torch.bfloat16), expected.bfloat16())
 
 
 def test_compute_steps_of_many_batches(unpacker, monkeypatch):

@@ -1,12 +1,12 @@
 """Quantized checkpoints that the compressed-tensors library writes, and reads back for us."""
 
 import copy
-import json
 
 import torch
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-from safetensors.torch import save_file
+
+from packed_models import save_tensors
 
 INT8 = {"type": "int", "num_bits": 8}
 INT4 = {"type": "int", "num_bits": 4}
@@ -32,7 +32,9 @@ def save_quantized(model, folder, *schemes, **settings):
     for name, tensor in quantized.named_parameters():
         stated = getattr(quantized.get_submodule(name.rpartition(".")[0]), "quantization_scheme", 0)
         # Scales all differ, so that one taken from a neighbouring block shows.
-        if name.endswith("_scale"):
+        if name.endswith("_global_scale"):
+            tensor.data.copy_(0.5 + torch.rand(tensor.shape, generator=generator))
+        elif name.endswith("_scale"):
             bits = stated.weights.num_bits if stated.weights else 8
             tensor.data.copy_((1 + torch.rand(tensor.shape, generator=generator)) / 2**bits)
         elif name.endswith("weight_zero_point") and not stated.weights.symmetric:
@@ -46,15 +48,6 @@ def save_quantized(model, folder, *schemes, **settings):
     reference, values = copy.deepcopy(model), quantized.state_dict()
     reference.load_state_dict({name: values[name] for name in reference.state_dict()})
     return reference
-
-
-def save_tensors(folder, tensors, config=None):
-    folder.mkdir(exist_ok=True)
-    owned = {name: tensor.detach().contiguous().clone() for name, tensor in tensors.items()}
-    save_file(owned, folder / "model.safetensors")
-    if config is not None:
-        (folder / "config.json").write_text(json.dumps(config))
-    return folder
 
 
 def to_fp8(weight, block, scale_dtype=torch.float32):

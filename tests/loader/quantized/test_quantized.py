@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import shardload
+from packed_models import assert_same_on_every_rank
 from quantized_models import (
     ASYMMETRIC,
     CHANNEL,
@@ -69,18 +70,6 @@ def int4(model, tmp_path_factory):
 def config_of(model, quantization=None):
     config = json.loads(model.config.to_json_string())
     return config | ({"quantization_config": quantization} if quantization else {})
-
-
-def assert_same_on_every_rank(folder, plain, sizes=(1, 2, 3, 4, 7), **options):
-    """Slices of the quantized folder equal, bit for bit, slices of the whole dequantized one."""
-    for size in sizes:
-        for rank in range(size):
-            group = ParallelGroup(rank, size)
-            ours, expected = (
-                shardload.from_pretrained(source, group=group, device="cpu", **options).state_dict()
-                for source in (folder, plain)
-            )
-            torch.testing.assert_close(ours, expected, atol=0, rtol=0)
 
 
 def in_fp8(tensors, block=None, suffix="_scale_inv", **options):

@@ -15,13 +15,15 @@ import torch
 
 from formula_cases import CODES, in_memory, quantized_matrices
 from late_streams import through_the_ring
+from scheme_cases import SCHEMES, assert_equal, computed, some_block, weight_in
 from shardload import CheckpointError, _engine
 from shardload.loader.core.dtypes import FLOAT32
 from shardload.loader.engine.job import Job
 from shardload.loader.engine.reading import Reading
+from shardload.loader.quantized import arithmetic
 from shardload.loader.quantized.recipe import affine
 from shardload.loader.transfer import Piece, move
-from shardload.loader.transfer.cuda import launcher, ring_transfer
+from shardload.loader.transfer.cuda import dequantizing, launcher, ring_transfer
 from shardload.loader.transfer.pieces import tables_of
 from transfer_cases import FLOAT_PAIRS, SAME_PAIRS, Cases, bits
 
@@ -146,6 +148,31 @@ def test_dequantizing_equals_torch_bit_for_bit(kind):
         piece, expected = matrix.piece(torch.float32)
         assert launches([piece]).count(launcher.DEQUANTIZE) == 1
         assert torch.equal(bits(piece.tensor), bits(expected))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_every_scheme_from_tensors_on_the_device(scheme, monkeypatch):
+    value, expected = some_block(*weight_in(scheme), seed=4)
+    ready, targets = launcher.Launcher(torch.device("cpu")), []
+    ready.compile_now()
+
+    def expand(decoding, operands, target):
+        targets.append(target.numel())
+        return dequantizing.expand(decoding, operands, target)
+
+    monkeypatch.setattr(dequantizing, "launcher_for", lambda _: ready)
+    monkeypatch.setitem(arithmetic._KERNELS, "cpu", expand)
+    with mock.patch.object(ready, "launch", wraps=ready.launch) as launch:
+        assert_equal(computed(value), expected)
+    assert launch.call_count == len(targets) and targets[-1] == value.numel()
+
+
+@pytest.mark.parametrize("scheme", ["gptq-reordered", "nvfp4", "Q4_K"])
+def test_a_load_dequantizes_straight_into_the_parameter(scheme):
+    value, expected = some_block(*weight_in(scheme), seed=4)
+    piece = Piece.whole(scheme, value, torch.empty(value.shape))
+    assert launches([piece], reading=Reading()).count(launcher.DEQUANTIZE) == 1
+    assert_equal(piece.tensor, expected)
 
 
 @pytest.mark.parametrize("target", [torch.float16, torch.bfloat16], ids=str)
