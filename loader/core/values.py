@@ -177,7 +177,7 @@ class Joined(LazyTensor):
         for part in self.parts:
             yield from part.stored_parts()
 
-    def _narrow(self, dim: int, start: int, length: int) -> Joined:
+    def _narrow(self, dim: int, start: int, length: int) -> LazyTensor:
         parts = []
         if length and dim != self.dim:
             parts = [part._narrow(dim, start, length) for part in self.parts]
@@ -191,6 +191,8 @@ class Joined(LazyTensor):
                     break
                 if (first := max(start, origin)) < (end := min(stop, ends[index])):
                     parts.append(part.narrow(dim, first - origin, end - first))
+        if len(parts) == 1 and parts[0].element is self.element:
+            return parts[0]
         return Joined(tuple(parts), self.dim, replaced(self.shape, dim, length), self.element)
 
 

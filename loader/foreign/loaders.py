@@ -111,7 +111,6 @@ def _follow_allocation(model: nn.Module, entries: StateEntries, received: Source
         before = next((b for s in tied if (b := entries.by_name[s.name]) in received), None)
         if before and before.is_foreign:
             tensor = getattr(before.module, before.attribute)
-            tensor.__class__ = type(before.tensor)  # Loaders call methods of their subclasses.
             sources[dataclasses.replace(before, tensor=tensor)] = received[before]
     return sources
 

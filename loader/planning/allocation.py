@@ -32,10 +32,10 @@ def allocate(
 
 
 def install(target: Target, tensor: torch.Tensor) -> None:
-    """Put `tensor` in all places of the target. A parameter keeps its attributes."""
+    """Put `tensor` in all places of the target. It gets the old one's class and attributes."""
     old = target.entries[0].tensor
-    if isinstance(old, nn.Parameter):
-        tensor = nn.Parameter(tensor, old.requires_grad)
-        vars(tensor).update(vars(old))
+    if type(old) is not torch.Tensor:
+        tensor = torch.Tensor._make_subclass(type(old), tensor, old.requires_grad)
+    vars(tensor).update(vars(old))
     for entry in target.entries:
         entry.install(tensor)

@@ -43,8 +43,6 @@ class _Place(NamedTuple):
 
 def converted(model: Any, entries: StateEntries, checkpoint: Checkpoint) -> Checkpoint:
     """A tensor without a place keeps its name, so that the plan refuses it by that name."""
-    if isinstance(checkpoint, Converted):
-        return checkpoint
     side = _ModelSide(model, entries)
     places = side.places_of(checkpoint)
     if not any(place.name in side.routes for place in places.values()):
@@ -75,6 +73,8 @@ class _ModelSide:
         return torch.empty(shape, dtype=self.entries.by_name[name].tensor.dtype, device="meta")
 
     def places_of(self, checkpoint: Checkpoint) -> dict[str, _Place]:
+        if isinstance(checkpoint, Converted):
+            return {name: _Place(self._with_trunk(name)) for name in checkpoint}
         as_saved = respelled(checkpoint.tensors, self.routes, self.model.base_model_prefix, [])
         cleaned = without_wrappers(checkpoint.tensors)
         for prefix in shared_prefixes(cleaned.values()):  # Such as the `module.` of a trainer.

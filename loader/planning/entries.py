@@ -13,6 +13,7 @@ from shardload.loader.core.errors import CheckpointError, UsageError, quote
 from shardload.loader.core.names import WRAPPERS
 from shardload.loader.core.report import Note
 from shardload.loader.core.values import LazyTensor
+from shardload.loader.planning.fillable import require_fillable
 from shardload.loader.planning.regions import (
     Destination,
     Misfit,
@@ -162,6 +163,7 @@ def find_entries(model: nn.Module) -> StateEntries:
             if attribute in module._non_persistent_buffers_set:
                 entries.transient[name] = tensor
                 continue
+            require_fillable(name, tensor)
             entry = StateEntry(name, module, attribute, tensor, _loader_of(module, tensor))
             entries.by_name[name] = entry
             if hasattr(type(module), "checkpoint_parts"):
@@ -171,6 +173,11 @@ def find_entries(model: nn.Module) -> StateEntries:
                 for part, shard in packing.get(leaf, {}).items():
                     entry.parts[f"{parent}.{part}.{attribute}".removeprefix(".")] = shard
     return entries
+
+
+def named_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Each module with the prefix of its entries' names, parents first."""
+    return ((prefix, module) for prefix, module, _ in _walk(model, "", {}))
 
 
 def _loader_of(module: nn.Module, tensor: torch.Tensor) -> Callable[..., Any] | None:

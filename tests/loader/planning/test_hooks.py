@@ -1,0 +1,246 @@
+"""Modules with load code of their own, and tensors that are no plain memory, against torch."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+from torch import nn
+from torch.nn.utils import parametrizations
+
+import shardload
+from shardload import CheckpointError, load_model
+from support import randomise
+
+
+def stored(folder, tensors, name="model"):
+    path = folder / f"{name}.safetensors"
+    save_file({key: value.contiguous().clone() for key, value in tensors.items()}, path)
+    return path
+
+
+def held(model):
+    return {n: t.detach().clone() for n, t in (*model.named_parameters(), *model.named_buffers())}
+
+
+def assert_loads_like_torch(folder, make, tensors, device="cpu"):
+    expected = make()
+    expected.load_state_dict({name: value.clone() for name, value in tensors.items()})
+    with torch.device(device):
+        model = make()
+    report = load_model(model, stored(folder, tensors), device="cpu")
+    torch.testing.assert_close(held(model), held(expected), atol=0, rtol=0)
+    return report
+
+
+def loading_by(code):
+    """A model whose inner layer calls `code(layer, state, prefix, load)` to load itself."""
+
+    class Layer(nn.Linear):
+        def _load_from_state_dict(self, state, prefix, *rest):
+            def load(state):
+                nn.Linear._load_from_state_dict(self, state, prefix, *rest)
+
+            code(self, state, prefix, load)
+
+    return lambda: nn.Sequential(nn.Linear(4, 4), Layer(4, 4))
+
+
+def changing(change):
+    return lambda layer, state, prefix, load: load(
+        state | {f"{prefix}weight": change(state[f"{prefix}weight"])}
+    )
+
+
+def copying_by_itself(layer, state, prefix, load):
+    layer.weight.data.copy_(state[f"{prefix}weight"].T)
+    layer.bias.data = state[f"{prefix}bias"]
+
+
+REARRANGING = {
+    "transposes": changing(lambda w: w.t().contiguous()),
+    "interleaves": changing(lambda w: torch.cat([w[1::2], w[..., ::2, :]])),
+    "swaps halves": changing(lambda w: torch.cat(w.chunk(2, dim=-1)[::-1], dim=1)),
+    "regroups": changing(lambda w: w.view(2, 2, -1).permute(1, 0, 2).flatten(0, 1)),
+    "restacks": changing(lambda w: torch.stack(w.unbind(0), 1)[None].squeeze(0).to(w.dtype)),
+    "copies by itself": copying_by_itself,
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("kind", REARRANGING)
+def test_own_load_code_that_rearranges(tmp_path, kind, device):
+    make = loading_by(REARRANGING[kind])
+    report = assert_loads_like_torch(tmp_path, make, held(randomise(make())), device)
+    assert report.renamed.keys() == {"1.weight"}
+
+
+def scaling_afterwards(layer, state, prefix, load):
+    load(state)
+    layer.weight.mul_(2)
+
+
+def caching(layer, state, prefix, load):
+    load(state)
+    layer.cache = layer.weight.sum()
+
+
+def replacing(layer, state, prefix, load):
+    layer.loaded_from = prefix
+    load(state)
+
+
+@pytest.mark.parametrize(
+    "code", [changing(lambda w: w * 2), scaling_afterwards, caching, replacing]
+)
+def test_own_load_code_that_does_more_is_refused_with_nothing_changed(tmp_path, code):
+    model = loading_by(code)()
+    before, attributes = held(model), set(vars(model[1]))
+    with pytest.raises(CheckpointError, match=r"'1', a Layer, needs"):
+        load_model(model, stored(tmp_path, held(randomise(loading_by(code)()))))
+    torch.testing.assert_close(held(model), before, atol=0, rtol=0)
+    assert set(vars(model[1])) == attributes
+
+
+def test_a_parents_hook_that_splits_and_drops(tmp_path):
+    def hook(module, state, prefix, *_):
+        state[f"{prefix}0.weight"], state[f"{prefix}1.weight"] = state.pop("fused").split([3, 2])
+        del state["step"]
+
+    def make():
+        model = nn.Sequential(nn.Linear(4, 3, bias=False), nn.Linear(4, 2, bias=False))
+        model.register_load_state_dict_pre_hook(hook)
+        return model
+
+    tensors = {"fused": torch.randn(5, 4), "step": torch.ones(1)}
+    assert {"fused", "step"} <= assert_loads_like_torch(tmp_path, make, tensors).renamed.keys()
+    with pytest.raises(CheckpointError, match="'extra' has no place"):
+        load_model(make(), stored(tmp_path, tensors | {"extra": torch.ones(1)}))
+    with pytest.raises(CheckpointError, match="raised KeyError"):
+        load_model(make(), stored(tmp_path, {"fused": torch.randn(5, 4)}))
+
+
+def test_hooks_after_a_load_and_a_reload(tmp_path):
+    def remember(module, keys):
+        module.total = module.weight.sum().item()
+
+    model = nn.Sequential(nn.Linear(2, 2, bias=False))
+    model[0].register_load_state_dict_post_hook(remember)
+    load_model(model, stored(tmp_path, {"0.weight": torch.ones(2, 2)}))
+    assert model[0].total == 4
+    shardload.reload(model, stored(tmp_path, {"0.weight": torch.eye(2)}, "other"))
+    assert model[0].total == 2
+
+
+def test_a_load_state_dict_of_its_own_is_warned_about(tmp_path):
+    class Own(nn.Linear):
+        def load_state_dict(self, state):
+            return super().load_state_dict({"weight": state["weight"].T})
+
+    with pytest.warns(UserWarning, match="load_state_dict"):
+        load_model(Own(2, 2, bias=False), stored(tmp_path, {"weight": torch.eye(2)}))
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("prefix", ["", "module."])
+def test_old_weight_norm_and_batch_norm(tmp_path, device, prefix):
+    def make():
+        return nn.Sequential(parametrizations.weight_norm(nn.Conv1d(2, 3, 2)), nn.BatchNorm1d(3))
+
+    old = {"0.weight_g": torch.rand(3, 1, 1), "0.weight_v": torch.rand(3, 2, 2)}
+    rest = ("0.bias", "1.weight", "1.bias", "1.running_mean", "1.running_var")
+    old |= {name: torch.rand(3) for name in rest}
+    (expected := make()).load_state_dict(old)
+    model = make().to(device)
+    load_model(model, stored(tmp_path, {prefix + n: t for n, t in old.items()}), device="cpu")
+    torch.testing.assert_close(held(model), held(expected), atol=0, rtol=0)
+    del old["1.running_var"]
+    with pytest.raises(CheckpointError, match=r"'1\.running_var' is missing"):
+        load_model(make(), stored(tmp_path, old))
+
+
+@pytest.mark.parametrize("norm", [nn.utils.spectral_norm, parametrizations.spectral_norm])
+def test_torchs_other_modules_with_load_code(tmp_path, norm):
+    def make():
+        return nn.Sequential(norm(nn.Linear(3, 2)), nn.InstanceNorm1d(2, affine=True))
+
+    assert not assert_loads_like_torch(tmp_path, make, dict(make().state_dict())).notes
+
+
+class Tagged(nn.Parameter):
+    pass
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_subclasses_with_memory_keep_their_class(tmp_path, device):
+    model = nn.Module()
+    model.a = Tagged(torch.empty(2, device=device))
+    model.b = nn.Parameter(torch.empty(2, device=device).as_subclass(Marked))
+    model.register_buffer("c", torch.empty(2, device=device).as_subclass(Marked))
+    model.a.tag = "kept"
+    tensors = {name: torch.rand(2) for name in "abc"}
+    load_model(model, stored(tmp_path, tensors), device="cpu")
+    assert (type(model.a), type(model.b), type(model.c)) == (Tagged, Marked, Marked)
+    assert model.a.tag == "kept" and [name for name, _ in model.named_parameters()] == ["a", "b"]
+    assert all(torch.equal(getattr(model, name), value) for name, value in tensors.items())
+
+
+class Wrapper(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        raise NotImplementedError
+
+
+def freed():
+    tensor = torch.zeros(2, 2)
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+UNFILLABLE = {
+    "no memory of its own": lambda: torch.Tensor._make_wrapper_subclass(Wrapper, (2, 2)),
+    "a Wrapper": lambda: torch.Tensor._make_wrapper_subclass(Wrapper, (2, 2), device="meta"),
+    "freed": freed,
+    "sparse": lambda: torch.eye(2).to_sparse(),
+    "expanded": lambda: torch.zeros(2).expand(2, 2),
+    "negated": lambda: torch._neg_view(torch.zeros(2, 2)),
+    "lazy module": lambda: nn.LazyBatchNorm1d().running_mean,
+}
+
+
+@pytest.mark.parametrize("message", UNFILLABLE)
+def test_tensors_that_are_no_plain_memory_are_refused(tmp_path, message):
+    model = nn.Module()
+    model.register_buffer("weight", UNFILLABLE[message]())
+    for load in (load_model, shardload.reload):
+        with pytest.raises(CheckpointError, match=f"'weight' .*{message}"):
+            load(model, stored(tmp_path, {"weight": torch.eye(2)}))
+
+
+def test_a_lazy_module_loads_once_it_has_run(tmp_path):
+    model, tensors = nn.LazyLinear(2), held(nn.Linear(3, 2))
+    with pytest.raises(CheckpointError, match="run the model once"):
+        load_model(model, stored(tmp_path, tensors))
+    model(torch.ones(3))
+    load_model(model, stored(tmp_path, tensors))
+    torch.testing.assert_close(held(model), tensors)
+
+
+def refusal_of_a_dtensor(group, path):
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor, Shard
+
+    mesh = DeviceMesh.from_group(dist.group.WORLD, "cpu")
+    model = nn.Module()
+    model.weight = nn.Parameter(DTensor.from_local(torch.zeros(1, 2), mesh, [Shard(0)]))
+    with pytest.raises(CheckpointError) as refusal:
+        load_model(model, path)
+    return str(refusal.value)
+
+
+def test_a_dtensor_is_refused(tmp_path, ranks):
+    path = stored(tmp_path, {"weight": torch.ones(4, 2)})
+    assert all("is a DTensor" in message for message in ranks.run(4, refusal_of_a_dtensor, path))
