@@ -1,7 +1,8 @@
 """The transformations between a checkpoint as it is stored and the weights that a model gets."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from shardload.loader.adapters.apply import apply
@@ -10,7 +11,7 @@ from shardload.loader.adapters.misplaced import refuse_adapter_as_model, unappli
 from shardload.loader.adapters.opening import open_adapter
 from shardload.loader.adapters.source import Adapter, AdapterLike, OpenAdapter
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.errors import UsageError
+from shardload.loader.core.errors import CheckpointError, UsageError
 from shardload.loader.core.surgery import derived
 from shardload.loader.formats.pipeline import per_component
 from shardload.loader.quantized import dequantized
@@ -19,6 +20,8 @@ from shardload.loader.sources.fallback import fallback_notes
 MAX_ADAPTERS = 512
 
 Adapters = Sequence[AdapterLike | OpenAdapter]
+Layout = Callable[[Checkpoint], Checkpoint]
+"""Gives a checkpoint the names and shapes that its model has in memory."""
 
 
 def prepare(
@@ -27,10 +30,20 @@ def prepare(
     *,
     dequantize: bool = True,
     hub: Mapping[str, Any] | None = None,
+    layout: Layout | None = None,
 ) -> Checkpoint:
     """Dequantize, then apply the adapters in order. `hub` has the options that opened `base`."""
     checkpoint = per_component(base, dequantized) if dequantize else base
-    return adapted(checkpoint, open_adapters(adapters, hub))
+    opened = open_adapters(adapters, hub)
+    # An adapter is named after the modules that were trained, which need not be the file's names.
+    in_memory = layout(checkpoint) if layout and opened else checkpoint
+    try:
+        return adapted(in_memory, opened)
+    except CheckpointError:
+        if in_memory is not checkpoint:
+            with suppress(CheckpointError):  # Earlier releases of the model had the file's names.
+                return adapted(checkpoint, opened)
+        raise
 
 
 def open_adapters(adapters: Adapters, hub: Mapping[str, Any] | None = None) -> list[OpenAdapter]:

@@ -11,7 +11,7 @@ from shardload.loader.context.changes import Opening, Stamp
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.patterns import as_patterns
 from shardload.loader.formats import OpenOptions, Source, open_checkpoint
-from shardload.loader.prepare import Adapters, open_adapters, prepare
+from shardload.loader.prepare import Adapters, Layout, open_adapters, prepare
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,11 @@ class Provenance:
         allow_missing: Collection[str] = (),
         allow_values: Collection[str] = (),
         dequantize: bool = True,
+        layout: Layout | None = None,
     ) -> "Provenance":
         base = open_checkpoint(source, **options)
         opened = open_adapters(adapters, options)
-        prepared = prepare(base, opened, dequantize=dequantize)
+        prepared = prepare(base, opened, dequantize=dequantize, layout=layout)
         allowed = as_patterns(allow_missing), as_patterns(allow_values)
         return cls(base, opened, prepared, Opening.of(source, options, base), *allowed)
 

@@ -5,6 +5,7 @@ parameters becomes the checkpoint's tensors. It may rename, drop, add and rearra
 needs values, or changes the module in another way, is refused.
 """
 
+import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.names import WRAPPERS
+from shardload.loader.core.patterns import matches
 from shardload.loader.core.report import Note
 from shardload.loader.core.surgery import derived
 from shardload.loader.core.values import LazyTensor
@@ -28,6 +30,10 @@ _CURE = (
     "Load the model once with torch's load_state_dict and save its parameters and buffers, then "
     "load those into a model without that code"
 )
+
+
+class _Rejected(Exception):
+    """The module has reported an error, such as a wrong shape."""
 
 
 def hooked_layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -47,8 +53,8 @@ def through_hooks(
     routes = entries.routes()
     spelled = respelled(checkpoint.tensors, routes, trunk, [])
     origins = {known: name for name, known in spelled.items()}
-    if len(origins) < len(spelled) or routes.keys().isdisjoint(origins) and layers[0][0]:
-        origins = {name: name for name in checkpoint}
+    if len(origins) < len(spelled):
+        return checkpoint  # The plan names the two tensors that have one name.
     tensors = {known: checkpoint[name] for known, name in origins.items()}
     notes = []
     for prefix, module in layers:
@@ -70,7 +76,9 @@ def through_hooks(
         tensors |= result
     if not notes:
         return checkpoint
-    moved = (Note("renamed", name, f"the model calls it {k}") for k, name in origins.items() if k != name)
+    moved = (
+        Note("renamed", name, f"the model calls it {k}") for k, name in origins.items() if k != name
+    )
     return derived(checkpoint, tensors, [*moved, *notes])
 
 
@@ -92,6 +100,8 @@ def _result_of(
             return _run(module, prefix, given, metadata)
         except Untraceable as error:
             failures.append(f"needs {quote(error)}, which is more than rearranging. {_CURE}")
+        except _Rejected as error:
+            failures.append(f"rejects the checkpoint: {quote(str(error))}")
         except Exception as error:  # It is other people's code.
             failures.append(f"raised {type(error).__name__} {quote(error)}")
     layer = quote(prefix[:-1] or type(module).__name__)
@@ -108,12 +118,13 @@ def _run(
     missing: list[str] = []
     unexpected: list[str] = []
     errors: list[str] = []
-    with _unchanged(module), torch.no_grad(), _Writes(module) as writes:
+    with _unchanged(module), torch.no_grad(), _Writes(module) as writes, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*to a meta parameter")  # The copy is only recorded.
         module._load_from_state_dict(state, prefix, metadata, True, missing, unexpected, errors)
     if writes.refused:  # torch turns an error of its own copy into a message.
         raise writes.refused
     if errors:
-        raise ValueError(errors[0])
+        raise _Rejected(errors[0])
     result = {prefix + attribute: value for attribute, value in writes.found.items()}
     for name, tensor in state.items():
         child, dot, _ = name.removeprefix(prefix).partition(".")
@@ -195,9 +206,24 @@ def _unchanged(module: nn.Module) -> Iterator[None]:
         raise Untraceable(f"setting {changed}")
 
 
-def run_post_hooks(model: nn.Module, missing: Collection[str]) -> None:
-    """Once the weights are in, children first, as torch does."""
-    for child in model.children():
-        run_post_hooks(child, missing)
-    for hook in model._load_state_dict_post_hooks.values():
-        hook(model, _IncompatibleKeys(list(missing), []))
+def uncalled_code(model: nn.Module) -> list[Note]:
+    """It may do anything, so it can be neither followed nor known to be harmless."""
+    own = type(model).load_state_dict
+    if getattr(own, "__module__", "").startswith(("torch.", "transformers.")):
+        return []
+    reason = "its own load_state_dict is not called, so whatever that converts stays unconverted"
+    return [Note("warning", type(model).__name__, reason)]
+
+
+def run_post_hooks(model: nn.Module, entries: StateEntries, allow_missing: Collection[str]) -> None:
+    """Once the weights are in: children first, as torch does."""
+    missing = [name for name in entries.by_name if allow_missing and matches(name, allow_missing)]
+    keys = _IncompatibleKeys(missing, [])
+
+    def run(module: nn.Module) -> None:
+        for child in module.children():
+            run(child)
+        for hook in module._load_state_dict_post_hooks.values():
+            hook(module, keys)
+
+    run(model)

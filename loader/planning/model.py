@@ -10,6 +10,7 @@ from shardload.loader.core.report import LoadReport, Note
 from shardload.loader.planning.conversions import converted
 from shardload.loader.planning.declarations import transformers_model
 from shardload.loader.planning.entries import find_entries
+from shardload.loader.planning.hooks import hooked_layers, through_hooks, uncalled_code
 
 _BUILD_NOTES = "_shardload_notes"
 
@@ -38,7 +39,7 @@ class Loadable(Protocol):
     def adapt_checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
         """The checkpoint with the model's names and shapes. It must read nothing.
 
-        For a transformers model, transformers' conversions follow it.
+        transformers' conversions follow it, and then the load hooks of the model's modules.
         """
 
     def attributes_from(self, checkpoint: Checkpoint) -> dict[str, object] | None:
@@ -62,7 +63,15 @@ def add_build_notes(module: nn.Module, notes: Iterable[Note]) -> None:
 
 
 def build_notes(model: nn.Module) -> list[Note]:
-    return [note for module in model.modules() for note in vars(module).get(_BUILD_NOTES, ())]
+    notes = [note for module in model.modules() for note in vars(module).get(_BUILD_NOTES, ())]
+    return notes + uncalled_code(model)
+
+
+def in_layout_of(model: nn.Module, checkpoint: Checkpoint) -> Checkpoint:
+    """With transformers' conversions applied, if the model is one of theirs."""
+    if (pretrained := transformers_model(model)) is None:
+        return checkpoint
+    return converted(pretrained, find_entries(model), checkpoint)
 
 
 def with_defaults(model: object) -> Loadable:
@@ -99,9 +108,10 @@ class _WithDefaults:
 
     def adapt_checkpoint(self, checkpoint: Checkpoint) -> Any:
         adapt = self._own("adapt_checkpoint", None)
-        checkpoint = adapt(checkpoint) if adapt else checkpoint
-        if (pretrained := transformers_model(self._model)) is not None:
-            checkpoint = converted(pretrained, find_entries(self._model), checkpoint)
+        checkpoint = in_layout_of(self._model, adapt(checkpoint) if adapt else checkpoint)
+        if isinstance(self._model, nn.Module) and (layers := hooked_layers(self._model)):
+            entries = find_entries(self._model)
+            checkpoint = through_hooks(layers, entries, checkpoint, self.base_model_prefix)
         return checkpoint
 
     def attributes_from(self, checkpoint: Checkpoint) -> Any:

@@ -20,7 +20,7 @@ from shardload.loader.core.values import Computed, LazyTensor, Shape, checked_di
 
 _QUESTIONS = frozenset(
     {"shape", "dtype", "ndim", "dim", "size", "numel", "__len__", "is_floating_point"}
-    | {"element_size", "requires_grad", "layout", "is_sparse", "grad_fn", "is_leaf"}
+    | {"element_size", "requires_grad", "layout", "is_meta", "is_sparse", "grad_fn", "is_leaf"}
 )
 
 
@@ -174,7 +174,7 @@ def _reversed(value: LazyTensor) -> LazyTensor:
     return views.permute(value, range(len(value.shape))[::-1])
 
 
-_ANSWERS = {"device": torch.device("cpu"), "is_meta": False, "is_cuda": False, "is_cpu": True}
+_ANSWERS = {"device": torch.device("cpu"), "is_cuda": False, "is_cpu": True}
 _VIEWS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("contiguous", "clone", "detach", "data", "cpu"), _same),
     **dict.fromkeys(("cat", "concat", "concatenate"), views.concatenate),

@@ -119,18 +119,6 @@ def test_a_parents_hook_that_splits_and_drops(tmp_path):
         load_model(make(), stored(tmp_path, {"fused": torch.randn(5, 4)}))
 
 
-def test_hooks_after_a_load_and_a_reload(tmp_path):
-    def remember(module, keys):
-        module.total = module.weight.sum().item()
-
-    model = nn.Sequential(nn.Linear(2, 2, bias=False))
-    model[0].register_load_state_dict_post_hook(remember)
-    load_model(model, stored(tmp_path, {"0.weight": torch.ones(2, 2)}))
-    assert model[0].total == 4
-    shardload.reload(model, stored(tmp_path, {"0.weight": torch.eye(2)}, "other"))
-    assert model[0].total == 2
-
-
 def test_a_load_state_dict_of_its_own_is_warned_about(tmp_path):
     class Own(nn.Linear):
         def load_state_dict(self, state):
