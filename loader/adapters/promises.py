@@ -8,7 +8,6 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 
 from shardload.loader.adapters.edits import Delta, LowRank, NewRows, Replacement, Translation
-from shardload.loader.adapters.expressions import tails
 from shardload.loader.adapters.names import BaseNames, as_in_memory, stacks_of
 from shardload.loader.adapters.peft_config import LoraConfig
 from shardload.loader.adapters.targets import Targets
@@ -79,6 +78,8 @@ class _Audit:
         seen = set(map(pattern_of, self._done[LowRank]))
         for name, shape in self._shapes.items():
             module = name.removesuffix(".weight")
+            if not config.parameters and not targets.may_name(module):
+                continue
             spellings = _spellings(module)
             excludes = excludes or any(map(targets.excluded.matching, spellings))
             if len(shape) < 2:
@@ -175,7 +176,7 @@ def _built_names(base: Checkpoint) -> Iterator[str]:
     for name in base:
         layer = _LAYER.match(name)
         is_beyond = layer and isinstance(depth, int) and int(layer[1]) >= depth
-        if not is_beyond and not any(tail.startswith("mtp") for tail in tails(name)):
+        if not is_beyond and ".mtp" not in f".{name}":
             yield name
 
 

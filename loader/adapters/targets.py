@@ -20,6 +20,12 @@ class Selector:
         if value and isinstance(value, str) and not self.is_all_linear:
             self.expression = Expression(value, r"(?:{})\Z", origin)
         self.entries = dict.fromkeys(filter(None, listed_names(settings, key)))
+        self._last_parts = {entry.rpartition(".")[2] for entry in self.entries}
+
+    def may_name(self, module: str) -> bool:
+        """A quick test, for a base with a tensor for each of many thousand experts."""
+        is_list = not (self.expression or self.is_all_linear)
+        return not is_list or module.rpartition(".")[2] in self._last_parts
 
     def matching(self, module: str) -> list[str]:
         """The entries that select `module`."""
@@ -58,6 +64,9 @@ class Targets:
             frozenset(layers),
             patterns or [Expression("[^.]*", r".*?\.{}\.(?P<layer>\d+)\.", origin)],
         )
+
+    def may_name(self, module: str) -> bool:
+        return self.modules.may_name(module) or self.excluded.may_name(module)
 
     def selects(self, *spellings: str) -> bool:
         """Whether the module that has these names gets a LoRA."""
