@@ -63,6 +63,6 @@ def open_adapters(adapters: Adapters, hub: Mapping[str, Any] | None = None) -> l
 def adapted(base: Checkpoint, adapters: Sequence[OpenAdapter]) -> Checkpoint:
     refuse_adapter_as_model(base)
     result = apply(base, [(each, translate(base, each)) for each in adapters]) if adapters else base
-    notes = unapplied_adapter(base, adapters)
+    notes = unapplied_adapter(base, (adapter.folder for adapter in adapters))
     notes += [note for adapter in adapters for note in fallback_notes(adapter.folder)]
     return derived(result, result.tensors, notes) if notes else result

@@ -6,7 +6,8 @@ from typing import Any
 
 from shardload.loader.adapters import esft
 from shardload.loader.adapters.edits import Translation
-from shardload.loader.adapters.source import PEFT_CONFIG, OpenAdapter
+from shardload.loader.adapters.filenames import PEFT_CONFIG
+from shardload.loader.adapters.source import OpenAdapter
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.deferred import deferred
 from shardload.loader.core.files import Folder

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shardload.loader.adapters.edits import Edit, Replacement, Translation
+from shardload.loader.adapters.filenames import files_with_suffix
 from shardload.loader.adapters.names import BaseNames
-from shardload.loader.adapters.source import OpenAdapter, files_with_suffix
+from shardload.loader.adapters.source import OpenAdapter
 from shardload.loader.adapters.targets import whole_numbers
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, UsageError, quote, refuse_if

@@ -3,9 +3,9 @@
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable
 
-from shardload.loader.adapters.source import PEFT_CONFIG, PEFT_FILES, OpenAdapter
+from shardload.loader.adapters.filenames import PEFT_CONFIG, PEFT_FILES
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import MAX_QUOTED_CHARACTERS, CheckpointError, quote_some
 from shardload.loader.core.files import Folder
@@ -38,13 +38,13 @@ def refuse_run_folder(folder: Folder) -> None:
         )
 
 
-def unapplied_adapter(base: Checkpoint, adapters: Sequence[OpenAdapter]) -> list[Note]:
+def unapplied_adapter(base: Checkpoint, applied: Iterable[Folder]) -> list[Note]:
     """transformers applies an adapter that lies in a model's folder, merged into it or not."""
     ignored = (note.name for note in base.notes if note.kind == "ignored_file")
     name = next((name for name in ignored if name in PEFT_FILES), None)
     if name is None or PEFT_CONFIG not in base.folder.names():
         return []
-    if any(_place(adapter.folder) == _place(base.folder) for adapter in adapters):
+    if _place(base.folder) in map(_place, applied):
         return []
     reason = (
         "this adapter lies beside the model and is not applied, since the weights may have it "

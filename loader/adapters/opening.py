@@ -7,14 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from shardload.loader.adapters.dialects import config_names, own_layout
+from shardload.loader.adapters.filenames import PEFT_CONFIG, PEFT_FILES, files_with_suffix
 from shardload.loader.adapters.misplaced import refuse_run_folder
-from shardload.loader.adapters.source import (
-    PEFT_CONFIG,
-    PEFT_FILES,
-    Adapter,
-    OpenAdapter,
-    files_with_suffix,
-)
+from shardload.loader.adapters.source import Adapter, OpenAdapter
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, quote, quote_some, refuse_if
 from shardload.loader.core.files import ByteSource, Folder

@@ -13,7 +13,8 @@ from typing import Any
 from shardload.loader.adapters import peft_fields
 from shardload.loader.adapters.expert_layout import ExpertLayouts
 from shardload.loader.adapters.expressions import Overrides, tails
-from shardload.loader.adapters.source import PEFT_CONFIG, OpenAdapter
+from shardload.loader.adapters.filenames import PEFT_CONFIG
+from shardload.loader.adapters.source import OpenAdapter
 from shardload.loader.adapters.targets import Targets, listed_names, whole_numbers
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.files import read_whole

@@ -5,15 +5,13 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
+from shardload.loader.adapters.misplaced import refuse_adapter_as_model
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import UsageError, quote
 from shardload.loader.core.files import ByteSource, Folder
 from shardload.loader.core.jsonfile import JsonObject
 from shardload.loader.core.values import LazyTensor
 from shardload.loader.formats.tokenizer_files import has_tokenizer
-
-PEFT_CONFIG = "adapter_config.json"
-PEFT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 @dataclass(frozen=True)
@@ -88,11 +86,8 @@ class OpenAdapter:
 
 def tokenizer_folder(base: Checkpoint, adapters: Sequence[OpenAdapter]) -> Folder:
     """Training may add tokens or a chat template, so a tokenizer saved with an adapter wins."""
+    refuse_adapter_as_model(base)  # The cause, where its tokenizer would be missed.
     for adapter in reversed(adapters):
         if adapter.has_own_folder and has_tokenizer(adapter.folder):
             return adapter.folder
     return base.folder
-
-
-def files_with_suffix(folder: Folder, suffixes: tuple[str, ...]) -> list[str]:
-    return [n for n in folder.names() if n.lower().endswith(suffixes) and not n.startswith(".")]

@@ -305,7 +305,7 @@ def test_an_adapter_as_the_model_and_a_run_as_the_adapter(square, tmp_path):
     shutil.copytree(last, tmp_path / "checkpoint-500")
     (tmp_path / "training_args.bin").touch()
     command = f"shardload generate 'owner/base; true' --adapter {last}"
-    for verb in ["plan"], ["generate", "--token-ids", 1], ["load"]:
+    for verb in ["plan"], ["generate", "--prompt", "a"], ["load"]:
         message = cli(verb[0], last, *verb[1:]).stderr
         assert "is a LoRA adapter, not a model" in message and command in message
     assert cli("inspect", last).returncode == 0
