@@ -1,6 +1,55 @@
-"""Settings that some architectures need beyond shrunk sizes, since their sizes depend on others."""
+"""Settings that an architecture needs beyond shrunk sizes, or that its released models have."""
 
-_HINTS = {}
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+_EXPERTS = {"num_experts_per_tok": 2, "n_routed_experts": 8, "n_shared_experts": 1}
+_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+_QWEN4 = _INDEXER | {"indexer_budget": 4, "indexer_compress_ratio": 2}
+_SHARED_KV = {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2}
+_GEMMA4 = _SHARED_KV | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2}
+_GEMMA4 |= {"moe_intermediate_size": 40, "global_head_dim": 32}
+_GEMMA4_VISION = {"hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 1, "head_dim": 16}
+_GEMMA4_VISION |= {"num_attention_heads": 4, "num_key_value_heads": 4, "position_embedding_size": 8}
+_TWO_LAYERS = {"vision_feature_layer": [0, 1]}
+
+_HINTS = {
+    "bailing_hybrid": {"n_group": 1},
+    "bamba": {"attn_layer_indices": [1]},
+    "cohere": {"use_qk_norm": True},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": 2}},
+    "deepseek_ocr2": {"text_config": {"mlp_layer_types": ["dense", "sparse"], **_EXPERTS}},
+    "deepseek_v2": _EXPERTS,
+    "dots1": _EXPERTS,
+    "ernie4_5_vl_moe": {"text_config": {"rope_parameters": {"mrope_section": [3, 3, 2]}}},
+    "falcon_h1": {"mamba_d_head": 16},
+    "gemma3": {"mm_tokens_per_image": 4},
+    "gemma3n_text": _SHARED_KV
+    | {"intermediate_size": [80] * 4, "activation_sparsity_pattern": [0.95, 0.95, 0.0, 0.0]},
+    "gemma4": {"text_config": _GEMMA4, "vision_config": _GEMMA4_VISION},
+    "gemma4_text": _GEMMA4,
+    "granitemoehybrid": {"layer_types": [LINEAR, FULL]},
+    "hrm_text": {"num_layers_per_stack": 1, "H_cycles": 1, "L_cycles": 1, "num_hidden_layers": 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kolibri1_1": {"index_layers": [1], "kv_source_layers": [0, 1], "mlp_only_layers": [0]}
+    | {"index_num_heads": 2},
+    "lfm2_moe": {"layer_types": ["conv", FULL]},
+    "llama4": {"vision_config": {"intermediate_size": 256, "projector_input_dim": 64}},
+    "mamba2": {"num_heads": 8},
+    "mistral_large4": {"text_config": {"kv_source_layers": None}},
+    "molmo2 molmo3": {"adapter_config": _TWO_LAYERS},
+    "paddleocr_vl": {"text_config": {"rope_parameters": {"mrope_section": [4, 2, 2]}}},
+    "qwen2_5_omni_thinker qwen3_omni_moe_thinker": {"vision_start_token_id": 250},
+    "qwen4_exp": {"text_config": _QWEN4},
+    "qwen4_exp_text": _QWEN4,
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    "stablelm phi": {"qk_layernorm": True},
+    "step3p7": {"text_config": {"sliding_window": 6, "num_sliding_attention_heads": 4}},
+    "unlimited_ocr": {"text_config": {"num_key_value_heads": 4}},
+    "vipllava": {"vision_feature_layers": [0, 1]},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_heads": 2},
+    "xmod": {"default_language": "en_XX"},
+    "zamba2": {"num_key_value_heads": 4, "num_query_groups": 4, "hybrid_layer_ids": [1]}
+    | {"attention_hidden_size": 128, "attention_head_dim": 32, "kv_channels": 16},
+}
 
 
 def hints(model_type):

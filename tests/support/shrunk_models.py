@@ -42,6 +42,7 @@ _SIZES = {
     r"hidden_size_per_layer_input|laurel_rank|(.*_)?state_size|mamba_d_state|time_step_rank": 8,
     r"(.*_)?(hidden|embed|embedding|emb|output|projection|proj|input)_(size|dim)": HIDDEN,
     r"d_model|n_embd|dim|d_embed|lru_width|width": HIDDEN,
+    r"vision_output_dim": HIDDEN,
     r"mamba_d_ssm": 2 * HIDDEN,
     r"(mamba_)?chunk_size": 8,
     r"sliding_window(_size)?|attention_(chunk|window)_size": 6,
@@ -60,12 +61,14 @@ class CannotShrink(Exception):
 def shrunk_config(model_type):
     config_class = CONFIG_MAPPING[model_type]
     values = _shrunk(config_class(), {})
+    if "is_decoder" in values:
+        values["is_decoder"] = True
     return config_class(**_merged(values, hints(model_type)))
 
 
 def _merged(values, changes):
     for key, value in changes.items():
-        nested = key.endswith("_config") and isinstance(values.get(key), dict)
+        nested = key.endswith(("_config", "_parameters")) and isinstance(values.get(key), dict)
         values[key] = _merged(values[key], value) if nested and value else copy.deepcopy(value)
     return values
 
@@ -90,14 +93,22 @@ def _shrunk(config, tokens):
             values[key] = [min(value[i], size) if size else value[i] for i in kept]
         elif isinstance(value, list) and size and all(type(item) is int for item in value):
             values[key] = [min(item, size) for item in value]
-    heads = getattr(config, "num_attention_heads", None)
-    if values.get("kv_lora_rank") and heads == values.get("num_key_value_heads", 0):
-        values["num_key_value_heads"] = HEADS  # Latent attention has keys for each head.
-    if values.get("qk_rope_head_dim") and values.get("head_dim") == HEAD:
-        values["head_dim"] = HEAD // 2 if config.head_dim == config.qk_rope_head_dim else HEAD
+    for key, size in {"head_dim": HEAD, "num_key_value_heads": 2}.items():
+        if values.get(key, size) is None:
+            values[key] = size
+    if values.get("kv_lora_rank"):  # Latent attention has keys for each head.
+        values["num_key_value_heads"] = HEADS
+        rotary = values["qk_rope_head_dim"]
+        if vars(config).get("head_dim") == config.qk_rope_head_dim:
+            values["head_dim"] = rotary
+        if "qk_head_dim" in values:
+            values["qk_head_dim"] = rotary + values["qk_nope_head_dim"]
     if type(values.get("image_size")) is int and type(values.get("patch_size")) is int:
         values["image_size"] = min(values["image_size"], 4 * values["patch_size"])
-    _fit_rope(values.get("rope_parameters") or {})
+    rope = values.get("rope_parameters") or {}
+    if "mrope_section" in {*rope, *(config.ignore_keys_at_rope_validation or ())}:
+        pairs = int(values.get("qk_rope_head_dim") or HEAD * rope.get("partial_rotary_factor", 1)) // 2
+        rope["mrope_section"] = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
     return values
 
 
@@ -120,15 +131,6 @@ def _small_token(value, tokens):
     if type(value) is not int or value < 4:
         return value
     return tokens.setdefault(value, 200 + len(tokens))
-
-
-def _fit_rope(rope):
-    for inner in rope.values():
-        if isinstance(inner, dict):
-            _fit_rope(inner)
-    if "mrope_section" in rope:
-        pairs = int(HEAD * rope.get("partial_rotary_factor", 1)) // 2
-        rope["mrope_section"] = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
 
 
 def shrunk_model(model_type, task="causal", **settings):
@@ -179,7 +181,8 @@ def image_inputs(model):
         return None
     for image in _image_layouts(model, vision):
         try:
-            features = model.get_image_features(**image).pooler_output
+            output = model.get_image_features(**image, **_feature_settings(model))
+            features = output.last_hidden_state if output.pooler_output is None else output.pooler_output
             features = features if torch.is_tensor(features) else torch.cat(list(features))
             count = features.numel() // features.shape[-1]
             ids = torch.tensor([[*PROMPT[:2], *[token] * count, *PROMPT[2:]]])
@@ -193,13 +196,22 @@ def image_inputs(model):
     return None
 
 
+def _feature_settings(model):
+    key = "vision_feature_select_strategy"
+    needed = key in inspect.signature(model.get_image_features).parameters
+    return {key: getattr(model.config, key, "default")} if needed else {}
+
+
 def _image_layouts(model, vision):
     patch, side = getattr(vision, "patch_size", None), getattr(vision, "image_size", None)
     if _takes(model, "image_grid_thw") and type(patch) is int:
         grid = torch.tensor([[1, 4, 4]])
-        for frames in {getattr(vision, "temporal_patch_size", 1), 1}:
+        for frames in (2, 1):
             yield {"pixel_values": torch.randn(16, 3 * frames * patch**2), "image_grid_thw": grid}
         yield {"pixel_values": torch.randn(16, 3, patch, patch), "image_grid_thw": grid}
+    elif _takes(model, "image_position_ids") and type(patch) is int:
+        places = torch.cartesian_prod(torch.arange(6), torch.arange(6))
+        yield {"pixel_values": torch.rand(1, 36, 3 * patch**2), "image_position_ids": places[None]}
     elif side:
         sides = [side, side] if type(side) is int else list(side)
         sizes = {"image_sizes": torch.tensor([sides])} if _takes(model, "image_sizes") else {}
