@@ -133,19 +133,18 @@ def _small_token(value, tokens):
     return tokens.setdefault(value, 200 + len(tokens))
 
 
-def shrunk_model(model_type, task="causal", **settings):
+def shrunk_model(model_type, task="causal", seed=0):
     """Every weight is random, so that a norm, a bias or a sink in the wrong place would show."""
     model_class = getattr(transformers, CLASS_NAMES[task][model_type])
     config = shrunk_config(model_type)
     if model_class.config_class is config.sub_configs.get("text_config"):
         config = config.get_text_config()
-    config.update(settings)
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
     with torch.device("meta"):
         values = model_class._from_config(copy.deepcopy(config), **eager).num_parameters()
     if values > MAX_VALUES:
         raise CannotShrink(f"it still has {values:,} parameters")
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = model_class._from_config(config, dtype=torch.float32, **eager).eval()
     with torch.no_grad():
         for weight in model.parameters():

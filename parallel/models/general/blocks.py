@@ -55,6 +55,8 @@ def plan_block(
     block: Any, styles: Mapping[str, str | None], group: ParallelGroup
 ) -> BlockSplit | None:
     """`styles` has the plan's word for each child and each parameter of the block."""
+    if not set(styles.values()) <= {None, "rowwise", *COLUMN_STYLES, *WHOLE_STYLES}:
+        return None
     rows = [getattr(block, name) for name, style in styles.items() if style == "rowwise"]
     columns = {n: getattr(block, n) for n, style in styles.items() if style in COLUMN_STYLES}
     layers = [member for member in (*rows, *columns.values()) if isinstance(member, nn.Module)]
@@ -63,11 +65,7 @@ def plan_block(
     if not isinstance(rows[0], nn.Linear) or mentions(block, _NEEDS_THE_WHOLE):
         return None
     widths = {name: len(getattr(member, "weight", member)) for name, member in columns.items()}
-    others = {
-        name: getattr(block, name)
-        for name, style in styles.items()
-        if style not in ("rowwise", *COLUMN_STYLES, *WHOLE_STYLES)
-    }
+    others = {name: getattr(block, name) for name, style in styles.items() if style is None}
     head_size = next((size for name in _HEAD_SIZES if (size := getattr(block, name, None))), None)
     if head_size is None:
         return _plan_mlp(block, rows[0], widths, others, group)

@@ -11,6 +11,7 @@ from transformers.models.auto import modeling_auto
 
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.settings import Settings
+from shardload.parallel.models.config_fields import ANOTHER_CONFIG
 from shardload.parallel.models.swap import MAX_LAYERS, blaming_config
 
 _CLASS_NAMES = (
@@ -38,6 +39,8 @@ def read_config(stated: Mapping[str, Any], source: str) -> tuple[Any, Any]:
     settings = Settings(stated)
     if settings.get("quantization_config"):
         settings.reject("quantization_config", "these weights cannot be dequantized")
+    if settings.get(key := "configuration_files"):
+        settings.reject(key, ANOTHER_CONFIG)
     config_class = CONFIG_MAPPING[stated["model_type"]]
     values = _own_settings(settings, config_class)
     settings.check(f"the config of {source}")
