@@ -4,10 +4,12 @@ from collections.abc import Mapping
 
 from shardload.loader.core.settings import Fields, Settings
 
+ANOTHER_CONFIG = "transformers would read another config; copy that over config.json"
+
 _OF_ANY_MODEL = Fields(
     honoured={"model_type", "dtype", "torch_dtype", "transformers_weights", "per_layer_config"},
     refused={
-        "configuration_files": "transformers would read another config; copy that over config.json",
+        "configuration_files": ANOTHER_CONFIG,
         "is_causal": "the model is always causal",
         "kv_sharing_modes": "every layer has its own KV cache",
     },

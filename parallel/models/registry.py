@@ -7,6 +7,8 @@ from torch import nn
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.settings import architecture_of
+from shardload.loader.planning.model import add_build_notes
+from shardload.parallel.models.fallback import fallback_warning
 from shardload.parallel.models.options import BuildOptions
 
 ARCHITECTURES = {
@@ -42,8 +44,10 @@ def build_model(checkpoint: Checkpoint, options: BuildOptions) -> nn.Module:
             "beside the weights, or build the model yourself and call load_model"
         )
     kind = architecture_of(checkpoint.config)
-    architecture = importlib.import_module(ARCHITECTURES.get(str(kind), _GENERAL))
-    if architecture.__name__ == _GENERAL and not architecture.is_known(str(kind)):
+    fallback = fallback_warning(checkpoint)
+    name = _GENERAL if fallback else ARCHITECTURES.get(str(kind), _GENERAL)
+    architecture = importlib.import_module(name)
+    if name == _GENERAL and not architecture.offered_classes(checkpoint.config):
         raise CheckpointError(
             f"the config of {checkpoint.source} has the model_type {quote(kind)}; supported are "
             f"{', '.join(ARCHITECTURES)}, and the causal and image-text models of the installed "
@@ -51,4 +55,5 @@ def build_model(checkpoint: Checkpoint, options: BuildOptions) -> nn.Module:
             "model yourself and call load_model"
         )
     model: nn.Module = architecture.build(checkpoint, options)
+    add_build_notes(model, [fallback] if fallback else [])
     return model.eval()

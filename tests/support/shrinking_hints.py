@@ -7,7 +7,12 @@ _QWEN4 = _INDEXER | {"indexer_budget": 4, "indexer_compress_ratio": 2}
 _SHARED_KV = {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2}
 _GEMMA4 = _SHARED_KV | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2}
 _GEMMA4 |= {"moe_intermediate_size": 40, "global_head_dim": 32}
-_GEMMA4_VISION = {"hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 1, "head_dim": 16}
+_GEMMA4_VISION = {
+    "hidden_size": 64,
+    "intermediate_size": 80,
+    "num_hidden_layers": 1,
+    "head_dim": 16,
+}
 _GEMMA4_VISION |= {"num_attention_heads": 4, "num_key_value_heads": 4, "position_embedding_size": 8}
 _TWO_LAYERS = {"vision_feature_layer": [0, 1]}
 

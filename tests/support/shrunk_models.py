@@ -107,7 +107,9 @@ def _shrunk(config, tokens):
         values["image_size"] = min(values["image_size"], 4 * values["patch_size"])
     rope = values.get("rope_parameters") or {}
     if "mrope_section" in {*rope, *(config.ignore_keys_at_rope_validation or ())}:
-        pairs = int(values.get("qk_rope_head_dim") or HEAD * rope.get("partial_rotary_factor", 1)) // 2
+        pairs = (
+            int(values.get("qk_rope_head_dim") or HEAD * rope.get("partial_rotary_factor", 1)) // 2
+        )
         rope["mrope_section"] = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
     return values
 
@@ -181,7 +183,9 @@ def image_inputs(model):
     for image in _image_layouts(model, vision):
         try:
             output = model.get_image_features(**image, **_feature_settings(model))
-            features = output.last_hidden_state if output.pooler_output is None else output.pooler_output
+            features = (
+                output.last_hidden_state if output.pooler_output is None else output.pooler_output
+            )
             features = features if torch.is_tensor(features) else torch.cat(list(features))
             count = features.numel() // features.shape[-1]
             ids = torch.tensor([[*PROMPT[:2], *[token] * count, *PROMPT[2:]]])

@@ -5,6 +5,6 @@ becomes of each weight. Nothing here knows an architecture by name.
 """
 
 from shardload.parallel.models.general.building import build
-from shardload.parallel.models.general.config import is_known
+from shardload.parallel.models.general.config import offered_classes
 
-__all__ = ["build", "is_known"]
+__all__ = ["build", "offered_classes"]

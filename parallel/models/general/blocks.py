@@ -102,8 +102,8 @@ def _plan_attention(
     latents = {m.out_features for m in others.values() if isinstance(m, nn.Linear)}
     harmless = {1, *latents, *(getattr(block, name, 1) for name in _NORMED_SIZES)}
     for member in others.values():
-        if isinstance(member, nn.Linear):
-            continue
+        if isinstance(member, nn.Module) and any(type(m) is nn.Linear for m in member.modules()):
+            continue  # It gathers, and would fail on an input of another width.
         own_sizes = set(_sizes(member))
         if not own_sizes <= harmless or (own_sizes - {1} and not _is_norm(member)):
             return None

@@ -30,8 +30,19 @@ _ELSEWHERE = re.compile(r"backbone|(use_)?pretrained(_backbone|_cfg_overlay)?|ch
 _LAYER_COUNT = re.compile(r"(.*_)?(layers?|blocks|depth)")
 
 
-def is_known(model_type: str) -> bool:
-    return any(model_type in names for names in _CLASS_NAMES)
+def offered_classes(stated: Mapping[str, Any]) -> list[str]:
+    """The names of the classes that can be built for a config. Those that take images are first."""
+    kind = str(stated.get("model_type"))
+    if offered := [names[kind] for names in _CLASS_NAMES if kind in names]:
+        return list(dict.fromkeys(offered))
+    # The language model of a composite, saved alone, may be listed only under the composite.
+    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    return [name for name in _named(stated) if name in causal and _is_of_type(name, kind)]
+
+
+def _named(stated: Mapping[str, Any]) -> list[Any]:
+    named = stated.get("architectures")
+    return named if isinstance(named, list) else []
 
 
 def read_config(stated: Mapping[str, Any], source: str) -> tuple[Any, Any]:
@@ -41,11 +52,12 @@ def read_config(stated: Mapping[str, Any], source: str) -> tuple[Any, Any]:
         settings.reject("quantization_config", "these weights cannot be dequantized")
     if settings.get(key := "configuration_files"):
         settings.reject(key, ANOTHER_CONFIG)
-    config_class = CONFIG_MAPPING[stated["model_type"]]
+    with blaming_config(source):
+        kind, model_class = stated["model_type"], _choose_class(stated, source)
+        config_class = CONFIG_MAPPING[kind] if kind in CONFIG_MAPPING else model_class.config_class
     values = _own_settings(settings, config_class)
     settings.check(f"the config of {source}")
     with blaming_config(source):
-        model_class = _choose_class(stated, source)
         config = config_class(**values)
     if model_class.config_class is config.sub_configs.get("text_config"):
         config = config.get_text_config()  # The language model of a composite, saved alone.
@@ -54,8 +66,7 @@ def read_config(stated: Mapping[str, Any], source: str) -> tuple[Any, Any]:
 
 def _choose_class(stated: Mapping[str, Any], source: str) -> Any:
     """What `architectures` names. Without it, a model that can take images takes them."""
-    kind, named = stated["model_type"], stated.get("architectures") or []
-    offered = [names[kind] for names in _CLASS_NAMES if kind in names]
+    kind, named, offered = stated["model_type"], _named(stated), offered_classes(stated)
     chosen = next((name for name in offered if name in named), None)
     trunks = modeling_auto.MODEL_MAPPING_NAMES.get(kind, ())
     for name in () if chosen else named:
@@ -63,8 +74,7 @@ def _choose_class(stated: Mapping[str, Any], source: str) -> Any:
         if name in dir(transformers) and name not in trunks and _is_of_type(name, kind):
             raise CheckpointError(
                 f"{source} holds a {quote(name)}, but of that architecture from_pretrained builds "
-                f"only {' and '.join(dict.fromkeys(offered))}; build it yourself and call "
-                "load_model"
+                f"only {' and '.join(offered)}; build it yourself and call load_model"
             )
     return getattr(transformers, chosen or offered[0])
 
@@ -100,6 +110,8 @@ def _cleaned(settings: Settings, value: Any, config_class: Any) -> Any:
         return [_cleaned(settings, item, config_class) for item in value]
     if not isinstance(value, Mapping):
         return value
+    if value.keys() == {"__float__"} and value["__float__"] in ("Infinity", "-Infinity", "NaN"):
+        return float(value["__float__"])  # As transformers writes what JSON has no number for.
     kind = value.get("model_type")
     if not hasattr(config_class, "model_type") and isinstance(kind, str) and kind in CONFIG_MAPPING:
         config_class = CONFIG_MAPPING[kind]

@@ -43,7 +43,8 @@ def split_model(model: Any, options: BuildOptions) -> None:
         if experts.has_known_layout(module):
             experts.split_experts(module, options)
         elif plan.get(name) == "moe_tp_experts":
-            experts.split_summed_experts(module, styles, options)
+            own = {key: styles[key] for key, _ in module.named_parameters(recurse=False)}
+            experts.split_summed_experts(module, own, options)
         elif "rowwise" in styles.values():
             is_tied = any(len(owners[parameter]) > 1 for parameter in module.parameters())
             split = None if is_tied else plan_block(module, styles, options.group)
@@ -53,7 +54,8 @@ def split_model(model: Any, options: BuildOptions) -> None:
         for split in filter(None, alike) if all(alike) else ():
             split.apply(options.group)
 
-    whole = {module for module, name in names.items() if plan.get(name) in WHOLE_STYLES}
+    linears = (module for module in names if isinstance(module, nn.Linear))
+    whole: set[nn.Module] = {each for each in linears if plan.get(names[each]) in WHOLE_STYLES}
     for module in names:
         # torch's own modules, such as MultiheadAttention, take the weights of their children.
         if type(module).__module__.startswith("torch.") and type(module) not in _CONTAINERS:
