@@ -9,7 +9,7 @@ NATIVE := $(wildcard csrc/*) CMakeLists.txt
 INSTALL := $(BIN)/python -m pip install --quiet
 
 .PHONY: install demo test test-unit test-kernels test-sanitizers test-install test-gpu test-vllm \
-	test-gguf test-oldest-triton gpu-check lint format bench
+	test-models test-gguf test-oldest-triton gpu-check lint format bench
 
 install: $(VENV)/.installed
 
@@ -48,7 +48,7 @@ test: test-unit test-kernels test-sanitizers
 
 test-unit: $(DEV)
 	$(BIN)/pytest --ignore tests/loader/transfer/kernels --ignore tests/serving/vllm --ignore tests/install \
-		--ignore tests/llama_cpp
+		--ignore tests/llama_cpp --ignore tests/sweep
 
 test-kernels: $(DEV)
 	$(BIN)/pytest tests/loader/transfer/kernels
@@ -71,6 +71,11 @@ test-sanitizers: install build/sanitized/.built
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 SHARDLOAD_TEST_ENGINE="$$(echo build/sanitized/shardload/_engine*.so)" \
 		$(BIN)/pytest --capture=sys tests/loader/engine/test_engine.py tests/loader/engine/test_formulas.py
+
+# Every architecture of transformers. ARGS may name some, as in ARGS="gemma3 gpt_oss".
+test-models: $(DEV)
+	PYTHONPATH=tests/support $(BIN)/python tests/sweep/sweep.py $(ARGS)
+	$(if $(ARGS),,$(BIN)/pytest tests/sweep)
 
 test-install: $(DEV)
 	$(BIN)/pytest tests/install

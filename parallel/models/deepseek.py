@@ -1,67 +1,35 @@
-"""DeepSeek-V2: transformers' model code, with our layers.
-
-Attention splits by head after the latent projections, which are small and stay whole.
-"""
+"""DeepSeek-V2, whose configs have settings that transformers would silently ignore."""
 
 import copy
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
 from transformers import DeepseekV2Config, DeepseekV2ForCausalLM
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.report import Note
 from shardload.loader.core.settings import Settings
 from shardload.loader.planning.model import add_build_notes
-from shardload.parallel.experts import ParallelExperts
-from shardload.parallel.models import BuildOptions, swap
+from shardload.parallel.models import BuildOptions, general, swap
 from shardload.parallel.models.config_fields import review_config
 from shardload.parallel.models.decoder_config import FULL, read_expert_counts
 from shardload.parallel.models.rope import read_rope
-from shardload.parallel.models.stepping import enable_generation
-from shardload.parallel.splits import scaled, split_heads
 
 _SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "moe_intermediate_size"),
     *("num_hidden_layers", "num_attention_heads", "max_position_embeddings", "n_shared_experts"),
     *("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
 )
-_IN_SOME_MODELS = ("*.self_attn.q_proj", "*.self_attn.q_b_proj", "*.mlp.experts")
 _OLDER_ROPE_KEYS = ("rope_theta", "rope_scaling", "original_max_position_embeddings")
 _MAX_ROTARY_SIZE = 65536  # Its frequencies take real memory before any shape is checked.
 
 
-def _table(config: DeepseekV2Config, options: BuildOptions) -> swap.Table:
-    total, group = config.num_attention_heads, options.group
-    heads = split_heads(total, total, group.size, group.rank).query
-    plain, rotary, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
-    return {
-        "model.embed_tokens": swap.embedding(),
-        "*.self_attn": swap.attributes(num_heads=len(heads)),
-        "*.self_attn.q_proj": swap.column(scaled(heads, plain + rotary)),
-        "*.self_attn.q_b_proj": swap.column(scaled(heads, plain + rotary)),
-        "*.self_attn.kv_b_proj": swap.column(scaled(heads, plain + value)),
-        "*.self_attn.o_proj": swap.row(scaled(heads, value)),
-        "*.mlp.experts": lambda old, placement: ParallelExperts(
-            *old.down_proj.shape, expert_parallel=options.expert_parallel, **placement
-        ),
-        # In dense layers and in shared experts.
-        "*.gate_proj": swap.column(),
-        "*.up_proj": swap.column(),
-        "*.down_proj": swap.row(),
-        "lm_head": swap.lm_head(),
-    }
-
-
-def build(checkpoint: Checkpoint, options: BuildOptions) -> DeepseekV2ForCausalLM:
+def build(checkpoint: Checkpoint, options: BuildOptions) -> nn.Module:
     config, notes = _read_config(checkpoint.config or {}, checkpoint.source)
-    table = _table(config, options)
-    model = swap.build_on_meta(
-        lambda: DeepseekV2ForCausalLM(config), options.dtype, checkpoint.source
-    )
-    enable_generation(model, checkpoint, options.group)
+    model = general.build_configured(DeepseekV2ForCausalLM, config, checkpoint, options)
     add_build_notes(model, notes)
-    return swap.swap_layers(model, table, options.group, optional=_IN_SOME_MODELS)
+    return model
 
 
 def _read_config(stated: Mapping[str, Any], source: str) -> tuple[DeepseekV2Config, list[Note]]:

@@ -4,7 +4,7 @@ config.py chooses the class, skeleton.py builds it without weights, and splittin
 becomes of each weight. Nothing here knows an architecture by name.
 """
 
-from shardload.parallel.models.general.building import build
+from shardload.parallel.models.general.building import build, build_configured
 from shardload.parallel.models.general.config import offered_classes
 
-__all__ = ["build", "offered_classes"]
+__all__ = ["build", "build_configured", "offered_classes"]

@@ -1,5 +1,7 @@
 """From a checkpoint to this rank's part of a model of transformers."""
 
+from typing import Any
+
 from torch import nn
 
 from shardload.loader.core.checkpoint import Checkpoint
@@ -13,6 +15,13 @@ from shardload.parallel.models.swap import blaming_config
 
 def build(checkpoint: Checkpoint, options: BuildOptions) -> nn.Module:
     model_class, config = read_config(checkpoint.config or {}, checkpoint.source)
+    return build_configured(model_class, config, checkpoint, options)
+
+
+def build_configured(
+    model_class: Any, config: Any, checkpoint: Checkpoint, options: BuildOptions
+) -> nn.Module:
+    """For an architecture that reads and checks its config itself."""
     with blaming_config(checkpoint.source):
         model = build_skeleton(model_class, config, options.dtype, checkpoint.source)
         enable_generation(model, checkpoint, options.group)
