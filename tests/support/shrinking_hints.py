@@ -33,6 +33,7 @@ _HINTS = {
     "gemma4_text": _GEMMA4,
     "granitemoehybrid": {"layer_types": [LINEAR, FULL]},
     "hrm_text": {"num_layers_per_stack": 1, "H_cycles": 1, "L_cycles": 1, "num_hidden_layers": 2},
+    "hunyuan_v1_moe": {"num_experts": 8, "moe_topk": 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {"index_layers": [1], "kv_source_layers": [0, 1], "mlp_only_layers": [0]}
     | {"index_num_heads": 2},

@@ -16,7 +16,9 @@ import warnings
 from pathlib import Path
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
-os.environ.update(TRANSFORMERS_VERBOSITY="critical", GLOO_SOCKET_IFNAME="lo")
+os.environ.update(
+    TRANSFORMERS_VERBOSITY="critical", GLOO_SOCKET_IFNAME="lo", PYTHONWARNINGS="ignore"
+)
 
 import sweep_page
 import torch

@@ -54,7 +54,8 @@ def read_config(stated: Mapping[str, Any], source: str) -> tuple[Any, Any]:
         settings.reject(key, ANOTHER_CONFIG)
     with blaming_config(source):
         kind, model_class = stated["model_type"], _choose_class(stated, source)
-        config_class = CONFIG_MAPPING[kind] if kind in CONFIG_MAPPING else model_class.config_class
+        is_listed = kind in CONFIG_MAPPING  # It is a lazy dict, whose `get` finds nothing.
+        config_class = CONFIG_MAPPING[kind] if is_listed else model_class.config_class
     values = _own_settings(settings, config_class)
     settings.check(f"the config of {source}")
     with blaming_config(source):

@@ -48,7 +48,8 @@ def saved(tmp_path_factory):
 def test_logits_and_tokens_equal_transformers_on_three_ranks(ranks, saved, model_type):
     for report in ranks.run(3, compare_on_rank, saved(model_type)):
         assert sum(report.bytes_by_split.values()) == report.bytes_held
-        assert report.bytes_by_split["whole"] < 0.2 * report.bytes_held
+        most = 0.7 if model_type == "gemma3" else 0.2  # Its patch convolution is not tiny.
+        assert report.bytes_by_split["whole"] < most * report.bytes_held
 
 
 @pytest.mark.parametrize("model_type", ["gpt_oss", "deepseek_v3"])
@@ -149,7 +150,7 @@ def test_a_config_chooses_no_code(saved, nested):
         ("gemma3", "vision_config", {"backbone": "elsewhere"}, "may not name another model"),
         ("gemma3", "vision_config", {"architecture": "local-dir:x"}, "may not name another model"),
         ("gemma3", "text_config", {"num_hidden_layers": 10**9}, "at most 1024 layers"),
-        ("gemma3", "text_config", {"head_dim": 2**33}, "bytes of buffers"),
+        ("gptj", None, {"n_positions": 2**25, "rotary_dim": 64}, "bytes of buffers"),
         ("gemma3", "text_config", {"hidden_size": "wide"}, "hidden_size"),
         ("gemma3", "text_config", {"intermediate_size": 81}, r"needs \[81, 64\]"),
         ("gpt2", None, {"architectures": ["GPT2ForTokenClassification"]}, "only GPT2LMHeadModel"),
