@@ -16,6 +16,7 @@ from shardload.loader.core.report import LoadReport
 from shardload.loader.damage import ValueCheck
 from shardload.loader.foreign.loaders import ForeignLoaders, with_stand_ins
 from shardload.loader.formats import OpenOptions, Source
+from shardload.loader.packed import Packing, Quantized, can_be_packed, keeps_packed
 from shardload.loader.planning.allocation import allocate, device_of, install
 from shardload.loader.planning.entries import StateEntries, find_entries
 from shardload.loader.planning.model import with_defaults
@@ -71,19 +72,23 @@ def fill(
     origin: Provenance,
     device: torch.device,
     fitting: FittingSize | None = None,
+    quantized: Quantized | None = None,
 ) -> None:
-    """Load `origin.prepared`. Parameters on the meta device get memory on `device`."""
+    """Load `origin.prepared`. Parameters on the meta device get memory on `device`.
+
+    Only a model that we have built has a choice of how it holds `quantized` weights.
+    """
     with load.report.timing("check"):
         load.require_same_model(model, origin.prepared)
     if entries.has_foreign:
         # The plan checks all names, allocates, and fills what it can; then those loaders run.
         loaders = ForeignLoaders(load, model, entries, origin)
         planned = replace(load, progress=loaders.progress.planned)
-        _fill_by_plan(planned, model, with_stand_ins(entries), origin, device, fitting)
+        _fill_by_plan(planned, model, with_stand_ins(entries), origin, device, fitting, None)
         loaders.run()
         PROVENANCES[model] = origin
     else:
-        _fill_by_plan(load, model, entries, origin, device, fitting)
+        _fill_by_plan(load, model, entries, origin, device, fitting, quantized)
         PROVENANCES[model] = replace(origin, stamps=take_stamps(entries))
 
 
@@ -95,21 +100,30 @@ def _fill_by_plan(
     origin: Provenance,
     device: torch.device,
     fitting: FittingSize | None,
+    quantized: Quantized | None,
 ) -> None:
     plan = checked_plan(load, model, entries, origin)
+    with load.report.timing("plan"):
+        packs = keeps_packed(plan, origin.prepared, quantized, device, load.agreement, load.report)
+        packing = Packing.of(filter(can_be_packed, plan.targets) if packs else ())
+        plain = [target for target in plan.targets if target not in packing]
     with load.report.timing("allocate"):
-        fresh = [target for target in plan.targets if target.needs_memory]
-        tensors = {target: target.entries[0].tensor for target in plan.targets}
-        require_room_on_host(fresh, device, fitting, load.agreement)
-        tensors |= allocate(fresh, device, fitting)
+        fresh = [target for target in plain if target.needs_memory]
+        tensors = {target: target.entries[0].tensor for target in plain}
+        fitting = None if packs else fitting  # It counts dequantized weights.
+        require_room_on_host(fresh + packing.operands, device, fitting, load.agreement)
+        tensors |= allocate(fresh + packing.operands, device, fitting)
         if load.ring:
             load.ring.slots()
     PROVENANCES.pop(model, None)  # From here on, a failure leaves the weights of neither.
     check = value_check(model, entries, origin)
     move_steps(load, tensors, check)
+    with load.report.timing("check"):
+        packing.take(tensors, check.allowed)
     load.agree(check)
     for target in fresh:
         install(target, tensors[target])
+    packing.install(device)
 
 
 def checked_plan(load: Load, model: nn.Module, entries: StateEntries, origin: Provenance) -> Plan:

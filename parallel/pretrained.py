@@ -10,6 +10,7 @@ from shardload.loader.context.lifetime import Progress, start_load
 from shardload.loader.context.provenance import Provenance
 from shardload.loader.formats import OpenOptions, Source
 from shardload.loader.load import fill
+from shardload.loader.packed import quantized_mode
 from shardload.loader.planning.entries import find_entries
 from shardload.loader.planning.model import with_defaults
 from shardload.loader.prepare import Adapters
@@ -29,6 +30,7 @@ def from_pretrained(
     dtype: torch.dtype | str = "auto",
     adapters: Adapters = (),
     expert_parallel: bool = False,
+    quantized: str = "auto",
     allow_values: Collection[str] = (),
     progress: Progress | None = None,
     **options: Unpack[OpenOptions],
@@ -36,26 +38,28 @@ def from_pretrained(
     """Build this rank's part of the model that `source` holds, and load it.
 
     Without `group`, that is torchrun's ranks, else one rank; all of them must make this call.
-    The result has the attribute `load_report`. `allow_values` has the names, prefixes or globs of
-    tensors that may hold any value. The other keywords are those of `open_checkpoint`.
+    The result has the attribute `load_report`. `quantized` is "packed", "dequantize", or "auto",
+    which dequantizes if there is room. `allow_values` has the names, prefixes or globs of tensors
+    that may hold any value. The other keywords are those of `open_checkpoint`.
     """
     arguments = dict(locals())
     group = group or ParallelGroup.from_env(device)
     with start_load(group, progress) as load:
         if arguments["group"] is None:
             load.doubt_lone_slurm_task()
-        place = choose_device(device)
+        place, mode = choose_device(device), quantized_mode(quantized)
         with load.report.timing("open"):
             origin = Provenance.of(source, adapters, options, allow_values=allow_values)
             prepared = origin.prepared
             load.prepare(place, origin)
         with load.report.timing("build"):
             build = BuildOptions(group, choose_dtype(prepared, dtype), expert_parallel)
-            load.require_same_arguments(arguments | vars(build) | {"device": place.type})
+            resolved = vars(build) | {"device": place.type, "quantized": mode}
+            load.require_same_arguments(arguments | resolved)
             model = build_model(prepared, build)
             entries = find_entries(model)
         fitting = functools.partial(smallest_fitting_size, prepared, build)
-        fill(load, model, entries, origin, place, fitting)
+        fill(load, model, entries, origin, place, fitting, mode)
         if place.type != "cpu":
             model.to(place)  # The buffers that it computed while it was built.
         load.report.backends |= with_defaults(model).backends

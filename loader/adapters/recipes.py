@@ -47,6 +47,17 @@ def _with_low_rank(value: LazyTensor, change: LowRank) -> _AddLowRank:
     return _AddLowRank(value, (change,))
 
 
+def low_rank_apart(value: Computed) -> tuple[LazyTensor, list[tuple[Product, bool]]] | None:
+    """A matrix that plain LoRAs change, as its base and their products, each maybe transposed."""
+    recipe, start, shape = value.recipe, value.start, value.shape
+    if not isinstance(recipe, _AddLowRank) or any(len(c.down.shape) != 2 for c in recipe.changes):
+        return None
+    products = [
+        (Product(*_factors(c, start, shape), c.scale), c.transposed) for c in recipe.changes
+    ]
+    return recipe.base.crop(start, shape), products
+
+
 def _like(value: LazyTensor, recipe: Recipe) -> Computed:
     return Computed.whole(recipe, value.shape, value.element)
 

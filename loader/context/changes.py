@@ -13,6 +13,7 @@ import torch
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.formats import Source
+from shardload.loader.packed import is_packed
 from shardload.loader.planning.entries import StateEntries
 from shardload.loader.sources import hub_options, locate
 from shardload.loader.sources.fallback import fallback_notes
@@ -23,7 +24,8 @@ Stamp = tuple[int, int]
 
 def stamp(tensor: torch.Tensor) -> Stamp:
     """Changes when torch replaces a tensor's memory or writes to it, unless through `.data`."""
-    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+    address = id(tensor) if is_packed(tensor) else tensor.data_ptr()
+    return address, 0 if tensor.is_inference() else tensor._version
 
 
 def take_stamps(entries: StateEntries) -> dict[str, Stamp]:

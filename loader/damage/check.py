@@ -39,11 +39,15 @@ class ValueCheck:
                 problems.append(f"{quote(essential[0])} {predicate}")
             elif named:
                 self.warnings.setdefault(named[0], f"it {predicate}")
-        refuse_if(
-            sorted(problems),
-            "the weights are damaged; download or save them again. If such values are meant, "
-            "name the tensors in allow_values (--allow-values)",
-        )
+        refuse_damage(problems)
+
+
+def refuse_damage(problems: Iterable[str]) -> None:
+    refuse_if(
+        sorted(problems),
+        "the weights are damaged; download or save them again. If such values are meant, "
+        "name the tensors in allow_values (--allow-values)",
+    )
 
 
 def _bad_values(findings: Findings) -> Iterable[tuple[list[str], str]]:

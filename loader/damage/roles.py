@@ -28,8 +28,17 @@ def holders_by_name(model: nn.Module) -> dict[str, Holders]:
 
 
 def is_essential(module: nn.Module, attribute: str, tensor: torch.Tensor) -> bool:
-    layer = next(filter(None, (_LAYER.search(c.__name__) for c in type(module).__mro__)), None)
+    layer = _kind_of(module)
     if layer is None or layer["table"] or not isinstance(tensor, nn.Parameter):
         return False
     is_stack = bool(layer["stack"]) and tensor.dim() == 3 and "scale" not in attribute
     return is_stack or attribute in ("weight", "bias")
+
+
+def is_table(module: nn.Module) -> bool:
+    layer = _kind_of(module)
+    return bool(layer and layer["table"])
+
+
+def _kind_of(module: nn.Module) -> re.Match[str] | None:
+    return next(filter(None, (_LAYER.search(c.__name__) for c in type(module).__mro__)), None)

@@ -12,6 +12,7 @@ from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import quote, refuse_if
 from shardload.loader.core.values import Joined, LazyTensor, Shape, replaced
 from shardload.loader.load import checked_plan
+from shardload.loader.packed import is_packed
 from shardload.loader.planning.entries import ShardId, StateEntries, StateEntry
 from shardload.loader.planning.model import with_defaults
 from shardload.loader.planning.plan import Step
@@ -68,12 +69,14 @@ def _plan_all(
         [f"{quote(name)} differs from the tensor that it is tied to" for name in untied],
         f"{plan.source} would untie parameters that share memory; load it as a new model",
     )
-    return [
-        (target.entries[0], step)
-        for target in plan.targets
-        for step in target.steps
-        if step.name in changed or not written.isdisjoint(target.entries)
-    ]
+    rewrites = []
+    for target in plan.targets:
+        entry, steps = target.entries[0], [step for step in target.steps if step.name in changed]
+        # A packed parameter is laid out anew, and finds for itself which of its parts stay.
+        if not written.isdisjoint(target.entries) or (steps and is_packed(entry.tensor)):
+            steps = target.steps
+        rewrites += [(entry, step) for step in steps]
+    return rewrites
 
 
 def _plan_few(
@@ -89,6 +92,8 @@ def _plan_few(
     for name, value in changed.items():
         entry, shard_id = routes.get(name, (None, None))
         if entry is None or entry in tied or value.shape != before[name].shape:
+            return None
+        if is_packed(entry.tensor):
             return None
         try:
             new, old = (_writes(entry, shard_id, side) for side in (value, before[name]))

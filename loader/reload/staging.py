@@ -22,7 +22,9 @@ from shardload.loader.core.surgery import derived
 from shardload.loader.damage import ValueCheck
 from shardload.loader.formats import OpenOptions, Source, open_checkpoint
 from shardload.loader.load import move_steps
-from shardload.loader.planning.entries import StateEntries, find_entries
+from shardload.loader.packed import Packing, is_packed
+from shardload.loader.planning.allocation import allocate
+from shardload.loader.planning.entries import StateEntries, StateEntry, find_entries
 from shardload.loader.planning.model import with_defaults
 from shardload.loader.planning.plan import Target
 from shardload.loader.prepare import Adapters, open_adapters, prepare
@@ -35,6 +37,8 @@ from shardload.loader.reload.plan import Rewrite, plan_rewrites
 from shardload.loader.sources.fallback import refusing_fallbacks
 from shardload.loader.transfer import Piece
 from shardload.loader.transfer.memory import allocate_like
+
+_HOST = torch.device("cpu")
 
 
 def reload(
@@ -103,10 +107,11 @@ def stage_reload(
             new = dataclasses.replace(new, prepared=prepared)
         rewrites = plan_rewrites(load, module, entries, None if force else old, new)
         check = value_check(module, entries, new)
-        copies = _stage(load, rewrites, check)
+        copies, packing = _stage(load, rewrites, check, force)
         reserves = reserve_for(block for block, _ in copies)
         load.agree(check)
-    return StagedReload(new, load.report, model, module, entries, old, attributes, copies, reserves)
+    staged = attributes, copies, reserves, packing
+    return StagedReload(new, load.report, model, module, entries, old, *staged)
 
 
 @dataclass
@@ -124,11 +129,12 @@ class StagedReload:
     _copies: list[tuple[torch.Tensor, torch.Tensor]]
     """Each block of a parameter, with its new values."""
     _reserves: Reserves
+    _packing: Packing
     _spent: bool = False
 
     def discard(self) -> None:
         """Give the memory back now, whoever still refers to this."""
-        self._copies, self._reserves, self._spent = [], {}, True
+        self._copies, self._reserves, self._packing, self._spent = [], {}, Packing(), True
 
     def commit(self) -> LoadReport:
         """Copy from memory to memory, while the model is not running."""
@@ -138,11 +144,12 @@ class StagedReload:
             raise UsageError("the model was loaded again after this reload was staged")
         # If this is interrupted, the next reload reads everything.
         PROVENANCES.pop(self._module, None)
-        copies, reserves = self._copies, self._reserves
+        copies, reserves, packing = self._copies, self._reserves, self._packing
         self.discard()
         with self.report.timing("commit"), torch.inference_mode():
             while copies:
                 write_block(*copies.pop(), reserves)
+            packing.install()
         for name, value in self.attributes.items():
             setattr(self._module, name, value)
         PROVENANCES[self._module] = dataclasses.replace(
@@ -200,22 +207,29 @@ def _with_own_head(checkpoint: Checkpoint, entries: StateEntries) -> Checkpoint:
 
 
 def _stage(
-    load: Load, rewrites: list[Rewrite], check: ValueCheck
-) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Read each step into a tensor of its own: one expert costs one expert's memory."""
+    load: Load, rewrites: list[Rewrite], check: ValueCheck, force: bool
+) -> tuple[list[tuple[torch.Tensor, torch.Tensor]], Packing]:
+    """Read each step into a tensor of its own: one expert costs one expert's memory.
+
+    The new parts of packed parameters are read to where they will stay.
+    """
     with load.report.timing("allocate"):
-        blocks = [
-            Piece(name, source, s.tensor, start).view() for s, (name, source, start) in rewrites
-        ]
-        require_host_memory(sum(block.nbytes for block in blocks), load.agreement)
-        staged = allocate_like(blocks, torch.device("cpu"))
-    move_steps(
-        load,
-        {
-            Target([entry], {}, [step._replace(start=(0,) * tensor.dim())]): tensor
-            for (entry, step), tensor in zip(rewrites, staged, strict=True)
-        },
-        check,
-    )
-    load.report.device = ", ".join(sorted({str(block.device) for block in blocks})) or "cpu"
-    return list(zip(blocks, staged, strict=True))
+        packed: dict[StateEntry, Target] = {}
+        plain, blocks = [], []
+        for entry, step in rewrites:
+            if is_packed(entry.tensor):
+                packed.setdefault(entry, Target([entry], {}, [])).steps.append(step)
+            else:
+                blocks.append(Piece(step.name, step.source, entry.tensor, step.start).view())
+                plain.append(Target([entry], {}, [step._replace(start=(0,) * blocks[-1].dim())]))
+        packing = Packing.of(packed.values(), keep_equal=not force)
+        device = next((entry.tensor.device for entry in packed), _HOST)
+        beside = [t.entries[0].tensor for t in packing.operands] if device == _HOST else []
+        require_host_memory(sum(t.nbytes for t in (*blocks, *beside)), load.agreement)
+        staged = allocate_like(blocks, _HOST)
+        tensors = dict(zip(plain, staged, strict=True)) | allocate(packing.operands, device, None)
+    move_steps(load, tensors, check)
+    packing.take(tensors, check.allowed)
+    devices = {str(entry.tensor.device) for entry, _ in rewrites}
+    load.report.device = ", ".join(sorted(devices)) or "cpu"
+    return list(zip(blocks, staged, strict=True)), packing

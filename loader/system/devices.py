@@ -81,7 +81,7 @@ def ring_bytes() -> int:
 
 def require_room(device: torch.device, needed: int, fitting: FittingSize | None = None) -> None:
     """Refuse to allocate `needed` bytes of weights on a GPU that lacks them."""
-    if device.type != "cuda" or not needed or (free := _free_bytes(device)) is None:
+    if device.type != "cuda" or not needed or (free := free_bytes(device)) is None:
         return
     scratch = min(ring_bytes(), needed)
     if needed + scratch <= free:
@@ -95,7 +95,7 @@ def require_room(device: torch.device, needed: int, fitting: FittingSize | None 
     )
 
 
-def _free_bytes(device: torch.device) -> int | None:
+def free_bytes(device: torch.device) -> int | None:
     from shardload.loader.system.nvml import find_gpu
 
     if (gpu := find_gpu(device)) is None:

@@ -34,6 +34,12 @@ GenerationConfig = Annotated[
         help="Follow the model's generation_config.json, or leave it out without a warning.",
     ),
 ]
+Quantized = Annotated[
+    str,
+    typer.Option(
+        "--quantized", metavar="HOW", help="For quantized weights: auto, packed or dequantize."
+    ),
+]
 Adapters = Annotated[
     list[str] | None,
     typer.Option("--adapter", metavar="PATH[:SCALE]", help="An adapter to apply. Repeatable."),

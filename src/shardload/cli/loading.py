@@ -79,6 +79,7 @@ def load_with_progress(
     adapters: "Adapters | None",
     expert_parallel: bool,
     allow_values: Sequence[str] | None,
+    quantized: str = "auto",
 ) -> Any:
     from shardload.parallel.pretrained import from_pretrained
 
@@ -89,6 +90,7 @@ def load_with_progress(
             dtype=dtype,
             adapters=adapters or (),
             expert_parallel=expert_parallel,
+            quantized=quantized,
             allow_values=allow_values or (),
             progress=progress,
         )

@@ -47,6 +47,7 @@ def command(
     ] = None,
     tp: flags.Tp = None,
     expert_parallel: flags.ExpertParallel = False,
+    quantized: flags.Quantized = "auto",
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
     adapter: flags.Adapters = None,
@@ -90,7 +91,9 @@ def command(
         chat = tokenizer.has_chat_template and not raw
         message = {"role": "user", "content": prompt}
         ids = tokenizer.encode_chat([message]) if chat else tokenizer.encode(prompt)
-    model = load_with_progress(checkpoint, device, dtype, adapters, expert_parallel, allow_values)
+    model = load_with_progress(
+        checkpoint, device, dtype, adapters, expert_parallel, allow_values, quantized
+    )
     result = generate(model, ids, seed=seed, generation_config=generation_config, **typed)
     if not output.is_first_rank():
         return

@@ -59,9 +59,11 @@ def command(
 
 
 def _show(result: dict[str, Any], gpu_memory: str | None) -> None:
-    sizes = ("bytes_read", "bytes_held")
+    sizes = {"bytes_read": "reads", "bytes_held": f"holds as {result['dtype']}"}
+    if any(rank["bytes_packed"] != rank["bytes_held"] for rank in result["ranks"]):
+        sizes["bytes_packed"] = "holds packed"
     output.say_table(
-        ["rank", "reads", f"holds as {result['dtype']}"],
+        ["rank", *sizes.values()],
         ([r["rank"], *(output.size_text(r[size]) for size in sizes)] for r in result["ranks"]),
     )
     if result["tp"] > 1:
@@ -80,9 +82,11 @@ def _verdict(result: dict[str, Any], budget: int | None) -> str:
     if problems := result["problems"]:
         return f"it will not load, because of {output.counted(len(problems), 'problem')}"
     ranks, size = result["ranks"], result["tp"]
-    held = max(rank["bytes_held"] for rank in ranks)
+    held, packed = (max(rank[key] for rank in ranks) for key in ("bytes_held", "bytes_packed"))
     weights = f"{output.size_text(held)} of weights"
     if budget is not None and held > budget:
+        if packed <= budget:
+            return f"it will load, packed, with at most {output.size_text(packed)} on a rank"
         fitting = result["smallest_fitting_tp"]
         cure = f"use --tp {fitting}" if fitting else "no TP size helps"
         return f"{weights} on a rank do not fit in {output.size_text(budget)}; {cure}"

@@ -61,6 +61,7 @@ def command(
     generation_config: flags.GenerationConfig = None,
     tp: flags.Tp = None,
     expert_parallel: flags.ExpertParallel = False,
+    quantized: flags.Quantized = "auto",
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
     adapter: flags.Adapters = None,
@@ -98,7 +99,9 @@ def command(
 
     adapters = open_adapters_on_all_ranks(adapter, device)
     vocabulary = prepare_to_serve(checkpoint, adapters, settings, ParallelGroup.from_env(device))
-    model = load_with_progress(checkpoint, device, dtype, adapters, expert_parallel, allow_values)
+    model = load_with_progress(
+        checkpoint, device, dtype, adapters, expert_parallel, allow_values, quantized
+    )
 
     def announce() -> None:
         assert listener is not None
