@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from shardload.loader.core.errors import UsageError
 from shardload.loader.ranks.attempt import of_this_attempt
@@ -40,7 +41,7 @@ def start_world(device: torch.device, let_go: Callable[[dist.ProcessGroup], None
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     try:
         if may_restart():  # gloo would find the addresses of the last attempt's ranks.
-            store, rank, size = next(dist.rendezvous("env://", timeout=STORE_TIMEOUT))
+            store, rank, size = next(rendezvous("env://", timeout=STORE_TIMEOUT))
             store = of_this_attempt(store, rank, size)
             dist.init_process_group(
                 backend, timeout=STORE_TIMEOUT, store=store, rank=rank, world_size=size

@@ -10,6 +10,7 @@ from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import UsageError, quote
 from shardload.loader.core.files import ByteSource, Folder
 from shardload.loader.core.jsonfile import JsonObject
+from shardload.loader.core.redaction import redacted
 from shardload.loader.core.values import LazyTensor
 from shardload.loader.formats.tokenizer_files import has_tokenizer
 
@@ -40,7 +41,11 @@ class Adapter:
                 raise UsageError(f"the {name} of {self} is {quote(value)}; give a finite number")
 
     def __str__(self) -> str:
-        return self.source.source if isinstance(self.source, Checkpoint) else os.fspath(self.source)
+        source = self.source
+        return source.source if isinstance(source, Checkpoint) else redacted(os.fspath(source))
+
+    def __repr__(self) -> str:
+        return redacted(f"Adapter({', '.join(f'{k}={v!r}' for k, v in vars(self).items())})")
 
     @classmethod
     def of(cls, given: "AdapterLike") -> "Adapter":

@@ -33,6 +33,8 @@ def is_disconnected(group: dist.ProcessGroup | None, rank: int) -> bool:
         return False
     if os.environ.get("TORCH_GLOO_LAZY_INIT", "0") != "0":  # The probe would wait to connect.
         return False
+    if os.environ.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL":
+        return False  # That mode compares how many operations the ranks have started.
     try:
         # Nobody sends with this tag, and nobody waits for it. On a closed connection it raises.
         group.recv([torch.empty(1, device="cpu")], rank, _PROBE_TAG)

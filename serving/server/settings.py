@@ -7,7 +7,7 @@ from typing import Any
 from shardload.loader.core.redaction import redacted
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Weights:
     """What is served, in the words of `reload`. It travels to the other ranks as JSON."""
 

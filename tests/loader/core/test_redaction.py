@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from shardload import CheckpointError
+from shardload import Adapter, CheckpointError
 from shardload.loader.core import redaction, trace
 from shardload.loader.core.errors import quote
 from shardload.loader.core.redaction import keep_secret, redacted, redacting_logs
@@ -58,6 +58,12 @@ def test_errors_quotes_and_traces_hide_them():
         pass
     for text in (str(error), repr(error.problems), quote(url), quote([url]), repr(events)):
         assert "?***" in text and "SECRET" not in text
+
+
+def test_an_adapter_hides_its_address():
+    adapter = Adapter("https://me:SECRET@host/lora?sig=SECRET", 0.5)
+    assert str(adapter) == "https://***@host/lora?***"
+    assert repr(adapter).startswith(f"Adapter(source='{adapter}', scale=0.5, ")
 
 
 def test_a_library_is_redacted_only_while_it_works_for_us(caplog):

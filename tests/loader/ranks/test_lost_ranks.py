@@ -18,7 +18,7 @@ from rank_pool import TIMEOUT_SECONDS, forking_context
 from shardload.loader.core.waiting import in_parallel, polling
 from shardload.loader.ranks import agreement, pulse
 from shardload.loader.ranks.agreement import Agreement
-from support import assert_close, our_logits, reference_logits
+from support import assert_close, cli, our_logits, reference_logits
 
 NAME = "someone/tiny"
 
@@ -113,15 +113,21 @@ def test_a_rank_that_is_late_and_slow_is_waited_for(job, llama, llama_reference)
     assert_close(torch.tensor(logits), reference_logits(llama_reference))
 
 
-def load_from_the_hub(rank, url, cache):
+def load_from_the_hub(rank, url, cache, as_command):
     from huggingface_hub import constants
 
     constants.ENDPOINT, constants.HF_HUB_OFFLINE = url, False
     constants.HUGGINGFACE_CO_URL_TEMPLATE = url + "/{repo_id}/resolve/{revision}/{filename}"
-    return our_logits(None, NAME, cache_dir=cache / str(rank), token=False)
+    constants.HF_HUB_CACHE, constants.HF_HUB_DISABLE_IMPLICIT_TOKEN = str(cache / str(rank)), True
+    if as_command:
+        return cli("load", NAME, "--device=cpu").stderr.removeprefix("error: ")
+    return our_logits(None, NAME)
 
 
-def test_a_download_does_not_delay_the_news_or_the_exit(job, hub, cache, llama_reference, tmp_path):
+@pytest.mark.parametrize("as_command", [False, True])
+def test_a_download_does_not_delay_the_news_or_the_exit(
+    job, hub, cache, llama_reference, tmp_path, as_command
+):
     llama_reference.save_pretrained(tmp_path / "shards", max_shard_size="20KB")
     hub.push(NAME, tmp_path / "shards")
     over = threading.Event()
@@ -133,7 +139,7 @@ def test_a_download_does_not_delay_the_news_or_the_exit(job, hub, cache, llama_r
 
     hub.before_download = stall
     try:
-        (message,) = job(2, load_from_the_hub, hub.url, cache, no_proxy="127.0.0.1")
+        (message,) = job(2, load_from_the_hub, hub.url, cache, as_command, no_proxy="127.0.0.1")
         job.processes[0].join(TIMEOUT_SECONDS)
         assert message.startswith("rank 1 is gone") and job.processes[0].exitcode == 0
         assert not list(cache.rglob("*.safetensors"))
