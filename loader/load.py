@@ -1,5 +1,6 @@
 """The steps of one load: open, plan, check, allocate, move, agree."""
 
+import functools
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Unpack
@@ -19,7 +20,8 @@ from shardload.loader.formats import OpenOptions, Source
 from shardload.loader.packed import Packing, Quantized, can_be_packed, keeps_packed
 from shardload.loader.planning.allocation import allocate, device_of, install
 from shardload.loader.planning.entries import StateEntries, find_entries
-from shardload.loader.planning.model import with_defaults
+from shardload.loader.planning.hooks import run_post_hooks
+from shardload.loader.planning.model import in_layout_of, with_defaults
 from shardload.loader.planning.plan import Plan, Target, make_plan
 from shardload.loader.planning.shares import bytes_by_split
 from shardload.loader.planning.ties import find_differences, settle_ties
@@ -56,8 +58,9 @@ def load_model(
         entries = find_entries(model)
         with load.report.timing("open"):
             dequantize = not entries.has_foreign and not holds_quantized(entries.by_name)
+            layout = functools.partial(in_layout_of, model)
             origin = Provenance.of(
-                source, adapters, options, allow_missing, allow_values, dequantize
+                source, adapters, options, allow_missing, allow_values, dequantize, layout
             )
         place = choose_device(device) if device else device_of(model)
         load.prepare(place, origin)
@@ -90,6 +93,7 @@ def fill(
     else:
         _fill_by_plan(load, model, entries, origin, device, fitting, quantized)
         PROVENANCES[model] = replace(origin, stamps=take_stamps(entries))
+    run_post_hooks(model, entries, origin.allow_missing)
 
 
 @collector_paused()

@@ -18,6 +18,7 @@ from shardload.loader.system.collector import collector_paused
 from shardload.loader.system.devices import Device, choose_device
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models import BuildOptions, build_model, choose_dtype
+from shardload.parallel.models.layout import in_model_layout
 from shardload.parallel.sizing import smallest_fitting_size
 
 
@@ -49,7 +50,9 @@ def from_pretrained(
             load.doubt_lone_slurm_task()
         place, mode = choose_device(device), quantized_mode(quantized)
         with load.report.timing("open"):
-            origin = Provenance.of(source, adapters, options, allow_values=allow_values)
+            origin = Provenance.of(
+                source, adapters, options, allow_values=allow_values, layout=in_model_layout
+            )
             prepared = origin.prepared
             load.prepare(place, origin)
         with load.report.timing("build"):

@@ -1,6 +1,7 @@
 """The steps of a reload."""
 
 import dataclasses
+import functools
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Unpack
@@ -25,7 +26,8 @@ from shardload.loader.load import move_steps
 from shardload.loader.packed import Packing, is_packed
 from shardload.loader.planning.allocation import allocate
 from shardload.loader.planning.entries import StateEntries, StateEntry, find_entries
-from shardload.loader.planning.model import with_defaults
+from shardload.loader.planning.hooks import run_post_hooks
+from shardload.loader.planning.model import in_layout_of, with_defaults
 from shardload.loader.planning.plan import Target
 from shardload.loader.prepare import Adapters, open_adapters, prepare
 from shardload.loader.quantized import holds_quantized
@@ -93,7 +95,7 @@ def stage_reload(
     with start_load(group or ranks_of(module), progress) as load:
         entries, old = _reloadable_entries(module), PROVENANCES.get(module)
         with load.report.timing("open"):
-            new = _open(source, adapters, options, entries, old)
+            new = _open(source, adapters, options, module, entries, old)
         if allow_values is not None:
             new = dataclasses.replace(new, allow_values=as_patterns(allow_values))
         with load.report.timing("check"):
@@ -157,6 +159,7 @@ class StagedReload:
         )
         if (model := with_defaults(self._model)).load_report is not None:
             model.load_report = self.report
+        run_post_hooks(self._module, self._entries, self.origin.allow_missing)
         return self.report
 
 
@@ -178,6 +181,7 @@ def _open(
     source: Source,
     adapters: Adapters,
     options: OpenOptions,
+    model: nn.Module,
     entries: StateEntries,
     old: Provenance | None,
 ) -> Provenance:
@@ -188,7 +192,11 @@ def _open(
         base = open_checkpoint(source, **options)
         opening = Opening.of(source, options, base)
     opened = open_adapters(adapters, options)
-    prepared = prepare(base, opened, dequantize=not holds_quantized(entries.by_name))
+    dequantize, layout = (
+        not holds_quantized(entries.by_name),
+        functools.partial(in_layout_of, model),
+    )
+    prepared = prepare(base, opened, dequantize=dequantize, layout=layout)
     allowed = (old.allow_missing, old.allow_values) if old else ((), ())
     return Provenance(base, opened, _with_own_head(prepared, entries), opening, *allowed)
 

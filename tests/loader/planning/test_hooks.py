@@ -232,3 +232,15 @@ def refusal_of_a_dtensor(group, path):
 def test_a_dtensor_is_refused(tmp_path, ranks):
     path = stored(tmp_path, {"weight": torch.ones(4, 2)})
     assert all("is a DTensor" in message for message in ranks.run(4, refusal_of_a_dtensor, path))
+
+
+def test_hooks_after_a_load_and_a_reload(tmp_path):
+    def remember(module, keys):
+        module.total = module.weight.sum().item()
+
+    model = nn.Sequential(nn.Linear(2, 2, bias=False))
+    model[0].register_load_state_dict_post_hook(remember)
+    load_model(model, stored(tmp_path, {"0.weight": torch.ones(2, 2)}))
+    assert model[0].total == 4
+    shardload.reload(model, stored(tmp_path, {"0.weight": torch.eye(2)}, "other"))
+    assert model[0].total == 2

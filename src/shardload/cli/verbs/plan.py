@@ -45,9 +45,11 @@ def command(
         return
     from shardload.loader.prepare import prepare
     from shardload.parallel.dry_run import plan_every_rank
+    from shardload.parallel.models.layout import in_model_layout
 
     options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
-    checkpoint = prepare(open_checkpoint(source, headers_only=True, **options), adapter or ())
+    base = open_checkpoint(source, headers_only=True, **options)
+    checkpoint = prepare(base, adapter or (), layout=in_model_layout)
     result = plan_every_rank(checkpoint, tp or world_size(), rank, dtype, expert_parallel, budget)
     output.log_warnings(Note(**note) for note in result["notes"])
     if as_json:
