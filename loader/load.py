@@ -17,7 +17,7 @@ from shardload.loader.core.report import LoadReport
 from shardload.loader.damage import ValueCheck
 from shardload.loader.foreign.loaders import ForeignLoaders, with_stand_ins
 from shardload.loader.formats import OpenOptions, Source
-from shardload.loader.packed import Packing, Quantized, can_be_packed, keeps_packed
+from shardload.loader.packed import Packing, Quantized, can_be_packed, is_packed, keeps_packed
 from shardload.loader.planning.allocation import allocate, device_of, install
 from shardload.loader.planning.entries import StateEntries, find_entries
 from shardload.loader.planning.hooks import run_post_hooks
@@ -109,7 +109,12 @@ def _fill_by_plan(
     plan = checked_plan(load, model, entries, origin)
     with load.report.timing("plan"):
         packs = keeps_packed(plan, origin.prepared, quantized, device, load.agreement, load.report)
-        packing = Packing.of(filter(can_be_packed, plan.targets) if packs else ())
+        packed = (
+            target
+            for target in plan.targets
+            if is_packed(target.entries[0].tensor) or (packs and can_be_packed(target))
+        )
+        packing = Packing.of(packed, keep_equal=False)
         plain = [target for target in plan.targets if target not in packing]
     with load.report.timing("allocate"):
         fresh = [target for target in plain if target.needs_memory]

@@ -90,7 +90,7 @@ class Packing:
         """`device` is for parameters that are not packed yet."""
         for target, parts in self._held.items():
             weight = target.entries[0].tensor
-            if not is_packed(weight):
+            if not is_packed(weight) or target.untied:
                 assert device is not None
                 looked_up = any(is_table(entry.module) for entry in target.entries)
                 matrices = Matrices(tuple(weight.shape), weight.dtype, device, looked_up)

@@ -12,9 +12,10 @@ from torch.utils._pytree import tree_map_only
 
 from shardload.loader.core.errors import UsageError
 from shardload.loader.packed.matrices import Matrices
+from shardload.loader.planning.fillable import Packed
 
 
-class PackedWeight(torch.Tensor):
+class PackedWeight(Packed):
     """It has the shape and dtype of the dequantized weight, and cannot be changed.
 
     Products, lookups, choosing an expert and transposing work on the packed form. Any other

@@ -13,7 +13,7 @@ from shardload.loader.core.errors import CheckpointError, UsageError, quote
 from shardload.loader.core.names import WRAPPERS
 from shardload.loader.core.report import Note
 from shardload.loader.core.values import LazyTensor
-from shardload.loader.planning.fillable import require_fillable
+from shardload.loader.planning.fillable import Packed, require_fillable
 from shardload.loader.planning.regions import (
     Destination,
     Misfit,
@@ -71,7 +71,7 @@ class StateEntry:
     def memory(self) -> Hashable:
         """Equal for entries that are tied."""
         tensor = self.tensor
-        if not tensor.numel():
+        if isinstance(tensor, Packed) or not tensor.numel():
             return id(tensor)
         layout = tensor.shape, tensor.stride(), tensor.dtype
         if tensor.is_meta:  # It has no address, but `a.data = b.data` still shares the storage.

@@ -6,8 +6,12 @@ from torch import nn
 from shardload.loader.core.errors import UsageError, quote
 
 
+class Packed(torch.Tensor):
+    """It has no address. A load gives it new parts rather than writing to it (packed/)."""
+
+
 def require_fillable(name: str, tensor: torch.Tensor) -> None:
-    if problem := _problem(tensor):
+    if not isinstance(tensor, Packed) and (problem := _problem(tensor)):
         raise UsageError(f"{quote(name)} {problem}")
 
 

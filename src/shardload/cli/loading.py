@@ -79,7 +79,7 @@ def load_with_progress(
     adapters: "Adapters | None",
     expert_parallel: bool,
     allow_values: Sequence[str] | None,
-    quantized: str = "auto",
+    quantized: str,
 ) -> Any:
     from shardload.parallel.pretrained import from_pretrained
 

@@ -22,6 +22,7 @@ def command(
     source: flags.Source,
     tp: flags.Tp = None,
     expert_parallel: flags.ExpertParallel = False,
+    quantized: flags.Quantized = "auto",
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
     adapter: flags.Adapters = None,
@@ -53,7 +54,7 @@ def command(
         with (before := LoadReport()).timing("start"):
             checkpoint = open_on_all_ranks(source, device, verify, not adapter, **options)
         model = load_with_progress(
-            checkpoint, device, dtype, adapter, expert_parallel, allow_values
+            checkpoint, device, dtype, adapter, expert_parallel, allow_values, quantized
         )
     model.load_report.seconds = before.seconds | model.load_report.seconds
     from shardload.loader.ranks.agreement import Agreement
