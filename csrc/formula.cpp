@@ -56,6 +56,8 @@ struct Scales {
 SHARDLOAD_INLINE void scale_run(float* values, int64_t count, const Scales& grids, int64_t group) {
   const float minus = grids.zero ? grids.zero[group] : 0.f, scale = grids.scale[group];
   const float plus = grids.bias ? grids.bias[group] : -0.f, times = grids.times;
+  // Unrolled before it is vectorised, a group of 16 would take four times as long as one of 32.
+#pragma GCC unroll 4
   for (int64_t i = 0; i < count; ++i) values[i] = (values[i] - minus) * scale * times + plus;
 }
 
