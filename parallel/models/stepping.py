@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.errors import UsageError
+from shardload.loader.core.errors import UsageError, quote
 from shardload.loader.core.settings import Settings
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models.generation_config import read_generation_settings, that_matter
@@ -67,7 +67,7 @@ class SteppedModel:
             logits = output.logits[0, -1]
 
     def _prepare(self, prompt: Sequence[int]) -> tuple[Any, torch.Tensor, Any, dict[str, Any]]:
-        from transformers import Cache, GenerationConfig, GenerationMixin
+        from transformers import Cache, GenerationConfig
 
         # A shallow copy, without the settings that would ask for beams or for a static cache.
         # A dynamic cache takes its shapes from the tensors that it gets: this rank's heads.
@@ -82,9 +82,15 @@ class SteppedModel:
         inputs = {"input_ids": torch.tensor([prompt], device=model.device)}
         if "attention_mask" in inspect.signature(model.forward).parameters:
             inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-        tokens, config, state = GenerationMixin.generate(
-            model, **inputs, custom_generate=_hand_over
-        )
+        try:
+            model, tokens, config, state = model.generate(
+                **inputs, generation_config=model.generation_config, custom_generate=_hand_over
+            )
+        except (TypeError, ValueError, AttributeError) as error:
+            raise UsageError(
+                f"a {type(model).__name__} cannot start from text alone ({quote(str(error))}); "
+                "if it needs an image, call its own generate"
+            ) from error
         # A T5's cache would have the encoder's depth. Given none, the model makes its own.
         if getattr(model.config, "num_decoder_layers", None):
             state = {key: value for key, value in state.items() if not isinstance(value, Cache)}
@@ -98,9 +104,12 @@ def _hand_over(
     stopping_criteria: Any,
     generation_config: Any,
     **state: Any,
-) -> tuple[torch.Tensor, Any, dict[str, Any]]:
-    """Stands where transformers' loop would run, and returns what that loop would get."""
-    return input_ids, generation_config, state
+) -> tuple[Any, torch.Tensor, Any, dict[str, Any]]:
+    """Stands where transformers' loop would run, and returns what that loop would get.
+
+    `model` may be a part of the whole: some image-text models let their language model generate.
+    """
+    return model, input_ids, generation_config, state
 
 
 def _attributes(config: Any, checkpoint: Checkpoint) -> dict[str, object]:

@@ -95,7 +95,8 @@ class SerialRunner:
         text: Any = as_text_model(self.model)
         rows = {"rows": part.rows} if part.rows > 1 else {}
         self._decoding = text.decoding(part.tokens, self._cache_tokens - len(part.tokens), **rows)
-        return next(self._decoding)
+        first: torch.Tensor = next(self._decoding)
+        return first
 
     def _all_ranks_failed(self) -> bool:
         """A rank that has not failed waits in a collective, so this asks through the store."""

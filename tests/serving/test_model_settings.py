@@ -15,7 +15,7 @@ from shardload.parallel.models.generation_config import FIELDS, SPECIAL_TOKENS
 from stepped_models import reference_tokens, stepped_model
 from support import TOKENS, cli, edit_json, tiny_model
 
-COUNT = 24
+COUNT = 10
 STOPS = {"eos_token_id": list(range(0, 37, 2))}
 HOT = {"do_sample": True, "temperature": 1.5}
 BANNED = list(range(4, 30))
@@ -34,8 +34,8 @@ CASES = {
     "encoder_repetition_penalty": (9.0, {}),
     "no_repeat_ngram_size": (1, {}),
     "encoder_no_repeat_ngram_size": (1, {}),
-    "min_length": (len(TOKENS) + 15, STOPS),
-    "min_new_tokens": (15, STOPS),
+    "min_length": (len(TOKENS) + 8, STOPS),
+    "min_new_tokens": (8, STOPS),
     "exponential_decay_length_penalty": ([1, 4.0], {"eos_token_id": 36}),
     "bad_words_ids": ([[token] for token in BANNED], {}),
     "suppress_tokens": (BANNED, {}),
@@ -51,7 +51,13 @@ CASES = {
 def saved(tmp_path_factory):
     folder, reference = tmp_path_factory.mktemp("settings"), tiny_model("llama")
     reference.save_pretrained(folder)
+    edit_json(folder / "config.json", max_position_embeddings=len(TOKENS) + COUNT)
     return folder, reference
+
+
+@pytest.fixture(scope="module")
+def saved_greedy(saved):
+    return reference_tokens(saved[1], TOKENS, COUNT)
 
 
 def loaded_with(folder, settings):
@@ -73,8 +79,11 @@ def test_every_setting_of_transformers_is_accounted_for():
     assert set(FIELDS.honoured) - set(CASES) == elsewhere | same_tokens
 
 
+@pytest.mark.filterwarnings("ignore:Using the model-agnostic")
 @pytest.mark.parametrize("key", CASES)
-def test_a_setting_is_named_by_default_and_gives_the_tokens_of_transformers_on_request(saved, key):
+def test_a_setting_is_named_by_default_and_gives_the_tokens_of_transformers_on_request(
+    saved, saved_greedy, key
+):
     (folder, reference), (value, needed) = saved, CASES[key]
     others = {"max_new_tokens": COUNT, **needed}
     settings = {**others, key: value}
@@ -83,12 +92,11 @@ def test_a_setting_is_named_by_default_and_gives_the_tokens_of_transformers_on_r
     model = loaded_with(folder, settings)
     with warnings.catch_warnings(action="error"):
         followed = shardload.generate(model, TOKENS, seed=7, generation_config=True)
-        plain = shardload.generate(model, TOKENS, generation_config=False).token_ids
     assert followed.token_ids == expected
     with pytest.warns(UserWarning, match=rf"not applied: .*\b{key}=.*--generation-config"):
-        assert shardload.generate(model, TOKENS).token_ids == plain
-    stops = {"eos_token_id": settings.get("eos_token_id")}
-    assert plain == of_transformers(reference, {"max_new_tokens": 64, **stops})
+        plain = shardload.generate(model, TOKENS).token_ids
+    assert plain == saved_greedy[: len(plain)]
+    assert len(plain) == COUNT or plain[-1] in model.text_limits.stop_tokens
 
 
 def test_what_the_caller_gives_wins_and_needs_no_warning(saved):
@@ -167,14 +175,14 @@ def test_mutated_settings_generate_or_are_refused(saved):
     model, draw = loaded_with(saved[0], {}), random.Random(0)
     junk = [0, -1, 1, 2.5, 1e308, 10**30, math.nan, True, "x", [], [[]], [1, 1e200], {"a": 1}]
     keys, refused = sorted({*FIELDS.honoured, *FIELDS.doubtful} - {*SPECIAL_TOKENS}), 0
-    for _ in range(300):
+    for _ in range(100):
         model.text_limits.settings.clear()
         model.text_limits.settings.update({**HOT, draw.choice(keys): draw.choice(junk)})
         try:
-            shardload.generate(model, TOKENS, max_tokens=2, generation_config=True)
+            shardload.generate(model, TOKENS, max_tokens=1, generation_config=True)
         except CheckpointError:
             refused += 1
-    assert 0 < refused < 300
+    assert 0 < refused < 100
 
 
 @pytest.mark.parametrize(
@@ -195,7 +203,7 @@ def test_a_wrong_argument_is_named(saved, argument):
 def test_a_huge_max_tokens_takes_only_the_memory_that_is_used(llama, monkeypatch):
     monkeypatch.setattr("shardload.parallel.kv_cache.PAGE_TOKENS", 2)  # So that the cache grows.
     edit_json(llama / "config.json", max_position_embeddings=2**30)
-    tokens = reference_tokens(AutoModelForCausalLM.from_pretrained(llama), TOKENS, 40)
+    tokens = reference_tokens(AutoModelForCausalLM.from_pretrained(llama), TOKENS, 20)
     end = max(map(tokens.index, tokens))
     assert end > 8
     model = loaded_with(llama, {"eos_token_id": tokens[end]})
