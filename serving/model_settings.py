@@ -15,6 +15,7 @@ from shardload.serving.sampling import Choices, Sampler, require_finite
 
 _ORIGIN = "the model's generation config"
 _DEFAULT_TOP_K = 50  # transformers', where a config says nothing.
+_LEAST_TEMPERATURE = 1e-30  # Dividing by less would overflow float32.
 
 
 class ModelSettings:
@@ -83,7 +84,8 @@ class ModelSettings:
         values = {"top_k": _DEFAULT_TOP_K, **self._values, **given}
         if "temperature" in given:
             values["do_sample"] = True
-        values["do_sample"] = values.get("do_sample", False) and values.get("temperature") != 0
+        greedy = 0 <= values.get("temperature", 1) < _LEAST_TEMPERATURE
+        values["do_sample"] = values.get("do_sample", False) and not greedy
         values["max_length"] = len(context) + max_tokens
         if "min_new_tokens" in values:
             values["min_length"] = len(context) + values["min_new_tokens"]

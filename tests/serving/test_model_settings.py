@@ -103,10 +103,10 @@ def test_what_the_caller_gives_wins_and_needs_no_warning(saved):
     folder, reference = saved
     model = loaded_with(folder, {**HOT, "top_p": 0.5, "repetition_penalty": 3, "max_length": 99})
     expected = of_transformers(reference, {"repetition_penalty": 3.0, "max_new_tokens": 9})
-    given = {"temperature": 0.0, "max_tokens": 9}
+    given = {"temperature": 1e-300, "max_tokens": 9}
     with warnings.catch_warnings(action="error"):
-        for options in ({"generation_config": True}, {"repetition_penalty": 3}):
-            assert shardload.generate(model, TOKENS, **given, **options).token_ids == expected
+        for options in ({"generation_config": True}, {"repetition_penalty": 3, "temperature": 0}):
+            assert shardload.generate(model, TOKENS, **given | options).token_ids == expected
 
     command = ("generate", folder, "--token-ids", str(TOKENS), "--device=cpu", "--max-tokens=9")
     followed = cli(*command, "--generation-config", "--temperature=0", "--json")
