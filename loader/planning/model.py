@@ -46,7 +46,7 @@ class Loadable(Protocol):
         """The attributes that the model would have if it were built from `checkpoint`.
 
         A reload refuses another dataclass under "config", and sets the rest along with the
-        weights. With None, it compares the checkpoints' configs instead.
+        weights. Without "config", or with None, it compares the checkpoints' configs instead.
         """
 
     def explain_misfit(self, checkpoint: Checkpoint) -> list[str]:

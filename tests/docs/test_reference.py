@@ -64,7 +64,7 @@ def test_the_reference_has_exactly_the_verbs_and_flags():
         flag
         for command in (program, *program.commands.values())
         for parameter in command.params
-        for flag in parameter.opts
+        for flag in (*parameter.opts, *parameter.secondary_opts)
         if flag.startswith("--")
     }
     assert set(re.findall(r"`(--[\w-]+)`", COMMAND_LINE)) == flags
