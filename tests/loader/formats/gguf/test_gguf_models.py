@@ -70,6 +70,8 @@ def test_quantized_logits_equal_those_of_transformers_gguf_loader(family, tmp_pa
     expected = reference_logits(transformers_model(path))
     for logits in ranks.run(3, our_logits, path, dtype="float32"):
         assert_close(logits, expected)
+    for logits in ranks.run(2, our_logits, path, dtype="float32", quantized="packed"):
+        assert_close(logits, expected)
 
 
 @pytest.mark.parametrize("expert_parallel", [False, True])
@@ -134,7 +136,7 @@ def test_inspect_plan_and_verify_take_it(quantized):
     assert verdict["ok"] and verdict["tensors_scanned"] == len(summary["tensors"])
 
 
-@pytest.mark.parametrize("verb", [["verify"], ["load"]])
+@pytest.mark.parametrize("verb", [["verify"], ["load"], ["load", "--quantized", "packed"]])
 def test_a_scale_that_is_not_a_number_is_refused(quantized, tmp_path, verb):
     tensor = next(t for t in gguf.GGUFReader(quantized).tensors if t.name == "blk.1.ffn_up.weight")
     data, place = bytearray(quantized.read_bytes()), tensor.data_offset + 5 * 18
@@ -162,8 +164,10 @@ def test_a_lora_applies_to_the_rows_in_their_original_order(quantized, tmp_path)
     torch.manual_seed(0)
     adapted = get_peft_model(transformers_model(quantized), config)
     adapted.save_pretrained(tmp_path / "lora", save_embedding_layers=False)
-    logits = our_logits(None, quantized, dtype="float32", adapters=[tmp_path / "lora"])
-    assert_close(logits, reference_logits(adapted))
+    options = {"dtype": "float32", "adapters": [tmp_path / "lora"]}
+    for held in ("dequantize", "packed"):
+        logits = our_logits(None, quantized, quantized=held, **options)
+        assert_close(logits, reference_logits(adapted))
     merged = cli("merge", quantized, "--output", tmp_path / "out", "--adapter", tmp_path / "lora")
     assert merged.returncode == 0, merged.stderr
     name = "model.layers.0.self_attn.q_proj.weight"
@@ -171,8 +175,9 @@ def test_a_lora_applies_to_the_rows_in_their_original_order(quantized, tmp_path)
     torch.testing.assert_close(shardload.open_checkpoint(tmp_path / "out")[name].read(), expected)
 
 
-def test_a_reload_takes_another_quantization(quantized, tmp_path):
+@pytest.mark.parametrize("held", ["dequantize", "packed"])
+def test_a_reload_takes_another_quantization(quantized, tmp_path, held):
     other = write_model(tmp_path / "b.gguf", tiny_model("llama", 1, **SMALL), quantized_as("Q8_0"))
-    model = shardload.from_pretrained(quantized, device="cpu", dtype="float32")
+    model = shardload.from_pretrained(quantized, device="cpu", dtype="float32", quantized=held)
     shardload.reload(model, other)
-    assert torch.equal(model(torch.tensor(TOKENS)), our_logits(None, other, dtype="float32"))
+    assert_close(model(torch.tensor(TOKENS)), our_logits(None, other, dtype="float32"))
