@@ -11,7 +11,7 @@ from shardload.loader.core.codings import Coding
 from shardload.loader.core.dtypes import BY_CODE, FLOAT32, ElementType
 from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.formulas import Formula
-from shardload.loader.core.values import Computed, LazyTensor, Shape, Stored
+from shardload.loader.core.values import Computed, Joined, LazyTensor, Shape, Stored
 from shardload.loader.quantized.decoder import Decoder, Held, Region
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ class Dequantize:
         block = decoder.block_of(len(shape))
         if decoder.transposed or decoder.flat_width or math.prod(block) < _SMALLEST_BLOCK:
             return None
-        if not isinstance(codes, Stored):  # Other kinds may arrive as another type, or as views.
+        if not (isinstance(codes, Stored) or _is_stored_rows(codes, codes.element)):
             return None
         if not (decoding := decoder.decoding(codes.element, start, shape, block)):
             return None
@@ -137,6 +137,13 @@ class Dequantize:
 
     def _held(self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor]) -> Held:
         return dict(zip(self.regions(start, shape), inputs, strict=True))
+
+
+def _is_stored_rows(value: LazyTensor, element: ElementType) -> bool:
+    """As GGUF's reordered rows are. Other kinds may arrive as another type, or as views."""
+    if isinstance(value, Joined):
+        return all(_is_stored_rows(part, element) for part in value.parts)
+    return isinstance(value, Stored) and value.element is element and value.strides[-1] == 1
 
 
 def affine(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from shardload.loader.core.errors import CheckpointError
-from shardload.loader.core.values import Computed, Joined, LazyTensor, Stored, blocks
+from shardload.loader.core.values import Computed, LazyTensor, Stored, blocks
 from shardload.loader.quantized.decoder import Decoder
 from shardload.loader.quantized.recipe import Dequantize
 
@@ -31,10 +31,6 @@ def can_scan(value: Stored) -> bool:
 
 def stored_values(value: LazyTensor) -> Iterator[Stored]:
     """Its stored parts. Where blocks of codes have float scales inside them, only those."""
-    if isinstance(value, Joined):
-        for part in value.parts:
-            yield from stored_values(part)
-        return
     recipe = value.recipe if isinstance(value, Computed) else None
     for stored in value.stored_parts():
         if isinstance(recipe, Dequantize) and len(recipe.sources) == 1:

@@ -11,12 +11,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shardload
 from gguf_files import quantized_as, transformers_model, vocabulary_of, write_model
+from server_support import Server
 from shardload.serving.tokenizer import Tokenizer
 from support import DEMO_MODEL, cli_process, our_logits, reference_logits
 
 pytestmark = pytest.mark.hub
 
 CHAT = [{"role": "user", "content": "What is the capital of France?"}]
+ANSWER = "The capital of France is Paris."
 
 
 def run(program, *arguments):
@@ -67,10 +69,17 @@ def test_two_packed_ranks_answer_as_llama_cpp_does(split, tokenizer, prompt):
     flags = ["--tp", 2, "--device", "cpu", "--quantized", "packed"]
     done = cli_process("generate", split, *flags, "--prompt", CHAT[0]["content"])
     assert done.returncode == 0, done.stderr
-    answer = "The capital of France is Paris."
-    assert done.stdout.startswith(answer)
+    assert done.stdout.startswith(ANSWER)
     # So the file is what llama.cpp expects, and not only what our reader does.
-    assert answer in run("llama-simple", "-m", split, "-n", "10", tokenizer.decode(prompt))
+    assert ANSWER in run("llama-simple", "-m", split, "-n", "10", tokenizer.decode(prompt))
+
+
+def test_the_server_needs_only_the_files(split, tmp_path):
+    arguments = ["-m", "shardload", "serve", split, "--device", "cpu", "--port", 0, "--json"]
+    with Server(arguments, tmp_path / "log") as server:
+        options = {"model": server.name, "temperature": 0, "max_tokens": 8}
+        [choice] = server.client.chat.completions.create(messages=CHAT, **options).choices
+    assert choice.message.content.startswith(ANSWER)
 
 
 @pytest.mark.parametrize("quantized", ["dequantize", "packed"])

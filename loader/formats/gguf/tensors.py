@@ -9,8 +9,8 @@ from shardload.loader.core.errors import CheckpointError, quote, refuse_if
 from shardload.loader.core.jsonfile import JsonObject
 from shardload.loader.core.limits import MAX_TENSORS
 from shardload.loader.core.report import Note
-from shardload.loader.core.values import Joined, LazyTensor, Shape
-from shardload.loader.core.views import concatenate, regroup, select
+from shardload.loader.core.values import LazyTensor
+from shardload.loader.core.views import regroup, select
 from shardload.loader.formats.gguf.config import Architecture
 from shardload.loader.formats.gguf.header import TensorInfo
 from shardload.loader.quantized.gguf_blocks import BLOCK_TYPES, BlockType
@@ -116,8 +116,6 @@ def _placed(
 
 
 def _dequantized(blocks: LazyTensor, kind: BlockType) -> LazyTensor:
-    """Runs of reordered rows are decoded one by one, which lets each go straight to its place."""
-    if isinstance(blocks, Joined) and blocks.dim == 0:
-        return concatenate([_dequantized(part, kind) for part in blocks.parts])
-    shape: Shape = (*blocks.shape[:-1], blocks.shape[-1] // kind.nbytes * kind.values)
+    """Rows are reordered beneath this, so that a packed matrix is one piece."""
+    shape = (*blocks.shape[:-1], blocks.shape[-1] // kind.nbytes * kind.values)
     return decoded(kind.decoder, [blocks], shape, _DEQUANTIZED)
