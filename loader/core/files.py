@@ -20,7 +20,8 @@ _LFS_POINTER = b"version https://git-lfs"
 Filler = Callable[[int, memoryview], object]
 """Fills a whole buffer with the bytes from an offset on, or raises.
 
-Several threads call it at once, and it must not keep the buffer.
+Several threads call it at once, and it must not keep the buffer. If it has a method `stop`, a
+job that ends early calls that, and the calls under way should then raise soon.
 """
 
 Access = int | memoryview | Filler

@@ -32,6 +32,19 @@ def interruptibly(work: Callable[[], _Result]) -> _Result:
     return in_parallel(lambda _: work(), [None], 1)[0]
 
 
+def stoppable(work: Callable[[], _Result], watch: Callable[[], None] = lambda: None) -> _Result:
+    """`interruptibly` for native code, which is deaf to Ctrl-C. It also ends when `watch` raises."""
+    outer = _poll.get()
+
+    def poll() -> None:
+        if outer:
+            outer()
+        watch()
+
+    with polling(poll):
+        return interruptibly(work)
+
+
 def in_parallel(
     work: Callable[[_Item], _Result], items: Sequence[_Item], threads: int
 ) -> list[_Result]:

@@ -53,6 +53,9 @@ class Job:
         return self
 
     def __exit__(self, *_: object) -> None:
+        for access in self._open.values():
+            if stop := getattr(access, "stop", None):
+                stop()
         self._native.stop()
         self._settle()
         self._close_files()

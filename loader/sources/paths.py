@@ -10,6 +10,7 @@ from shardload.loader.core.errors import UsageError, quote
 
 # A URL, of which `Path` leaves one slash, or scp's user@host:folder.
 _ADDRESS = re.compile(r"""[\s'"]*(?!file://)([a-z][a-z\d+.-]+:/|[\w.-]+@[\w.-]+:[/~])""", re.I)
+BUCKET_SCHEME = r"(?i:s3a?|gs|gcs|az|azure)://"
 
 
 def is_address(typed: str) -> bool:

@@ -13,13 +13,14 @@ from typing import Protocol
 from shardload.loader.core.errors import CheckpointError, UsageError, quote
 from shardload.loader.core.files import Folder
 from shardload.loader.sources.options import HubOptions
-from shardload.loader.sources.paths import is_address
+from shardload.loader.sources.paths import BUCKET_SCHEME, is_address
 
 _LOCAL = "shardload.loader.sources.local"
 _FILE_NAME = r".*\.(safetensors|json|bin|pt|pth|ckpt|tar|gguf)$"
 
 SOURCES = {
     _LOCAL: r"(?s).+",
+    "shardload.loader.sources.remote.addresses": rf"(?s){BUCKET_SCHEME}.*",
     # A mistyped file name is not sent to the Hub. But GGUF models are named by their file.
     "shardload.loader.sources.hub": (
         rf"(?a)(?!{_FILE_NAME})(https://huggingface\.co/)?\w[\w.-]*(/\w[\w.-]*)?/?"

@@ -1,0 +1,188 @@
+"""A file on a server. Every read is checked to come from the version that the first one met."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+
+from shardload.loader.core.errors import CheckpointError
+from shardload.loader.core.waiting import stoppable
+from shardload.loader.sources.remote.link import Link, Missing, Replaced, Version, no_ranges
+from shardload.loader.sources.retry import STORE_SECONDS, Trouble, persistently
+
+BLOCK_BYTES = 64 << 10
+"""Short reads are fetched and kept in blocks. The first holds the whole header of most shards."""
+
+_MAX_BLOCKS = 64
+_MAX_BLOCKS_AT_ONCE = 32
+_PROGRESS_BYTES = 256 << 10  # A request that brought this much does not count as a failure.
+
+
+class RemoteFile:
+    """A `ByteSource`. Any number of threads may use it at once."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._version: Version | None = None
+        self._blocks: dict[int, bytes] = {}
+        self._ahead = (0, 1)  # The block after the last request, and that request's blocks.
+        self._lock = threading.RLock()
+
+    def __str__(self) -> str:
+        return str(self._link)
+
+    __repr__ = __str__
+
+    def pin(self) -> Version:
+        """The first call fetches the first block, and so chooses the version."""
+        if self._version is None:
+            with self._lock:
+                if self._version is None:
+                    self._fetch_blocks(0, 1)
+        assert self._version is not None
+        return self._version
+
+    @property
+    def size(self) -> int:
+        return self.pin().size
+
+    def key(self) -> Hashable:
+        """A date is too coarse to tell versions apart, so without an ETag no two are equal."""
+        return (self._link.identity, self.pin()) if self.pin().etag else self
+
+    def read(self, offset: int, length: int) -> bytes:
+        length = min(length, self.size - offset)
+        if length <= 0:
+            return b""
+        first, skipped = divmod(offset, BLOCK_BYTES)
+        numbers = range(first, (offset + length - 1) // BLOCK_BYTES + 1)
+        if len(numbers) > _MAX_BLOCKS_AT_ONCE:
+            data = bytearray(length)
+            self.fill(offset, memoryview(data))
+            return bytes(data)
+        with self._lock:
+            blocks = {number: self._blocks.get(number) for number in numbers}
+            if absent := [number for number in numbers if blocks[number] is None]:
+                blocks |= self._fetch_blocks(absent[0], absent[-1] + 1)
+        return b"".join(blocks[number] or b"" for number in numbers)[skipped : skipped + length]
+
+    def opened(self) -> AbstractContextManager["_Filler"]:
+        return nullcontext(_Filler(self))
+
+    def fill(
+        self, offset: int, target: memoryview, stopped: Callable[[], bool] = lambda: False
+    ) -> None:
+        """Fill all of `target` with the bytes from `offset` on. That is one request, if it works.
+
+        Raises a `CheckpointError`, or `InterruptedError` within 0.1 s of `stopped` becoming true.
+        Nothing writes to `target` once this has returned or raised.
+        """
+        if not 0 <= offset <= offset + target.nbytes <= self.size:
+            raise CheckpointError(f"{self} ends before byte {offset + target.nbytes:,}")
+        if target.nbytes:
+            self._transfer(_Sink(offset, target), stopped)
+
+    def _fetch_blocks(self, first: int, stop: int) -> dict[int, bytes]:
+        """A reader that goes on where it was, as GGUF's does, gets more with each request."""
+        following, count = self._ahead
+        if first == following and first:
+            stop = max(stop, first + min(4 * count, _MAX_BLOCKS_AT_ONCE))
+        self._ahead = stop, stop - first
+        data = memoryview(bytearray((stop - first) * BLOCK_BYTES))
+        sink = _Sink(first * BLOCK_BYTES, data)
+        self._transfer(sink, lambda: False)
+        fetched = {
+            first + at // BLOCK_BYTES: bytes(data[at : min(at + BLOCK_BYTES, sink.filled)])
+            for at in range(0, sink.filled, BLOCK_BYTES)
+        }
+        self._blocks = dict([*(self._blocks | fetched).items()][-_MAX_BLOCKS:])
+        return fetched
+
+    def _transfer(self, sink: "_Sink", stopped: Callable[[], bool]) -> None:
+        def work() -> None:
+            while self._version is None or sink.position < min(sink.stop, self._version.size):
+                persistently(functools.partial(self._request, sink), self)
+
+        def watch() -> None:
+            if stopped():
+                raise InterruptedError(f"reading {self} was stopped")
+            if time.monotonic() - sink.advanced_at > STORE_SECONDS:  # A trickle is never silent.
+                raise CheckpointError(
+                    f"{self} cannot be read: next to nothing came in {STORE_SECONDS:.0f} s; "
+                    "try again later"
+                )
+
+        try:
+            stoppable(work, watch)
+        finally:
+            sink.close()
+
+    def _request(self, sink: "_Sink") -> None:
+        """Ask for what `sink` still lacks."""
+        sink.require_open()
+        start, pinned = sink.position, self._version
+        stop = min(sink.stop, pinned.size) if pinned else sink.stop
+        try:
+            with self._link.get(start, stop, pinned) as reply:
+                # Not every server heeds If-Match.
+                if pinned and reply.version != pinned:
+                    raise Replaced(self)
+                if reply.start != start:
+                    raise no_ranges(self)
+                self._version = reply.version
+                stop = min(stop, reply.version.size)
+                for chunk in reply.chunks:
+                    sink.write(chunk[: stop - sink.position])
+                    if sink.position == stop and stop < reply.stop:
+                        break  # The server is sending the whole file.
+            if sink.position < stop:
+                raise Trouble("the answer was cut short")
+        except Missing:
+            if pinned:
+                raise Replaced(self) from None
+            raise
+        except Trouble:
+            if sink.position - start < _PROGRESS_BYTES:
+                raise
+
+
+class _Sink:
+    """A buffer that a request fills. Requests outlive an interruption, and buffers do not."""
+
+    def __init__(self, offset: int, target: memoryview) -> None:
+        self.position, self.stop = offset, offset + target.nbytes
+        self.filled, self.advanced_at = 0, time.monotonic()
+        self._target: np.ndarray | None = np.frombuffer(target, np.uint8)
+        self._lock = threading.Lock()
+
+    def write(self, chunk: memoryview) -> None:
+        with self._lock:
+            # numpy copies without the GIL.
+            self.require_open()[self.filled : self.filled + len(chunk)] = np.frombuffer(chunk, "B")
+        self.filled, self.position = self.filled + len(chunk), self.position + len(chunk)
+        self.advanced_at = time.monotonic()
+
+    def require_open(self) -> np.ndarray:
+        if self._target is None:
+            raise InterruptedError
+        return self._target
+
+    def close(self) -> None:
+        with self._lock:
+            self._target = None
+
+
+class _Filler:
+    """`RemoteFile.fill` for one job of the engine."""
+
+    def __init__(self, file: RemoteFile) -> None:
+        self._file, self._stopped = file, threading.Event()
+
+    def __call__(self, offset: int, target: memoryview) -> None:
+        self._file.fill(offset, target, self._stopped.is_set)
+
+    def stop(self) -> None:
+        self._stopped.set()

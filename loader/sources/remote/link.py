@@ -1,0 +1,66 @@
+"""What a server must offer for one file: a range of it, and which version that is a part of."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+from shardload.loader.core.errors import CheckpointError
+
+STALL_SECONDS = 20.0
+"""A connection that is silent for so long is given up, and the request is repeated."""
+CHUNK_BYTES = 1 << 20
+
+
+class Version(NamedTuple):
+    size: int
+    etag: str | None = None
+    modified: str | None = None
+    """The Last-Modified of a server that gives no ETag."""
+
+
+class Reply(NamedTuple):
+    version: Version
+    start: int
+    stop: int
+    """The range that the server says it is sending."""
+    chunks: Iterator[memoryview]
+    """Each is valid until the next is asked for. They may end early."""
+
+
+class Link(Protocol):
+    """`str` names the file, without secrets."""
+
+    @property
+    def identity(self) -> str:
+        """Files with the same identity and the same ETag have the same bytes. Holds no secret."""
+
+    def get(self, start: int, stop: int, version: Version | None) -> AbstractContextManager[Reply]:
+        """One request. It raises `Trouble` if another might succeed, else a `CheckpointError`."""
+
+
+class Missing(CheckpointError):
+    def __init__(self, file: object) -> None:
+        super().__init__(f"{file} is missing; check the address, or upload it again")
+
+
+class Denied(CheckpointError):
+    """Without the right to list, S3 also says this of a file that is missing."""
+
+
+class Replaced(CheckpointError):
+    def __init__(self, file: object) -> None:
+        super().__init__(
+            f"{file} was replaced or deleted after its header was read; "
+            "load again when nothing is writing to it"
+        )
+
+
+def no_ranges(file: object) -> CheckpointError:
+    return CheckpointError(
+        f"the server of {file} does not serve byte ranges; download the model first"
+    )
+
+
+def empty_reply() -> Reply:
+    """For the status 416, with which servers refuse any range of an empty file."""
+    return Reply(Version(0), 0, 0, iter(()))

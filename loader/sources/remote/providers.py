@@ -1,0 +1,170 @@
+"""The credentials, region and endpoint of a bucket, from where its provider's tools take them."""
+
+import os
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from obstore.exceptions import BaseError
+from obstore.store import AzureStore, GCSStore, S3Store
+
+from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.redaction import keep_secret, redacting_logs
+from shardload.loader.sources.remote import link
+
+if TYPE_CHECKING:
+    from obstore.store import S3Credential
+
+_AWS_CURE = (
+    "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or give the machine a role; "
+    "for a public bucket, set AWS_SKIP_SIGNATURE=true"
+)
+_GOOGLE_CURE = (
+    "set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`; "
+    "for a public bucket, set GOOGLE_SKIP_SIGNATURE=true"
+)
+_AZURE_CURE = (
+    "set AZURE_STORAGE_KEY, AZURE_STORAGE_SAS_TOKEN or AZURE_STORAGE_CONNECTION_STRING, or "
+    "AZURE_USE_AZURE_CLI=true after `az login`; for a public container, AZURE_SKIP_SIGNATURE=true"
+)
+_AZURE_SETTINGS = {  # obstore's name: a connection string's, and the Azure CLI's variable.
+    "account_name": ("AccountName", "AZURE_STORAGE_ACCOUNT"),
+    "account_key": ("AccountKey", "AZURE_STORAGE_KEY"),
+    "sas_key": ("SharedAccessSignature", "AZURE_STORAGE_SAS_TOKEN"),
+    "endpoint": ("BlobEndpoint", "AZURE_STORAGE_SERVICE_ENDPOINT"),
+}
+_SECRET_VARIABLES = (
+    "AWS_SSE_CUSTOMER_KEY_BASE64",
+    "GOOGLE_BEARER_TOKEN",
+    "AZURE_STORAGE_ACCOUNT_KEY",
+    "AZURE_STORAGE_TOKEN",
+    "AZURE_CLIENT_SECRET",
+)
+# botocore renews credentials ten minutes before they expire, and obstore asks five minutes early.
+_CREDENTIAL_LIFE = timedelta(minutes=9)
+
+
+class Account(NamedTuple):
+    url: str
+    store: S3Store | GCSStore | AzureStore
+    cure: str
+    """How to give credentials."""
+    endpoint: str | None
+    region: str | None = None
+
+    @property
+    def at(self) -> str:
+        return f" at {self.endpoint}" if self.endpoint else ""
+
+    def without_credentials(self) -> CheckpointError:
+        return _without_credentials(self.url, self.cure)
+
+
+def connect(url: str) -> Account:
+    """`url` is a scheme and the name of a bucket."""
+    scheme, _, name = url.partition("://")
+    for variable in _SECRET_VARIABLES:
+        keep_secret(os.environ.get(variable))
+    try:
+        return _PROVIDERS[scheme](url, name)
+    except (BaseError, ValueError, OSError) as error:
+        cause = quote(str(error).partition("\n")[0])
+        raise CheckpointError(f"the settings for {url} cannot be used: {cause}") from None
+
+
+def _amazon(url: str, bucket: str) -> Account:
+    """obstore alone knows no profiles, so botocore finds everything, as it does for `aws`."""
+    from botocore.configprovider import ConfiguredEndpointProvider
+    from botocore.exceptions import BotoCoreError, ClientError
+    from botocore.session import Session
+
+    session = Session()
+    try:
+        profile = session.get_scoped_config()
+        region = _variable("AWS_REGION") or session.get_config_variable("region") or "us-east-1"
+        endpoint = ConfiguredEndpointProvider(session.full_config, profile, "s3").provide()
+        endpoint = _with_scheme(endpoint or _variable("AWS_ENDPOINT"), "https")
+        options = _options(endpoint, endpoint=endpoint, aws_endpoint_url_s3=endpoint, region=region)
+        if bundle := session.get_config_variable("ca_bundle"):
+            options["client_options"]["root_certificate"] = Path(bundle).read_bytes()
+        if _variable("AWS_SKIP_SIGNATURE").lower() in ("1", "true", "yes", "on"):
+            options["config"]["skip_signature"] = True
+        else:
+            with redacting_logs("botocore", "urllib3"):
+                credentials = session.get_credentials()
+            if credentials is None:
+                raise _without_credentials(url, _AWS_CURE)
+            options["credential_provider"] = lambda: _current(credentials)
+            _current(credentials)  # A role or a login that fails does so here, in its own words.
+    except (BotoCoreError, ClientError) as error:
+        raise CheckpointError(
+            f"the credentials for {url} cannot be used: {quote(str(error))}; {_AWS_CURE}"
+        ) from None
+    return Account(url, S3Store(bucket, **options), _AWS_CURE, endpoint, region)
+
+
+def _current(credentials: Any) -> "S3Credential":
+    with redacting_logs("botocore", "urllib3"):
+        now = credentials.get_frozen_credentials()
+    keep_secret(now.secret_key)
+    keep_secret(now.token)
+    return {
+        "access_key_id": now.access_key.strip(),  # A mounted secret often ends in a newline.
+        "secret_access_key": now.secret_key.strip(),
+        "token": now.token and now.token.strip(),
+        "expires_at": datetime.now(UTC) + _CREDENTIAL_LIFE,
+    }
+
+
+def _google(url: str, bucket: str) -> Account:
+    endpoint = _with_scheme(_variable("GOOGLE_BASE_URL"), "https")
+    endpoint = endpoint or _with_scheme(_variable("STORAGE_EMULATOR_HOST"), "http")
+    store = GCSStore(bucket, **_options(endpoint, base_url=endpoint))
+    return Account(url, store, _GOOGLE_CURE, endpoint)
+
+
+def _azure(url: str, container: str) -> Account:
+    pairs = (p.partition("=") for p in _variable("AZURE_STORAGE_CONNECTION_STRING").split(";"))
+    stated = {name.strip(): value for name, _, value in pairs}
+    config = {
+        name: stated.get(field) or _variable(variable)
+        for name, (field, variable) in _AZURE_SETTINGS.items()
+    }
+    keep_secret(config["account_key"])
+    keep_secret(config["sas_key"])
+    if not (config["account_name"] or _variable("AZURE_STORAGE_ACCOUNT_NAME")):
+        raise CheckpointError(f"{url} names only a container; set AZURE_STORAGE_ACCOUNT")
+    endpoint = config["endpoint"] or _variable("AZURE_STORAGE_ENDPOINT") or None
+    return Account(url, AzureStore(container, **_options(endpoint, **config)), _AZURE_CURE, endpoint)
+
+
+_PROVIDERS: dict[str, Callable[[str, str], Account]] = {"s3": _amazon, "gs": _google, "az": _azure}
+
+
+def _options(address: str | None, /, **config: str | None) -> dict[str, Any]:
+    stall = timedelta(seconds=link.STALL_SECONDS)
+    return {
+        "config": {name: value for name, value in config.items() if value},
+        "client_options": {
+            "allow_http": (address or "").startswith("http://"),
+            "connect_timeout": stall,
+            "read_timeout": stall,
+            "timeout": timedelta(hours=1),  # The default of 30 s would end slow, healthy requests.
+        },
+        "retry_config": {"max_retries": 0},  # retry.py does that, for every source.
+    }
+
+
+def _without_credentials(url: str, cure: str) -> CheckpointError:
+    return CheckpointError(f"no credentials were found for {url}; {cure}")
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def _with_scheme(endpoint: str | None, scheme: str) -> str | None:
+    if not endpoint:
+        return None
+    return (endpoint if "://" in endpoint else f"{scheme}://{endpoint}").strip().rstrip("/")
