@@ -93,3 +93,16 @@ def hub(cache, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     yield server
     server.close()
+
+
+@pytest.fixture
+def store(monkeypatch):
+    """Also for processes that the test starts, but the shared ranks need `store.environment()`."""
+    from mock_store import MockStore, use_environment
+    from shardload.loader.sources import retry
+
+    server = MockStore()
+    use_environment(server.environment(), monkeypatch)
+    monkeypatch.setattr(retry, "FIRST_PAUSE_SECONDS", 0.001)
+    yield server
+    server.close()

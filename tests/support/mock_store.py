@@ -263,3 +263,12 @@ class _Handler(BaseHTTPRequestHandler):
         if stall is not None:
             self.server.release.wait()
         self.close_connection = stall is not None or cut is not None
+
+
+def with_environment(group, variables, function, *args, **kwargs):
+    """For `ranks.run(size, with_environment, store.environment(), function, ...)`."""
+    from pytest import MonkeyPatch
+
+    with MonkeyPatch.context() as monkeypatch:
+        use_environment(variables, monkeypatch)
+        return function(group, *args, **kwargs)

@@ -155,7 +155,9 @@ def _broken_connection(details: str) -> str | None:
     if re.search(r"TimedOut|timed out|kind: Timeout", details):
         return "the server fell silent"
     if "kind: Connect" in details:
-        reasons = re.findall(r'message: "([^"]+)"|error: "([^"]+)"|(InvalidCertificate\(\w+)', details)
+        reasons = re.findall(
+            r'message: "([^"]+)"|error: "([^"]+)"|(InvalidCertificate\(\w+)', details
+        )
         return f"no connection could be made ({''.join(reasons[-1]) if reasons else 'no reason'})"
     if re.search(r"HttpError|HTTP error", details):
         return "the connection broke"

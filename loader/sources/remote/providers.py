@@ -136,7 +136,9 @@ def _azure(url: str, container: str) -> Account:
     if not (config["account_name"] or _variable("AZURE_STORAGE_ACCOUNT_NAME")):
         raise CheckpointError(f"{url} names only a container; set AZURE_STORAGE_ACCOUNT")
     endpoint = config["endpoint"] or _variable("AZURE_STORAGE_ENDPOINT") or None
-    return Account(url, AzureStore(container, **_options(endpoint, **config)), _AZURE_CURE, endpoint)
+    return Account(
+        url, AzureStore(container, **_options(endpoint, **config)), _AZURE_CURE, endpoint
+    )
 
 
 _PROVIDERS: dict[str, Callable[[str, str], Account]] = {"s3": _amazon, "gs": _google, "az": _azure}
