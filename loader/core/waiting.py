@@ -33,7 +33,7 @@ def interruptibly(work: Callable[[], _Result]) -> _Result:
 
 
 def stoppable(work: Callable[[], _Result], watch: Callable[[], None] = lambda: None) -> _Result:
-    """`interruptibly` for native code, which is deaf to Ctrl-C. It also ends when `watch` raises."""
+    """`interruptibly` for native code, which is deaf to Ctrl-C. `watch` ends it by raising."""
     outer = _poll.get()
 
     def poll() -> None:
