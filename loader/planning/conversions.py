@@ -58,6 +58,7 @@ class _ModelSide:
         self.model, self.entries, self.routes = model, entries, entries.routes()
         self.known = self.routes.keys() | entries.transient.keys()
         self.trunk = f"{model.base_model_prefix}."
+        self.children = {model.base_model_prefix, *(n.partition(".")[0] for n in entries.by_name)}
 
     def whole_shape(self, name: str) -> Shape | None:
         """Of a parameter before it was split, where that is known."""
@@ -183,7 +184,9 @@ class _Result:
             reason = "a buffer that the model computes"
         elif any(declarations.is_ignorable(side.model, each) for each in (target, name)):
             reason = f"{kind} declares that it has no use for it"
-        elif self._has_head and not name.startswith(side.trunk):
+        elif self._has_head and {name.partition(".")[0], target.partition(".")[0]}.isdisjoint(
+            side.children
+        ):
             reason = f"part of a head, and {kind} is the trunk alone"
         elif name not in side.routes:
             target = name
@@ -227,7 +230,7 @@ class _Result:
             self.notes += [Note("renamed", name, reason) for name in names]
 
     def _follow_declared_ties(self) -> None:
-        """`to_empty` and swapped layers lose ties that the checkpoint relies on."""
+        """A move to the meta device loses ties. A tensor with memory may be untied on purpose."""
         if (self._source.config or {}).get("tie_word_embeddings") is False:
             return
         tensors, entries = self.tensors, self._side.entries.by_name
@@ -235,7 +238,10 @@ class _Result:
             lacking, stored = pair if pair[1] in tensors else pair[::-1]
             if lacking in tensors or stored not in tensors or not entries.keys() >= {*pair}:
                 continue
-            if entries[lacking].memory != entries[stored].memory:
+            if (
+                entries[lacking].tensor.is_meta
+                and entries[lacking].memory != entries[stored].memory
+            ):
                 tensors[lacking] = tensors[stored]
                 reason = f"also fills {lacking}, which the config ties to it"
                 self.notes.append(Note("renamed", self._origins.get(stored, stored), reason))

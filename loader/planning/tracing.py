@@ -16,7 +16,7 @@ import torch
 
 from shardload.loader.core import views
 from shardload.loader.core.dtypes import PLAIN_FLOATS, ElementType, element_of
-from shardload.loader.core.values import Computed, LazyTensor, Shape, checked_dim
+from shardload.loader.core.values import Computed, Joined, LazyTensor, Shape, checked_dim
 
 _QUESTIONS = frozenset(
     {"shape", "dtype", "ndim", "dim", "size", "numel", "__len__", "is_floating_point"}
@@ -53,7 +53,7 @@ class Traced(torch.Tensor):
             raise Untraceable(name) from error
         return tuple(map(traced, result)) if isinstance(result, list) else traced(result)
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.lazy)
 
 
@@ -112,13 +112,29 @@ def _same(value: LazyTensor, memory_format: object = None) -> LazyTensor:
 
 
 def _to(value: LazyTensor, *args: Any, **kwargs: Any) -> LazyTensor:
-    """Floats are rounded once, to the parameter's dtype, so a cast on the way is left out."""
-    for wanted in (*args, *kwargs.values()):
-        dtype = getattr(wanted, "dtype", wanted)
-        is_cast = isinstance(dtype, torch.dtype) and dtype != value.dtype
-        if is_cast and not {element_of(dtype), value.element}.issubset(PLAIN_FLOATS):
-            raise Untraceable(f"a cast of {value.element.name} to {element_of(dtype).name}")
-    return value
+    dtypes = (getattr(wanted, "dtype", wanted) for wanted in (*args, *kwargs.values()))
+    element = next((element_of(d) for d in dtypes if isinstance(d, torch.dtype)), value.element)
+    if element is value.element:
+        return value
+    if not {element, value.element}.issubset(PLAIN_FLOATS):
+        raise Untraceable(f"a cast of {value.element.name} to {element.name}")
+    if element.bits > value.element.bits and value.shape:  # It is exact, so it stays a copy.
+        return Joined((value,), 0, value.shape, element)
+    return Computed.whole(_Rounded(value, element), value.shape, element)
+
+
+@dataclass(frozen=True)
+class _Rounded:
+    source: LazyTensor
+    element: ElementType
+
+    def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
+        return [self.source.crop(start, shape)]
+
+    def compute(
+        self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device
+    ) -> torch.Tensor:
+        return inputs[0].to(self.element.dtype)
 
 
 def _reshape(value: LazyTensor, *shape: Any) -> LazyTensor:

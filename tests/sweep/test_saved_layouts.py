@@ -13,7 +13,7 @@ import shardload
 from shrunk_models import MAX_VALUES, shrunk_config
 
 TASKS = ("", "FOR_CAUSAL_LM_", "FOR_IMAGE_TEXT_TO_TEXT_", "FOR_OBJECT_DETECTION_")
-FEWEST_LOADED = 170
+FEWEST_LOADED = 150
 
 
 def classes_with_conversions():

@@ -12,6 +12,7 @@ from transformers import core_model_loading as rules
 import shardload
 from shardload import CheckpointError, load_model
 from shardload.loader.planning.model import with_defaults
+from shardload.loader.planning.tracing import traced
 from support import randomise, tiny_model
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -110,9 +111,7 @@ def test_old_names_and_a_head_that_the_trunk_lacks(tmp_path):
     assert_same(trunk, reference.bert)
     assert "head" in report.skipped["cls.predictions.bias"]
     assert "bert.embeddings.LayerNorm.gamma" in report.renamed
-    rewrite(
-        tmp_path, lambda tensors: tensors | {"bert.encoder.extra.LayerNorm.gamma": torch.ones(1)}
-    )
+    rewrite(tmp_path, lambda tensors: tensors | {"encoder.extra.LayerNorm.gamma": torch.ones(1)})
     with pytest.raises(CheckpointError, match=r"extra\.LayerNorm\.gamma' has no place"):
         load_model(trunk, tmp_path)
 
@@ -128,6 +127,9 @@ def test_a_tie_that_the_model_has_lost(tmp_path):
     (reference := MODELS["bert"]()).save_pretrained(tmp_path)
     model = blank(reference)
     model.cls.predictions.decoder.weight = torch.nn.Parameter(torch.zeros(37, 16))
+    load_model(model, tmp_path, allow_missing="cls.predictions.decoder")
+    assert not model.cls.predictions.decoder.weight.any()
+    model.cls.to("meta")
     load_model(model, tmp_path)
     assert_same(model, reference)
 
@@ -223,3 +225,24 @@ def test_an_operation_that_computes_is_refused(tmp_path, register):
     save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(CheckpointError, match=r"half\.weight.*Doubled.*mul"):
         load_model(Toy(), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("operation", "counts", "targets"),
+    [
+        (rules.ErnieFuseAndSplitTextVisionExperts(), 4, ["text", "vision"]),
+        (rules.Inkling2LoopMergeMessageQueries(), 1, ["merged"]),
+    ],
+)
+def test_operations_of_single_models_run_on_lazy_tensors(tmp_path, operation, counts, targets):
+    tensors = {f"{part}.{n}": torch.randn(6, 5) for part in "ab" for n in range(counts)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    stored = shardload.open_checkpoint(tmp_path)
+
+    def converted(tensor_of):
+        inputs = {part: [tensor_of(f"{part}.{n}") for n in range(counts)] for part in "ab"}
+        return dict(operation.convert(inputs, ["a", "b"], targets, config=None))
+
+    lazy = converted(lambda name: traced(stored[name]))
+    results = {name: tensor.lazy.read() for name, tensor in lazy.items()}
+    torch.testing.assert_close(results, converted(tensors.get), atol=0, rtol=0)

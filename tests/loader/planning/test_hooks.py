@@ -62,6 +62,7 @@ REARRANGING = {
     "swaps halves": changing(lambda w: torch.cat(w.chunk(2, dim=-1)[::-1], dim=1)),
     "regroups": changing(lambda w: w.view(2, 2, -1).permute(1, 0, 2).flatten(0, 1)),
     "restacks": changing(lambda w: torch.stack(w.unbind(0), 1)[None].squeeze(0).to(w.dtype)),
+    "rounds": changing(lambda w: w.to(torch.bfloat16).float()),
     "copies by itself": copying_by_itself,
 }
 
