@@ -11,8 +11,8 @@ from torch.nn import functional
 from shardload.loader.core.values import Shape, replaced
 from shardload.loader.quantized.recipe import Dequantize, Plain
 
-EXPANDED_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 24}
-"""How much of a weight exists as floats at a time: on a CPU, what stays in the cache."""
+EXPANDED_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 24}
+"""How much of a weight exists as floats at a time. With less, Python costs more than expanding."""
 
 
 class Block(Protocol):

@@ -12,7 +12,7 @@ from shardload.loader.packed.blocks import EXPANDED_ELEMENTS, Block, Codes, row_
 from shardload.loader.packed.layout import Part, Place
 from shardload.loader.packed.products import arranged, product_for
 
-_ARRANGED_ELEMENTS = 1 << 23  # Arranging takes some 10 bytes for each.
+_ARRANGED_ELEMENTS = 1 << 22  # Its int32 codes stay under the size that malloc maps anew each time.
 
 
 @dataclass(eq=False, slots=True)
