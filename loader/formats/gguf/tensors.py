@@ -1,7 +1,7 @@
 """The tensors of a GGUF model as transformers has them: names, order of rows, and floats."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from shardload.loader.core.dtypes import BFLOAT16
@@ -55,32 +55,19 @@ _NAME = re.compile(r"(?:blk\.(0|[1-9][0-9]{0,8})\.)?(\w+)\.(weight|bias)")
 def model_tensors(
     stored: Mapping[str, TensorInfo], architecture: Architecture, config: JsonObject, source: str
 ) -> tuple[dict[str, LazyTensor], list[Note]]:
-    """A tensor that no table lists keeps its name, and so a plan refuses it as left over."""
     sizes = _sizes(config)
     tensors: dict[str, LazyTensor] = {}
     notes, problems = [], []
     for name, info in stored.items():
-        rows: LazyTensor = info.stored
-        places: list[tuple[str, LazyTensor]] = [(name, rows)]
-        layer, key, role = match.groups() if (match := _NAME.fullmatch(name)) else (None, "", "")
-        if module := (_OUTER if layer is None else _IN_A_LAYER).get(key):
-            shape = tuple(sizes[size] for size in module.shape.split())
-            if info.shape != (shape := shape if role == "weight" else shape[:-1]):
-                problems.append(f"{quote(name)} is {list(info.shape)}, and not {list(shape)}")
-                continue
-            if key in _ROTATED and architecture.interleaves_rotary_pairs:
-                if len(shape) == 1 and info.type in BLOCK_TYPES:
-                    problems.append(f"{quote(name)} is {info.type}, and not floats")
-                    continue
-                rows = regroup(rows, 0, (-1, sizes["head"] // 2, 2), (0, 2, 1))
-            if len(tensors) + sizes["experts"] > MAX_TENSORS:
-                raise CheckpointError(
-                    f"{source} has more tensors than the limit of {MAX_TENSORS:,}"
-                )
-            prefix = "" if layer is None else f"model.layers.{layer}."
-            places = list(_placed(f"{prefix}{module.name}.{role}", rows, architecture))
+        if len(tensors) + sizes["experts"] > MAX_TENSORS:
+            raise CheckpointError(f"{source} has more tensors than the limit of {MAX_TENSORS:,}")
+        try:
+            places = _as_in_transformers(name, info, sizes, architecture)
+        except CheckpointError as error:
+            problems.append(str(error))
+            continue
         block = BLOCK_TYPES.get(info.type)
-        for ours, value in places:
+        for ours, value in places.items():
             if ours in tensors:
                 problems.append(f"{quote(ours)} is there under two names")
             tensors[ours] = _dequantized(value, block) if block else value
@@ -103,16 +90,30 @@ def _sizes(config: JsonObject) -> dict[str, int]:
     }
 
 
-def _placed(
-    template: str, value: LazyTensor, architecture: Architecture
-) -> Iterator[tuple[str, LazyTensor]]:
-    """A stack of experts becomes a tensor for each, as the original files have them."""
+def _as_in_transformers(
+    name: str, info: TensorInfo, sizes: Mapping[str, int], architecture: Architecture
+) -> dict[str, LazyTensor]:
+    """The stored rows under their new name, or a stack's under the name of each expert.
+
+    A tensor that no table lists keeps its name, and so a plan refuses it as left over.
+    """
+    rows: LazyTensor = info.stored
+    layer, key, role = match.groups() if (match := _NAME.fullmatch(name)) else (None, "", "")
+    if (module := (_OUTER if layer is None else _IN_A_LAYER).get(key)) is None:
+        return {name: rows}
+    of_weight = [sizes[size] for size in module.shape.split()]
+    if list(info.shape) != (shape := of_weight if role == "weight" else of_weight[:-1]):
+        raise CheckpointError(f"{quote(name)} is {list(info.shape)}, and not {shape}")
+    if role == "bias" and info.type in BLOCK_TYPES:
+        raise CheckpointError(f"{quote(name)} is {info.type}, and not floats")
+    if key in _ROTATED and architecture.interleaves_rotary_pairs:
+        rows = regroup(rows, 0, (-1, sizes["head"] // 2, 2), (0, 2, 1))
+    prefix = "" if layer is None else f"model.layers.{layer}."
+    template = f"{prefix}{module.name}.{role}"
     words = {"block": architecture.expert_block, "parts": architecture.expert_parts}
     if "{expert}" not in template:
-        yield template.format(**words), value
-        return
-    for expert in range(value.shape[0]):
-        yield template.format(**words, expert=expert), select(value, 0, expert)
+        return {template.format(**words): rows}
+    return {template.format(**words, expert=n): select(rows, 0, n) for n in range(shape[0])}
 
 
 def _dequantized(blocks: LazyTensor, kind: BlockType) -> LazyTensor:

@@ -272,3 +272,10 @@ def test_quantized_weights_come_as_bfloat16_unless_another_dtype_is_asked_for(wr
         .load_report.cast[DOWN]
         .startswith("dequantized from Q8_0")
     )
+
+
+def test_a_quantized_vector_loads(write):
+    blocks = random_blocks("Q8_0", (32,))
+    value = open_checkpoint(write(tensors={"output_norm.weight": ("Q8_0", blocks)}))
+    expected = torch.from_numpy(gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType.Q8_0))
+    assert torch.equal(value["model.norm.weight"].read(), expected.bfloat16())
