@@ -1,5 +1,6 @@
 """Finding a model's GGUF files, and refusing those that are damaged or mean something else."""
 
+import json
 import random
 import shutil
 import struct
@@ -127,6 +128,17 @@ def test_only_the_named_model_is_downloaded_from_the_hub(write, hub, tmp_path, m
     with pytest.raises(CheckpointError, match="does not exist"):
         open_checkpoint("repo/Q8_0/mistyped.gguf")
     assert not hub.requests
+
+
+def test_split_files_in_a_bucket_answer_as_local_ones(write, store, tmp_path):
+    write("split/tiny.gguf", split_max_tensors=12, keys=VOCABULARY)
+    sources = (
+        tmp_path / "split",
+        store.push("run", tmp_path / "split") + "/tiny-00002-of-00002.gguf",
+    )
+    local, remote = (cli("generate", each, "--prompt", "ab", "--json") for each in sources)
+    assert remote.returncode == 0, remote.stderr
+    assert json.loads(remote.stdout)["token_ids"] == json.loads(local.stdout)["token_ids"]
 
 
 def zeros(*shape):
