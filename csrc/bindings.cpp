@@ -72,11 +72,11 @@ void bind_formula(nb::module_& module) {
       .def(
           "run",
           [](const Formula& self, Memory source, int64_t source_stride, int64_t run, int64_t from,
-             Memory target, int64_t target_stride, int64_t to, int64_t threads) {
+             Memory target, int64_t target_stride, int64_t to, bool transposed, int64_t threads) {
             const Copy copy{0,           0,   source_stride, 0,           0,     target_stride,
                             self.rows(), run, Element{from}, Element{to}, kNone, 0};
             const Extremes found =
-                run_now(copy, self, to_buffer(source), to_buffer(target), threads);
+                run_now(copy, self, to_buffer(source), to_buffer(target), transposed, threads);
             return std::tuple(found.largest, found.has_nan, found.has_infinity);
           },
           WithoutGil())

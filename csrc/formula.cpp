@@ -16,6 +16,7 @@ namespace {
 
 constexpr int64_t kLargestSize = int64_t{1} << 31;  // Products of two sizes then fit.
 constexpr int64_t kValuesForAThread = 1 << 18;  // With fewer, its start costs more than it saves.
+constexpr int64_t kBandRows = 64;  // Transposed together, so that whole cache lines are written.
 
 void require(bool holds, const char* problem) {
   if (!holds) throw std::invalid_argument(problem);
@@ -105,6 +106,15 @@ uint32_t narrow(Element to, const float* values, std::byte* target, int64_t coun
   if (to == Element::kBFloat16) return narrow<BFloat16>(values, target, count);
   if (to == Element::kFloat16) return narrow<Float16>(values, target, count);
   return narrow<Float32>(values, target, count);
+}
+
+template <typename Bits>
+void transpose(const std::byte* matrix, int64_t rows, int64_t columns, int64_t stride,
+               std::byte* target, int64_t target_stride) {
+  for (int64_t column = 0; column < columns; ++column) {
+    for (int64_t row = 0; row < rows; ++row)
+      store(target + column * target_stride, row, load<Bits>(matrix + row * stride, column));
+  }
 }
 
 }  // namespace
@@ -211,15 +221,27 @@ void Formula::apply(const Block& block, Extremes& extremes) const {
   }
 }
 
-Extremes Formula::apply_now(const Block& block, int64_t threads) const {
+Extremes Formula::apply_now(const Block& block, bool transposed, int64_t threads) const {
   threads = std::max<int64_t>(1, std::min(threads, block.rows * columns_ / kValuesForAThread));
+  const int64_t size = element_size(block.to), height = transposed ? kBandRows : block.rows;
+  const int64_t band_stride = columns_ * size + 64;  // Padded against cache conflicts.
+  std::vector<std::byte> bands(transposed * threads * kBandRows * band_stride);
   std::vector<Extremes> found(threads);
   const auto do_share = [&](int64_t share) {
-    const int64_t first = block.rows * share / threads;
-    Block part = block;
-    part.source += first * block.source_stride, part.target += first * block.target_stride;
-    part.row += first, part.rows = block.rows * (share + 1) / threads - first;
-    apply(part, found[share]);
+    const int64_t end = block.rows * (share + 1) / threads;
+    for (int64_t first = block.rows * share / threads; first < end; first += height) {
+      Block part = block;
+      part.source += first * block.source_stride;
+      part.row += first, part.rows = std::min(height, end - first);
+      if (transposed) part.target_stride = band_stride;
+      part.target = transposed ? &bands[share * kBandRows * band_stride]
+                               : block.target + first * block.target_stride;
+      apply(part, found[share]);
+      if (transposed)
+        (size == 2 ? transpose<uint16_t>
+                   : transpose<uint32_t>)(part.target, part.rows, columns_, band_stride,
+                                          block.target + first * size, block.target_stride);
+    }
   };
   {
     std::vector<std::jthread> helpers;

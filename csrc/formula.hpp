@@ -54,7 +54,8 @@ class Formula {
   // Tells `extremes` of results that are not ordinary. It owns nothing that needs a destructor.
   void apply(const Block& block, Extremes& extremes) const;
   // For a source that is in memory already. It shares the rows among up to `threads` threads.
-  Extremes apply_now(const Block& block, int64_t threads) const;
+  // If `transposed`, the rows of the target get the columns of the matrix.
+  Extremes apply_now(const Block& block, bool transposed, int64_t threads) const;
 
  private:
   struct Product {

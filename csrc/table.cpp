@@ -79,17 +79,19 @@ void check_bounds(const Table& table, const SourceSize& source_size) {
   }
 }
 
-Extremes run_now(Copy copy, const Formula& formula, Buffer source, Buffer target, int64_t threads) {
+Extremes run_now(Copy copy, const Formula& formula, Buffer source, Buffer target, bool transposed,
+                 int64_t threads) {
   if (!suits(copy, formula)) throw std::invalid_argument("the rows do not suit their formula");
   const __int128 read = __int128{copy.run} * element_size(copy.from);
-  const int64_t written = formula.columns() * element_size(copy.to);
+  const int64_t height = transposed ? formula.columns() : copy.rows;
+  const int64_t written = (transposed ? copy.rows : formula.columns()) * element_size(copy.to);
   if (!fits(0, copy.source_stride, copy.rows, read, source.size()) ||
-      !fits(0, copy.target_stride, copy.rows, written, target.size()) ||
-      (copy.rows > 1 && copy.target_stride < written))
+      !fits(0, copy.target_stride, height, written, target.size()) ||
+      (height > 1 && copy.target_stride < written))
     throw std::invalid_argument("the rows of a formula lie outside their memory");
   return formula.apply_now({source.data(), copy.source_stride, copy.from, target.data(),
                             copy.target_stride, copy.to, 0, copy.rows, copy.run},
-                           threads);
+                           transposed, threads);
 }
 
 std::vector<Task> divide(const Table& table) {

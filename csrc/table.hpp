@@ -59,7 +59,8 @@ struct Task {
 constexpr int64_t kTaskBytes = 4 << 20;
 
 // Throws std::invalid_argument unless a copy with a formula stays inside these, and suits it.
-Extremes run_now(Copy copy, const Formula& formula, Buffer source, Buffer target, int64_t threads);
+Extremes run_now(Copy copy, const Formula& formula, Buffer source, Buffer target, bool transposed,
+                 int64_t threads);
 
 // Gives kNone for a number that names no source.
 using SourceSize = std::function<int64_t(int64_t)>;

@@ -31,6 +31,8 @@ class Decoding(NamedTuple):
     """The size of a group, and how much of the first group lies before the matrix."""
     columns: tuple[int, int] = (1, 0)
     times: float = 1
+    transposed: bool = False
+    """Whether the result is the transpose of the matrix that all else describes."""
 
 
 def decoding_of(element: ElementType) -> Decoding | None:
@@ -57,7 +59,9 @@ class Formula:
     def is_scaled(self) -> bool:
         return self.grids[0] is not None
 
-    def plus(self, product: Product) -> "Formula":
+    def plus(self, product: Product) -> "Formula | None":
+        if self.decoding.transposed:
+            return None
         return replace(self, products=(*self.products, product))
 
     def operands(self) -> list[LazyTensor | None]:

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 def native_formula(
     decoding: Decoding, shape: Shape, grids: Sequence[torch.Tensor | None]
 ) -> _engine.Formula:
-    """`grids` are those of a `Formula`, as contiguous float32."""
-    native = _engine.Formula(*shape[-2:])
+    """For a result of this shape. `grids` are those of a `Formula`, as contiguous float32."""
+    native = _engine.Formula(*(shape[:-3:-1] if decoding.transposed else shape[-2:]))
     if decoding.coding:
         native.set_coding(_native_coding(decoding.coding), decoding.skipped)
     if grids[0] is not None:
@@ -33,12 +33,17 @@ def native_formula(
 
 
 def run_now(
-    native: _engine.Formula, codes: torch.Tensor, is_coded: bool, target: torch.Tensor, threads: int
+    native: _engine.Formula,
+    decoding: Decoding,
+    codes: torch.Tensor,
+    target: torch.Tensor,
+    threads: int,
 ) -> tuple[float, float]:
     """Both matrices have contiguous rows. Returns what `Magnitudes.add` takes."""
-    kind, run = kind_and_run(element_of(codes.dtype), codes.shape[-1], is_coded)
+    kind, run = kind_and_run(element_of(codes.dtype), codes.shape[-1], decoding.coding is not None)
+    held = KINDS[element_of(target.dtype)]
     largest, has_nan, has_infinity = native.run(
-        *_rows(codes), run, kind, *_rows(target), KINDS[element_of(target.dtype)], threads
+        *_rows(codes), run, kind, *_rows(target), held, decoding.transposed, threads
     )
     return math.nan if has_nan else math.inf if has_infinity else largest, largest
 
@@ -52,7 +57,7 @@ def expand(
     codes, *grids = operands
     assert codes is not None
     native = native_formula(decoding, target.shape, grids)
-    run_now(native, codes, decoding.coding is not None, target, torch.get_num_threads())
+    run_now(native, decoding, codes, target, torch.get_num_threads())
     return True
 
 

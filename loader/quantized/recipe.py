@@ -73,13 +73,16 @@ class Dequantize:
     def formula(self, start: Shape, shape: Shape) -> Formula | None:
         decoder, codes = self.decoder, self.sources[self.decoder.source]
         block = decoder.block_of(len(shape))
-        if decoder.transposed or decoder.flat_width or math.prod(block) < _SMALLEST_BLOCK:
+        if decoder.flat_width or math.prod(block) < _SMALLEST_BLOCK:
             return None
         if not (isinstance(codes, Stored) or _is_stored_rows(codes, codes.element)):
             return None
+        regions = self.regions(start, shape)
+        start, shape = decoder.turned(start), decoder.turned(shape)
         if not (decoding := decoder.decoding(codes.element, start, shape, block)):
             return None
-        regions, touched = self.regions(start, shape), decoder.touched(start, shape)
+        decoding = decoding._replace(transposed=decoder.transposed)
+        touched = decoder.touched(start, shape)
         grids = [grid and self._grid(grid, *touched) for grid in decoder.grids]
         order = decoder.groups and self.sources[n := decoder.groups.source].crop(*regions[n])
         return Formula(codes.crop(*regions[decoder.source]), decoding, (*grids, order))

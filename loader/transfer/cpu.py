@@ -62,15 +62,16 @@ class CpuTransfer:
         native = native_formula(formula.decoding, block.source.shape, grids)
         for up, down, product in zip(factors[::2], factors[1::2], formula.products, strict=True):
             native.add_product(up, down, product.alpha)
-        is_coded = formula.decoding.coding is not None
         if codes is not None:
             _engine.prefer_huge_pages(*memory_of(block.tensor))
-            found = run_now(native, codes, is_coded, block.view(), self.job.reading.threads)
+            threads = self.job.reading.threads
+            found = run_now(native, formula.decoding, codes, block.view(), threads)
             return torch.tensor(found, dtype=torch.float32, device=self.device)
         assert isinstance(formula.codes, Stored)
         table, held = CopyTable(self.job), element_of(block.tensor.dtype)
         buffer = table.add_buffer(memory_of(block.tensor))
         place = buffer, block.offset() * held.size, block.strides()[-2] * held.size
+        is_coded = formula.decoding.coding is not None
         table.add_formula(block.name, formula.codes, is_coded, native, place, held)
         self._submit(table, [block.tensor])
         return None
@@ -83,9 +84,9 @@ class CpuTransfer:
 
 
 def _streams(formula: Formula) -> bool:
-    """Not if the codes must be turned, or lie between their scales, which are read beforehand."""
+    """Not if they are turned, or lie between their scales, which are read beforehand."""
     codes, scale = formula.codes, formula.grids[0]
-    if not isinstance(codes, Stored) or codes.strides[-1] != 1:
+    if not isinstance(codes, Stored) or codes.strides[-1] != 1 or formula.decoding.transposed:
         return False
     is_short = codes.shape[-1] * codes.element.size <= _LONGEST_ROW
     return is_short and (scale is None or codes not in scale.stored_parts())

@@ -81,6 +81,7 @@ class Formula:
         target: _Memory,
         target_stride: int,
         target_kind: int,
+        transposed: bool,
         threads: int,
         /,
     ) -> tuple[float, bool, bool]:

@@ -20,7 +20,8 @@ from shardload.loader.transfer.cuda.launcher import (
 
 def has_kernel(formula: Formula) -> bool:
     has_codes = _reads(formula.decoding, formula.codes.dtype)
-    return has_codes and formula.is_scaled and not formula.products
+    # Writing a transpose would scatter. Such a block goes through `expand`, and torch turns it.
+    return has_codes and formula.is_scaled and not (formula.products or formula.decoding.transposed)
 
 
 def expand(

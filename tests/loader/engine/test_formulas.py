@@ -107,9 +107,10 @@ def test_operands_that_do_not_fit_are_refused():
         lambda: formula.set_grids((0, 0), (8, 0), some(4), some(0), some(0), some(0), 1),
         lambda: formula.set_grids((2, 0), (8, 0), some(4), some(0), some(0), some(15), 1),
         lambda: formula.set_grids((2, 0), (8, 0), some(4), some(0), some(0), order, 1),
-        lambda: formula.run(some(63), 64, 16, f32, some(64), 64, f32, 1),
-        lambda: formula.run(some(64), 64, 16, f32, some(63), 64, f32, 1),
-        lambda: formula.run(some(64), 64, 15, f32, some(64), 64, f32, 1),
+        lambda: formula.run(some(63), 64, 16, f32, some(64), 64, f32, False, 1),
+        lambda: formula.run(some(64), 64, 16, f32, some(63), 64, f32, False, 1),
+        lambda: formula.run(some(64), 64, 15, f32, some(64), 64, f32, False, 1),
+        lambda: formula.run(some(64), 64, 16, f32, some(63), 16, f32, True, 1),
         lambda: formula.add_product(some(8), some(16), 1),
     ):
         with pytest.raises(ValueError):

@@ -18,12 +18,14 @@ from scheme_cases import (
     weight_in,
 )
 from shardload import CheckpointError
+from shardload.loader.adapters.edits import LowRank
+from shardload.loader.adapters.recipes import changed
 from shardload.loader.core.codings import BitField, Coding
 from shardload.loader.core.dtypes import FLOAT32
 from shardload.loader.engine.reading import Reading
 from shardload.loader.quantized.decoder import Decoder
 from shardload.loader.quantized.recipe import Dequantize, decoded
-from shardload.loader.transfer import read_tensor
+from shardload.loader.transfer import Piece, move, read_tensor
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -110,9 +112,21 @@ def test_the_engine_reads_fields_that_lie_anywhere(seed):
         assert_equal(computed(value), expected)
 
 
-def test_threads_share_the_rows_of_a_large_block():
-    value, expected = weight_in("gptq-reordered", 1024, 1056)
-    assert_equal(read_tensor(value, reading=Reading(3)), expected)
+@pytest.mark.parametrize("scheme", ["gptq-reordered", "awq", "mxfp4"])
+def test_threads_share_the_rows_of_a_large_block(scheme):
+    value, expected = weight_in(scheme, 800, 1056)
+    for dtype in (torch.float32, torch.bfloat16):
+        target = torch.empty(value.shape, dtype=dtype)
+        move([Piece.whole(scheme, value, target)], reading=Reading(3))
+        assert_equal(target, expected.to(dtype))
+
+
+@pytest.mark.parametrize("scheme", ["gptq", "awq", "nf4"])
+def test_a_lora_is_added_to_the_dequantized_weight(scheme):
+    value, expected = weight_in(scheme, 96, 96)
+    up, down = torch.arange(192.0).view(96, 2) / 99, torch.arange(192.0).view(2, 96) / 99
+    adapted = changed(value, LowRank(in_memory(up), in_memory(down), 0.5), value)
+    torch.testing.assert_close(adapted.read(), expected + 0.5 * up @ down)
 
 
 def test_a_weight_with_rows_of_an_odd_length():
