@@ -9,7 +9,7 @@ NATIVE := $(wildcard csrc/*) CMakeLists.txt
 INSTALL := $(BIN)/python -m pip install --quiet
 
 .PHONY: install demo test test-unit test-kernels test-sanitizers test-install test-gpu test-vllm \
-	test-models test-gguf test-oldest-triton gpu-check lint format bench
+	test-models test-gguf test-quantized test-oldest-triton gpu-check lint format bench
 
 install: $(VENV)/.installed
 
@@ -48,7 +48,7 @@ test: test-unit test-kernels test-sanitizers
 
 test-unit: $(DEV)
 	$(BIN)/pytest --ignore tests/loader/transfer/kernels --ignore tests/serving/vllm --ignore tests/install \
-		--ignore tests/llama_cpp --ignore tests/sweep
+		--ignore tests/llama_cpp --ignore tests/sweep --ignore tests/quantized
 
 test-kernels: $(DEV)
 	$(BIN)/pytest tests/loader/transfer/kernels
@@ -70,7 +70,8 @@ build/sanitized/.built: $(VENV)/.group-dev $(NATIVE)
 test-sanitizers: install build/sanitized/.built
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 SHARDLOAD_TEST_ENGINE="$$(echo build/sanitized/shardload/_engine*.so)" \
-		$(BIN)/pytest --capture=sys tests/loader/engine/test_engine.py tests/loader/engine/test_formulas.py
+		$(BIN)/pytest --capture=sys tests/loader/engine/test_engine.py tests/loader/engine/test_formulas.py \
+		tests/loader/quantized/test_decoding.py
 
 # Every architecture of transformers. ARGS may name some, as in ARGS="gemma3 gpt_oss".
 test-models: $(DEV)
@@ -92,6 +93,16 @@ test-vllm: $(DEV)
 
 test-gguf: $(DEV) build/conda/llama.cpp/.installed
 	LLAMA_CPP_BIN=build/conda/llama.cpp/bin $(BIN)/pytest tests/llama_cpp
+
+# Apart from $(VENV), where peft, diffusers and transformers would find and import them.
+build/quantizers/.installed: $(VENV)/.group-dev
+	rm -rf $(@D)
+	$(INSTALL) --prefix $(@D) --no-warn-script-location $(TORCH) --group quantizers
+	touch $@
+
+test-quantized: $(DEV) build/quantizers/.installed
+	PYTHONPATH="$$(echo build/quantizers/lib/python*/site-packages)" HF_HUB_OFFLINE=1 \
+		$(BIN)/pytest tests/quantized
 
 lint: $(DEV)
 	$(BIN)/ruff check .
