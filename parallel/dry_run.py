@@ -6,7 +6,7 @@ import torch
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.dtypes import element_of
-from shardload.loader.packed import packed_bytes
+from shardload.loader.packed import can_be_packed, packed_bytes
 from shardload.loader.planning.entries import find_entries
 from shardload.loader.planning.model import with_defaults
 from shardload.loader.planning.plan import make_plan
@@ -39,7 +39,8 @@ def plan_every_rank(
         adapted = with_defaults(model).adapt_checkpoint(checkpoint)
         plan = make_plan(model, find_entries(model), adapted)
         sizes = {"bytes_read": plan.bytes_read, "bytes_held": plan.bytes_held}
-        sizes["bytes_packed"] = packed_bytes(plan.targets)
+        if any(map(can_be_packed, plan.targets)):
+            sizes["bytes_packed"] = packed_bytes(plan.targets)
         ranks.append({"rank": rank, **sizes, "bytes_by_split": bytes_by_split(plan, adapted)})
         for kind in ("missing", "unexpected", "problems", "notes"):
             found[kind] |= dict.fromkeys(getattr(plan, kind))

@@ -73,7 +73,8 @@ def can_be_packed(target: Target) -> bool:
 def parts_of(target: Target) -> list[Part]:
     parts: list[Part] = []
     for name, source, start in target.steps:
-        parts += _divide(name, source, Place(*(0, *start)[-3:]))
+        matrix, row, column = (0, *start)[-3:]
+        parts += _divide(name, source, Place(matrix, row, column))
     return parts
 
 

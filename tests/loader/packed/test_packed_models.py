@@ -9,6 +9,7 @@ import torch
 import shardload
 from adapter_support import edit_tensors, logits_of, train
 from gguf_files import quantized_as, transformers_model, write_model
+from packed_models import LINEAR_FORMATS, packable_model, random_weight, save_packed, save_tensors
 from quantized_models import (
     ASYMMETRIC,
     CHANNEL,
@@ -17,7 +18,6 @@ from quantized_models import (
     INT8,
     groups_of,
     save_quantized,
-    save_tensors,
     scheme,
     to_fp8,
 )
@@ -66,6 +66,28 @@ def assert_packed_equals(ranks, source, expected, sizes=(1, 3), **options):
 def test_mixed_schemes_give_the_library_s_logits_on_any_ranks(ranks, tmp_path):
     reference = save_quantized(tiny(), tmp_path, *MIXED)
     assert_packed_equals(ranks, tmp_path, reference_logits(reference), sizes=(1, 2, 3))
+
+
+@pytest.mark.parametrize("name", LINEAR_FORMATS)
+def test_every_format_gives_the_logits_of_its_values(ranks, tmp_path, name):
+    reference = save_packed(packable_model(), tmp_path, name)
+    assert_packed_equals(ranks, tmp_path, reference_logits(reference), sizes=(3,))
+
+
+@pytest.mark.parametrize("expert_parallel", [False, True])
+def test_gpt_oss_keeps_its_experts_in_mxfp4(ranks, tmp_path, expert_parallel):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
+    oss = tiny_model("gpt_oss", num_local_experts=2, num_experts_per_tok=2, **sizes)
+    tensors = dict(oss.state_dict())
+    for name, parameter in oss.named_parameters():
+        if parameter.dim() == 3:
+            stored, parameter.data = random_weight("mxfp4", *parameter.shape[:0:-1])
+            tensors |= {name + part.removeprefix("weight"): t for part, t in stored.items()}
+            del tensors[name]
+    stated = {"quantization_config": {"quant_method": "mxfp4"}}
+    save_tensors(tmp_path, tensors, json.loads(oss.config.to_json_string()) | stated)
+    expected, options = reference_logits(oss), {"expert_parallel": expert_parallel}
+    assert_packed_equals(ranks, tmp_path, expected, sizes=(2,), **options)
 
 
 def test_a_model_of_transformers_is_packed_too(ranks, tmp_path):

@@ -22,8 +22,6 @@ from shardload.loader.quantized.gguf_blocks import BLOCK_TYPES
 from shardload.loader.quantized.recipe import affine, decoded
 from shardload.loader.transfer import Piece, move
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(real=True))]
-
 
 def lazy(tensor):
     file = InMemory("a tensor", memoryview(tensor.contiguous().view(torch.uint8).numpy()).cast("B"))
@@ -31,15 +29,15 @@ def lazy(tensor):
     return Stored(file, 0, shape, row_major_strides(shape), element_of(tensor.dtype))
 
 
-def pack(value, dtype=torch.float32, device="cpu"):
+def pack(value, dtype=torch.float32):
     layer = nn.Module()
     layer.weight = nn.Parameter(torch.empty(value.shape, dtype=dtype, device="meta"))
     entry = find_entries(layer).by_name["weight"]
     packing = Packing.of([Target([entry], {}, [Step("weight", value, (0,) * len(value.shape))])])
-    tensors = {t: torch.empty_like(t.entries[0].tensor, device=device) for t in packing.operands}
+    tensors = {t: torch.empty_like(t.entries[0].tensor, device="cpu") for t in packing.operands}
     move(Piece.whole("weight", t.steps[0].source, tensor) for t, tensor in tensors.items())
     packing.take(tensors, ())
-    packing.install(torch.empty(0, device=device).device)
+    packing.install(torch.device("cpu"))
     return layer
 
 
@@ -65,7 +63,7 @@ def kinds_in(weight):
 
 
 def assert_near(found, expected):
-    assert (found.cpu().float() - expected).norm() < expected.norm() / 100
+    assert (found.float() - expected).norm() < expected.norm() / 100
 
 
 @pytest.fixture(autouse=True)
@@ -136,7 +134,6 @@ def test_what_would_change_it_is_refused(change):
     assert torch.equal(torch.load(io.BytesIO(file.getvalue()))["weight"], values)
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("make", "columns", "kind"),
     [
@@ -149,33 +146,28 @@ def test_what_would_change_it_is_refused(change):
         (lambda: in_gguf("Q8_0", (203, 512)), range(512), blocks.Codes),
     ],
 )
-def test_torch_s_kernels_take_the_layouts_that_fit(device, make, columns, kind):
+def test_torch_s_kernels_take_the_layouts_that_fit(make, columns, kind):
     value, values = make()
     values = values[3:, columns.start : columns.stop]
-    weight = pack(
-        value.crop((3, columns.start), tuple(values.shape)), torch.bfloat16, device
-    ).weight
+    weight = pack(value.crop((3, columns.start), tuple(values.shape)), torch.bfloat16).weight
     loaded = weight.matrices.nbytes
     inputs = torch.randn(5, len(columns), generator=torch.Generator().manual_seed(1)).bfloat16()
-    assert_near(functional.linear(inputs.to(device), weight), inputs.float() @ values.T)
+    assert_near(functional.linear(inputs, weight), inputs.float() @ values.T)
     assert kinds_in(weight) == {kind}
     assert weight.matrices.nbytes <= 1.15 * loaded * 208 / 200  # Its rows are padded.
     assert_near(weight.clone(), values)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_the_fp8_product_keeps_the_precision_of_its_inputs(device):
-    if not products.works(products.Fp8, torch.device(device)):
-        assert device == "cuda" and torch.cuda.get_device_capability() < (8, 9)
-        pytest.skip("this GPU has no FP8 product")
+def test_the_fp8_product_keeps_the_precision_of_its_inputs():
+    assert products.works(products.Fp8, torch.device("cpu"))
     value, values = by_row(torch.float8_e4m3fn, (40, 256))
-    [held] = pack(value, torch.bfloat16, device).weight.matrices.parts()
+    [held] = pack(value, torch.bfloat16).weight.matrices.parts()
     product = products.arranged(held.blocks[0][1], 0, 40, products.Fp8, 256)
     inputs = torch.randn(5, 256, generator=torch.Generator().manual_seed(1)).bfloat16()
     inputs[1], inputs[2] = inputs[1] * 1e4, 0
-    for found, row in zip(product.linear(inputs.to(device)), inputs, strict=True):
+    for found, row in zip(product.linear(inputs), inputs, strict=True):
         expected = values @ row.float()
-        assert (found.cpu() - expected).norm() <= expected.norm() / 200
+        assert (found - expected).norm() <= expected.norm() / 200
 
 
 def test_a_kernel_that_computes_something_else_is_not_used(monkeypatch):

@@ -62,7 +62,7 @@ def command(
 
 def _show(result: dict[str, Any], gpu_memory: str | None) -> None:
     sizes = {"bytes_read": "reads", "bytes_held": f"holds as {result['dtype']}"}
-    if any(rank["bytes_packed"] != rank["bytes_held"] for rank in result["ranks"]):
+    if all("bytes_packed" in rank for rank in result["ranks"]):
         sizes["bytes_packed"] = "holds packed"
     output.say_table(
         ["rank", *sizes.values()],
@@ -84,7 +84,8 @@ def _verdict(result: dict[str, Any], budget: int | None) -> str:
     if problems := result["problems"]:
         return f"it will not load, because of {output.counted(len(problems), 'problem')}"
     ranks, size = result["ranks"], result["tp"]
-    held, packed = (max(rank[key] for rank in ranks) for key in ("bytes_held", "bytes_packed"))
+    held = max(rank["bytes_held"] for rank in ranks)
+    packed = max(rank.get("bytes_packed", rank["bytes_held"]) for rank in ranks)
     weights = f"{output.size_text(held)} of weights"
     if budget is not None and held > budget:
         if packed <= budget:

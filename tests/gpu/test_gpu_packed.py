@@ -1,0 +1,34 @@
+"""Packed models on a GPU, against the values that their files stand for."""
+
+import pytest
+import torch
+from gpu_support import GPU, real_gpu
+
+import shardload
+from packed_models import packable_model, save_packed
+from shardload.loader.packed import products
+from support import TOKENS, reference_logits
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("name", ["gptq", "awq", "gptq-3", "nvfp4", "nf4", "bitsandbytes-int8"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.1)])
+def test_packed_logits_before_and_after_a_reload(tmp_path, name, dtype, tolerance):
+    folders = [tmp_path / "first", tmp_path / "second"]
+    references = [save_packed(packable_model(), f, name, seed) for seed, f in enumerate(folders)]
+    model = shardload.from_pretrained(folders[0], device=GPU, dtype=dtype, quantized="packed")
+    for folder, reference in zip(folders, references, strict=True):
+        shardload.reload(model, folder)
+        found, expected = model(torch.tensor(TOKENS, device=GPU)), reference_logits(reference)
+        assert (found.cpu() - expected).norm() < tolerance * expected.norm()
+
+
+@real_gpu
+@pytest.mark.parametrize(
+    ("kind", "since"), [(products.Int4, (8, 0)), (products.Int8, (8, 0)), (products.Fp8, (8, 9))]
+)
+def test_torch_s_products_take_our_layouts(kind, since):
+    if torch.cuda.get_device_capability() < since:
+        pytest.skip("this GPU lacks the product")
+    assert products.works(kind, torch.device(GPU))
