@@ -10,7 +10,6 @@ from transformers import DeepseekV2Config, DeepseekV2ForCausalLM
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.report import Note
 from shardload.loader.core.settings import Settings
-from shardload.loader.planning.model import add_build_notes
 from shardload.parallel.models import BuildOptions, general, swap
 from shardload.parallel.models.config_fields import review_config
 from shardload.parallel.models.decoder_config import FULL, read_expert_counts
@@ -27,9 +26,7 @@ _MAX_ROTARY_SIZE = 65536  # Its frequencies take real memory before any shape is
 
 def build(checkpoint: Checkpoint, options: BuildOptions) -> nn.Module:
     config, notes = _read_config(checkpoint.config or {}, checkpoint.source)
-    model = general.build_configured(DeepseekV2ForCausalLM, config, checkpoint, options)
-    add_build_notes(model, notes)
-    return model
+    return general.build_configured(DeepseekV2ForCausalLM, config, notes, checkpoint, options)
 
 
 def _read_config(stated: Mapping[str, Any], source: str) -> tuple[DeepseekV2Config, list[Note]]:

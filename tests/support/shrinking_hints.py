@@ -14,15 +14,24 @@ _GEMMA4_VISION = {
     "head_dim": 16,
 }
 _GEMMA4_VISION |= {"num_attention_heads": 4, "num_key_value_heads": 4, "position_embedding_size": 8}
+_ROPE_BY_LAYER = {"rope_parameters": {FULL: {"rope_type": "default", "rope_theta": 1e4}}}
+_DOTS3 = {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 4, "swa_kv_lora_rank": 32}
+_DOTS3 |= {"swa_q_lora_rank": 32, "swa_qk_nope_head_dim": 8, "swa_qk_rope_head_dim": 8}
+_DOTS3 |= {"swa_v_head_dim": 16}
 _TWO_LAYERS = {"vision_feature_layer": [0, 1]}
 
 _HINTS = {
-    "bailing_hybrid": {"n_group": 1},
+    "bailing_hybrid": {"num_expert_group": 2, "n_group": 2, "layer_group_size": 2},
     "bamba": {"attn_layer_indices": [1]},
     "cohere": {"use_qk_norm": True},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": 2}},
     "deepseek_ocr2": {"text_config": {"mlp_layer_types": ["dense", "sparse"], **_EXPERTS}},
     "deepseek_v2": _EXPERTS,
+    "cohere_compass": {"text_config": _ROPE_BY_LAYER},
+    "cohere_compass_text": _ROPE_BY_LAYER,
+    "dory": {"num_hidden_layers": 6, "layer_types": [SLIDING, "mlp", FULL, "mlp", FULL, "mlp"]}
+    | {"n_input_layers": 2, "n_recurrent_layers": 2, "n_output_layers": 2},
+    "dots3_note_text": _DOTS3,
     "dots1": _EXPERTS,
     "ernie4_5_vl_moe": {"text_config": {"rope_parameters": {"mrope_section": [3, 3, 2]}}},
     "falcon_h1": {"mamba_d_head": 16},

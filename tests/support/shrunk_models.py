@@ -141,7 +141,7 @@ def shrunk_model(model_type, task="causal", seed=0):
     config = shrunk_config(model_type)
     if model_class.config_class is config.sub_configs.get("text_config"):
         config = config.get_text_config()
-    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    eager = {"experts_implementation": "eager"}  # The plain loop, which takes any width.
     with torch.device("meta"):
         values = model_class._from_config(copy.deepcopy(config), **eager).num_parameters()
     if values > MAX_VALUES:

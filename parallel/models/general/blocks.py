@@ -109,10 +109,12 @@ def _plan_attention(
             return None
     kv_heads = heads // per_kv_head
     query, key_value = split_heads(heads, kv_heads, group.size, group.rank)
+    head_sizes = {getattr(block, name, None) for name in _HEAD_SIZES}
     split = BlockSplit(block, row, scaled(query, head_size))
     for name, width in widths.items():
-        total, own = (kv_heads, key_value) if _KEY_OR_VALUE.fullmatch(name) else (heads, query)
-        if width % total:
+        is_shared = _KEY_OR_VALUE.fullmatch(name)
+        total, own = (kv_heads, key_value) if is_shared else (heads, query)
+        if width % total or (is_shared and width // total not in head_sizes):
             return None
         split.outputs[name] = scaled(own, width // total)
     if hasattr(block, "num_key_value_groups"):

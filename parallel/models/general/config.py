@@ -10,6 +10,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.models.auto import modeling_auto
 
 from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.report import Note
 from shardload.loader.core.settings import Settings
 from shardload.parallel.models.config_fields import ANOTHER_CONFIG
 from shardload.parallel.models.swap import MAX_LAYERS, blaming_config
@@ -27,7 +28,8 @@ _NOT_OF_THE_MODEL = re.compile(
 )
 # transformers and timm would fetch what these name.
 _ELSEWHERE = re.compile(r"backbone|(use_)?pretrained(_backbone|_cfg_overlay)?|checkpoint_path")
-_LAYER_COUNT = re.compile(r"(.*_)?(layers?|blocks|depth)")
+_WORD_TABLE = re.compile(r"label2id|vocabulary_map")  # Their keys are not settings.
+_LAYER_COUNT = re.compile(r"(\w+_)?(n|num)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depth")
 
 
 def offered_classes(stated: Mapping[str, Any]) -> list[str]:
@@ -45,8 +47,8 @@ def _named(stated: Mapping[str, Any]) -> list[Any]:
     return named if isinstance(named, list) else []
 
 
-def read_config(stated: Mapping[str, Any], source: str) -> tuple[Any, Any]:
-    """The model's class, and its config."""
+def read_config(stated: Mapping[str, Any], source: str) -> tuple[Any, Any, list[Note]]:
+    """The model's class, its config, and warnings."""
     settings = Settings(stated)
     if settings.get("quantization_config"):
         settings.reject("quantization_config", "these weights cannot be dequantized")
@@ -57,12 +59,15 @@ def read_config(stated: Mapping[str, Any], source: str) -> tuple[Any, Any]:
         is_listed = kind in CONFIG_MAPPING  # It is a lazy dict, whose `get` finds nothing.
         config_class = CONFIG_MAPPING[kind] if is_listed else model_class.config_class
     values = _own_settings(settings, config_class)
-    settings.check(f"the config of {source}")
+    if isinstance(code := stated.get("auto_map"), Mapping) and "AutoModelForCausalLM" in code:
+        runs = f"the model runs as transformers' {model_class.__name__}"
+        settings.doubt("auto_map", f"a checkpoint's own code is never used, so {runs}")
+    notes = settings.check(f"the config of {source}")
     with blaming_config(source):
         config = config_class(**values)
     if model_class.config_class is config.sub_configs.get("text_config"):
         config = config.get_text_config()  # The language model of a composite, saved alone.
-    return model_class, config
+    return model_class, config, notes
 
 
 def _choose_class(stated: Mapping[str, Any], source: str) -> Any:
@@ -102,7 +107,8 @@ def _own_settings(settings: Settings, config_class: Any) -> dict[str, Any]:
         if type(value) is int and value > MAX_LAYERS and _LAYER_COUNT.fullmatch(key):
             settings.reject(key, f"at most {MAX_LAYERS} layers are built")
         inner_class = getattr(config_class, "sub_configs", {}).get(key)
-        values[key] = value if key == "label2id" else _cleaned(settings, value, inner_class)
+        is_table = inner_class is None and _WORD_TABLE.fullmatch(key)
+        values[key] = value if is_table else _cleaned(settings, value, inner_class)
     return values
 
 

@@ -67,6 +67,12 @@ class CutLayer(ShardedLayer):
                 return WholeWeight(self, name, self.cuts[name].shape)
         return value
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A class that `convert` has combined cannot be found by its name."""
+        kind = type(self)
+        bases = kind.__bases__ if kind.__module__ == __name__ else (kind,)
+        return _blank, bases, self.__getstate__()
+
     def extra_repr(self) -> str:
         group = self.parallel_group
         shapes = (f"{name}={list(getattr(self, name).shape)}" for name in self.cuts)
@@ -96,6 +102,10 @@ def cut_parameter(module: nn.Module, name: str, cut: Cut) -> None:
     parameter = cut.new_parameter(getattr(module, name).dtype)
     vars(parameter)["weight_loader"] = cut.load
     setattr(module, name, parameter)
+
+
+def _blank(*bases: type[Any]) -> Any:
+    return object.__new__(_combined(*bases) if len(bases) > 1 else bases[0])
 
 
 @functools.cache

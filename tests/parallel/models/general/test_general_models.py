@@ -1,6 +1,8 @@
 """Models of transformers on real ranks. `make test-models` does the same for all architectures."""
 
 import json
+import pickle
+import random
 
 import pytest
 import torch
@@ -161,6 +163,34 @@ def test_a_config_chooses_no_code(saved, nested):
 def test_a_config_that_cannot_be_followed_is_refused(saved, model_type, nested, changes, named):
     with pytest.raises(CheckpointError, match=named):
         shardload.from_pretrained(with_settings(saved(model_type), nested, **changes))
+
+
+def test_a_mutated_config_loads_or_is_refused(saved):
+    chance, outcomes = random.Random(0), set()
+    values = [None, 0, -1, 3, 2.5, 2**40, "x", [], [None], {}, {"__float__": "NaN"}, True]
+    keys = sorted(shardload.open_checkpoint(saved("deepseek_v3") / "model").config)
+    for _ in range(60):
+        changes = {chance.choice(keys): chance.choice(values)}
+        checkpoint = with_settings(saved("deepseek_v3"), **changes)
+        try:
+            shardload.from_pretrained(checkpoint, group=ParallelGroup(1, 3), device="cpu")
+        except CheckpointError:
+            outcomes.add("refused")
+        else:
+            outcomes.add("loaded")
+    assert outcomes == {"refused", "loaded"}
+
+
+def test_code_that_the_checkpoint_offers_is_warned_about(saved):
+    checkpoint = with_settings(saved("gpt2"), auto_map={"AutoModelForCausalLM": "modeling.Mine"})
+    with pytest.warns(match="runs as transformers' GPT2LMHeadModel"):
+        shardload.from_pretrained(checkpoint)
+
+
+def test_a_model_can_be_pickled(saved):
+    model = on_rank(saved("deepseek_v3"), 0, 1)
+    copied = pickle.loads(pickle.dumps(model.model.layers[1].mlp))
+    assert_close(copied(torch.ones(1, 2, 64)), model.model.layers[1].mlp(torch.ones(1, 2, 64)))
 
 
 def test_whole_numbers_may_be_written_as_floats(saved):
