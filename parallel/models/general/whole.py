@@ -54,6 +54,8 @@ class WholeWeight(torch.Tensor):
                 return first
             if name in _WRITES or (name.endswith("_") and not name.endswith("__")):
                 raise first._refusal("changes")
+            if name in ("data_ptr", "untyped_storage"):  # A gathered copy would be freed at once.
+                raise first._refusal("addresses")
         elif len(args) == 2 and isinstance(second := args[1], cls) and not kwargs:
             # A product moves less between the ranks than the weight would.
             products = (

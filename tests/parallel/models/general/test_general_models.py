@@ -97,7 +97,7 @@ def as_model_code(code, **names):
 def direct_uses(group, folder):
     model = shardload.from_pretrained(folder / "model", group=group, device="cpu")
     names = {"head": model.lm_head, "mlp": model.model.layers[0].mlp, "x": torch.ones(2, 64)}
-    for code in ("mlp.up_proj.weight.sum()", "head.weight.data.zero_()"):
+    for code in ("mlp.up_proj.weight.sum()", "head.weight.data.zero_()", "head.weight.data_ptr()"):
         with pytest.raises(UsageError, match="run this model on one rank"):
             as_model_code(code, **names)
     uses = "head.weight[200], head.weight.mean(0), x @ head.weight.T, mlp.up_proj.weight.shape"
