@@ -71,7 +71,7 @@ class CutLayer(ShardedLayer):
         """A class that `convert` has combined cannot be found by its name."""
         kind = type(self)
         bases = kind.__bases__ if kind.__module__ == __name__ else (kind,)
-        return _blank, bases, self.__getstate__()
+        return _blank, bases, self.__getstate__()  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         group = self.parallel_group
@@ -88,9 +88,9 @@ def convert(
     replaces_forward: bool = False,
 ) -> None:
     """Make `module` a `kind`. A subclass's own `forward` stays, and its `super()` leads to ours."""
-    own = type(module)
-    if not issubclass(kind, own):
-        kind = _combined(kind, own) if replaces_forward else _combined(own, kind)
+    if not issubclass(kind, type(module)):
+        bases: list[Any] = [kind, type(module)] if replaces_forward else [type(module), kind]
+        kind = _combined(*bases)
     vars(module).update(cuts=cuts, parallel_group=group)
     module.__class__ = kind
     for name, cut in cuts.items():
@@ -104,7 +104,7 @@ def cut_parameter(module: nn.Module, name: str, cut: Cut) -> None:
     setattr(module, name, parameter)
 
 
-def _blank(*bases: type[Any]) -> Any:
+def _blank(*bases: Any) -> Any:
     return object.__new__(_combined(*bases) if len(bases) > 1 else bases[0])
 
 

@@ -14,7 +14,8 @@ _NOT_RUN = ("__init__", "extra_repr", "reset_parameters")
 
 def mentions(module: nn.Module, pattern: str, method: str | None = None) -> bool:
     """Whether `pattern` is found in a dotted name, such as "self.config.num_heads"."""
-    return _mentions(type(module), pattern, method)
+    kind: type = type(module)
+    return _mentions(kind, pattern, method)
 
 
 @functools.cache

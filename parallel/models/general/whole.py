@@ -67,7 +67,7 @@ class WholeWeight(torch.Tensor):
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         raise UsageError(f"{func} cannot run on a weight that is split over ranks; use one rank")
 
     def _gathered(self) -> torch.Tensor:
