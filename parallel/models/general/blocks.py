@@ -67,9 +67,11 @@ def plan_block(
     widths = {name: len(getattr(member, "weight", member)) for name, member in columns.items()}
     others = {name: getattr(block, name) for name, style in styles.items() if style is None}
     head_size = next((size for name in _HEAD_SIZES if (size := getattr(block, name, None))), None)
-    if head_size is None:
-        return _plan_mlp(block, rows[0], widths, others, group)
-    return _plan_attention(block, rows[0], widths, others, head_size, group)
+    if head_size is not None:
+        return _plan_attention(block, rows[0], widths, others, head_size, group)
+    if "Attention" in type(block).__name__:
+        return None  # An even share might end inside a head.
+    return _plan_mlp(block, rows[0], widths, others, group)
 
 
 def _plan_mlp(
