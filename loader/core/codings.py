@@ -63,7 +63,8 @@ class Coding:
 
     def codes(self, rows: torch.Tensor) -> torch.Tensor:
         """As uint8, from the bytes of whole periods."""
-        periods, codes, low = rows.unflatten(-1, (-1, self.nbytes)), None, 0
+        periods, low = self._periods(rows), 0
+        codes: torch.Tensor | None = None
         for field in self.fields:
             byte, shift, next_byte = _indices(field, rows.device)
             part = periods[..., byte] >> shift
@@ -78,10 +79,13 @@ class Coding:
     def values(self, rows: torch.Tensor) -> torch.Tensor:
         """As float32, from the bytes of whole periods."""
         if self.floats:
-            periods = rows.unflatten(-1, (-1, self.nbytes))
+            periods = self._periods(rows)
             own = periods.narrow(-1, self.fields[0].positions[0] // 8, self.floats.size)
             return own.flatten().clone().view(self.floats.dtype).view(own.shape[:-1]).float()
         return meanings(self, rows.device)[self.codes(rows).int()]
+
+    def _periods(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.view(*rows.shape[:-1], rows.shape[-1] // self.nbytes, self.nbytes)
 
 
 @functools.lru_cache(maxsize=256)

@@ -36,11 +36,9 @@ def decode(
     """It leaves `held` as it is."""
     start, shape = decoder.turned(start), decoder.turned(shape)
     scales = scales_of(decoder, start, shape, held)
-    groups = held[decoder.groups.source] if decoder.groups else None
-    stored = held[decoder.source]
-    values = _by_kernel(decoder, start, shape, stored, scales, groups, dtype)
+    values = _by_kernel(decoder, start, shape, held, scales, dtype)
     if values is None:
-        values = _by_torch(decoder, start, shape, stored, scales, groups).to(dtype)
+        values = _by_torch(decoder, start, shape, held, scales).to(dtype)
     return values.mT if decoder.transposed else values
 
 
@@ -48,7 +46,7 @@ def scales_of(decoder: Decoder, start: Shape, shape: Shape, held: Held) -> Scale
     if not any(decoder.grids):
         return Scales((), (), None, None, None)
     first, counts = decoder.touched(start, shape)
-    grids = [grid and decode(grid, first, counts, held) for grid in decoder.grids]
+    grids = [decode(grid, first, counts, held) if grid else None for grid in decoder.grids]
     block = decoder.block_of(len(shape))
     if width := decoder.flat_width:
         # Narrower groups, which never cross the end of a row, make an ordinary grid.
@@ -87,15 +85,14 @@ def whole_periods(stored: torch.Tensor, nbytes: int) -> torch.Tensor:
     return torch.nn.functional.pad(rows, (0, padding)) if padding else rows
 
 
+def _codes_and_groups(decoder: Decoder, held: Held) -> tuple[torch.Tensor, torch.Tensor | None]:
+    return held[decoder.source], held[decoder.groups.source] if decoder.groups else None
+
+
 def _by_kernel(
-    decoder: Decoder,
-    start: Shape,
-    shape: Shape,
-    stored: torch.Tensor,
-    scales: Scales,
-    groups: torch.Tensor | None,
-    dtype: torch.dtype,
+    decoder: Decoder, start: Shape, shape: Shape, held: Held, scales: Scales, dtype: torch.dtype
 ) -> torch.Tensor | None:
+    stored, groups = _codes_and_groups(decoder, held)
     kernel = _KERNELS.get(stored.device.type)
     if not (kernel and (decoder.coding or decoder.scale) and element_of(dtype) in FORMULA_TARGETS):
         return None
@@ -108,13 +105,9 @@ def _by_kernel(
 
 
 def _by_torch(
-    decoder: Decoder,
-    start: Shape,
-    shape: Shape,
-    stored: torch.Tensor,
-    scales: Scales,
-    groups: torch.Tensor | None,
+    decoder: Decoder, start: Shape, shape: Shape, held: Held, scales: Scales
 ) -> torch.Tensor:
+    stored, groups = _codes_and_groups(decoder, held)
     if coding := decoder.coding:
         values = coding.values(whole_periods(stored, coding.nbytes))
         values = values.narrow(-1, start[-1] % coding.count, shape[-1])

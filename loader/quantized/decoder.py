@@ -28,8 +28,8 @@ class Groups(NamedTuple):
     """For columns that were grouped out of order."""
 
     source: int
-    """Has each column's group, which is below `count`."""
-    count: int
+    """Has each column's group, which is below `total`."""
+    total: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,7 +126,7 @@ class Decoder:
             map(operator.sub, grid_of(tuple(map(operator.add, start, shape)), block), begin)
         )
         if self.groups:
-            return (*begin[:-1], 0), (*counts[:-1], self.groups.count)
+            return (*begin[:-1], 0), (*counts[:-1], self.groups.total)
         return begin, counts
 
 

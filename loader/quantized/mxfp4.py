@@ -19,7 +19,8 @@ class Mxfp4:
     replaces_layers: ClassVar[bool] = False
 
     def weights(self, tensors: Tensors) -> list[StoredWeight]:
-        return [StoredWeight.among(tensors, name, name, _PARTS) for name in stems(tensors, *_PARTS)]
+        packed = {name: value for name, value in tensors.items() if value.element is UINT8}
+        return [StoredWeight.among(tensors, name, name, _PARTS) for name in stems(packed, *_PARTS)]
 
     def decode(
         self, weight: StoredWeight, element: ElementType, config: Mapping[str, Any]

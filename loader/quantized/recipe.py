@@ -83,7 +83,7 @@ class Dequantize:
             return None
         decoding = decoding._replace(transposed=decoder.transposed)
         touched = decoder.touched(start, shape)
-        grids = [grid and self._grid(grid, *touched) for grid in decoder.grids]
+        grids = [self._grid(grid, *touched) if grid else None for grid in decoder.grids]
         order = decoder.groups and self.sources[n := decoder.groups.source].crop(*regions[n])
         return Formula(codes.crop(*regions[decoder.source]), decoding, (*grids, order))
 

@@ -128,8 +128,8 @@ class _Batch:
             if value is None:
                 results.append(lambda: None)
             elif value is formula.codes:
-                results.append(self._request(block.name, value))
-                self.shared = value, results[-1]
+                self.shared = value, self._request(block.name, value)
+                results.append(self.shared[1])
             else:
                 results.append(self._request_floats(block.name, value))
         self.shared = None
