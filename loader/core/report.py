@@ -68,6 +68,17 @@ class LoadReport:
     notes: list[Note] = field(default_factory=list)
     bytes_by_split: dict[str, int] = field(default_factory=dict)
     """How much of the rank's weights is "split", is split and "gathered", and is "whole"."""
+    bytes_unplanned: dict[str, int] = field(default_factory=dict)
+    """How much of `bytes_read` a foreign loader had to wait for, by what forced that."""
+
+    @property
+    def planned_share(self) -> float:
+        """Of `bytes_read`, what moved as steps of the streaming job."""
+        return 1 - sum(self.bytes_unplanned.values()) / (self.bytes_read or 1)
+
+    def describe_planned_share(self) -> str:
+        causes = (f"; {count:,} not, as {why}" for why, count in self.bytes_unplanned.items())
+        return f"{self.planned_share:.1%} of the bytes were planned{''.join(causes)}"
 
     @property
     def total_seconds(self) -> float:

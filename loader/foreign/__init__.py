@@ -1,5 +1,6 @@
-"""Loading for `weight_loader`s that are not `@plannable`.
+"""Puts weight loaders that are not `@plannable` on the plan, by watching what they do.
 
-They may read a parameter back, write it twice or keep what they get, so nothing is deferred:
-they are fed real tensors (feed.py), and what they write is recorded (recorder.py).
+They get tensors that hold no values yet (deferred.py). The driver turns their copies into steps
+of one streaming job, and reads or waits first wherever they could tell the difference.
+`load_model` comes in through loaders.py, and an engine's plugin through plugins.py.
 """

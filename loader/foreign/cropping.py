@@ -17,7 +17,7 @@ def cropped(history: Iterable[FedTensor], shares: Shares) -> list[str]:
     """A problem for each tensor of which all ranks together leave a part. Needs no other rank."""
     problems = []
     for fed in history:
-        if fed.computed_on or not fed.copies:
+        if fed.computed_on or not fed.copies or fed.copies[0][0].nbytes >= fed.value.nbytes:
             continue
         counts = {part: shares(name, place) for part, name, place in fed.copies}
         if not all(counts.values()):

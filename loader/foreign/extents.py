@@ -1,5 +1,6 @@
 """The bytes of a storage that a view covers, without holding on to the storage."""
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -29,8 +30,7 @@ class Extent(NamedTuple):
 
     @property
     def stop(self) -> int:
-        reach = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
-        return self.start + (reach + 1) * self.element_size
+        return self.start + _span(self.shape, self.strides) * self.element_size
 
     def runs(self) -> tuple[NDArray[np.int64], int]:
         """Where each unbroken run of bytes starts, and the length that they all have."""
@@ -42,6 +42,11 @@ class Extent(NamedTuple):
             elif count != 1:
                 starts = np.add.outer(np.arange(count) * step, starts).ravel()
         return starts, length
+
+
+@functools.lru_cache(maxsize=1024)  # Thousands of experts share a few shapes.
+def _span(shape: Shape, strides: Shape) -> int:
+    return sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)) + 1
 
 
 def union_bytes(extents: Iterable[Extent]) -> int:

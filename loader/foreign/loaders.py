@@ -1,8 +1,7 @@
-"""Runs the loaders that left the plan, and checks what they did."""
+"""The part of `load_model` that runs foreign loaders, and checks what they did."""
 
 import dataclasses
 from collections.abc import Collection, Mapping
-from contextlib import closing
 
 import torch.distributed as dist
 from torch import nn
@@ -15,9 +14,9 @@ from shardload.loader.core.errors import quote, refuse_if
 from shardload.loader.core.patterns import matches
 from shardload.loader.core.values import Joined, LazyTensor
 from shardload.loader.foreign.cropping import cropped
+from shardload.loader.foreign.driver import Driver
 from shardload.loader.foreign.extents import Extent
 from shardload.loader.foreign.feed import in_file_order
-from shardload.loader.foreign.recorder import WriteRecorder
 from shardload.loader.planning.entries import ShardId, StateEntries, StateEntry, find_entries
 from shardload.loader.planning.model import with_defaults
 from shardload.loader.planning.names import absent_names, match_names
@@ -42,28 +41,21 @@ class ForeignLoaders:
         load, model, entries, origin = self._load, self._model, self._entries, self._origin
         sources = _follow_allocation(model, entries, self._received)
         check = value_check(model, entries, origin)
-        # Mapped tensors need the page cache, so no read may go past it.
-        reading = dataclasses.replace(load.reading(check), alone=False)
-        tensors = {entry.name: entry.tensor for entry in sources}
-        recorder = WriteRecorder(tensors, reading, load.agreement.poll, ring=load.ring)
-        with load.report.timing("move"), closing(recorder):
-            _run_loaders(recorder, self._checkpoint, sources, self.progress)
-            recorder.finish(model)
+        reading = load.reading(check)
+        driver = Driver(model, reading, load.report, load.agreement.poll, ring=load.ring)
+        with load.report.timing("move"), driver:
+            _run_loaders(driver, self._checkpoint, sources, self.progress)
+        self.progress.finish()
         with load.report.timing("check"):
             reading.judge()
             strict = {s: n for s, n in sources.items() if not matches(s.name, origin.allow_missing)}
-            problems = _unwritten(recorder, strict, origin.allow_missing)
-            problems += _oversized(load, recorder, strict)
+            problems = _unwritten(driver, strict, origin.allow_missing)
+            problems += _oversized(load, driver, strict)
             refuse_if(
                 problems,
                 f"{self._checkpoint.source} does not fit the model; if that is intended, as with "
                 "padding, name the parameters in allow_missing",
             )
-        load.report.backends |= recorder.backends
-        load.report.backends["loaders"] = "the model's own, on mapped tensors"
-        for fed in recorder.feed.history:
-            copied = sum(part.nbytes for part in {part for part, _, _ in fed.copies})
-            load.report.bytes_read += copied if fed.mapped and copied else fed.value.nbytes
         load.report.notes += entries.unplanned()
         load.agree(check)
 
@@ -86,6 +78,9 @@ class _Progress:
         self.fed += count
         self.load.agreement.poll()
         self.planned(self.planned_total, self.planned_total)
+
+    def finish(self) -> None:
+        self.add_fed(self.foreign_total - self.fed)  # The tied copies that were left out.
 
 
 def with_stand_ins(entries: StateEntries) -> StateEntries:
@@ -116,25 +111,22 @@ def _follow_allocation(model: nn.Module, entries: StateEntries, received: Source
 
 
 def _run_loaders(
-    recorder: WriteRecorder, checkpoint: Checkpoint, sources: Sources, progress: _Progress
+    driver: Driver, checkpoint: Checkpoint, sources: Sources, progress: _Progress
 ) -> None:
     routes = {name: (entry, shard) for entry in sources for shard, name in sources[entry].items()}
-    values = ((name, checkpoint[name]) for name in in_file_order(checkpoint, routes))
-    with closing(recorder.feed.iterate(values)) as tensors:
-        for name, tensor in tensors:
-            entry, shard_id = routes[name]
-            with recorder.loading():
-                entry.load(entry.tensor, tensor, shard_id)
-            progress.add_fed(tensor.nbytes)
-    progress.add_fed(progress.foreign_total - progress.fed)  # The tied copies that were left out.
+    for name in in_file_order(checkpoint, routes):
+        entry, shard_id = routes[name]
+        with driver.watching():
+            entry.load(entry.tensor, driver.feed(name, checkpoint[name]), shard_id)
+        progress.add_fed(checkpoint[name].nbytes)
 
 
-def _unwritten(recorder: WriteRecorder, sources: Sources, allowed: Collection[str]) -> list[str]:
-    unused = {fed.name for fed in recorder.feed.history if not fed.used}
+def _unwritten(driver: Driver, sources: Sources, allowed: Collection[str]) -> list[str]:
+    unused = {fed.name for fed in driver.history if not fed.used}
     problems = []
     for entry, names in sources.items():
         tensor = getattr(entry.module, entry.attribute)  # A loader may have replaced it.
-        if tensor is None or (written := recorder.written_bytes(tensor)) == tensor.nbytes:
+        if tensor is None or (written := driver.writes.bytes_in(tensor)) == tensor.nbytes:
             continue
         if not written:
             problems.append(f"the weight loader of {quote(entry.name)} wrote nothing")
@@ -153,7 +145,7 @@ def _unwritten(recorder: WriteRecorder, sources: Sources, allowed: Collection[st
     return problems
 
 
-def _oversized(load: Load, recorder: WriteRecorder, sources: Sources) -> list[str]:
+def _oversized(load: Load, driver: Driver, sources: Sources) -> list[str]:
     modules = {entry.name: entry.module for entry in sources}
     ranks = dist.get_world_size() if dist.is_initialized() else None
     if load.agreement.size > 1:
@@ -165,4 +157,4 @@ def _oversized(load: Load, recorder: WriteRecorder, sources: Sources) -> list[st
         declared = getattr(modules[name], "tp_size", None)
         return declared if isinstance(declared, int) else ranks
 
-    return cropped(recorder.feed.history, shares)
+    return cropped(driver.history, shares)

@@ -37,8 +37,8 @@ _SAVED_BUFFER = re.compile(
 )
 
 _COST_OF_LEAVING_THE_PLAN = (
-    "its weight_loader is not @plannable, so it gets whole tensors and its shapes are checked only "
-    "as it writes; the model cannot be reloaded, and load_model does not dequantize for it"
+    "its weight_loader is not @plannable, so its shapes are checked only as it writes; "
+    "the model cannot be reloaded, and load_model does not dequantize for it"
 )
 
 Packing = Mapping[str, Mapping[str, ShardId]]
@@ -59,7 +59,7 @@ class StateEntry:
 
     @property
     def is_foreign(self) -> bool:
-        """Whether code that we do not own loads it, so that copies cannot be deferred."""
+        """Whether code that we do not own loads it, so that it cannot be run on stand-ins."""
         return self.loader is not None and not is_plannable(self.loader)
 
     @property

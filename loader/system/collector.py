@@ -15,3 +15,16 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def old_objects_frozen() -> Iterator[None]:
+    """For others' code, whose cycles may hold tensors: only new objects are searched."""
+    is_ours = not gc.get_freeze_count()  # Thawing would undo the program's own freeze.
+    if is_ours:
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if is_ours:
+            gc.unfreeze()

@@ -14,7 +14,6 @@ from safetensors.torch import load_file, save_file
 
 import shardload
 from adapter_support import logits_of, train
-from shardload.loader.foreign.recorder import LARGE_BYTES
 from shardload.loader.reload import commit, stage_reload
 from shardload.parallel import flash
 from shardload.parallel.attention import attend
@@ -168,7 +167,7 @@ def test_forked_ranks_can_start_cuda(llama_original):
     assert result.returncode == 1 and "share a GPU" in result.stderr, result.stderr
 
 
-@pytest.mark.parametrize("rows", [2, LARGE_BYTES // 1024], ids=["by torch", "through the ring"])
+@pytest.mark.parametrize("rows", [2, 2048])
 def test_a_foreign_loader_keeps_its_order(tmp_path, rows):
     def loader(param, weight):
         param.data.fill_(7)

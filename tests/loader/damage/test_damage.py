@@ -15,7 +15,6 @@ from adapter_support import train
 from late_streams import through_the_ring
 from shardload import CheckpointError
 from shardload.loader.core.files import READ_PATH_VARIABLE
-from shardload.loader.foreign.recorder import LARGE_BYTES
 from support import TOKENS, cli, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -195,7 +194,7 @@ def test_a_transposed_tensor_of_a_torch_file(tmp_path):
 @pytest.mark.parametrize(
     "take", [lambda w: w[:, 256:], lambda w: w[:, 256:] * 1], ids=["copied", "computed"]
 )
-@pytest.mark.parametrize("rows", [2, LARGE_BYTES // 1024], ids=["small", "large"])
+@pytest.mark.parametrize("rows", [2, 2048], ids=["small", "large"])
 def test_loaders_of_other_engines(tmp_path, rows, take):
     layer, path = nn.Linear(256, rows, bias=False), tmp_path / "model.safetensors"
     layer.tp_size = 2

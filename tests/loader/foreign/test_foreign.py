@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -12,13 +11,9 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from torch import nn
 
-import shardload
 from foreign_engine import Engine, Sharded, expected_shard
 from shardload import CheckpointError, load_model
-from shardload._engine import is_cached
 from shardload.loader.foreign.extents import Extent, union_bytes
-from shardload.loader.foreign.feed import TensorFeed
-from shardload.loader.foreign.recorder import LARGE_BYTES
 from support import tiny_model
 
 EVEN = {
@@ -27,7 +22,7 @@ EVEN = {
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
 }
-LARGE = (LARGE_BYTES // 1024, 1024)  # Half of it, in bfloat16, still goes through the engine.
+LARGE = (512, 1024)
 DOWN = "model.layers.1.mlp.down_proj.weight"
 
 
@@ -323,13 +318,12 @@ def test_torch_files_with_views_and_ties(tmp_path):
     base = torch.randn(6, 6)
     weights = {"a": base, "b": base, "c": base.t(), "d": base.flatten()[6:].view(5, 6)}
     torch.save(weights, tmp_path / "model.pt")
-    lent = {}
-    for name, tensor in TensorFeed().iterate(
-        shardload.open_checkpoint(tmp_path / "model.pt").items()
-    ):
-        lent[name] = tensor.clone()
-        tensor.zero_()
-    torch.testing.assert_close(lent, weights)
+    model = nn.Module()
+    for name, tensor in weights.items():
+        setattr(model, name, nn.Parameter(torch.empty(tensor.shape)))
+        getattr(model, name).weight_loader = lambda p, w: (copy(p, w), w.zero_())
+    load_model(model, tmp_path / "model.pt")
+    assert_holds(model, weights)
 
 
 def test_parameter_subclasses_survive_the_meta_device(save):
@@ -356,23 +350,6 @@ def load_with_a_failing_rank(group, config, path):
 def test_a_failure_on_one_rank_reaches_all(qwen, save, ranks):
     for message in ranks.run(2, load_with_a_failing_rank, qwen.config, save(qwen.state_dict())):
         assert "rank 1" in message and "'lm_head.weight' wrote nothing" in message
-
-
-def test_reading_ahead_fills_the_cache(save):
-    path = save({"a": torch.ones(1), "b": torch.ones(4 << 20)})
-    checkpoint = shardload.open_checkpoint(path)
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        size = path.stat().st_size
-        if is_cached(file.fileno(), size, size - 1):
-            pytest.skip("this file system keeps its files in memory")
-        tensors = TensorFeed().iterate(checkpoint.items())
-        next(tensors)
-        deadline = time.monotonic() + 60
-        while not is_cached(file.fileno(), size, size - 1):
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
 
 
 slices = st.builds(slice, st.integers(0, 5), st.integers(0, 6), st.integers(1, 3))

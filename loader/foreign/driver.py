@@ -1,0 +1,152 @@
+"""Runs weight loaders that we do not own, with their copies as steps of one streaming job."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import nn
+
+from shardload import _engine
+from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.report import LoadReport
+from shardload.loader.core.values import LazyTensor
+from shardload.loader.engine.reading import Reading
+from shardload.loader.foreign.deferred import Deferred
+from shardload.loader.foreign.operations import Operations
+from shardload.loader.foreign.watching import CallWatcher
+from shardload.loader.foreign.writes import Writes, has_memory
+from shardload.loader.system.collector import old_objects_frozen
+
+if TYPE_CHECKING:
+    from shardload.loader.transfer.cuda.ring import Ring
+
+_COMPLAINTS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+class Driver:
+    """A `with` block, in which loaders run under `watching` on tensors from `feed`.
+
+    After the block every copy has arrived, `report` has the account, and `reading` has the
+    findings for the caller to judge. With `quantized`, packed values may go into floats, because
+    the model will apply their scales itself.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        reading: Reading,
+        report: LoadReport,
+        poll: Callable[[], None] = lambda: None,
+        *,
+        ring: "Ring | None" = None,
+        quantized: bool = False,
+    ) -> None:
+        self._model, self._reading, self.report = model, reading, report
+        tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+        self.writes = Writes(tensors)
+        self._resources = ExitStack()
+        self._operations = Operations(self.writes, self._resources, reading, poll, ring, quantized)
+        self.history = self._operations.history
+        """The tensors that were handed out so far."""
+        # First touch is most of a warm load, and the engine sees only one expert of a stack.
+        for storage in (
+            t.untyped_storage() for t in tensors.values() if has_memory(t) and t.is_cpu
+        ):
+            _engine.prefer_huge_pages(storage.data_ptr(), storage.nbytes())
+
+    def __enter__(self) -> Self:
+        self._resources.enter_context(old_objects_frozen())
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        try:
+            if error is not None:
+                self._resources.__exit__(kind, error, traceback)  # The jobs stop unfinished.
+                return
+            with self._resources:
+                self._operations.settle()
+                self._read_what_is_kept()
+        finally:
+            self._let_go()
+        self._account()
+
+    def feed(self, name: str, value: LazyTensor) -> torch.Tensor:
+        """A whole, contiguous CPU tensor for a loader. Nothing is read yet."""
+        with torch._C.DisableTorchFunction():
+            return self._operations.feed(name, value)
+
+    def tensors(
+        self, values: Iterable[tuple[str, LazyTensor]]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """What an engine's `load_weights` takes."""
+        return ((name, self.feed(name, value)) for name, value in values)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Run loaders in this block. Their complaints about a tensor become `CheckpointError`.
+
+        Several threads may each have one. A copy on a thread without one is waited for at once.
+        """
+        try:
+            with _without_compiling(), torch.no_grad(), CallWatcher(self._operations):
+                yield
+        except torch.OutOfMemoryError:
+            raise
+        except _COMPLAINTS as error:
+            if isinstance(error, CheckpointError) or not self.history:
+                raise
+            fed = self.history[-1]
+            raise CheckpointError(
+                f"the model's loader failed at {quote(fed.name)}, of shape "
+                f"{list(fed.value.shape)}, with {quote(error)}; check that the config and the "
+                "weights belong together"
+            ) from error
+
+    def _read_what_is_kept(self) -> None:
+        """A tensor that is still held gets its values, and one in the model becomes ordinary."""
+        for reference in self._operations.backings:
+            if (backing := reference()) is not None:
+                self._operations.load(backing, "a loader keeps its tensor")
+        for module in self._model.modules():
+            for holder in (module._parameters, module._buffers, vars(module)):
+                holder.update({k: _ordinary(v) for k, v in holder.items() if type(v) is Deferred})
+
+    def _let_go(self) -> None:
+        for reference in self._operations.backings:
+            if (backing := reference()) is not None:
+                backing.owner = None
+
+    def _account(self) -> None:
+        operations, report = self._operations, self.report
+        tensors = (*self._model.parameters(), *self._model.buffers())
+        # The engine writes behind torch's back; autograd must still learn of the change.
+        torch.autograd.graph.increment_version(
+            [t for t in tensors if self.writes.to(t) and not t.is_inference()]
+        )
+        report.bytes_read += operations.planned + operations.forced.total()
+        report.bytes_unplanned = dict((+operations.forced).most_common())
+        report.backends |= operations.stream.backends
+        report.backends["read path"] = self._reading.summary()
+        report.backends["loaders"] = f"the model's own; {report.describe_planned_share()}"
+
+
+def _ordinary(tensor: Deferred) -> torch.Tensor:
+    tensor.backing.fed.computed_on = True
+    attributes = dict(vars(tensor))
+    plain: torch.Tensor = attributes.pop("plain")
+    del attributes["backing"]
+    if attributes.pop("_is_param", False):
+        plain = nn.Parameter(plain, tensor.requires_grad)
+    vars(plain).update(attributes)
+    return plain
+
+
+@contextmanager
+def _without_compiling() -> Iterator[None]:
+    """Compiled code would read and write unseen. If nothing is compiled, spare a slow import."""
+    with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield

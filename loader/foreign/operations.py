@@ -1,0 +1,287 @@
+"""Gives each operation of a loader the effect that it would have if nothing were deferred."""
+
+import functools
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from shardload.loader.core.dtypes import PLAIN_FLOATS, cast_problem, element_of
+from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.values import LazyTensor
+from shardload.loader.core.views import permute
+from shardload.loader.engine.reading import Reading
+from shardload.loader.foreign.boxes import piece_for
+from shardload.loader.foreign.deferred import (
+    FLAGGING_VIEWS,
+    Backing,
+    Deferred,
+    Operation,
+    deferred,
+    run_on_memory,
+    tensors_in,
+)
+from shardload.loader.foreign.extents import Extent
+from shardload.loader.foreign.feed import FedTensor
+from shardload.loader.foreign.stream import Stream
+from shardload.loader.foreign.watching import OperationWatcher
+from shardload.loader.foreign.writes import Writes, Written, has_memory
+from shardload.loader.transfer import Piece
+from shardload.loader.transfer.overflow import store
+
+if TYPE_CHECKING:
+    from shardload.loader.transfer.cuda.ring import Ring
+
+_aten = torch.ops.aten
+_COPY = _aten.copy_.default
+_COPYING = {_aten.clone, _aten._to_copy}
+_SHAPE_ONLY = {
+    *(_aten.empty_like, _aten.zeros_like, _aten.ones_like, _aten.full_like),
+    *(_aten.new_empty, _aten.new_zeros, _aten.new_ones, _aten.new_full, _aten.is_same_size),
+}
+# These reach past the view that they are given, or return its memory without saying so.
+_UNBOUNDED = {
+    *(_aten.as_strided_copy, _aten.as_strided_scatter, _aten.set_, _aten.resize_),
+    *(_aten._unsafe_view, _aten.unsafe_split, _aten.unsafe_split_with_sizes, *FLAGGING_VIEWS),
+}
+# Other in-place operations, such as `mul_`, only change values that must be there already.
+_OVERWRITING = {
+    *(_aten.copy_, _aten.fill_, _aten.zero_, _aten.normal_, _aten.uniform_),
+    *(_aten.index_put_, _aten.index_copy_, _aten.scatter_, _aten.masked_scatter_),
+}
+_DEVICES = ("cpu", "cuda")
+_READ_COST = 64 << 10  # Starting a read takes about as long as reading so many bytes.
+
+
+class Operations:
+    def __init__(
+        self,
+        writes: Writes,
+        resources: ExitStack,
+        reading: Reading,
+        poll: Callable[[], None],
+        ring: "Ring | None",
+        quantized: bool,
+    ) -> None:
+        self.history: list[FedTensor] = []
+        self.backings: list[weakref.ref[Backing]] = []
+        self.planned = 0
+        self.forced: Counter[str] = Counter()
+        """The bytes that a loader had to wait for, by the reason."""
+        self.stream = Stream(resources, reading, poll, ring)
+        self._urgent = Stream(resources, reading, poll)  # It does not queue behind the copies.
+        self._writes, self._quantized = writes, quantized
+        self._unsettled: set[Written] = set()
+        self._lock = threading.RLock()
+
+    def feed(self, name: str, value: LazyTensor) -> Deferred:
+        self.history.append(fed := FedTensor(name, value))
+        memory = torch.empty(value.shape, dtype=value.dtype, device="cpu")
+        return self._defer(memory, Backing(self, fed, value, memory))
+
+    def settle(self) -> None:
+        """Wait for every deferred write."""
+        with self._lock:
+            self.stream.wait()
+            while self._unsettled:
+                self._unsettled.pop().pending.clear()
+
+    def load(self, backing: Backing, reason: str) -> None:
+        with self._lock, torch._C.DisableTorchFunction():
+            if not backing.is_loaded:
+                self._read(Piece.whole(backing.fed.name, backing.value, backing.memory), reason)
+                backing.mark_loaded()
+
+    def expose(self, tensor: torch.Tensor) -> None:
+        """From now on its memory may be read or written unseen."""
+        if isinstance(tensor, Deferred):
+            tensor.loaded("a loader puts its tensor in place of a parameter")
+        elif written := self._writes.of(tensor):
+            written.is_exposed = True
+            if written.pending:
+                self.settle()
+
+    def copy(self, target: torch.Tensor, source: Deferred, is_watched: bool) -> bool:
+        """Make `target.copy_(source)` a step, if it can be one."""
+        view, backing = source.plain, source.backing
+        if backing.owner is not self or torch._C._len_torch_dispatch_stack():
+            return False  # An engine's own dispatch mode must see the copy.
+        written = self._writes.of(target)
+        if not (written or has_memory(target)) or target.is_conj() or target.is_neg():
+            return False
+        part, place = Extent.of(view), Extent.of(target)
+        if not (nbytes := place.nbytes) or not _fills(part, place):
+            return False
+        with self._lock:
+            value = backing.part(part, view.dtype, target.dtype)
+            if value is None or not (target.is_cpu or target.is_cuda):
+                return False
+            if (piece := piece_for(backing.fed.name, value, target)) is None:
+                return False
+            self._note_copy(backing, part, written, place)
+            if written is None:
+                self._read(piece, "a loader copies to a tensor that is not the model's")
+                return True
+            if written.pending and written.awaits(place):
+                self.settle()
+            self._note_write(written, place)
+            written.defer(place)
+            self._unsettled.add(written)
+            self.stream.add(piece, nbytes)
+            if is_watched and not written.is_exposed:
+                self.planned += value.stored_bytes()
+                return True
+            reason = "has the parameter's address" if is_watched else "runs on another thread"
+            self.forced[f"a loader {reason}"] += value.stored_bytes()
+            self.settle()
+            return True
+
+    def run_unwatched(
+        self, operation: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        watcher = OperationWatcher(self, is_watched=False)
+        return watcher.__torch_dispatch__(operation, (), args, kwargs)
+
+    def run(
+        self, operation: Operation, args: Sequence[Any], kwargs: Mapping[str, Any], is_watched: bool
+    ) -> Any:
+        kind = operation.overloadpacket
+        if kind in _SHAPE_ONLY or (operation.is_view and kind not in _UNBOUNDED):
+            if kind in _SHAPE_ONLY and isinstance(args[0], Deferred):
+                args[0].backing.fed.computed_on = True
+            return run_on_memory(operation, args, kwargs)
+        with self._lock:
+            if operation is _COPY and isinstance(args[1], Deferred) and _is_ordinary(args[0]):
+                if not self.copy(args[0], args[1], is_watched):
+                    self._copy_now(args[0], args[1])
+                return args[0]
+            is_copying = kind in _COPYING and isinstance(args[0], Deferred)
+            if is_copying and (copy := self._deferred_copy(args[0], kwargs)) is not None:
+                return copy
+            self._prepare(operation, args, kwargs)
+            target = args[0] if kind in _OVERWRITING else kwargs.get("out")
+            if target is not None and (written := self._writes.of(target)):
+                self._note_write(written, Extent.of(target))
+            return run_on_memory(operation, args, kwargs)
+
+    def _prepare(
+        self, operation: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        """Give the arguments the values that they would have by now."""
+        is_bounded = operation.namespace == "aten" and operation.overloadpacket not in _UNBOUNDED
+        name = operation.overloadpacket.__name__
+        for key, argument in (*enumerate(args), *kwargs.items()):
+            for tensor in tensors_in(argument):
+                if not isinstance(tensor, Deferred):
+                    self._await(tensor, is_bounded)
+                elif key in _changed_by(operation):
+                    tensor.loaded(f"a loader changes its tensor with {name}")
+                elif is_bounded:
+                    tensor.backing.fed.computed_on = True
+                    self._read_view(tensor, f"a loader computes on its tensor with {name}")
+                else:
+                    tensor.loaded(f"a loader computes on its tensor with {name}")
+
+    def _await(self, tensor: torch.Tensor, is_bounded: bool = True) -> None:
+        written = self._writes.of(tensor)
+        if written and written.pending and (not is_bounded or written.awaits(Extent.of(tensor))):
+            self.settle()
+
+    def _copy_now(self, target: torch.Tensor, source: Deferred) -> None:
+        view, backing, written = source.plain, source.backing, self._writes.of(target)
+        if written and not backing.is_copy and written.name.endswith(("weight", "bias")):
+            self._require_exact(backing.fed, view, target)  # Scales are rightly broadcast.
+        self._note_copy(backing, Extent.of(view), written, Extent.of(target))
+        if not target.is_meta:
+            self._read_view(source, "a loader's copy repeats, converts or scatters values")
+        if written:
+            self._await(target)
+            self._note_write(written, Extent.of(target))
+        if written and view.dtype != target.dtype and view.is_floating_point():
+            store(backing.fed.name, target, view)
+        else:
+            _COPY(target, view)
+
+    def _require_exact(self, fed: FedTensor, source: torch.Tensor, target: torch.Tensor) -> None:
+        if source.numel() < target.numel():
+            raise CheckpointError(
+                f"{quote(fed.name)} has the shape {list(fed.value.shape)}, and its loader would "
+                f"repeat it over {list(target.shape)}; the config and the weights disagree"
+            )
+        if source.dtype != target.dtype and not self._quantized:
+            stored, held = element_of(source.dtype), element_of(target.dtype)
+            if held in PLAIN_FLOATS and (problem := cast_problem(stored, held)):
+                raise CheckpointError(f"{quote(fed.name)} {problem}")
+
+    def _deferred_copy(self, source: Deferred, options: Mapping[str, Any]) -> Deferred | None:
+        """The result of `clone`, `contiguous` or `to`, if it can be had without the values."""
+        view, backing = source.plain, source.backing
+        dtype, device = options.get("dtype") or view.dtype, options.get("device") or view.device
+        is_ordinary = options.get("layout", torch.strided) in (None, torch.strided)
+        if not is_ordinary or options.get("pin_memory") or device.type not in _DEVICES:
+            return None
+        if not view.numel() or (value := backing.part(Extent.of(view), view.dtype, dtype)) is None:
+            return None
+        layout = options.get("memory_format") or torch.preserve_format
+        result = torch.empty_like(view, dtype=dtype, device=device, memory_format=layout)
+        order = sorted(range(result.dim()), key=lambda dim: -result.stride(dim))
+        backing.fed.computed_on = True
+        copy = Backing(self, backing.fed, permute(value, order), result.permute(order), True)
+        return self._defer(result, copy)
+
+    def _defer(self, view: torch.Tensor, backing: Backing) -> Deferred:
+        backing.is_loaded = not view.numel()
+        self.backings.append(weakref.ref(backing))
+        return deferred(view, backing)
+
+    def _read_view(self, tensor: Deferred, reason: str) -> None:
+        """Only the view, until reading all would have been as cheap."""
+        view, backing = tensor.plain, tensor.backing
+        if backing.is_loaded or not view.numel():
+            return
+        backing.spent += max(view.nbytes, _READ_COST)
+        if backing.spent < backing.memory.nbytes:
+            value = backing.part(Extent.of(view), view.dtype, view.dtype)
+            if value is not None and (piece := piece_for(backing.fed.name, value, view)):
+                return self._read(piece, reason)
+        backing.load(reason)
+
+    def _read(self, piece: Piece[LazyTensor], reason: str) -> None:
+        stream = self._urgent if piece.tensor.is_cpu else self.stream
+        stream.add(piece, 0)
+        stream.wait()
+        self.forced[reason] += piece.source.stored_bytes()
+
+    def _note_copy(
+        self, backing: Backing, part: Extent, written: Written | None, place: Extent
+    ) -> None:
+        if written and not backing.is_copy:
+            backing.fed.copies.append((part, written.name, place))
+        else:
+            backing.fed.computed_on = True
+
+    def _note_write(self, written: Written, place: Extent) -> None:
+        written.extents.append(place)
+        if self.history:
+            self.history[-1].written_meanwhile.add(written.name)
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    return has_memory(tensor) or tensor.is_meta
+
+
+def _fills(part: Extent, place: Extent) -> bool:
+    """Whether a copy repeats no element. The target may have more dimensions of size 1 in front."""
+    return place.shape == (1,) * (len(place.shape) - len(part.shape)) + part.shape
+
+
+@functools.cache
+def _changed_by(operation: Operation) -> set[int | str]:
+    """The positions and names of the arguments that it writes to."""
+    arguments = enumerate(operation._schema.arguments)
+    changed = [(n, a.name) for n, a in arguments if a.alias_info and a.alias_info.is_write]
+    return {key for keys in changed for key in keys}

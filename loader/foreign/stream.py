@@ -1,0 +1,76 @@
+"""Steps that arrive one by one, moved in batches while their maker goes on."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, cast
+
+import torch
+
+from shardload.loader.core.values import LazyTensor, Stored
+from shardload.loader.engine.reading import Reading
+from shardload.loader.transfer import Piece, open_transfer
+from shardload.loader.transfer.compute import run_in_blocks
+from shardload.loader.transfer.moving import _sort_out as sort_out
+from shardload.loader.transfer.pieces import Transfer
+
+if TYPE_CHECKING:
+    from shardload.loader.transfer.cuda.ring import Ring
+
+BATCH_BYTES = 32 << 20
+# A ring sends only while it is waited for. On a CPU the limit merely bounds the queue.
+_BATCHES_AHEAD = {"cuda": 2, "cpu": 256}
+
+
+class Stream:
+    """One job for each device, which lasts until `resources` is closed."""
+
+    def __init__(
+        self,
+        resources: ExitStack,
+        reading: Reading,
+        poll: Callable[[], None],
+        ring: "Ring | None" = None,
+    ) -> None:
+        self._resources, self._reading, self._poll, self._ring = resources, reading, poll, ring
+        self._transfers: dict[torch.device, Transfer] = {}
+        self._tickets: dict[torch.device, deque[int]] = defaultdict(deque)
+        self._batch: list[Piece[LazyTensor]] = []
+        self._bytes = 0
+
+    @property
+    def backends(self) -> dict[str, str]:
+        return {job: how for t in self._transfers.values() for job, how in t.backends.items()}
+
+    def add(self, piece: Piece[LazyTensor], nbytes: int) -> None:
+        """It must overlap no piece that was added since the last `wait`."""
+        self._batch.append(piece)
+        self._bytes += nbytes
+        if self._bytes >= BATCH_BYTES:
+            self._start()
+
+    def wait(self) -> None:
+        """What is done on the device afterwards sees every piece."""
+        self._start()
+        for device, tickets in self._tickets.items():
+            transfer = self._transfers[device]
+            transfer.wait(max(tickets, default=0))
+            transfer.job.wait()  # Compute steps may have left work with it.
+        self._tickets.clear()
+
+    def _start(self) -> None:
+        batch, self._batch, self._bytes = self._batch, [], 0
+        with torch.no_grad(), torch._C._DisableTorchDispatch():  # Hidden from an engine's modes.
+            for device, (copies, computed) in sort_out(batch).items():
+                transfer, tickets = self._transfer_to(device), self._tickets[device]
+                tickets.append(transfer.start(cast(list[Piece[Stored]], copies)))
+                run_in_blocks(computed, transfer)
+                if len(tickets) > _BATCHES_AHEAD[device.type]:
+                    transfer.wait(tickets.popleft())
+        self._poll()
+
+    def _transfer_to(self, device: torch.device) -> Transfer:
+        if device not in self._transfers:
+            opening = open_transfer(device, self._reading, lambda _: self._poll(), self._ring)
+            self._transfers[device] = self._resources.enter_context(opening)
+        return self._transfers[device]

@@ -1,0 +1,79 @@
+"""What foreign loaders have written to a model's tensors, and which of it has yet to arrive."""
+
+import bisect
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeGuard
+
+import torch
+
+from shardload.loader.foreign.extents import Extent, union_bytes
+
+
+@dataclass(eq=False, slots=True)
+class Written:
+    """The account of one storage."""
+
+    name: str
+    """Of the first tensor of the model that lies in it."""
+    extents: list[Extent] = field(default_factory=list)
+    pending: list[Extent] = field(default_factory=list)
+    """The deferred writes that may not have arrived, in order of their start."""
+    longest: int = 0
+    is_exposed: bool = False
+    """Whether a loader has its address, and so may look at it at any time."""
+
+    def defer(self, place: Extent) -> None:
+        bisect.insort(self.pending, place)
+        self.longest = max(self.longest, place.stop - place.start)
+
+    def awaits(self, place: Extent) -> bool:
+        """Whether a pending write shares a byte with `place`."""
+        pending, start = self.pending, place.start
+        first = bisect.bisect_left(pending, (start - self.longest + 1,))
+        end = bisect.bisect_left(pending, (place.stop,), first)
+        if not (near := [other for other in pending[first:end] if other.stop > start]):
+            return False
+        return union_bytes([*near, place]) < union_bytes(near) + union_bytes([place])
+
+
+class Writes:
+    """It keeps no storage alive, since an engine may replace parameters while it loads."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self._by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, Written]
+        self._by_storage = weakref.WeakKeyDictionary()
+        for name, tensor in tensors.items():
+            if has_memory(tensor):
+                self._by_storage.setdefault(tensor.untyped_storage(), Written(name))
+
+    def of(self, tensor: torch.Tensor) -> Written | None:
+        """None unless it is a view of one of the model's tensors."""
+        return self._by_storage.get(tensor.untyped_storage()) if has_memory(tensor) else None
+
+    def to(self, tensor: torch.Tensor) -> Sequence[Extent]:
+        """Every write to the storage of a model's tensor."""
+        written = self.of(tensor)
+        return written.extents if written else ()
+
+    def bytes_in(self, tensor: torch.Tensor) -> int:
+        """How much of a model's tensor was written. One that a loader put there counts whole."""
+        if (written := self.of(tensor)) is None:
+            return 0 if tensor.is_meta else tensor.nbytes
+        whole = Extent.of(tensor)
+        first, stop = whole.start, whole.stop
+        near = [extent for extent in written.extents if extent.start < stop and extent.stop > first]
+        if whole in near:
+            return whole.nbytes
+        return union_bytes(near) + union_bytes([whole]) - union_bytes([*near, whole])
+
+
+def has_memory(value: object) -> TypeGuard[torch.Tensor]:
+    """Whether it is an ordinary dense tensor, and no subclass that dispatches for itself."""
+    return (
+        isinstance(value, torch.Tensor)
+        and value.layout is torch.strided
+        and not value.is_meta
+        and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    )

@@ -1,0 +1,59 @@
+"""What the checks of a load must know of vLLM's layers."""
+
+from collections import defaultdict
+from typing import Any
+
+from vllm.config import get_current_vllm_config
+from vllm.distributed import get_tensor_model_parallel_world_size
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.linear import (
+    LinearBase,
+    QKVParallelLinear,
+    StackedColumnParallelLinear,
+)
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from shardload.loader.foreign.checks import Layers
+from shardload.loader.foreign.extents import Extent
+
+
+class VllmLayers(Layers):
+    def __init__(self, model_config: Any) -> None:
+        self._is_draft = model_config.runner_type == "draft"
+        self._ranks: int = get_tensor_model_parallel_world_size()
+
+    def is_required(self, layer: Any, attribute: str) -> bool:
+        if self._is_draft and isinstance(layer, VocabParallelEmbedding):
+            return False  # It may get the target's later.
+        return super().is_required(layer, attribute)
+
+    def absent_parts(self, layer: Any) -> dict[str, list[str]]:
+        absent = defaultdict(list)
+        if isinstance(layer, StackedColumnParallelLinear):
+            for attribute, _, shard in (p.rpartition(".") for p in layer.pop_missing_shards()):
+                absent[attribute].append(shard)
+        return absent
+
+    def stacks_experts(self, layer: Any) -> bool:
+        if not isinstance(layer, RoutedExperts) or layer.shared_expert_online_loader is not None:
+            return False
+        # Elastic expert parallelism keeps places free for experts that come later.
+        return not get_current_vllm_config().parallel_config.enable_elastic_ep
+
+    def expert_elements(self, layer: Any, attribute: str) -> int | None:
+        if layer.quant_config is not None or attribute not in ("w13_weight", "w2_weight"):
+            return None
+        config = layer.moe_config
+        matrices = 2 if attribute == "w13_weight" and config.is_act_and_mul else 1
+        area = config.hidden_dim_unpadded * config.intermediate_size_per_partition_unpadded
+        return int(matrices * area)
+
+    def shares(self, layer: Any, place: Extent) -> int | None:
+        if isinstance(layer, RoutedExperts):
+            return int(layer.moe_config.tp_size * layer.moe_config.ep_size)
+        if not isinstance(layer, LinearBase):
+            return None  # Embeddings and norms check their own sizes.
+        if type(layer) is QKVParallelLinear and place.start and layer.tp_size == self._ranks:
+            return self._ranks // int(layer.num_kv_head_replicas)  # Ranks may share a KV head.
+        # A model may cut a tensor by rank itself, for a layer that does not know of it.
+        return max(int(layer.tp_size), self._ranks)
