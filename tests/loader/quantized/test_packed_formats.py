@@ -18,6 +18,7 @@ from packed_models import (
     LINEAR_FORMATS,
     as_text,
     assert_holds_slices_of,
+    assert_same_on_every_rank,
     gptq,
     packable_model,
     random_weight,
@@ -88,8 +89,25 @@ def test_the_experts_of_gpt_oss_are_those_of_transformers(tmp_path):
             parameter.data = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
     stated = {"quantization_config": FORMATS["mxfp4"][0]}
     save_tensors(tmp_path / "q", tensors, json.loads(oss.config.to_json_string()) | stated)
+    assert_holds_slices_of(reference, tmp_path / "q")
     shardload.load_model(oss, tmp_path / "q")
     torch.testing.assert_close(oss.state_dict(), reference.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("expert_parallel", [False, True])
+def test_experts_that_are_quantized_one_by_one(tmp_path, expert_parallel):
+    moe = packable_model(
+        "qwen3_moe", num_experts=3, num_experts_per_tok=2, moe_intermediate_size=64
+    )
+    moe.save_pretrained(tmp_path / "saved")
+    values = load_file(tmp_path / "saved/model.safetensors")
+    stored, config = dict(values), json.loads(moe.config.to_json_string())
+    for seed, name in enumerate([name for name in values if ".experts." in name]):
+        parts, values[name] = random_weight("awq", *stored.pop(name).shape, seed)
+        stored |= {name.replace("weight", part): tensor for part, tensor in parts.items()}
+    save_tensors(tmp_path / "q", stored, config | {"quantization_config": FORMATS["awq"][0]})
+    plain = save_tensors(tmp_path / "plain", values, config)
+    assert_same_on_every_rank(tmp_path / "q", plain, (3,), expert_parallel=expert_parallel)
 
 
 def test_the_layers_of_gpt2_get_their_weights_turned(tmp_path):
