@@ -17,7 +17,7 @@ _GEMMA4_VISION |= {"num_attention_heads": 4, "num_key_value_heads": 4, "position
 _ROPE_BY_LAYER = {"rope_parameters": {FULL: {"rope_type": "default", "rope_theta": 1e4}}}
 _DOTS3 = {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 4, "swa_kv_lora_rank": 32}
 _DOTS3 |= {"swa_q_lora_rank": 32, "swa_qk_nope_head_dim": 8, "swa_qk_rope_head_dim": 8}
-_DOTS3 |= {"swa_v_head_dim": 16}
+_DOTS3 |= {"swa_v_head_dim": 16, "swa_head_dim": 16}
 _TWO_LAYERS = {"vision_feature_layer": [0, 1]}
 
 _HINTS = {

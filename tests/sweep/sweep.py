@@ -37,6 +37,8 @@ def try_architecture(ranks, task, model_type, folder):
     try:
         if not (folder / "reference.pickle").exists():
             save_with_reference(shrunk_model(model_type, task), folder)
+    except ImportError as error:
+        return Row(sweep_page.NEEDS_PACKAGE), error
     except Exception as error:
         return Row(sweep_page.NOT_SHRUNK), error
     for size, options in RUNS:

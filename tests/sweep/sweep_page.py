@@ -12,6 +12,7 @@ PAGE = Path(__file__).parents[2] / "docs/reference/models.md"
 MARK = "<!-- The rest is written by: make test-models ARGS=--write -->"
 PASSES, WITH_IMAGE = "passes", "passes, with an image"
 NOT_SHRUNK, REFUSED, RAISES, WRONG = "not shrunk", "refused", "raises", "WRONG"
+NEEDS_PACKAGE = "missing a package"
 FEWEST_PASSES = {"causal": 160, "image-text": 50}
 _HEADINGS = {"causal": "## Causal models", "image-text": "## Image-text models"}
 _STAMP = f"These results are from transformers {transformers.__version__}."
@@ -55,10 +56,12 @@ def summary(rows):
     lines = []
     for task in CLASS_NAMES:
         counts = Counter(row.result for (own, _), row in rows.items() if own == task)
-        others = "".join(
-            f"; {name}: {count}" for name, count in sorted(counts.items()) if name != PASSES
-        )
-        lines.append(f"- {_passes(rows, task)} of {counts.total()} {task} types pass{others}.")
+        passes = f"{_passes(rows, task)} of {counts.total()} {task} types pass"
+        others = [
+            f"{n} {name}" for name, n in sorted(counts.items()) if not name.startswith(PASSES)
+        ]
+        rest = ", ".join(others) or "none"
+        lines.append(f"- {passes}, {counts[WITH_IMAGE]} also with an image. The rest: {rest}.")
     return "\n".join(lines)
 
 
@@ -74,7 +77,8 @@ def problems(rows, complete):
     return found + [
         f"{PAGE.name} is out of date for {key[1]}: it says {stated.get(key)}, not {row}"
         for key, row in rows.items()
-        if stated.get(key) != row
+        # Which optional packages are installed differs between machines.
+        if stated.get(key) != row and NEEDS_PACKAGE not in (*row, *stated.get(key, ()))
     ]
 
 
