@@ -123,10 +123,12 @@ void bind_job(nb::module_& module) {
            [](Job& self, int64_t number, Memory memory) {
              self.open(number, memory_source(to_buffer(memory)));
            })
-      .def("open_filler",
-           [](Job& self, int64_t number, int64_t size, nb::handle fill) {
-             self.open(number, filled_source(size, to_filler(fill)));
-           })
+      .def(
+          "open_filler",
+          [](Job& self, int64_t number, int64_t size, nb::handle fill, size_t in_flight) {
+            self.open(number, filled_source(size, to_filler(fill), in_flight));
+          },
+          "number"_a, "size"_a, "fill"_a, "in_flight"_a = kReadsInFlight)
       .def("close_sources", &Job::close_sources, WithoutGil())
       .def("submit",
            [](Job& self, const Rows& rows, const std::vector<Memory>& buffers,
@@ -196,6 +198,8 @@ NB_MODULE(_engine, module) {
       .value("FILL", ReadPath::kFill);
   module.attr("TABLE_COLUMNS") = kTableColumns;
   module.attr("NONE") = kNone;
+  module.attr("TASK_BYTES") = kTaskBytes;
+  module.attr("LARGEST_GAP") = kLargestGap;
   module.attr("LARGEST_ORDINARY") = kLargestOrdinary;
   bind_formula(module);
   bind_account(module);

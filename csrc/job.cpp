@@ -13,8 +13,6 @@
 namespace shardload {
 namespace {
 
-constexpr size_t kColdThreads = 8;  // Requests in flight that keep a fast disk busy.
-
 double now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
@@ -134,7 +132,7 @@ void Job::work(int thread) {
     try {
       if (waits(path)) {
         const std::lock_guard adding(mutex_);
-        add_threads(kColdThreads);
+        add_threads(source.in_flight());
       }
       path = worker.run(batch.table, task, source, path);
     } catch (const std::exception&) {

@@ -116,8 +116,10 @@ class MemorySource : public Source {
 
 class FilledSource : public Source {
  public:
-  FilledSource(int64_t size, Filler fill) : Source(size), fill_(std::move(fill)) {}
+  FilledSource(int64_t size, Filler fill, size_t in_flight)
+      : Source(size), fill_(std::move(fill)), in_flight_(in_flight) {}
   ReadPath choose(const Task&) const override { return ReadPath::kFill; }
+  size_t in_flight() const override { return in_flight_; }
   bool read(ReadPath, int64_t offset, std::span<iovec> parts, int64_t) const override {
     for (const iovec& part : parts) {
       fill_(offset, {static_cast<std::byte*>(part.iov_base), part.iov_len});
@@ -128,6 +130,7 @@ class FilledSource : public Source {
 
  private:
   const Filler fill_;
+  const size_t in_flight_;
 };
 
 }  // namespace
@@ -142,8 +145,8 @@ std::unique_ptr<Source> memory_source(std::span<const std::byte> memory) {
   return std::make_unique<MemorySource>(memory);
 }
 
-std::unique_ptr<Source> filled_source(int64_t size, Filler fill) {
-  return std::make_unique<FilledSource>(size, std::move(fill));
+std::unique_ptr<Source> filled_source(int64_t size, Filler fill, size_t in_flight) {
+  return std::make_unique<FilledSource>(size, std::move(fill), in_flight);
 }
 
 }  // namespace shardload

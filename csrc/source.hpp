@@ -35,6 +35,8 @@ constexpr bool waits(ReadPath path) {
 // Direct reads begin and end at multiples of this, in the file and in memory.
 constexpr int64_t kDirectAlignment = 4096;
 
+constexpr size_t kReadsInFlight = 8;  // They keep a fast disk busy.
+
 struct ReadError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
@@ -47,6 +49,8 @@ class Source {
   int64_t size() const { return size_; }
 
   virtual ReadPath choose(const Task& task) const = 0;
+  // How many threads are worth having, on a path that waits.
+  virtual size_t in_flight() const { return kReadsInFlight; }
 
   // For viewed paths. Calls `use` with the first byte of the source. A failure leaves `use` by a
   // long jump, so it must own nothing that needs a destructor.
@@ -70,6 +74,6 @@ std::unique_ptr<Source> memory_source(std::span<const std::byte> memory);
 
 // Fills the whole buffer from an offset on, or throws.
 using Filler = std::function<void(int64_t, Buffer)>;
-std::unique_ptr<Source> filled_source(int64_t size, Filler fill);
+std::unique_ptr<Source> filled_source(int64_t size, Filler fill, size_t in_flight);
 
 }  // namespace shardload

@@ -10,9 +10,6 @@
 namespace shardload {
 namespace {
 
-// Reading across a gap this large costs about as much as another request.
-constexpr int64_t kLargestGap = 512 << 10;
-
 // 128 bits hold any product of two table entries.
 bool fits(int64_t offset, int64_t stride, int64_t rows, __int128 run_bytes, int64_t size) {
   if (offset < 0 || stride < 0 || offset > size) return false;

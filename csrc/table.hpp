@@ -58,6 +58,9 @@ struct Task {
 // A task's range bounds a thread's scratch and mapped pages, and the delay of a cancellation.
 constexpr int64_t kTaskBytes = 4 << 20;
 
+// Reading across a gap this large costs about as much as another request.
+constexpr int64_t kLargestGap = 512 << 10;
+
 // Throws std::invalid_argument unless a copy with a formula stays inside these, and suits it.
 Extremes run_now(Copy copy, const Formula& formula, Buffer source, Buffer target, bool transposed,
                  int64_t threads);

@@ -12,6 +12,9 @@ _Rows = NDArray[np.int64]
 """Each is a `struct Copy` of csrc/table.hpp."""
 
 TABLE_COLUMNS: int
+TASK_BYTES: int
+LARGEST_GAP: int
+"""A task reads across gaps up to this size."""
 NONE: int
 """In a row: no buffer, no tag or no formula."""
 LARGEST_ORDINARY: float
@@ -126,8 +129,10 @@ class Job:
     ) -> None: ...
     def open_memory(self, number: int, memory: _Memory, /) -> None: ...
     def open_filler(
-        self, number: int, size: int, fill: Callable[[int, memoryview], object], /
-    ) -> None: ...
+        self, number: int, size: int, fill: Callable[[int, memoryview], object], in_flight: int = 8
+    ) -> None:
+        """The job adds threads until `in_flight` calls of `fill` can wait at once."""
+
     def close_sources(self) -> None: ...
     def submit(
         self, rows: _Rows, buffers: Sequence[_Memory], formulas: Sequence[Formula], /
