@@ -1,5 +1,6 @@
 """The engine's job for one load: its threads, descriptors and maps last until the load ends."""
 
+import functools
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,10 +13,12 @@ from shardload import _engine
 from shardload.loader.core import trace
 from shardload.loader.core.dtypes import FLOAT32, ElementType
 from shardload.loader.core.errors import CheckpointError
-from shardload.loader.core.files import Access, ByteSource
+from shardload.loader.core.files import Access, ByteSource, Filler
 from shardload.loader.core.values import Stored
 from shardload.loader.engine.findings import Extreme
 from shardload.loader.engine.reading import Reading
+from shardload.loader.engine.remote.budget import unplanned_requests
+from shardload.loader.engine.remote.fetcher import is_remote
 
 Advance = Callable[[int], None]
 """Gets the stored bytes read since its last call, many times a second. Raising stops the move."""
@@ -41,11 +44,15 @@ class Job:
     ) -> None:
         self.reading, self._advance = reading, advance
         traced = traced and trace.active()
-        self._native = _engine.Job(reading.threads, list(cpus), fills_ring, traced)
+        threads = reading.threads
+        if reading.fetcher:
+            threads = min(threads, reading.fetcher.host.budget.threads)
+        self._native = _engine.Job(threads, list(cpus), fills_ring, traced)
         self._numbers: dict[ByteSource, int] = {}
         self._files: list[ByteSource] = []
         self._open: dict[int, Access] = {}
         self._opened = ExitStack()
+        self._fillers: list[Filler] = []  # The engine does not keep them alive.
         self._tags: list[tuple[str, Stored, ElementType, bool]] = []
         self._last_ticket = self._reported = 0
 
@@ -138,12 +145,18 @@ class Job:
             elif isinstance(access, memoryview):
                 address = np.frombuffer(access, np.uint8).ctypes.data
                 self._native.open_memory(number, (address, access.nbytes))
-            else:
+            elif not is_remote(file):
                 self._native.open_filler(number, file.size, access)
+            elif fetcher := self.reading.fetcher:
+                self._fillers.append(functools.partial(fetcher.fill, file, access))
+                self._native.open_filler(number, file.size, self._fillers[-1], in_flight=0)
+            else:
+                self._native.open_filler(number, file.size, access, unplanned_requests())
 
     def _close_files(self) -> None:
         self._native.close_sources()
         self._open.clear()
+        self._fillers.clear()
         # Without the exception at hand: an OSError from `advance` must not be blamed on a file.
         self._opened.close()
 

@@ -11,6 +11,7 @@ from shardload._engine import ReadPath
 from shardload.loader.core.errors import UsageError, quote
 from shardload.loader.core.files import READ_PATH_VARIABLE, ByteSource
 from shardload.loader.engine.findings import Findings
+from shardload.loader.engine.remote.fetcher import Fetcher
 from shardload.loader.system.host_cores import usable_cores
 from shardload.loader.system.launch import ranks_on_this_machine
 
@@ -48,6 +49,8 @@ class Reading:
     bytes_in_place: int = 0
     """What reads brought straight to a parameter or to the ring, with no copy after."""
     cold_paths: dict[ByteSource, ReadPath] = field(default_factory=dict)
+    fetcher: Fetcher | None = None
+    """While remote bytes are being fetched ahead."""
 
     @property
     def may_read_directly(self) -> bool:

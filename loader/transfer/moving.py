@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from itertools import chain
 from typing import TYPE_CHECKING, cast
 
 import torch
 
 from shardload.loader.core.errors import UsageError
 from shardload.loader.core.values import Joined, LazyTensor, Stored, replaced
+from shardload.loader.engine.ahead import fetching
 from shardload.loader.engine.job import Advance
 from shardload.loader.engine.reading import Reading
+from shardload.loader.engine.remote.fetcher import is_remote
+from shardload.loader.engine.remote.host import Peers, meet
 from shardload.loader.transfer.compute import is_transposed, run_in_blocks
 from shardload.loader.transfer.cpu import CpuTransfer
 from shardload.loader.transfer.pieces import Piece, Transfer
+from shardload.loader.transfer.waves import in_waves
 
 if TYPE_CHECKING:
     from shardload.loader.transfer.cuda.ring import Ring
+
+_Pieces = list[Piece[LazyTensor]]
 
 
 def prepare_ring(
@@ -60,22 +67,70 @@ def move(
     advance: Advance = lambda _: None,
     reading: Reading | None = None,
     ring: Ring | None = None,
+    peers: Peers | None = None,
 ) -> dict[str, str]:
     """Fill the pieces, whose shapes and dtypes have been checked. Returns the back ends used.
 
     A cast that overflows raises, unless the caller gives a `reading`, and so judges that itself.
+    All `peers` must make this call, and those on one host then share what they fetch.
     """
     is_judged, reading, backends = reading is not None, reading or Reading(), {}
-    for device, (copies, computed) in _sort_out(pieces).items():
+    by_device = _sort_out(pieces)
+
+    def transfer_to(device: torch.device) -> AbstractContextManager[Transfer]:
         needs_ring = ring is None and device.type != "cpu"
-        nbytes = sum(p.source.nbytes for p in (*copies, *computed)) if needs_ring else None
-        with open_transfer(device, reading, advance, ring, nbytes) as transfer, torch.no_grad():
-            transfer.start(cast(list[Piece[Stored]], copies))
-            run_in_blocks(computed, transfer)
-        backends.update(transfer.backends)
+        nbytes = sum(p.source.nbytes for p in chain(*by_device[device])) if needs_ring else None
+        return open_transfer(device, reading, advance, ring, nbytes)
+
+    every = [piece for copies, computed in by_device.values() for piece in (*copies, *computed)]
+    if peers or (not reading.fetcher and any(map(_is_remote, every))):
+        backends = _move_in_waves(every, transfer_to, reading, lambda: advance(0), peers)
+    else:
+        for device, work in by_device.items():
+            with transfer_to(device) as transfer:
+                _start(*work, transfer)
+            backends.update(transfer.backends)
     if not is_judged:
         reading.judge()
     return backends
+
+
+def _start(copies: _Pieces, computed: _Pieces, transfer: Transfer) -> int:
+    with torch.no_grad():
+        ticket = transfer.start(cast(list[Piece[Stored]], copies))
+        run_in_blocks(computed, transfer)
+    return ticket
+
+
+def _is_remote(piece: Piece[LazyTensor]) -> bool:
+    if isinstance(piece.source, Stored):
+        return is_remote(piece.source.file)
+    return any(is_remote(part.file) for part in piece.source.stored_parts())
+
+
+def _move_in_waves(
+    pieces: _Pieces,
+    transfer_to: Callable[[torch.device], AbstractContextManager[Transfer]],
+    reading: Reading,
+    poll: Callable[[], None],
+    peers: Peers | None,
+) -> dict[str, str]:
+    """Still one job for each device. It takes a wave at a time, while later ones are fetched."""
+    with ExitStack() as stack:
+        host = stack.enter_context(meet(peers))
+        waves = in_waves(pieces, host.budget)
+        needs = {wave: work.needs for wave, work in waves.items()}
+        fetcher = stack.enter_context(fetching(reading, needs, host, poll))
+        devices = dict.fromkeys(piece.tensor.device for piece in pieces)
+        transfers = {device: stack.enter_context(transfer_to(device)) for device in devices}
+        for wave, work in waves.items():
+            fetcher.reach(wave)
+            for device, (copies, computed) in _sort_out(work.pieces).items():
+                transfer = transfers[device]
+                transfer.wait(_start(copies, computed, transfer))
+                transfer.job.wait()  # For the formulas that the engine runs.
+    used = {name: text for each in transfers.values() for name, text in each.backends.items()}
+    return used | {"fetched": fetcher.summary()}
 
 
 def read_tensor(
@@ -86,11 +141,9 @@ def read_tensor(
     return tensor
 
 
-def _sort_out(
-    pieces: Iterable[Piece[LazyTensor]],
-) -> dict[torch.device, tuple[list[Piece[LazyTensor]], list[Piece[LazyTensor]]]]:
+def _sort_out(pieces: Iterable[Piece[LazyTensor]]) -> dict[torch.device, tuple[_Pieces, _Pieces]]:
     """For each device, the plain copies and the compute steps."""
-    by_device: dict[torch.device, tuple[list[Piece[LazyTensor]], list[Piece[LazyTensor]]]]
+    by_device: dict[torch.device, tuple[_Pieces, _Pieces]]
     by_device, tensor = defaultdict(lambda: ([], [])), None
     for whole in pieces:
         if whole.tensor is not tensor:  # The pieces of a tensor follow each other.

@@ -168,7 +168,9 @@ class Fetcher:
         place, nbytes, began = self._place(fetch), fetch.stop - fetch.start, time.perf_counter()
         with memoryview(self.host.memory)[place : place + nbytes] as slot:
             self._files[fetch.file].fill(fetch.start, slot, lambda: self._stopped)
-        trace.record(f"fetch {nbytes / 1e6:.1f} MB", f"slot {fetch.slot}", began, time.perf_counter())
+        trace.record(
+            f"fetch {nbytes / 1e6:.1f} MB", f"slot {fetch.slot}", began, time.perf_counter()
+        )
         # The others first: this rank may leave as soon as it has the news itself.
         self.host.tell(True, fetch.number, self._require_running)
         self._note(True, self.host.rank, fetch.number)
