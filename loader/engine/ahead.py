@@ -70,7 +70,7 @@ def read_ranges(
     arrivals = fetched_ahead(needs, lambda need: [need], reading, poll, streams)
     with file.opened() as direct, closing(arrivals):
         for _, start, stop in arrivals:
-            assert reading.fetcher and callable(direct)
+            assert callable(direct)
             data = bytearray(stop - start)
-            reading.fetcher.fill(file, direct, start, memoryview(data))
+            reading.fill(file, direct, start, memoryview(data))
             yield bytes(data)

@@ -147,11 +147,10 @@ class Job:
                 self._native.open_memory(number, (address, access.nbytes))
             elif not is_remote(file):
                 self._native.open_filler(number, file.size, access)
-            elif fetcher := self.reading.fetcher:
-                self._fillers.append(functools.partial(fetcher.fill, file, access))
-                self._native.open_filler(number, file.size, self._fillers[-1], in_flight=0)
             else:
-                self._native.open_filler(number, file.size, access, unplanned_requests())
+                self._fillers.append(functools.partial(self.reading.fill, file, access))
+                in_flight = 0 if self.reading.fetcher else unplanned_requests()
+                self._native.open_filler(number, file.size, self._fillers[-1], in_flight)
 
     def _close_files(self) -> None:
         self._native.close_sources()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from shardload import _engine
 from shardload._engine import ReadPath
 from shardload.loader.core.errors import UsageError, quote
-from shardload.loader.core.files import READ_PATH_VARIABLE, ByteSource
+from shardload.loader.core.files import READ_PATH_VARIABLE, ByteSource, Filler
 from shardload.loader.engine.findings import Findings
 from shardload.loader.engine.remote.fetcher import Fetcher
 from shardload.loader.system.host_cores import usable_cores
@@ -64,6 +64,13 @@ class Reading:
             direct = self.alone and not _was_loaded_before(file, descriptor)
             self.cold_paths[file] = ReadPath.DIRECT if direct else ReadPath.MAP
         return self.cold_paths[file]
+
+    def fill(self, file: ByteSource, direct: Filler, offset: int, target: memoryview) -> None:
+        """From what has been fetched ahead, if anything has."""
+        if fetcher := self.fetcher:
+            fetcher.fill(file, direct, offset, target)
+        else:
+            direct(offset, target)
 
     def judge(self) -> None:
         """Refuse what was found since the last call. Damage comes first: it overflows too."""

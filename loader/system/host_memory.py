@@ -19,6 +19,12 @@ _LIMIT_FILES = {
 }
 
 
+def machine_id() -> str:
+    with suppress(OSError):
+        return _BOOT_ID.read_text().strip()  # Containers have host names of their own.
+    return socket.gethostname()
+
+
 def available_bytes() -> float:
     """Infinite where the system does not say."""
     return min(memory_pools(with_swap=False).values(), default=math.inf)
@@ -26,9 +32,7 @@ def available_bytes() -> float:
 
 def memory_pools(with_swap: bool = True) -> dict[str, int]:
     """The bytes left under each limit. Processes that share one name it alike."""
-    pools, swap, machine = {}, 0, socket.gethostname()
-    with suppress(OSError):
-        machine = _BOOT_ID.read_text().strip()  # Containers have host names of their own.
+    pools, swap, machine = {}, 0, machine_id()
     with suppress(OSError, KeyError, ValueError):
         counts = _counts_in(_MEMINFO)
         swap = counts.get("SwapFree:", 0) * 1024 if with_swap else 0

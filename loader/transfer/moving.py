@@ -83,8 +83,8 @@ def move(
         return open_transfer(device, reading, advance, ring, nbytes)
 
     every = [piece for copies, computed in by_device.values() for piece in (*copies, *computed)]
-    if peers or (not reading.fetcher and any(map(_is_remote, every))):
-        backends = _move_in_waves(every, transfer_to, reading, lambda: advance(0), peers)
+    if peers or (not reading.fetcher and any(map(has_remote_source, every))):
+        backends = move_in_waves(every, transfer_to, reading, lambda: advance(0), peers)
     else:
         for device, work in by_device.items():
             with transfer_to(device) as transfer:
@@ -102,18 +102,18 @@ def _start(copies: _Pieces, computed: _Pieces, transfer: Transfer) -> int:
     return ticket
 
 
-def _is_remote(piece: Piece[LazyTensor]) -> bool:
+def has_remote_source(piece: Piece[LazyTensor]) -> bool:
     if isinstance(piece.source, Stored):
         return is_remote(piece.source.file)
     return any(is_remote(part.file) for part in piece.source.stored_parts())
 
 
-def _move_in_waves(
+def move_in_waves(
     pieces: _Pieces,
     transfer_to: Callable[[torch.device], AbstractContextManager[Transfer]],
     reading: Reading,
     poll: Callable[[], None],
-    peers: Peers | None,
+    peers: Peers | None = None,
 ) -> dict[str, str]:
     """Still one job for each device. It takes a wave at a time, while later ones are fetched."""
     with ExitStack() as stack:

@@ -14,10 +14,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Protocol
 
 from shardload.loader.engine.remote.budget import Budget, host_bytes, own_bytes
+from shardload.loader.system.host_memory import machine_id
 
 _NEWS = struct.Struct("32s?qq")  # Any process may send to such a socket, so a token comes first.
 _RETRY_SECONDS = 0.001
@@ -104,7 +104,7 @@ def _alone(nbytes: int, peers: Peers | None = None) -> Host:
 
 def _join(peers: Peers, cleanup: ExitStack) -> Host:
     """The first rank of each network namespace makes the memory, and sends it to the others."""
-    address, machine = f"\0shardload-{secrets.token_hex(16)}", _machine()
+    address, machine = f"\0shardload-{secrets.token_hex(16)}", machine_id()
     inbox, place = None, address
     with suppress(OSError):
         inbox = cleanup.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
@@ -137,13 +137,6 @@ def _join(peers: Peers, cleanup: ExitStack) -> Host:
             raise OSError("the ranks' shared memory did not arrive; raise the limit on open files")
         descriptor = received[0] if data == token else None
     return Host(budget, mmap.mmap(descriptor, size), peers, inbox, others, token)
-
-
-def _machine() -> str:
-    """The same in all of its containers, unlike its name."""
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return socket.gethostname()
 
 
 def _network_namespace() -> int:
