@@ -44,6 +44,13 @@ def ranks():
     pool.close()
 
 
+@pytest.fixture
+def job():
+    from rank_jobs import jobs
+
+    yield from jobs()
+
+
 @pytest.fixture(scope="session")
 def llama_reference():
     from support import tiny_model

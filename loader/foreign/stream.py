@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -12,6 +12,7 @@ from shardload.loader.engine.reading import Reading
 from shardload.loader.transfer import Piece, open_transfer
 from shardload.loader.transfer.compute import run_in_blocks
 from shardload.loader.transfer.moving import _sort_out as sort_out
+from shardload.loader.transfer.moving import has_remote_source, move_in_waves
 from shardload.loader.transfer.pieces import Transfer
 
 if TYPE_CHECKING:
@@ -37,6 +38,8 @@ class Stream:
         self._tickets: dict[torch.device, deque[int]] = defaultdict(deque)
         self._batch: list[Piece[LazyTensor]] = []
         self._bytes = 0
+        self._remote: list[Piece[LazyTensor]] = []
+        """They wait until they are needed: requests are planned best when all are known."""
 
     @property
     def backends(self) -> dict[str, str]:
@@ -44,6 +47,9 @@ class Stream:
 
     def add(self, piece: Piece[LazyTensor], nbytes: int) -> None:
         """It must overlap no piece that was added since the last `wait`."""
+        if has_remote_source(piece):
+            self._remote.append(piece)
+            return
         self._batch.append(piece)
         self._bytes += nbytes
         if self._bytes >= BATCH_BYTES:
@@ -52,6 +58,12 @@ class Stream:
     def wait(self) -> None:
         """What is done on the device afterwards sees every piece."""
         self._start()
+        if remote := self._remote:
+            self._remote = []
+            with torch._C._DisableTorchDispatch():
+                move_in_waves(
+                    remote, lambda d: nullcontext(self._transfer_to(d)), self._reading, self._poll
+                )
         for device, tickets in self._tickets.items():
             transfer = self._transfers[device]
             transfer.wait(max(tickets, default=0))

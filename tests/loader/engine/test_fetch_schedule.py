@@ -60,7 +60,9 @@ def test_no_order_of_the_ranks_deadlocks_or_overwrites_a_slot_that_is_needed(slo
             assert found == schedule.held.get((rank, schedule.numbers[wave]), [])
             if slots == 400:
                 for file, start, stop in needs[rank][wave]:
-                    parts = (min(stop, f.stop) - max(start, f.start) for f in found if f.file == file)
+                    parts = (
+                        min(stop, f.stop) - max(start, f.start) for f in found if f.file == file
+                    )
                     assert sum(max(part, 0) for part in parts) == stop - start
 
 

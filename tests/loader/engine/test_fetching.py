@@ -10,12 +10,11 @@ from unittest import mock
 
 import pytest
 import torch
+from benchmarks import checkpoints
 
 import shardload
-from benchmarks import checkpoints
 from late_streams import through_the_ring
 from mock_store import BUCKET, Fault, with_environment
-from rank_jobs import job  # noqa: F401
 from shardload.loader.core.dtypes import FLOAT32
 from shardload.loader.core.values import Stored
 from shardload.loader.engine.remote import budget, host
@@ -140,7 +139,7 @@ def load_as_rank(rank, folders):
     return load_both(shardload.ParallelGroup.from_env("cpu"), folders, "dense")
 
 
-def test_eight_ranks_fetch_each_byte_once(job, store, folders, push):  # noqa: F811
+def test_eight_ranks_fetch_each_byte_once(job, store, folders, push):
     push("dense")
     for summary in job(8, load_as_rank, folders, **store.environment(), **SMALL):
         assert summary.endswith("shared among 8 ranks")
@@ -266,7 +265,7 @@ def die_while_fetching(rank):
     return str(caught.value), shared_memory()
 
 
-def test_a_killed_rank_ends_the_load_and_leaves_no_shared_memory(job, store, push):  # noqa: F811
+def test_a_killed_rank_ends_the_load_and_leaves_no_shared_memory(job, store, push):
     push("dense")
     for message, left in job(3, die_while_fetching, **store.environment(), **SMALL):
         assert message.startswith("rank 1 is gone") and not left

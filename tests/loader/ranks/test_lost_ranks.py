@@ -1,7 +1,5 @@
 """Real processes with no launcher, of which one dies, freezes, is slow or is started again."""
 
-import multiprocessing
-import os
 import signal
 import socket
 import subprocess
@@ -14,55 +12,13 @@ import torch
 import torch.distributed as dist
 
 import shardload
-from rank_pool import TIMEOUT_SECONDS, forking_context
+from rank_pool import TIMEOUT_SECONDS
 from shardload.loader.core.waiting import in_parallel, polling
-from shardload.loader.ranks import agreement, pulse
+from shardload.loader.ranks import pulse
 from shardload.loader.ranks.agreement import Agreement
 from support import assert_close, cli, our_logits, reference_logits
 
 NAME = "someone/tiny"
-
-
-def be_rank(variables, pipe, function, arguments):
-    os.environ.update(variables)
-    torch.set_num_threads(1)
-    pulse.BEAT_SECONDS, agreement._FAREWELL_SECONDS = 0.05, 0  # Rank 0 does not host the store.
-    try:
-        result = function(int(variables["RANK"]), *arguments)
-    except shardload.CheckpointError as error:
-        result = str(error)
-    pipe.send(result.tolist() if isinstance(result, torch.Tensor) else result)
-
-
-@pytest.fixture
-def job():
-    """Starts ranks that meet in one store, and returns the results of all but rank 1."""
-    store, processes = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False), []
-
-    def run(size, function, *arguments, restarts=(), **variables):
-        variables |= {"WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port}
-        variables |= {"TORCHELASTIC_USE_AGENT_STORE": True, "GLOO_SOCKET_IFNAME": "lo"}
-        pipes = []
-        for rank in range(size):
-            own = {name: str(value) for name, value in (variables | {"RANK": rank}).items()}
-            if restarts:
-                own["TORCHELASTIC_RESTART_COUNT"] = str(restarts[rank])
-            ours, theirs = multiprocessing.Pipe()
-            request = (own, theirs, function, arguments)
-            processes.append(forking_context().Process(target=be_rank, args=request, daemon=True))
-            processes[-1].start()
-            theirs.close()
-            pipes.append(ours)
-        waited = pipes[:1] + pipes[2:]
-        assert all(pipe.poll(TIMEOUT_SECONDS) for pipe in waited)
-        results = [pipe.recv() for pipe in waited]
-        return results
-
-    run.processes = processes
-    yield run
-    for process in processes:
-        process.kill()
-        process.join()
 
 
 def die():
