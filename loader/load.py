@@ -1,7 +1,7 @@
 """The steps of one load: open, plan, check, allocate, move, agree."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Unpack
 
@@ -13,6 +13,7 @@ from shardload.loader.context.lifetime import Load, Progress, ranks_of, start_lo
 from shardload.loader.context.provenance import PROVENANCES, Provenance
 from shardload.loader.context.room import require_room_on_host
 from shardload.loader.context.value_check import value_check
+from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.report import LoadReport
 from shardload.loader.damage import ValueCheck
 from shardload.loader.foreign.loaders import ForeignLoaders, with_stand_ins
@@ -25,9 +26,10 @@ from shardload.loader.planning.model import in_layout_of, with_defaults
 from shardload.loader.planning.plan import Plan, Target, make_plan
 from shardload.loader.planning.shares import bytes_by_split
 from shardload.loader.planning.ties import find_differences, settle_ties
-from shardload.loader.prepare import Adapters
+from shardload.loader.prepare import Adapters, open_adapters
 from shardload.loader.quantized import holds_quantized
 from shardload.loader.ranks.agreement import Ranks
+from shardload.loader.received import Tensors, is_in_memory, receive, was_received
 from shardload.loader.system.collector import collector_paused
 from shardload.loader.system.devices import Device, FittingSize, choose_device
 from shardload.loader.transfer import Piece, move
@@ -35,7 +37,7 @@ from shardload.loader.transfer import Piece, move
 
 def load_model(
     model: nn.Module,
-    source: Source,
+    source: Source | Tensors,
     *,
     adapters: Adapters = (),
     group: Ranks | None = None,
@@ -47,6 +49,7 @@ def load_model(
 ) -> LoadReport:
     """Fill the parameters and persistent buffers of any module, or raise `CheckpointError`.
 
+    `source` may also be a mapping or an iterable of names and tensors.
     Tensors keep their dtype and their device. Those on the meta device get memory on `device`,
     by default where the model's other tensors are. `group` defaults to that of the model's
     sharded layers, and all its ranks must make this call. `allow_missing` has the names,
@@ -57,6 +60,9 @@ def load_model(
     with start_load(group or ranks_of(model), progress) as load:
         entries = find_entries(model)
         with load.report.timing("open"):
+            if is_in_memory(source):
+                adapters = open_adapters(adapters, options)
+                source = receive(load, source, model, entries, adapters, options)
             dequantize = not entries.has_foreign and not holds_quantized(entries.by_name)
             layout = functools.partial(in_layout_of, model)
             origin = Provenance.of(
@@ -135,16 +141,26 @@ def _fill_by_plan(
     packing.install(device)
 
 
-def checked_plan(load: Load, model: nn.Module, entries: StateEntries, origin: Provenance) -> Plan:
-    """A plan that every rank has found sound. No parameter has changed."""
+def checked_plan(
+    load: Load,
+    model: nn.Module,
+    entries: StateEntries,
+    origin: Provenance,
+    choose: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint,
+) -> Plan:
+    """A plan that every rank has found sound. No parameter has changed.
+
+    `choose` may leave tensors out, once they have the model's names.
+    """
     report, agreement = load.report, load.agreement
     with report.timing("plan"):
-        checkpoint = with_defaults(model).adapt_checkpoint(origin.prepared)
+        checkpoint = choose(with_defaults(model).adapt_checkpoint(origin.prepared))
         plan = make_plan(model, entries, checkpoint, origin.allow_missing)
     with report.timing("check"):
         plan.check()
         share = (agreement.rank, agreement.size) if agreement.connected else (0, 1)
-        differences = find_differences(plan, checkpoint, *share, agreement.poll)
+        own_slices = was_received(checkpoint)
+        differences = find_differences(plan, checkpoint, *share, agreement.poll, own_slices)
         load.require_same_checkpoint(checkpoint)
         found = agreement.exchange(differences)
         settle_ties(plan, {(a, b) for pairs in found for a, b in pairs})

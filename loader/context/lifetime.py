@@ -15,6 +15,7 @@ from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.report import LoadReport, Note, warn_of
 from shardload.loader.damage import ValueCheck
 from shardload.loader.engine.reading import Reading, reader_threads
+from shardload.loader.planning.dtensors import mesh_ranks
 from shardload.loader.ranks.agreement import Agreement, Ranks, SharedFailure, refuse_differences
 from shardload.loader.ranks.fingerprint import fingerprint
 from shardload.loader.ranks.terms import differences, plain, versions
@@ -30,9 +31,11 @@ Progress = Callable[[int, int], None]
 
 
 def ranks_of(model: nn.Module) -> Ranks | None:
-    """The group of the model's sharded layers, if it has any."""
+    """The group of the model's sharded layers, or else the ranks that share its DTensors."""
     groups = (vars(module).get("parallel_group") for module in model.modules())
-    return max(filter(None, groups), key=lambda group: group.size, default=None)
+    return max(filter(None, groups), key=lambda group: group.size, default=None) or mesh_ranks(
+        model
+    )
 
 
 @contextmanager

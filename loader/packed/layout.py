@@ -41,6 +41,12 @@ class Part:
     """One block, or the factors `up` and `down` of a low-rank update."""
     scale: float = 1
 
+    @property
+    def size(self) -> tuple[int, int]:
+        """The rows and columns of the matrix that it covers."""
+        rows, columns = (1, *self.values[0].shape)[-2], self.values[-1].shape[-1]
+        return (columns, rows) if self.place.transposed else (rows, columns)
+
     def key(self) -> Key:
         return self.place, self.kind, self.scale, *[value.key() for value in self.values]
 

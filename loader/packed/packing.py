@@ -1,6 +1,7 @@
 """Loading packed parameters: the tensors that store them become targets of the ordinary move."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
@@ -55,13 +56,20 @@ class Packing:
     _held: dict[Target, list[HeldPart]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, targets: Iterable[Target], keep_equal: bool = True) -> "Packing":
-        """With `keep_equal`, a parameter that is packed already keeps the parts that stay."""
+    def of(
+        cls, targets: Iterable[Target], keep_equal: bool = True, partial: bool = False
+    ) -> "Packing":
+        """With `keep_equal`, a parameter that is packed already keeps the parts that stay.
+
+        With `partial`, it also keeps those that the steps do not reach.
+        """
         packing = cls()
         for target in targets:
             current = target.entries[0].tensor
             old = current.matrices.by_key() if keep_equal and is_packed(current) else {}
             wanted, held = packing._wanted[target], packing._held[target] = [], []
+            if partial and is_packed(current):
+                held += [h for h in current.matrices.parts() if _is_beside(h.part, target.steps)]
             for part in parts_of(target):
                 if old and (same := old.get(part.key())):
                     held.append(same)
@@ -113,6 +121,27 @@ class Packing:
         step = Step(part.name, value, (0,) * len(order))
         self.operands.append(Target([dataclasses.replace(entry, tensor=template)], {}, [step]))
         return self.operands[-1], order
+
+
+def _is_beside(part: Part, steps: Iterable[Step]) -> bool:
+    """False if the steps replace it."""
+    place, (rows, columns) = part.place, part.size
+    box = (
+        (place.matrix, place.matrix + 1),
+        (place.row, place.row + rows),
+        (place.column, place.column + columns),
+    )
+    covered = 0
+    for step in steps:
+        sides = zip(box, (0, *step.start)[-3:], (1, *step.stop)[-3:], strict=True)
+        covered += math.prod(
+            max(0, min(end, stop) - max(at, start)) for (at, end), start, stop in sides
+        )
+    if 0 < covered < rows * columns:
+        raise CheckpointError(
+            f"{quote(part.name)} is packed in one piece, and only some of that is given; give all"
+        )
+    return not covered
 
 
 def _turned_back(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:

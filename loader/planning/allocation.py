@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from shardload.loader.planning.dtensors import is_dtensor, with_local
 from shardload.loader.planning.plan import Target
 from shardload.loader.system.devices import FittingSize, choose_device, require_room
 from shardload.loader.transfer.memory import allocate_like
@@ -12,6 +13,8 @@ from shardload.loader.transfer.memory import allocate_like
 
 def device_of(model: nn.Module) -> torch.device:
     """Where the model's tensors with memory are, or else the default device."""
+    if meshes := {p.device_mesh.device_type for p in model.parameters() if is_dtensor(p)}:
+        return choose_device(min(meshes))
     real = (t.device for t in (*model.parameters(), *model.buffers()) if not t.is_meta)
     return next(real, None) or choose_device()
 
@@ -34,7 +37,9 @@ def allocate(
 def install(target: Target, tensor: torch.Tensor) -> None:
     """Put `tensor` in all places of the target. It gets the old one's class and attributes."""
     old = target.entries[0].tensor
-    if type(old) is not torch.Tensor:
+    if (dtensor := target.entries[0].dtensor) is not None:
+        tensor = with_local(dtensor, tensor)
+    elif type(old) is not torch.Tensor:
         tensor = torch.Tensor._make_subclass(type(old), tensor, old.requires_grad)
     vars(tensor).update(vars(old))
     for entry in target.entries:

@@ -65,6 +65,8 @@ class _ModelSide:
         if (stated := getattr(self.model, "whole_shapes", {}).get(name)) is not None:
             return tuple(stated)
         entry = self.entries.by_name.get(name)
+        if entry and entry.dtensor is not None:
+            return tuple(entry.dtensor.shape)
         return tuple(entry.tensor.shape) if entry and entry.loader is None else None
 
     def get_parameter(self, name: str) -> torch.Tensor:

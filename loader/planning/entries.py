@@ -13,6 +13,7 @@ from shardload.loader.core.errors import CheckpointError, UsageError, quote
 from shardload.loader.core.names import WRAPPERS
 from shardload.loader.core.report import Note
 from shardload.loader.core.values import LazyTensor
+from shardload.loader.planning.dtensors import is_dtensor, local_of, reshard, shard_loader
 from shardload.loader.planning.fillable import Packed, require_fillable
 from shardload.loader.planning.regions import (
     Destination,
@@ -56,6 +57,8 @@ class StateEntry:
     loader: Callable[..., Any] | None
     parts: dict[str, ShardId] = field(default_factory=dict)
     """The names of the separate tensors that it fuses."""
+    dtensor: Any = None
+    """What the module holds, if `tensor` is only the local part of that."""
 
     @property
     def is_foreign(self) -> bool:
@@ -72,7 +75,7 @@ class StateEntry:
         """Equal for entries that are tied."""
         tensor = self.tensor
         if isinstance(tensor, Packed) or not tensor.numel():
-            return id(tensor)
+            return id(tensor if self.dtensor is None else self.dtensor)
         layout = tensor.shape, tensor.stride(), tensor.dtype
         if tensor.is_meta:  # It has no address, but `a.data = b.data` still shares the storage.
             return tensor.untyped_storage(), tensor.storage_offset(), layout
@@ -155,6 +158,7 @@ def find_entries(model: nn.Module) -> StateEntries:
     """
     entries = StateEntries()
     for prefix, module, packing in _walk(model, "", _read_packing(_USUAL_PACKING)):
+        reshard(module)
         parent, _, leaf = prefix[:-1].rpartition(".")
         for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is None:
@@ -162,6 +166,9 @@ def find_entries(model: nn.Module) -> StateEntries:
             name = prefix + attribute
             if attribute in module._non_persistent_buffers_set:
                 entries.transient[name] = tensor
+                continue
+            if is_dtensor(tensor):
+                entries.by_name[name] = _local_entry(name, module, attribute, tensor)
                 continue
             require_fillable(name, tensor)
             entry = StateEntry(name, module, attribute, tensor, _loader_of(module, tensor))
@@ -173,6 +180,17 @@ def find_entries(model: nn.Module) -> StateEntries:
                 for part, shard in packing.get(leaf, {}).items():
                     entry.parts[f"{parent}.{part}.{attribute}".removeprefix(".")] = shard
     return entries
+
+
+def _local_entry(name: str, module: nn.Module, attribute: str, dtensor: Any) -> StateEntry:
+    if _loader_of(module, dtensor):
+        raise UsageError(
+            f"{quote(name)} is a DTensor and also has a weight_loader, so it is split in two "
+            "ways; load the model first, and shard it afterwards"
+        )
+    loader = shard_loader(name, dtensor)
+    require_fillable(name, local := local_of(dtensor))
+    return StateEntry(name, module, attribute, local, loader, dtensor=dtensor)
 
 
 def named_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:

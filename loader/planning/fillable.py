@@ -15,10 +15,21 @@ def require_fillable(name: str, tensor: torch.Tensor) -> None:
         raise UsageError(f"{quote(name)} {problem}")
 
 
+def has_values(tensor: torch.Tensor) -> bool:
+    """Whether an address and strides lead to them."""
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta or not _is_dense(tensor):
+        return False
+    return not isinstance(tensor, Packed) and (not tensor.numel() or _has_memory(tensor))
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
 def _problem(tensor: torch.Tensor) -> str | None:
     if nn.parameter.is_lazy(tensor):
         return "belongs to a lazy module, and has no shape yet; run the model once, then load it"
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+    if not _is_dense(tensor):
         return "is sparse, nested or packed; load a dense tensor, and convert it afterwards"
     is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if is_wrapper and (tensor.is_meta or not _has_memory(tensor)):

@@ -16,7 +16,7 @@ from torch.nn.modules.module import _IncompatibleKeys
 from torch.overrides import TorchFunctionMode
 
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.errors import CheckpointError, UsageError, quote
 from shardload.loader.core.names import WRAPPERS
 from shardload.loader.core.patterns import matches
 from shardload.loader.core.report import Note
@@ -41,10 +41,20 @@ def hooked_layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
     return [
         (prefix, module)
         for prefix, module in named_layers(model)
-        if module._load_state_dict_pre_hooks
-        or type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
-        if WRAPPERS.isdisjoint(module._modules.keys())
+        if _load_code(module) and WRAPPERS.isdisjoint(module._modules.keys())
     ]
+
+
+def _load_code(module: nn.Module) -> list[Any]:
+    """FSDP's hook only reshards, as `find_entries` does."""
+    hooks = module._load_state_dict_pre_hooks.values()
+    code = [hook for hook in hooks if not _is_from(hook, "torch.distributed.fsdp._fully_shard")]
+    own = type(module)._load_from_state_dict
+    return code if own is nn.Module._load_from_state_dict else [*code, own]
+
+
+def _is_from(code: object, package: str) -> bool:
+    return str(getattr(code, "__module__", "")).startswith(f"{package}.")
 
 
 def through_hooks(
@@ -58,7 +68,13 @@ def through_hooks(
     tensors = {known: checkpoint[name] for known, name in origins.items()}
     notes = []
     for prefix, module in layers:
-        own = (entries.by_name.get(prefix + name) for name in _own_tensors(module))
+        own = [entries.by_name.get(prefix + name) for name in _own_tensors(module)]
+        is_sharded = any(entry and entry.dtensor is not None for entry in own)
+        if is_sharded and not all(_is_from(code, "torch") for code in _load_code(module)):
+            raise UsageError(
+                f"{quote(prefix[:-1] or type(module).__name__)} has DTensors and load hooks, which "
+                "cannot be followed together; load the model first, and shard it afterwards"
+            )
         if any(entry and entry.loader for entry in own):
             continue  # A weight_loader says how its layer is loaded.
         given = {name: value for name, value in tensors.items() if name.startswith(prefix)}

@@ -3,7 +3,7 @@
 import math
 import operator
 import posixpath
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,12 +14,14 @@ from shardload.loader.core.errors import quote, refuse_if
 from shardload.loader.core.patterns import matches
 from shardload.loader.core.report import Note
 from shardload.loader.core.surgery import derived, names_in
-from shardload.loader.core.values import LazyTensor, Shape
+from shardload.loader.core.values import Joined, LazyTensor, Shape, replaced
 from shardload.loader.planning.declarations import absence_note
 from shardload.loader.planning.entries import ShardId, StateEntries, StateEntry
 from shardload.loader.planning.model import build_notes, with_defaults
 from shardload.loader.planning.names import absent_names, match_names
 from shardload.loader.planning.regions import Misfit
+
+ALLOWED_MISSING = "missing, as allowed: it keeps its values"
 
 
 class Step(NamedTuple):
@@ -33,6 +35,21 @@ class Step(NamedTuple):
     def stop(self) -> Shape:
         extent = (1,) * (len(self.start) - len(self.source.shape)) + self.source.shape
         return tuple(map(operator.add, self.start, extent))
+
+    def narrow(self, dim: int, first: int, length: int) -> "Step":
+        return self._part(self.source.narrow(dim, first, length), dim, first)
+
+    def unjoined(self) -> Iterator["Step"]:
+        """The same writes, from sources that are neither concatenations nor empty."""
+        if isinstance(source := self.source, Joined):
+            for position, part in source.placed_parts():
+                yield from self._part(part, source.dim, position).unjoined()
+        elif source.numel():
+            yield self
+
+    def _part(self, source: LazyTensor, dim: int, first: int) -> "Step":
+        axis = dim + len(self.start) - len(self.source.shape)
+        return Step(self.name, source, replaced(self.start, axis, self.start[axis] + first))
 
 
 @dataclass(eq=False)
@@ -166,7 +183,7 @@ def _note_absent(
     for name in absent:
         allowed = matches(name, allow_missing) or matches(entry.name, allow_missing)
         if allowed and not entry.tensor.is_meta:
-            plan.notes.append(Note("skipped", name, "missing, as allowed: it keeps its values"))
+            plan.notes.append(Note("skipped", name, ALLOWED_MISSING))
             continue
         plan.missing.append(name)
         why = ", and on the meta device it has no values to keep" if allowed else ""

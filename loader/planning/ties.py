@@ -15,11 +15,24 @@ Pair = tuple[str, str]
 
 
 def find_differences(
-    plan: Plan, checkpoint: Checkpoint, part: int, parts: int, poll: Callable[[], None]
+    plan: Plan,
+    checkpoint: Checkpoint,
+    part: int,
+    parts: int,
+    poll: Callable[[], None],
+    own_slices: bool = False,
 ) -> list[Pair]:
-    """The tied pairs that differ in this one of `parts` shares of their blocks."""
+    """The tied pairs that differ in this one of `parts` shares of their blocks.
+
+    With `own_slices` the share is what the plan reads, since the rank may have no more.
+    """
 
     def differ(a: Target, b: Target) -> bool:
+        if own_slices and [(s.start, s.stop) for s in a.steps] == [
+            (s.start, s.stop) for s in b.steps
+        ]:
+            pairs = zip(a.steps, b.steps, strict=True)
+            return any(_values_differ(x.source, y.source, 0, 1, poll) for x, y in pairs)
         return a.sources.keys() != b.sources.keys() or any(
             _values_differ(checkpoint[name], checkpoint[b.sources[shard]], part, parts, poll)
             for shard, name in a.sources.items()
@@ -50,6 +63,11 @@ def settle_ties(plan: Plan, differences: Collection[Pair]) -> None:
 
 def _untie(plan: Plan, copy: Target, distinct: list[Target]) -> None:
     own, first = copy.entries[0], distinct[0].name
+    if own.dtensor is not None:  # FSDP would tie them again.
+        raise CheckpointError(
+            f"{quote(own.name)} and {quote(first)} differ in {plan.source}, but are one DTensor in "
+            "the model; untie them before you shard it, or drop one tensor"
+        )
     for entry in (entry for other in distinct for entry in other.entries):
         if entry.module is own.module and entry.attribute == own.attribute:
             raise CheckpointError(

@@ -15,7 +15,7 @@ from shardload.loader.load import checked_plan
 from shardload.loader.packed import is_packed
 from shardload.loader.planning.entries import ShardId, StateEntries, StateEntry
 from shardload.loader.planning.model import with_defaults
-from shardload.loader.planning.plan import Step
+from shardload.loader.planning.plan import Plan, Step
 from shardload.loader.planning.regions import Misfit
 from shardload.loader.ranks.fingerprint import fingerprint
 from shardload.loader.system.collector import collector_paused
@@ -64,11 +64,7 @@ def _plan_all(
     written: set[StateEntry],
 ) -> list[Rewrite]:
     plan = checked_plan(load, model, entries, new)
-    untied = [target.name for target in plan.targets if target.untied]
-    refuse_if(
-        [f"{quote(name)} differs from the tensor that it is tied to" for name in untied],
-        f"{plan.source} would untie parameters that share memory; load it as a new model",
-    )
+    refuse_untying(plan)
     rewrites = []
     for target in plan.targets:
         entry, steps = target.entries[0], [step for step in target.steps if step.name in changed]
@@ -77,6 +73,14 @@ def _plan_all(
             steps = target.steps
         rewrites += [(entry, step) for step in steps]
     return rewrites
+
+
+def refuse_untying(plan: Plan) -> None:
+    untied = [target.name for target in plan.targets if target.untied]
+    refuse_if(
+        [f"{quote(name)} differs from the tensor that it is tied to" for name in untied],
+        f"{plan.source} would untie parameters that share memory; load it as a new model",
+    )
 
 
 def _plan_few(

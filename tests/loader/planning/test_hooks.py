@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import nn
 from torch.nn.utils import parametrizations
@@ -216,23 +215,6 @@ def test_a_lazy_module_loads_once_it_has_run(tmp_path):
     model(torch.ones(3))
     load_model(model, stored(tmp_path, tensors))
     torch.testing.assert_close(held(model), tensors)
-
-
-def refusal_of_a_dtensor(group, path):
-    from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.tensor import DTensor, Shard
-
-    mesh = DeviceMesh.from_group(dist.group.WORLD, "cpu")
-    model = nn.Module()
-    model.weight = nn.Parameter(DTensor.from_local(torch.zeros(1, 2), mesh, [Shard(0)]))
-    with pytest.raises(CheckpointError) as refusal:
-        load_model(model, path)
-    return str(refusal.value)
-
-
-def test_a_dtensor_is_refused(tmp_path, ranks):
-    path = stored(tmp_path, {"weight": torch.ones(4, 2)})
-    assert all("is a DTensor" in message for message in ranks.run(4, refusal_of_a_dtensor, path))
 
 
 def test_hooks_after_a_load_and_a_reload(tmp_path):

@@ -1,0 +1,201 @@
+"""Taking a sender's tensors: a mapping's are read where they lie, and all others are copied."""
+
+from __future__ import annotations
+
+import bisect
+import hashlib
+import itertools
+import os
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from shardload.loader.adapters.source import OpenAdapter
+from shardload.loader.context.lifetime import Load
+from shardload.loader.context.provenance import PROVENANCES
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.dtypes import BY_NAME, element_of
+from shardload.loader.core.errors import CheckpointError, UsageError, quote, refuse_if
+from shardload.loader.core.jsonfile import JsonObject
+from shardload.loader.core.values import LazyTensor, Stored
+from shardload.loader.formats import OpenOptions, open_checkpoint
+from shardload.loader.packed import is_packed
+from shardload.loader.planning.dtensors import is_dtensor
+from shardload.loader.planning.entries import StateEntries
+from shardload.loader.planning.fillable import has_values
+from shardload.loader.received.memory import (
+    SOURCE,
+    Absent,
+    NoFolder,
+    TensorMemory,
+    Tensors,
+    elements_spanned,
+)
+from shardload.loader.received.slices import Forecast, kept
+from shardload.loader.transfer.memory import allocate_like
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
+
+_HOST = torch.device("cpu")
+_SAMPLES_PER_DIM = 8
+
+
+def is_in_memory(source: object) -> TypeIs[Tensors]:
+    if isinstance(source, str | os.PathLike | Checkpoint):
+        return False
+    if not isinstance(source, Iterable) or isinstance(source, bytes | torch.Tensor | nn.Module):
+        raise UsageError(
+            f"a {type(source).__name__} is not a source; give a path, a Hub id, a checkpoint, or "
+            "names with tensors, such as a model's state_dict()"
+        )
+    return True
+
+
+def receive(
+    load: Load,
+    source: Tensors,
+    model: nn.Module,
+    entries: StateEntries,
+    adapters: Sequence[OpenAdapter],
+    options: OpenOptions,
+) -> Checkpoint:
+    """All ranks make this call. The checkpoint can be read until the load ends."""
+    receiver = _Receiver(load, entries, Forecast(model, entries, PROVENANCES.get(model), adapters))
+    items: Iterable[Any] = source
+    if isinstance(source, Mapping):  # The ranks must gather in one order.
+        items = sorted(source.items(), key=lambda item: str(item[0]))
+    # Nothing is refused before the end: the other ranks may be in the sender's collectives.
+    for item in items:
+        receiver.take(item, options, stays=items is not source)
+        del item  # The sender may free it before it makes the next.
+    receiver.require_in_step(None)
+    refuse_if(receiver.problems, f"{SOURCE} cannot be read")
+    load.agreement.require_same(receiver.samples)
+    return _checkpoint(receiver.tensors, _config_of(model))
+
+
+def _checkpoint(tensors: Mapping[str, LazyTensor], config: JsonObject | None) -> Checkpoint:
+    return Checkpoint(tensors, SOURCE, NoFolder(), (), config)
+
+
+def _config_of(model: nn.Module) -> JsonObject | None:
+    """Tensors come without one, and it says how they are tied and quantized."""
+    if last := PROVENANCES.get(model):
+        return last.base.config or last.prepared.config
+    to_dict = getattr(getattr(model, "config", None), "to_dict", None)
+    return to_dict() if to_dict else None
+
+
+class _Receiver:
+    def __init__(self, load: Load, entries: StateEntries, forecast: Forecast) -> None:
+        self._load, self._forecast, self._model_memory = load, forecast, _Addresses(entries)
+        self._lent: dict[Hashable, Stored] = {}
+        self.tensors: dict[str, LazyTensor] = {}
+        self.samples: dict[str, str] = {}
+        self.problems: list[str] = []
+
+    def take(self, item: Any, options: OpenOptions, stays: bool) -> None:
+        """With `stays`, the tensor keeps its values until the load ends."""
+        if not (isinstance(item, Sequence) and len(item) == 2 and isinstance(item[0], str)):
+            self.problems.append(f"a {type(item).__name__} is not a pair of a name and a tensor")
+            return
+        name, tensor = item
+        if name in self.tensors:
+            self.problems.append(f"{quote(name)} is given twice; drop one")
+        self.tensors[name] = Absent.tensor(name, (), element_of(torch.uint8))
+        if (selected := _selected_name(name, self.tensors[name], options)) is None:
+            return
+        if is_dtensor(tensor) and tensor.device_mesh.get_coordinate() is not None:
+            self.require_in_step(f"{name} {tensor.dtype} {list(tensor.shape)} {tensor.placements}")
+            tensor, stays = _gathered(tensor), False
+        if problem := _problem(tensor):
+            self.problems.append(f"{quote(name)} {problem}")
+            return
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+        if self._load.agreement.connected:
+            self.samples[f"the tensor {quote(name)}"] = _sample(tensor)
+        if stays and tensor.is_cpu and tensor not in self._model_memory:
+            view = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+            if view not in self._lent:  # Tied names become one tensor, as in a torch file.
+                self._lent[view] = self._holding(tensor, is_own=False)
+            self.tensors[name] = self._lent[view]
+        else:
+            boxes = self._forecast.boxes(selected, tensor)
+            self.tensors[name] = kept(name, tensor, boxes, self._copy)
+
+    def require_in_step(self, gathered: str | None) -> None:
+        """A collective would hang without one of the ranks, or mix up two tensors."""
+        self._load.agreement.require_same({"the next DTensor": gathered})
+
+    def _copy(self, block: torch.Tensor) -> Stored:
+        [copy] = allocate_like([block], _HOST)
+        return self._holding(copy.copy_(block), is_own=True)
+
+    def _holding(self, tensor: torch.Tensor, is_own: bool) -> Stored:
+        memory = TensorMemory(tensor, is_own)
+        self._load.resources.callback(memory.release)
+        return Stored(memory, 0, tuple(tensor.shape), tensor.stride(), element_of(tensor.dtype))
+
+
+def _selected_name(name: str, value: LazyTensor, options: OpenOptions) -> str | None:
+    """What `prefix` makes of it, or None if that or `ignore` leaves it out."""
+    prefix, ignore = options.get("prefix"), options.get("ignore")
+    if not (prefix or ignore):
+        return name
+    with suppress(CheckpointError):
+        alone = open_checkpoint(_checkpoint({name: value}, None), prefix=prefix, ignore=ignore)
+        return next(iter(alone), None)
+    return None
+
+
+def _gathered(tensor: Any) -> Any:
+    if tensor.is_meta:
+        return tensor._local_tensor
+    with torch.no_grad():
+        whole = tensor.full_tensor()
+    return whole.wait() if hasattr(whole, "wait") else whole
+
+
+def _problem(tensor: object) -> str | None:
+    if not isinstance(tensor, torch.Tensor):
+        return f"is a {type(tensor).__name__}, not a tensor; leave it out with ignore="
+    if not has_values(tensor):
+        kind = "on the meta device" if tensor.is_meta else f"a {type(tensor).__name__}"
+        return f"is {kind}, with no dense values in this rank's memory; give an ordinary tensor"
+    if str(tensor.dtype).removeprefix("torch.") not in BY_NAME:
+        return f"has the dtype {tensor.dtype}, which is not supported"
+    return None
+
+
+def _sample(tensor: torch.Tensor) -> str:
+    """As with files, a few values tell whether all ranks were given the same."""
+    few = tensor[tuple(slice(0, n, max(1, n // _SAMPLES_PER_DIM)) for n in tensor.shape[:3])]
+    values = torch.empty(few.shape, dtype=few.dtype, device=_HOST).copy_(few).reshape(-1)
+    digest = hashlib.sha256(values.view(torch.uint8).numpy().tobytes()).hexdigest()[:12]
+    return f"{element_of(tensor.dtype).name} {list(tensor.shape)} with values like {digest}"
+
+
+class _Addresses:
+    """The model's own memory, which a load overwrites while it reads."""
+
+    def __init__(self, entries: StateEntries) -> None:
+        spans = sorted(self._spans(entry.tensor for entry in entries.by_name.values()))
+        self._starts = [start for start, _ in spans]
+        self._reach = list(itertools.accumulate((stop for _, stop in spans), max, initial=0))
+
+    def __contains__(self, tensor: torch.Tensor) -> bool:
+        return any(
+            self._reach[bisect.bisect_left(self._starts, stop)] > start
+            for start, stop in self._spans([tensor])
+        )
+
+    @staticmethod
+    def _spans(tensors: Iterable[torch.Tensor]) -> Iterator[tuple[int, int]]:
+        for tensor in tensors:
+            if not is_packed(tensor) and tensor.is_cpu and tensor.numel():
+                start = tensor.data_ptr()
+                yield start, start + elements_spanned(tensor) * tensor.itemsize

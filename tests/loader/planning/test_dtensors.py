@@ -1,0 +1,200 @@
+"""Models that real FSDP2 and tensor parallelism have sharded, as destinations and as sources."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
+
+import shardload
+from adapter_support import saved
+from sent_tensors import assert_holds, weights_of
+from shardload import CheckpointError, load_model, reload
+from support import TOKENS, assert_close, randomise, reference_logits, tiny_model
+
+INPUTS = torch.linspace(-1, 1, 18).view(3, 6)
+LAYOUTS = {"fsdp": 3, "tp": 2, "hsdp": 4, "fsdp+tp": 4}
+
+
+def mlp(width=10):
+    """With two outputs, some ranks have empty shards."""
+    return nn.Sequential(nn.Linear(6, width), nn.Tanh(), nn.Linear(width, 2))
+
+
+def line(group):
+    return DeviceMesh.from_group(group.process_group, "cpu", mesh_dim_names=("all",))
+
+
+def square():
+    return init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
+
+
+def sharded(model, layout, group):
+    mesh = square() if group.size == 4 else line(group)
+    if "tp" in layout:
+        plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+        parallelize_module(model, mesh["inner"] if mesh.ndim == 2 else mesh, plan)
+    if layout != "tp":
+        mesh = mesh["outer"] if "tp" in layout else mesh
+        fully_shard(model[0], mesh=mesh)
+        fully_shard(model, mesh=mesh)
+    return model
+
+
+def whole(model):
+    return {name: tensor.full_tensor() for name, tensor in model.state_dict().items()}
+
+
+def load_train_and_reload(group, layout, device, path, other):
+    with torch.device(device):
+        model = sharded(mlp(), layout, group)
+    report = load_model(model, path)
+    assert report.ranks == group.size
+    assert report.bytes_read == sum(p.to_local().nbytes for p in model.parameters())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
+    (first := model(INPUTS)).sum().backward()
+    optimizer.step()
+    with torch.no_grad():
+        outputs = [first.detach(), model(INPUTS)]
+        for source in path, other, iter(other.items()):  # FSDP's root stays gathered in between.
+            reload(model, source)
+            outputs.append(model(INPUTS))
+    reload(plain := mlp(), model.state_dict(), group=group)
+    assert_holds(plain, other)
+    return [output + 0 for output in outputs]
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_sharded_model_is_loaded_trained_and_reloaded(tmp_path, ranks, layout, device):
+    first, other = randomise(mlp(), 0), randomise(mlp(), 1)
+    save_file(first.state_dict(), path := tmp_path / "model.safetensors")
+    (before := first(INPUTS)).sum().backward()
+    torch.optim.SGD(first.parameters(), lr=0.1).step()
+    expected = [before, first(INPUTS), before, other(INPUTS), other(INPUTS)]
+    arguments = layout, device, path, other.state_dict()
+    for outputs in ranks.run(LAYOUTS[layout], load_train_and_reload, *arguments):
+        assert_close(outputs, expected)
+
+
+def fsdp_transformer(group, folder, model):
+    for layer in model.model.layers:
+        fully_shard(layer, mesh=line(group))
+    load_model(fully_shard(model, mesh=line(group)), folder)
+    return model
+
+
+def from_files_to_trainer_to_server(group, folder, other, config):
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_config(config).eval()
+    for module in model.model.embed_tokens, model.model.layers, model.model.norm, model.lm_head:
+        module.to("meta")
+    model.tie_weights()
+    trainer = fsdp_transformer(group, folder, model)
+    served = shardload.from_pretrained(other, group=group, device="cpu")
+    tensors = list(trainer.state_dict().items())
+    reload(served, dict(tensors[:: 1 if group.rank else -1]))
+    logits = served(torch.tensor(TOKENS))
+    return reference_logits(trainer), getattr(logits, "logits", logits)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_from_files_to_a_trainer_to_a_served_model(tmp_path, ranks, kind):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+    settings = {"tie_word_embeddings": True} if kind == "llama" else experts
+    models = [tiny_model(kind, seed, **settings) for seed in (0, 1)]
+    folders = [saved(model, tmp_path / str(n)) for n, model in enumerate(models)]
+    for logits in ranks.run(3, from_files_to_trainer_to_server, *folders, models[0].config):
+        assert_close(logits, (reference_logits(models[0]),) * 2)
+
+
+def holding(tensor):
+    model = nn.Module()
+    model.weight = nn.Parameter(tensor)
+    return model
+
+
+def fill_every_placement(group):
+    mesh, refused = square(), []
+    singles = [Replicate(), Shard(0), Shard(1), _StridedShard(0, split_factor=2)]
+    for rows in 1, 2, 3, 5, 7, 8:
+        values = torch.randn(rows, 3, generator=torch.Generator().manual_seed(rows))
+        for placements in ([a, b] for a in singles for b in singles[:3]):
+            expected = distribute_tensor(values, mesh, placements, src_data_rank=None)
+            model = holding(torch.zeros_like(expected))
+            try:
+                load_model(model, {"weight": values})
+            except CheckpointError:
+                refused.append((rows, placements[0] == singles[-1]))
+            else:
+                assert model.weight.to_local().tolist() == expected.to_local().tolist()
+    return refused
+
+
+def test_placements_are_read_as_torch_distributes(ranks):
+    for refused in ranks.run(4, fill_every_placement):
+        assert all(rows != 8 and is_strided for rows, is_strided in refused)
+
+
+def refusal(group, case):
+    mesh, tensors = line(group), {"weight": torch.ones(4, 2)}
+    local, placement = torch.zeros(2, 2), Shard(0)
+    if case == "partial":
+        local, placement = torch.zeros(4, 2), Partial()
+    if case == "uneven":
+        local = torch.zeros(1 + 2 * group.rank, 2)
+    model = holding(DTensor.from_local(local, mesh, [placement], shape=(4, 2), stride=(2, 1)))
+    if case == "shape":
+        tensors["weight"] = torch.ones(2, 2)
+    if case == "tied":
+        model.head, tensors["head"] = model.weight, tensors["weight"] + 1
+    if case == "hook":
+        model.register_load_state_dict_pre_hook(lambda *_: None)
+    if case == "loader":
+        model.weight.weight_loader = lambda *_: None
+    with pytest.raises(CheckpointError) as refused:
+        load_model(model, tensors)
+    assert not model.weight.to_local().any()
+    return str(refused.value)
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        ("partial", "do not make each rank's part a slice"),
+        ("uneven", "by which this rank has [2, 2], but it holds"),
+        ("shape", "the model needs [4, 2]"),
+        ("tied", "are one DTensor"),
+        ("hook", "has DTensors and load hooks"),
+        ("loader", "split in two ways"),
+    ],
+)
+def test_refusals(ranks, case, message):
+    assert all(message in text for text in ranks.run(2, refusal, case))
+
+
+def send_out_of_step(group, trouble):
+    tensors = {"a": torch.ones(3), "b": torch.ones(3) * 2}
+    items = [(name, distribute_tensor(t, line(group), [Shard(0)])) for name, t in tensors.items()]
+    model = nn.ParameterDict({name: torch.zeros(3) for name in tensors})
+    before = weights_of(model)
+    if group.rank:
+        items = {"order": items[::-1], "ends": items[:1], "raises": map(items.__getitem__, (0, 2))}[
+            trouble
+        ]
+    with pytest.raises((CheckpointError, IndexError)):
+        reload(model, items, group=group)
+    assert_holds(model, before)
+    dist.all_reduce(count := torch.ones(1), group=group.process_group)
+    return count.item()
+
+
+@pytest.mark.parametrize("trouble", ["order", "ends", "raises"])
+def test_no_rank_enters_a_gather_alone(ranks, trouble):
+    assert ranks.run(2, send_out_of_step, trouble) == [2, 2]
