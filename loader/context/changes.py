@@ -13,6 +13,7 @@ import torch
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.formats import Source
+from shardload.loader.formats.described import DescribedFolder
 from shardload.loader.packed import is_packed
 from shardload.loader.planning.entries import StateEntries
 from shardload.loader.sources import hub_options, locate
@@ -44,6 +45,8 @@ class Opening:
     @classmethod
     def of(cls, source: Source, options: Mapping[str, Any], result: Checkpoint) -> Opening | None:
         if isinstance(source, Checkpoint) or result.folder.path is None:
+            return None
+        if isinstance(result.folder, DescribedFolder):  # Its config lies where nothing is watched.
             return None
         local = (file.path.parent for file in result.files if isinstance(file, LocalFile))
         folders = {path: identities_in(path) for path in {result.folder.path, *local}}

@@ -39,6 +39,8 @@ class Contents(Mapping[str, LazyTensor]):
     """Set if the files hold the model in a tool's own form, which opening has undone."""
     spare_files: tuple[ByteSource, ...] = ()
     """Those of `files` that nothing ties to the model. A load skips one that it has no use for."""
+    sharded_as: str | None = None
+    """The format's name, if a trainer saved the tensors in pieces."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "source", redacted(self.source))

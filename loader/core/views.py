@@ -7,6 +7,7 @@ of a `Computed` has a recipe `Permuted` or `Reshaped`, and undoing it gives back
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -167,13 +168,25 @@ def _reshaped_joined(value: Joined, shape: Shape) -> LazyTensor | None:
 
 
 def _reshaped_in_parts(value: LazyTensor, shape: Shape, group: Group) -> Joined | None:
-    """Cut at the places where the old and the new dimensions of `group` both begin a row."""
+    """Cut at places where the old and the new dimensions of `group` both begin a row."""
     old, new = group.old[0], group.new[0]
     count = math.gcd(value.shape[old], shape[new])
-    if count == 1 or (count > _FEW_PARTS and math.prod(value.shape[old:]) < count * _SHORTEST_RUN):
+    length, rows = value.shape[old] // count, shape[new] // count
+    cuts: Sequence[int] = range(count + 1)
+    if isinstance(value, Joined) and value.dim == old:  # Only around the seams.
+        seams = [position for position, _ in value.placed_parts()]
+        cuts = sorted({count, *(n // length for n in seams), *(-(-n // length) for n in seams)})
+    pieces = len(cuts) - 1
+    if pieces == 1 or (
+        pieces > _FEW_PARTS and math.prod(value.shape[old:]) < pieces * _SHORTEST_RUN
+    ):
         return None
-    length, smaller = value.shape[old] // count, replaced(shape, new, shape[new] // count)
-    parts = (reshape(value.narrow(old, n * length, length), smaller) for n in range(count))
+    parts = (
+        reshape(
+            value.narrow(old, a * length, (b - a) * length), replaced(shape, new, (b - a) * rows)
+        )
+        for a, b in itertools.pairwise(cuts)
+    )
     return Joined(tuple(parts), new, shape, value.element)
 
 

@@ -124,7 +124,7 @@ def _beside(folder: Folder, names: list[str], variant: str | None, stale: Layout
 def _standalone_files(names: list[str]) -> list[str]:
     """They are conversions, and so count only in a folder that has no other weights."""
     weights = [name for name in names if name.lower().endswith(readable_suffixes())]
-    if not all(map(_TRAINER_STATE.fullmatch, weights)):
+    if not all(map(is_trainer_state, weights)):
         return []
     return [name for name in names if name.lower().endswith(standalone_suffixes())]
 
@@ -161,6 +161,10 @@ def usual_names() -> list[str]:
     """What models call their own file, best first."""
     usual = [stem + suffix for suffix in readable_suffixes() for stem in MODEL_STEMS]
     return usual + [name for family in all_families() for name in family.weight_files]
+
+
+def is_trainer_state(name: str) -> bool:
+    return bool(_TRAINER_STATE.fullmatch(name))
 
 
 def has_model_stem(name: str) -> bool:

@@ -1,21 +1,28 @@
 """Opening a checkpoint: from a source to names and lazy tensors, reading headers only."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterable
 from typing import Unpack
 
 from shardload.loader.core import surgery
 from shardload.loader.core.checkpoint import Checkpoint, Source
-from shardload.loader.core.errors import UsageError
+from shardload.loader.core.errors import CheckpointError, UsageError, quote
+from shardload.loader.core.files import Folder
 from shardload.loader.core.patterns import as_patterns, dotted, matches
+from shardload.loader.formats.described import CONFIG, described
 from shardload.loader.formats.model_folder import open_folder
+from shardload.loader.formats.pipeline import Pipeline
 from shardload.loader.formats.pipeline_folder import open_pipeline
+from shardload.loader.formats.sharded import open_sharded
 from shardload.loader.sources import HubOptions, hub_options, locate
+from shardload.loader.sources.folder import read_optional_json
 
 
 class OpenOptions(HubOptions, total=False):
     """The keywords of every function that takes a source."""
 
+    config: str | os.PathLike[str] | None
     variant: str | None
     key: str | None
     prefix: str | None
@@ -25,8 +32,9 @@ class OpenOptions(HubOptions, total=False):
 def open_checkpoint(source: Source, **options: Unpack[OpenOptions]) -> Checkpoint:
     """Read the headers of a folder, a file or a Hub repository.
 
-    `variant` chooses among files such as model.fp16.safetensors. `key` is the entry of a torch
-    file that holds the weights. `prefix` and `ignore` act as `Checkpoint.select` and `ignore`.
+    `variant` chooses among files such as model.fp16.safetensors. `key` is the entry of a
+    trainer's state that holds the weights. `config` is another folder or Hub id, with the config
+    and the tokenizer. `prefix` and `ignore` act as `Checkpoint.select` and `ignore`.
     `revision`, `cache_dir`, `token` and `local_files_only` go to huggingface_hub.
     """
     if unknown := options.keys() - OpenOptions.__annotations__.keys():
@@ -44,7 +52,7 @@ def open_checkpoint(source: Source, **options: Unpack[OpenOptions]) -> Checkpoin
     elif options.get("variant") or options.get("key"):
         raise UsageError("an open checkpoint has no variant or key; give them to open_checkpoint")
     else:
-        checkpoint = source
+        checkpoint = _with_config_from(source, options)
     selected = checkpoint.select(prefix)
     if not patterns:
         return selected
@@ -58,6 +66,38 @@ def _open_files(
     name = os.fspath(source)
     pipeline = open_pipeline(folder, named, name, options)
     if pipeline is not None:
-        return pipeline
+        return _with_config_from(pipeline, options)
     variant, key = options.get("variant"), options.get("key")
-    return open_folder(folder, named, name, variant=variant, key=key, is_wanted=is_wanted)
+    folder = _described(folder, options)  # Before the files are read: families go by the config.
+    checkpoint = open_sharded(folder, named, name, key)
+    if checkpoint is None:
+        checkpoint = open_folder(folder, named, name, variant=variant, key=key, is_wanted=is_wanted)
+    # An export may bring a config of its own, as GGUF does.
+    return _with_config_from(checkpoint, options) if checkpoint.export else checkpoint
+
+
+def _described(folder: Folder, options: OpenOptions) -> Folder:
+    """With the config and the tokenizer that the option `config` names."""
+    if (config := options.get("config")) is None:
+        return folder
+    if not isinstance(config, str | os.PathLike):
+        raise UsageError("config is a folder or a Hub id; for a dict, use Checkpoint.with_config")
+    home, named = locate(config, hub_options({**options, "revision": None}))
+    if not (named.lower().endswith(".json") if named else CONFIG in home.names()):
+        raise CheckpointError(
+            f"the config {quote(os.fspath(config))} is neither a folder with a {CONFIG} nor a "
+            "JSON file; give the folder or the Hub id of the model that was trained"
+        )
+    return described(folder, [home, folder], named or CONFIG)
+
+
+def _with_config_from(checkpoint: Checkpoint, options: OpenOptions) -> Checkpoint:
+    if options.get("config") is None:
+        return checkpoint
+    if isinstance(checkpoint, Pipeline):
+        raise UsageError(
+            f"{checkpoint.source} is a pipeline, which has a config for each component; "
+            "to use another config, give the folder of one component"
+        )
+    folder = _described(checkpoint.folder, options)
+    return dataclasses.replace(checkpoint, folder=folder, config=read_optional_json(folder, CONFIG))

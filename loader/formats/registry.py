@@ -4,9 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from shardload.loader.core.deferred import deferred
-from shardload.loader.core.files import ByteSource, refuse_placeholder
+from shardload.loader.core.files import ByteSource, Folder, refuse_placeholder
+from shardload.loader.core.jsonfile import JsonObject
 from shardload.loader.formats import other, safetensors
-from shardload.loader.formats.shard import SNIFFED_BYTES, Shard
+from shardload.loader.formats.shard import SNIFFED_BYTES, Merged, Shard
+
+_NOTHING = "(?!)"
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,62 @@ FORMATS = [  # A folder that holds several is read in the first.
     ),
     FileFormat(
         "GGUF", (".gguf",), deferred("shardload.loader.formats.gguf:read_shard"), standalone=True
+    ),
+]
+
+
+@dataclass(frozen=True)
+class ShardedFormat:
+    """How a trainer saves a model in pieces. The patterns are regular expressions for names."""
+
+    name: str
+    files: str
+    """A folder with one of these is in this format."""
+    read: Callable[[Folder, str | None, JsonObject | None], Merged | None]
+    """Gets the folder, the user's `key` and the config. None if the files are ordinary ones."""
+    bystanders: str = _NOTHING
+    """The trainer's other files that are named like weights."""
+    pointer: tuple[str, str] | None = None
+    """A file that names the newest save, and how its text becomes the path of that folder."""
+    subfolder: str | None = None
+    """Where the trainer puts the pieces, within the folder of one step."""
+    config_subfolder: str | None = None
+    below_config: str = _NOTHING
+    """A folder of such a name has its config and tokenizer in the folder above."""
+
+
+_SHARDED = "shardload.loader.formats.sharded"
+SHARDED_FORMATS = [
+    ShardedFormat(
+        "DCP",
+        r"(__\d+)?\.metadata(\.tmp)?|.*\.distcp",
+        deferred(f"{_SHARDED}.dcp:read"),
+        subfolder="pytorch_model_fsdp_0",  # From accelerate, and so from transformers' Trainer.
+        below_config=r"pytorch_model_fsdp_\d+",
+    ),
+    ShardedFormat(
+        "DCP safetensors",
+        safetensors.SHARD_OF_A_RANK,
+        deferred(f"{_SHARDED}.dcp_safetensors:read"),
+        subfolder="sharded",
+        below_config="sharded",
+    ),
+    ShardedFormat(
+        "FSDP rank files",
+        r"model_world_size_\d+_rank_\d+\.pt",
+        deferred(f"{_SHARDED}.rank_files:read"),
+        bystanders=r"(optim|extra_state)_world_size_.*|data\.pt",
+        pointer=("latest_checkpointed_iteration.txt", "global_step_{}/actor"),
+        subfolder="actor",
+        config_subfolder="huggingface",
+    ),
+    ShardedFormat(
+        "DeepSpeed ZeRO",
+        r"(bf16_)?zero_pp_rank_\d+_mp_rank_\d+_(optim|model)_states\.pt",
+        deferred(f"{_SHARDED}.zero:read"),
+        bystanders=r".*_(optim|model)_states\.pt",
+        pointer=("latest", "{}"),
+        below_config=".*",
     ),
 ]
 

@@ -1,6 +1,7 @@
 """The safetensors header. It is validated here, once, before native code sees an offset."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, TypeGuard
 
 from shardload.loader.core.dtypes import BY_CODE, FP4_PAIR, ElementType
@@ -13,6 +14,9 @@ from shardload.loader.formats.shard import Shard
 
 LENGTH_BYTES = 8
 METADATA = "__metadata__"
+SHARD_OF_A_RANK = r"shard-(\d{5})-model-(\d{5})-of-(\d{5})\.safetensors"
+"""What DCP's writer calls its files. The numbers are the rank, from 1, and the usual two."""
+_SHARDING = "DCP_SHARDING_INFO"
 
 
 def is_header(start: bytes) -> bool:
@@ -28,7 +32,26 @@ def read_as_safetensors(file: ByteSource, key: str | None) -> Shard:
     shard = Shard(file, *read_header(file))
     if key is not None:
         raise UsageError(f"{file} is a safetensors file, which has no keys; use a prefix instead")
+    for name, start in (saved_offsets(file, shard.metadata) or {}).items():
+        if any(start):
+            raise CheckpointError(
+                f"{file} has only one rank's piece of {quote(name)}; give the folder with the "
+                "files of all ranks, under the names that DCP gave them"
+            )
     return shard
+
+
+def saved_offsets(file: ByteSource, metadata: Mapping[str, str]) -> dict[str, Shape] | None:
+    """If DCP wrote the file, where each of its tensors starts within the whole one."""
+    if _SHARDING not in metadata:
+        return None
+    starts = {}
+    for name, entry in parse_object(metadata[_SHARDING], f"the {_SHARDING} of {file}").items():
+        start = entry.get("saved_offsets") if isinstance(entry, dict) else None
+        if not _are_counts(start):
+            raise CheckpointError(f"{file} is damaged: the offsets of {quote(name)} are invalid")
+        starts[name] = tuple(start)
+    return starts
 
 
 def read_header(file: ByteSource) -> tuple[dict[str, Stored], dict[str, str]]:

@@ -28,3 +28,11 @@ class Shard(NamedTuple):
     unreadable: Mapping[str, str] = {}
     """Why each tensor that is not plain, such as a sparse one, is not among `tensors`."""
     assembly: Assembly | None = None
+
+
+class Merged(NamedTuple):
+    """What the reader of a sharded format makes of all ranks' files."""
+
+    tensors: Mapping[str, LazyTensor]
+    files: tuple[ByteSource, ...]
+    notes: Sequence[Note] = ()

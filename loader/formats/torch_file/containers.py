@@ -6,7 +6,7 @@ from typing import Any
 
 from shardload.loader.core.errors import CheckpointError, quote, quote_some
 from shardload.loader.core.files import ByteSource
-from shardload.loader.formats.torch_file.archive import Archive
+from shardload.loader.formats.torch_file.archive import ZIP_MAGIC, Archive
 from shardload.loader.formats.torch_file.pickles import (
     MAX_PICKLE_BYTES,
     Budget,
@@ -23,6 +23,10 @@ LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _LEGACY_VERSION = 1001
 _COUNT_BYTES = 8
 _FIRST_WINDOW_BYTES = 1 << 18
+
+
+def read_container(file: ByteSource, start: bytes, budget: Budget) -> tuple[Any, Locate]:
+    return (read_zip if start.startswith(ZIP_MAGIC) else _read_legacy)(file, budget)
 
 
 def read_zip(file: ByteSource, budget: Budget) -> tuple[Any, Locate]:
@@ -54,7 +58,7 @@ def read_zip(file: ByteSource, budget: Budget) -> tuple[Any, Locate]:
     return read_pickle(data, 0, budget).value, locate
 
 
-def read_legacy(file: ByteSource, budget: Budget) -> tuple[Any, Locate]:
+def _read_legacy(file: ByteSource, budget: Budget) -> tuple[Any, Locate]:
     """Five pickles, then for each storage its element count and its bytes."""
     magic, version, system, content, keys = _leading_pickles(file, budget)
     if (magic.value, version.value) != (LEGACY_MAGIC, _LEGACY_VERSION):

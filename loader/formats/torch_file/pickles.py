@@ -80,7 +80,7 @@ class Pickle:
 
 
 def read_pickle(data: bytes, start: int, budget: Budget) -> Pickle:
-    """Sets come back as lists, and keys other than short strings or small ints as bare objects."""
+    """Sets come back as lists, and keys other than names, small ints or calls as bare objects."""
     stream = io.BytesIO(data)
     stream.seek(start)
     machine = _Machine()
@@ -203,6 +203,8 @@ def _set_items(target: Any, flat: list[Any]) -> dict[Any, Any]:
 
 def safe_key(key: Any) -> object:
     """A key that is cheap to hash and compare, and cannot be chosen to collide."""
+    if isinstance(key, Call):  # It is hashed by its identity.
+        return key
     if isinstance(key, str):
         return key if len(key) <= MAX_KEY_CHARACTERS else object()
     return key if type(key) is int and -(2**32) < key < 2**32 else object()

@@ -4,7 +4,7 @@ from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.files import ByteSource
 from shardload.loader.formats.shard import Shard
 from shardload.loader.formats.torch_file.archive import ZIP_MAGIC
-from shardload.loader.formats.torch_file.containers import LEGACY_MAGIC, read_legacy, read_zip
+from shardload.loader.formats.torch_file.containers import LEGACY_MAGIC, read_container
 from shardload.loader.formats.torch_file.pickles import Budget, Damaged
 from shardload.loader.formats.torch_file.tensors import Unsupported, view_of
 from shardload.loader.formats.torch_file.weights import find_weights
@@ -19,11 +19,10 @@ def is_torch_file(start: bytes) -> bool:
 def read_shard(file: ByteSource, start: bytes, key: str | None) -> Shard | None:
     if not is_torch_file(start):
         return None
-    read_container = read_zip if start.startswith(ZIP_MAGIC) else read_legacy
     budget = Budget(file)
     cure = "download or copy it again"
     try:
-        root, locate = read_container(file, budget)
+        root, locate = read_container(file, start, budget)
         calls, notes = find_weights(root, key, file, budget)
     except Damaged as fault:
         raise CheckpointError(f"{file} is damaged: {fault}; {cure}") from None

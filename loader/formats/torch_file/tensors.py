@@ -69,7 +69,7 @@ def is_tensor(value: Any) -> TypeGuard[Call]:
 def storage_of(reference: Any) -> Storage:
     match reference:
         case Persistent(("storage", Global(kind), str(key), _, count, *_)) if (
-            _is_count(count) and len(key) <= MAX_KEY_CHARACTERS
+            is_count(count) and len(key) <= MAX_KEY_CHARACTERS
         ):
             name = _STORAGE_TYPES.get(kind.rpartition(".")[2].removesuffix("Storage"))
             if name is None:
@@ -85,12 +85,12 @@ def view_of(call: Call, locate: Locate) -> Stored:
             storage = storage_of(reference)
             element, flags = storage.element, rest[2:3]
         case "tensor_v3", (reference, first, shape, strides, _, _, Global(dtype), *flags):
-            storage, element = storage_of(reference), _element_named(dtype)
+            storage, element = storage_of(reference), element_named(dtype)
         case _:
             raise Unsupported(_UNSUPPORTED.get(kind, f"is not a plain tensor, but a {quote(kind)}"))
     if flags and flags[0]:
         raise Unsupported("is a negated or conjugated view; save it after .clone()")
-    if not (_is_count(first) and _are_counts(shape) and _are_counts(strides)):
+    if not (is_count(first) and is_shape(shape) and is_shape(strides)):
         raise Damaged("its shape, strides or offset are invalid")
     if len(shape) != len(strides) or math.prod(filter(None, shape)) >= 2**56:
         raise Damaged(f"no tensor has the shape {list(shape)} and the strides {list(strides)}")
@@ -123,21 +123,21 @@ def _window_start(reference: Persistent) -> int:
     match reference.id[5:6]:
         case () | (None,):
             return 0
-        case ((_, int(start), _),) if _is_count(start):
+        case ((_, int(start), _),) if is_count(start):
             return start
     raise Damaged("a reference to a storage is invalid")
 
 
-def _element_named(dtype: str) -> ElementType:
+def element_named(dtype: str) -> ElementType:
     element = BY_NAME.get(dtype.removeprefix("torch."))
     if element is None or element.bits % 8:
         raise Unsupported(f"has the dtype {quote(dtype)}, which is not supported")
     return element
 
 
-def _is_count(value: Any) -> bool:
+def is_count(value: Any) -> TypeGuard[int]:
     return type(value) is int and 0 <= value < 2**56
 
 
-def _are_counts(values: Any) -> TypeGuard[Shape]:
-    return type(values) is tuple and len(values) <= MAX_DIMENSIONS and all(map(_is_count, values))
+def is_shape(values: Any) -> TypeGuard[Shape]:
+    return type(values) is tuple and len(values) <= MAX_DIMENSIONS and all(map(is_count, values))

@@ -1,7 +1,7 @@
 """Finding the weights among everything else that a trainer saves."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from shardload.loader.core.errors import CheckpointError, quote, quote_some
@@ -33,10 +33,14 @@ Path = tuple[str, ...]
 
 
 def find_weights(
-    root: Any, key: str | None, file: ByteSource, budget: Budget
+    root: Any,
+    key: str | None,
+    file: ByteSource,
+    budget: Budget,
+    is_leaf: Callable[[Any], bool] = is_tensor,
 ) -> tuple[dict[str, Call], list[Note]]:
     """The tensors under `key`, or under the one entry that can be meant, by dotted names."""
-    tensors, others = _Walk(budget, (key or "").partition(".")[0]).split(root)
+    tensors, others = _Walk(budget, (key or "").partition(".")[0], is_leaf).split(root)
     if not tensors:
         raise CheckpointError(f"{file} holds no named tensors; give the file with the state_dict")
     place = _choose(tensors, (), file) if key is None else _look_up(tensors, key, file)
@@ -119,9 +123,9 @@ def _look_up(tensors: Collection[Path], key: str, file: ByteSource) -> Path:
 
 
 class _Walk:
-    def __init__(self, budget: Budget, asked: str) -> None:
+    def __init__(self, budget: Budget, asked: str, is_leaf: Callable[[Any], bool]) -> None:
         """The entry that is `asked` for holds weights, even if it is named like trainer state."""
-        self._budget, self._asked = budget, (asked,)
+        self._budget, self._asked, self._is_leaf = budget, (asked,), is_leaf
         self._tensors: dict[Path, Call] = {}
         self._others: dict[Path, str] = {}
         self._ancestors: set[int] = set()
@@ -143,7 +147,7 @@ class _Walk:
             inner = (*path, _as_name(key, position))
             self._budget.spend(1 + len(inner[-1]) // 16)
             before = len(self._tensors)
-            if is_tensor(value):
+            if self._is_leaf(value):
                 self._budget.spend(10 + cost)
                 if self._tensors.setdefault(inner, value) is not value:
                     raise Damaged(f"two of its tensors are called {quote('.'.join(inner))}")

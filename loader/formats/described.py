@@ -1,0 +1,63 @@
+"""A folder whose config and tokenizer lie elsewhere, as with `config=` and most trainers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardload.loader.core.files import ByteSource, Folder
+from shardload.loader.formats.tokenizer_files import TOKENIZER_FILES, has_tokenizer
+from shardload.loader.quantized.methods import SETTINGS_FILES
+
+CONFIG = "config.json"
+
+_SETTINGS = (
+    *(CONFIG, "generation_config.json", *SETTINGS_FILES),
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DescribedFolder:
+    real: Folder
+    borrowed: Mapping[str, tuple[Folder, str]]
+    """The folder that has each of these files, and its name there."""
+    hidden: Sequence[str] = ()
+
+    def __str__(self) -> str:
+        return str(self.real)
+
+    @property
+    def path(self) -> Path | None:
+        return self.real.path
+
+    def names(self) -> list[str]:
+        return sorted(set(self.real.names()).difference(self.hidden).union(self.borrowed))
+
+    def subfolder(self, name: str) -> Folder:
+        return self.real.subfolder(name)
+
+    def fetch(self, names: Sequence[str]) -> None:
+        self.real.fetch([name for name in names if name not in self.borrowed])
+        for folder, name in filter(None, map(self.borrowed.get, names)):
+            folder.fetch([name])
+
+    def file(self, name: str) -> ByteSource:
+        folder, name = self.borrowed.get(name, (self.real, name))
+        return folder.file(name)
+
+
+def described(real: Folder, homes: Sequence[Folder], config_name: str = CONFIG) -> Folder:
+    """`real`, with each file of settings from the first of `homes` that has it.
+
+    The tokenizer's files all come from one. `config_name` is what the first calls its config.
+    """
+    owners: dict[str, tuple[Folder, str]] = {}
+    for home in reversed(homes):
+        owners |= {name: (home, name) for name in home.names() if name in _SETTINGS}
+    if config_name != CONFIG:
+        owners[CONFIG] = homes[0], config_name
+    tokens = next(filter(has_tokenizer, homes), real)
+    owners |= {name: (tokens, name) for name in tokens.names() if name in TOKENIZER_FILES}
+    borrowed = {name: owner for name, owner in owners.items() if owner != (real, name)}
+    hidden = () if tokens is real else TOKENIZER_FILES
+    return DescribedFolder(real, borrowed, hidden) if borrowed else real

@@ -1,0 +1,203 @@
+"""torch.distributed.checkpoint: a pickle `.metadata` says where each tensor's chunks lie."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from shardload.loader.core.dtypes import ElementType
+from shardload.loader.core.errors import CheckpointError, quote, refuse_if
+from shardload.loader.core.files import ByteSource, Folder, read_whole, refuse_placeholder
+from shardload.loader.core.jsonfile import JsonObject
+from shardload.loader.core.report import Note
+from shardload.loader.core.values import Shape
+from shardload.loader.formats.index import path_inside
+from shardload.loader.formats.shard import SNIFFED_BYTES, Merged
+from shardload.loader.formats.sharded.dcp_chunks import Chunk, Place, views_of
+from shardload.loader.formats.sharded.pickled import (
+    blaming,
+    count_of,
+    fields_of,
+    is_a,
+    list_of,
+    named,
+    shape_of,
+)
+from shardload.loader.formats.sharded.pieces import Piece, Pieces, joined, lacks_files
+from shardload.loader.formats.torch_file.pickles import (
+    MAX_PICKLE_BYTES,
+    Budget,
+    Call,
+    Damaged,
+    Global,
+    read_pickle,
+    safe_key,
+)
+from shardload.loader.formats.torch_file.tensors import Unsupported, element_named
+from shardload.loader.formats.torch_file.weights import find_weights
+from shardload.loader.sources.folder import open_file
+
+METADATA = ".metadata"
+
+_METADATA_OF_A_RANK = re.compile(r"__\d+\.metadata")
+_TENSOR = "a tensor of the metadata"  # No pickle can make this a call's name: it has no dot.
+
+_Places = dict[tuple[str, Shape | None], Place]
+
+
+def read(folder: Folder, key: str | None, config: JsonObject | None) -> Merged:
+    file = _metadata_file(folder)
+    data, budget = read_whole(file, MAX_PICKLE_BYTES), Budget(file)
+    refuse_placeholder(file, data[:SNIFFED_BYTES])
+    with blaming(file):
+        metadata = fields_of(read_pickle(data, 0, budget).value, "its content")
+        entries = named(metadata.get("state_dict_metadata"), "its list of tensors")
+        state = _nested(entries, metadata.get("planner_data"), budget)
+        weights, notes = find_weights(state, key, file, budget, _is_tensor)
+        places = _places(metadata.get("storage_data"), budget)
+    shapes, chunks = {}, []
+    for name, call in weights.items():
+        (stored_name,) = call.arguments
+        with blaming(file, name):
+            entry = fields_of(entries[stored_name], "its entry")
+            shapes[name] = shape_of(entry.get("size"), "its shape")
+            chunks += _chunks(name, stored_name, entry, places, budget)
+    files = _files(folder, chunks)
+    notes += _compare_sizes(folder, files, places, chunks)
+    tensors = {name: Pieces(shape, []) for name, shape in shapes.items()}
+    for chunk, view in zip(chunks, views_of(chunks, files), strict=True):
+        tensors[chunk.name].pieces.append(Piece(chunk.start, view))
+    return Merged(joined(tensors, folder), (file, *files.values()), notes)
+
+
+def _metadata_file(folder: Folder) -> ByteSource:
+    names = folder.names()
+    if f"{METADATA}.tmp" in names:
+        raise CheckpointError(
+            f"{folder} holds an unfinished save: {METADATA}.tmp is still there; "
+            "let the save finish, or take an earlier one"
+        )
+    if METADATA in names:
+        return open_file(folder, METADATA)
+    if any(map(_METADATA_OF_A_RANK.fullmatch, names)):
+        raise CheckpointError(
+            f"{folder} was saved with use_collectives=False, so nothing says whether all ranks' "
+            "files are there; load it in the trainer, and save it without that option"
+        )
+    raise CheckpointError(
+        f"{folder} has .distcp files but no {METADATA}, which is written last; let the save "
+        "finish. If this is a copy, copy that hidden file too"
+    )
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, Call) and value.name == _TENSOR
+
+
+def _nested(entries: Mapping[str, Any], paths: Any, budget: Budget) -> dict[Any, Any]:
+    """The state as the trainer gave it. DCP joins the keys with dots, and notes where they met."""
+    root: dict[Any, Any] = {}
+    for name, entry in entries.items():
+        path = paths.get(name) if isinstance(paths, dict) else None
+        *parents, last = path if isinstance(path, tuple) and path else (name,)
+        budget.spend(1 + len(parents))
+        level: Any = root
+        for parent in parents:
+            level = level.setdefault(safe_key(parent), {}) if isinstance(level, dict) else None
+        if not isinstance(level, dict) or safe_key(last) in level:
+            raise Damaged(f"{quote(name)} lies where another entry does")
+        is_tensor = is_a(entry, "TensorStorageMetadata")
+        if not is_tensor and not is_a(entry, "BytesStorageMetadata"):
+            raise Damaged(f"{quote(name)} is neither a tensor nor bytes")
+        level[safe_key(last)] = Call(_TENSOR, (name,)) if is_tensor else None
+    return root
+
+
+def _places(table: Any, budget: Budget) -> _Places:
+    places: _Places = {}
+    for key, value in fields_of(table, "its table of files").items():
+        budget.spend(1)
+        index, info = fields_of(key, "a chunk's name"), fields_of(value, "a chunk's place")
+        name, start, path = index.get("fqn"), index.get("offset"), info.get("relative_path")
+        if not isinstance(safe_key(name), str) or not isinstance(safe_key(path), str):
+            raise Damaged("its table of files has an invalid name")
+        if info.get("transform_descriptors"):
+            raise Unsupported(
+                "describes compressed or otherwise transformed chunks; load it in the trainer, "
+                "and save it without extensions"
+            )
+        offset = count_of(info.get("offset"), "a chunk's offset")
+        place = Place(str(path), offset, count_of(info.get("length"), "a chunk's length"))
+        places[str(name), None if start is None else shape_of(start, "a chunk's start")] = place
+    return places
+
+
+def _chunks(
+    name: str, stored_name: str, entry: Mapping[Any, Any], places: _Places, budget: Budget
+) -> list[Chunk]:
+    element, chunks = _element(entry.get("properties")), []
+    for listed in list_of(entry.get("chunks"), "its list of chunks"):
+        budget.spend(10)
+        fields = fields_of(listed, "a chunk")
+        start = shape_of(fields.get("offsets"), "a chunk's start")
+        shape = shape_of(fields.get("sizes"), "a chunk's shape")
+        if (place := places.get((stored_name, start))) is None and 0 not in shape:
+            raise Damaged(f"no file is named for its chunk at {list(start)}")
+        chunks.append(Chunk(name, start, shape, element, None if 0 in shape else place))
+    if not chunks:
+        raise Damaged("it has no chunks")
+    return chunks
+
+
+def _element(properties: Any) -> ElementType:
+    match properties:
+        case Call(state=(Global(dtype), *_) | {"dtype": Global(dtype)}):
+            return element_named(dtype)
+    raise Damaged("its dtype is missing or invalid")
+
+
+def _holders(chunks: list[Chunk]) -> dict[str, Chunk]:
+    """Each file that has some of the model, with its last chunk."""
+    placed = sorted((chunk.place, n) for n, chunk in enumerate(chunks) if chunk.place)
+    return {place.path: chunks[n] for place, n in placed}
+
+
+def _files(folder: Folder, chunks: list[Chunk]) -> dict[str, ByteSource]:
+    """By their names in the metadata. A file with nothing but trainer state is not among them."""
+    holders, present = _holders(chunks), set(folder.names())
+    paths = {listed: path_inside(folder, listed) for listed in holders}
+    refuse_if(
+        [quote(listed) for listed, path in paths.items() if not path],
+        f"the {METADATA} of {folder} points outside its checkpoint",
+    )
+    refuse_if(
+        [
+            f"{quote(path)} is missing, with a piece of {quote(holders[listed].name)}"
+            for listed, path in paths.items()
+            if path not in present and "/" not in path
+        ],
+        lacks_files(folder),
+    )
+    folder.fetch(list(paths.values()))
+    return {listed: folder.file(path) for listed, path in paths.items()}
+
+
+def _compare_sizes(
+    folder: Folder, files: Mapping[str, ByteSource], places: _Places, chunks: list[Chunk]
+) -> list[Note]:
+    """A save over an older one leaves the old metadata in place until its end."""
+    ends: dict[str, int] = defaultdict(int)
+    for place in places.values():
+        ends[place.path] = max(ends[place.path], place.offset + place.length)
+    if short := [path for path, file in files.items() if file.size < ends[path]]:
+        holders = _holders(chunks)
+        raise CheckpointError(
+            f"the save in {folder} is unfinished, or its copy is; let it finish, or copy it again:",
+            [
+                f"{quote(path)} has {files[path].size:,} of {ends[path]:,} bytes, and should hold "
+                f"a piece of {quote(holders[path].name)}"
+                for path in short
+            ],
+        )
+    reason = f"it is longer than {METADATA} says, and so may come from another save"
+    return [Note("warning", path, reason) for path, file in files.items() if file.size > ends[path]]
