@@ -52,8 +52,11 @@ def open_checkpoint(source: Source, **options: Unpack[OpenOptions]) -> Checkpoin
     elif options.get("variant") or options.get("key"):
         raise UsageError("an open checkpoint has no variant or key; give them to open_checkpoint")
     else:
-        checkpoint = _with_config_from(source, options)
+        checkpoint = source
     selected = checkpoint.select(prefix)
+    # These bring a config that comes from no config.json in their folder.
+    if checkpoint is source or checkpoint.export or isinstance(checkpoint, Pipeline):
+        selected = _with_config_from(selected, options)
     if not patterns:
         return selected
     return surgery.without(selected, {name for name in selected if not is_wanted(stored + name)})
@@ -66,14 +69,13 @@ def _open_files(
     name = os.fspath(source)
     pipeline = open_pipeline(folder, named, name, options)
     if pipeline is not None:
-        return _with_config_from(pipeline, options)
+        return pipeline
     variant, key = options.get("variant"), options.get("key")
     folder = _described(folder, options)  # Before the files are read: families go by the config.
-    checkpoint = open_sharded(folder, named, name, key)
-    if checkpoint is None:
-        checkpoint = open_folder(folder, named, name, variant=variant, key=key, is_wanted=is_wanted)
-    # An export may bring a config of its own, as GGUF does.
-    return _with_config_from(checkpoint, options) if checkpoint.export else checkpoint
+    sharded = open_sharded(folder, named, name, key)
+    if sharded is not None:
+        return sharded
+    return open_folder(folder, named, name, variant=variant, key=key, is_wanted=is_wanted)
 
 
 def _described(folder: Folder, options: OpenOptions) -> Folder:
@@ -83,10 +85,10 @@ def _described(folder: Folder, options: OpenOptions) -> Folder:
     if not isinstance(config, str | os.PathLike):
         raise UsageError("config is a folder or a Hub id; for a dict, use Checkpoint.with_config")
     home, named = locate(config, hub_options({**options, "revision": None}))
-    if not (named.lower().endswith(".json") if named else CONFIG in home.names()):
+    if not named and CONFIG not in home.names():
         raise CheckpointError(
-            f"the config {quote(os.fspath(config))} is neither a folder with a {CONFIG} nor a "
-            "JSON file; give the folder or the Hub id of the model that was trained"
+            f"{quote(os.fspath(config))} has no {CONFIG}; "
+            "give the folder or the Hub id of the model that was trained"
         )
     return described(folder, [home, folder], named or CONFIG)
 
@@ -97,7 +99,7 @@ def _with_config_from(checkpoint: Checkpoint, options: OpenOptions) -> Checkpoin
     if isinstance(checkpoint, Pipeline):
         raise UsageError(
             f"{checkpoint.source} is a pipeline, which has a config for each component; "
-            "to use another config, give the folder of one component"
+            "to use another config, choose one with --prefix (prefix= in Python)"
         )
     folder = _described(checkpoint.folder, options)
     return dataclasses.replace(checkpoint, folder=folder, config=read_optional_json(folder, CONFIG))

@@ -41,7 +41,8 @@ def build_model(checkpoint: Checkpoint, options: BuildOptions) -> nn.Module:
     if checkpoint.config is None:
         raise CheckpointError(
             f"{checkpoint.source} has no config.json, so its architecture is unknown; put one "
-            "beside the weights, or build the model yourself and call load_model"
+            "beside the weights, name the model with --config (config= in Python), "
+            "or build it yourself and call load_model"
         )
     kind = architecture_of(checkpoint.config)
     fallback = fallback_warning(checkpoint)

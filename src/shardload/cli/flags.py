@@ -48,12 +48,18 @@ Revision = Annotated[
     str | None,
     typer.Option("--revision", metavar="NAME", help="A branch, tag or commit on the Hub."),
 ]
+Config = Annotated[
+    str | None,
+    typer.Option(
+        "--config", metavar="SOURCE", help="Another folder or Hub id for config and tokenizer."
+    ),
+]
 Variant = Annotated[
     str | None, typer.Option("--variant", metavar="NAME", help="Which files to take, as in fp16.")
 ]
 Key = Annotated[
     str | None,
-    typer.Option("--key", metavar="KEY", help="The entry of a torch file that holds the weights."),
+    typer.Option("--key", metavar="KEY", help="The entry of a saved state with the weights."),
 ]
 Prefix = Annotated[
     str | None,

@@ -1,6 +1,5 @@
 """shardload convert"""
 
-import dataclasses
 from typing import Annotated
 
 import typer
@@ -8,11 +7,8 @@ import typer
 from shardload.cli import flags, output
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import UsageError, quote
-from shardload.loader.core.jsonfile import read_json
 from shardload.loader.core.patterns import dotted, matches
 from shardload.loader.formats import open_checkpoint
-from shardload.loader.sources import locate
-from shardload.loader.sources.folder import open_file
 
 
 def command(
@@ -48,13 +44,7 @@ def command(
     allow_new: Annotated[
         bool, typer.Option("--allow-new", help="The source may have tensors that the base lacks.")
     ] = False,
-    config: Annotated[
-        str | None,
-        typer.Option(
-            metavar="SOURCE",
-            help="Take config and tokenizer from this folder, config file or Hub id.",
-        ),
-    ] = None,
+    config: flags.Config = None,
     max_shard_size: Annotated[
         str, typer.Option(metavar="SIZE", help="Such as 500MB or 2GiB.")
     ] = "5GB",
@@ -66,12 +56,11 @@ def command(
     if not (max_shard_bytes := flags.parse_size(max_shard_size, "--max-shard-size")):
         raise UsageError("--max-shard-size is zero; give a size such as 500MB")
     options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
-    checkpoint = open_checkpoint(source, **options)
+    checkpoint = open_checkpoint(source, config=None if base else config, **options)
     _warn_of_idle_patterns(checkpoint, ignore or [], prefix or "")
     checkpoint = checkpoint.rename(renaming)
     result = checkpoint if base is None else open_checkpoint(base)
-    if config is not None:
-        result = _with_companions_of(result, config)
+    result = open_checkpoint(result, config=config)  # As it is, whatever opening made of it.
     if vocab_size is not None:
         result = result.resize_vocab(vocab_size)
     if base is not None:
@@ -88,12 +77,6 @@ def command(
         return
     output.say_notes(notes)
     output.say(f"Wrote {output.counted(len(files), 'file')} to {folder}")
-
-
-def _with_companions_of(checkpoint: Checkpoint, source: str) -> Checkpoint:
-    folder, named = locate(source, {})
-    config = read_json(open_file(folder, named or "config.json"))
-    return dataclasses.replace(checkpoint, folder=folder, config=config)
 
 
 def _warn_of_idle_patterns(checkpoint: Checkpoint, patterns: list[str], prefix: str) -> None:

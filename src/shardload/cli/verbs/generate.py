@@ -52,6 +52,7 @@ def command(
     dtype: flags.Dtype = "auto",
     adapter: flags.Adapters = None,
     revision: flags.Revision = None,
+    config: flags.Config = None,
     variant: flags.Variant = None,
     key: flags.Key = None,
     prefix: flags.Prefix = None,
@@ -64,7 +65,9 @@ def command(
     if (prompt is None) == (token_ids is None):
         raise UsageError("give either --prompt or --token-ids")
     ids = [] if token_ids is None else _parse_token_ids(token_ids)
-    options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
+    options = flags.given(
+        revision=revision, config=config, variant=variant, key=key, prefix=prefix, ignore=ignore
+    )
     # Only what was typed wins over the model's own settings.
     typed = {
         name: context.params[name]

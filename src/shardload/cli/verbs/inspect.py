@@ -21,6 +21,7 @@ def command(
         bool, typer.Option("--all", help="List every tensor, not one line for all layers.")
     ] = False,
     revision: flags.Revision = None,
+    config: flags.Config = None,
     variant: flags.Variant = None,
     key: flags.Key = None,
     prefix: flags.Prefix = None,
@@ -28,7 +29,9 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Show what a checkpoint holds, from its headers."""
-    options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
+    options = flags.given(
+        revision=revision, config=config, variant=variant, key=key, prefix=prefix, ignore=ignore
+    )
     checkpoint = open_checkpoint(source, headers_only=True, **options)
     summary = _summarise(checkpoint)
     output.log_warnings(checkpoint.notes)

@@ -27,6 +27,7 @@ def command(
     dtype: flags.Dtype = "auto",
     adapter: flags.Adapters = None,
     revision: flags.Revision = None,
+    config: flags.Config = None,
     variant: flags.Variant = None,
     key: flags.Key = None,
     prefix: flags.Prefix = None,
@@ -48,7 +49,9 @@ def command(
     trace_file = trace_file and path_to_write(trace_file, "--trace")
     if trace_file and output.is_first_rank() and not os.path.isdir(trace_file.parent):
         raise UsageError(f"{trace_file} cannot be written: its folder does not exist")
-    options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
+    options = flags.given(
+        revision=revision, config=config, variant=variant, key=key, prefix=prefix, ignore=ignore
+    )
     start_ranks(tp, source, not adapter, **options)
     with trace.recording(trace_file is not None) as events:
         with (before := LoadReport()).timing("start"):

@@ -29,6 +29,7 @@ def command(
         ),
     ] = None,
     revision: flags.Revision = None,
+    config: flags.Config = None,
     variant: flags.Variant = None,
     key: flags.Key = None,
     overwrite: flags.Overwrite = False,
@@ -46,7 +47,7 @@ def command(
         return
     from shardload.loader.writing.merging import merge
 
-    options = flags.given(revision=revision, variant=variant, key=key)
+    options = flags.given(revision=revision, config=config, variant=variant, key=key)
     with output.progress_bar("Merging") as progress:
         report = merge(base, adapters, folder, overwrite=overwrite, progress=progress, **options)
     output.log_warnings(report.notes)

@@ -29,6 +29,7 @@ def command(
     dtype: flags.Dtype = "auto",
     adapter: flags.Adapters = None,
     revision: flags.Revision = None,
+    config: flags.Config = None,
     variant: flags.Variant = None,
     key: flags.Key = None,
     prefix: flags.Prefix = None,
@@ -47,7 +48,9 @@ def command(
     from shardload.parallel.dry_run import plan_every_rank
     from shardload.parallel.models.layout import in_model_layout
 
-    options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
+    options = flags.given(
+        revision=revision, config=config, variant=variant, key=key, prefix=prefix, ignore=ignore
+    )
     base = open_checkpoint(source, headers_only=True, **options)
     checkpoint = prepare(base, adapter or (), layout=in_model_layout)
     result = plan_every_rank(checkpoint, tp or world_size(), rank, dtype, expert_parallel, budget)

@@ -66,6 +66,7 @@ def command(
     dtype: flags.Dtype = "auto",
     adapter: flags.Adapters = None,
     revision: flags.Revision = None,
+    config: flags.Config = None,
     variant: flags.Variant = None,
     key: flags.Key = None,
     prefix: flags.Prefix = None,
@@ -81,7 +82,9 @@ def command(
     _require_extra()
     # torchrun would kill the ranks 30 seconds into a longer drain.
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", f"{min(drain_seconds, 1e6) + 5:.0f}")
-    options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
+    options = flags.given(
+        revision=revision, config=config, variant=variant, key=key, prefix=prefix, ignore=ignore
+    )
     start_ranks(tp, source, not adapter, **options)
     listener = _bind(host, port) if output.is_first_rank() else None
     settings = ServerSettings(
