@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -91,6 +91,12 @@ def read_whole(file: ByteSource, max_bytes: int) -> bytes:
     return file.read(0, file.size)
 
 
+def read_ahead(file: ByteSource, ranges: Iterable[range]) -> None:
+    """Announce short reads to a source that has this method, since each would be a round trip."""
+    if announce := getattr(file, "read_ahead", None):
+        announce(ranges)
+
+
 @contextmanager
 def range_reader(file: ByteSource) -> Iterator[Callable[[int, int], bytes]]:
     """`file.read` for many calls, between which the file stays open."""
@@ -115,5 +121,9 @@ def refuse_placeholder(file: ByteSource, start: bytes) -> None:
         raise CheckpointError(
             f"{file} is a git-LFS pointer, not the file itself; fetch it with `git lfs pull`"
         )
-    if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+    if is_web_page(start):
         raise CheckpointError(f"{file} is a web page; download the raw file instead")
+
+
+def is_web_page(start: bytes) -> bool:
+    return start.lstrip().lower().startswith((b"<!doctype html", b"<html"))

@@ -8,6 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
+REQUESTS_AT_ONCE = 32
+"""For headers and other small requests, whose time goes to waiting for the first byte."""
+
 _POLL_SECONDS = 0.1
 
 _poll: contextvars.ContextVar[Callable[[], None] | None] = contextvars.ContextVar(

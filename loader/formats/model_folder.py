@@ -1,7 +1,7 @@
 """The files of one model, read and put together as one checkpoint."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.dtypes import FLOAT32
@@ -12,6 +12,7 @@ from shardload.loader.core.limits import MAX_TENSORS
 from shardload.loader.core.names import is_table
 from shardload.loader.core.report import Note, NoteKind
 from shardload.loader.core.values import LazyTensor, Stored
+from shardload.loader.core.waiting import in_parallel
 from shardload.loader.formats.family import families_of, opened_by_families
 from shardload.loader.formats.layout import WEIGHTS_KEY, Layout, choose_files
 from shardload.loader.formats.registry import read_file
@@ -19,7 +20,9 @@ from shardload.loader.formats.shard import Shard
 from shardload.loader.quantized.methods import with_settings_files
 from shardload.loader.sources.fallback import fallback_notes
 from shardload.loader.sources.folder import is_on_disk, read_optional_json
+from shardload.loader.sources.remote.file import version_notes
 
+_SHARDS_AT_ONCE = 16
 _IGNORED_AND_DOUBTFUL: tuple[NoteKind, ...] = ("ignored_file", "warning")
 _UNSEEN = Stored(InMemory("a shard that was not fetched", memoryview(b"")), 0, (0,), (1,), FLOAT32)
 
@@ -43,13 +46,12 @@ def open_folder(
     folder.fetch(layout.files)
     shards, errors = {}, []
     count = 0
-    for name in layout.files:
-        try:
-            shards[name] = _read_shard(folder.file(name), key, is_wanted)
-        except CheckpointError as error:
-            errors.append(error)
+    for name, shard in _read_shards(folder, layout.files, key, is_wanted):
+        if isinstance(shard, CheckpointError):
+            errors.append(shard)
             continue
-        count += len(shards[name].tensors)
+        shards[name] = shard
+        count += len(shard.tensors)
         if count > MAX_TENSORS:
             raise CheckpointError(f"{source} has more tensors than the limit of {MAX_TENSORS:,}")
     assemblies = [shard.assembly for shard in shards.values() if shard.assembly]
@@ -70,7 +72,7 @@ def open_folder(
     metadata = {k: v for shard in shards.values() for k, v in shard.metadata.items()}
     files = tuple(shard.file for shard in shards.values())
     notes = [*layout.notes, *(note for shard in shards.values() for note in shard.notes), *notes]
-    notes += [*rivals, *fallback_notes(folder)]
+    notes += [*rivals, *fallback_notes(folder), *version_notes(files)]
     tensors |= dict.fromkeys(unseen, _UNSEEN)
     spare = tuple(shards[name].file for name in layout.spare if name in shards)
     checkpoint = Checkpoint(
@@ -99,6 +101,24 @@ def _without_needless_shards(
     owners = {name: file for name, file in layout.owners.items() if file in needed}
     unseen = [name for name in layout.owners if name not in owners]
     return dataclasses.replace(layout, files=files, owners=owners), unseen
+
+
+def _read_shards(
+    folder: Folder, names: list[str], key: str | None, is_wanted: Callable[[str], bool]
+) -> Iterator[tuple[str, Shard | CheckpointError]]:
+    """Those on a server are read several at a time."""
+
+    def read(name: str) -> tuple[str, Shard | CheckpointError]:
+        try:
+            return name, _read_shard(folder.file(name), key, is_wanted)
+        except CheckpointError as error:
+            return name, error
+
+    if all(is_on_disk(folder, name) for name in names):
+        yield from map(read, names)
+        return
+    for first in range(0, len(names), _SHARDS_AT_ONCE):
+        yield from in_parallel(read, names[first : first + _SHARDS_AT_ONCE], _SHARDS_AT_ONCE)
 
 
 def _read_shard(file: ByteSource, key: str | None, is_wanted: Callable[[str], bool]) -> Shard:

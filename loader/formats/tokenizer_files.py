@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +12,7 @@ from shardload.loader.core.files import Folder, read_whole, refuse_placeholder
 from shardload.loader.core.jsonfile import decoded, read_json
 from shardload.loader.core.limits import MAX_INDEX_BYTES
 from shardload.loader.core.settings import Settings
-from shardload.loader.sources.folder import on_disk
+from shardload.loader.sources.folder import in_memory, as_path
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 TOKENIZER_FILES = (
@@ -40,21 +39,19 @@ def load_tokenizer(folder: Folder, names: Sequence[str], load: Callable[[Path], 
 
 def _loaded(folder: Folder, names: Sequence[str], load: Callable[[Path], Any]) -> Any:
     present = sorted(set(names).intersection(folder.names()))
-    with on_disk(folder, present) as path:
+    with as_path(folder, present) as path:
         # In a chat template, a byte-order mark raises nothing: it becomes part of every prompt.
         if not any(folder.file(name).read(0, 3).startswith(_MARKS) for name in present):
             with suppress(Exception):
                 return load(path)
-        with tempfile.TemporaryDirectory() as tidy:
+        with in_memory({name: _tidied(folder, name) for name in present}) as tidy:
             for entry in path.iterdir():
-                if entry.name in present:
-                    Path(tidy, entry.name).write_bytes(_tidied(folder, entry.name))
-                else:
-                    Path(tidy, entry.name).symlink_to(entry)
+                if entry.name not in present:
+                    (tidy / entry.name).symlink_to(entry)
             try:
-                return load(Path(tidy))
+                return load(tidy)
             except Exception as error:  # The tokenizers library raises plain exceptions.
-                cause = quote(" ".join(str(error).replace(tidy, str(folder)).split()))
+                cause = quote(" ".join(str(error).replace(str(tidy), str(folder)).split()))
                 raise CheckpointError(
                     f"the tokenizer in {folder} cannot be loaded: {cause}"
                 ) from error

@@ -10,13 +10,14 @@ from shardload.loader.core.keys import floats_in
 from shardload.loader.core.values import LazyTensor, Stored
 from shardload.loader.engine.gather import gather
 from shardload.loader.sources.folder import is_description
+from shardload.loader.sources.remote.file import RemoteFile
 
 SAMPLES_PER_FILE = 64
 SAMPLE_BYTES = 4096
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:
-    """Covers the config, names, shapes, dtypes, scales, and evenly spaced samples of each file."""
+    """Covers the config, names, shapes, dtypes, scales, and each file's ETag, or else samples of it."""
     # Keys such as `_name_or_path` say where a copy came from, not what it is.
     config = {k: v for k, v in (checkpoint.config or {}).items() if not k.startswith("_")}
     tensors = sorted(
@@ -24,6 +25,9 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     )
     digest = hashlib.sha256(json.dumps([config, tensors], sort_keys=True, default=str).encode())
     for file in _files_in_use(checkpoint):
+        if isinstance(file, RemoteFile) and file.pin().etag:
+            digest.update(repr(file.pin()).encode())
+            continue
         spacing = max(file.size // SAMPLES_PER_FILE // SAMPLE_BYTES, 1) * SAMPLE_BYTES
         offsets = range(0, file.size, spacing)
         samples = [(offset, 0, 1, min(SAMPLE_BYTES, file.size - offset)) for offset in offsets]

@@ -2,16 +2,16 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from shardload.loader.core.errors import UsageError
 from shardload.loader.core.files import ByteSource, Folder, read_whole
 from shardload.loader.core.jsonfile import JsonObject, read_json
 from shardload.loader.core.limits import MAX_INDEX_BYTES
 from shardload.loader.sources.local import LocalFile
 
+_MEMORY_FOLDER = "/dev/shm"
 _DESCRIPTION_SUFFIXES = (".json", ".yaml", ".yml", ".txt", ".jinja", ".model")
 
 
@@ -33,22 +33,38 @@ def read_optional_json(folder: Folder, name: str) -> JsonObject | None:
     return read_json(open_file(folder, name)) if name in folder.names() else None
 
 
-def require_path(folder: Folder, job: str) -> Path:
-    """For a job that works only on this machine's file systems."""
-    if folder.path is None:
-        raise UsageError(f"{job} needs the files of {folder} on this machine; copy them here")
-    return folder.path
+def subfolders_of(folder: Folder) -> list[str]:
+    """Their names, sorted. A source without a `path` has none, unless it has `subfolders`."""
+    if folder.path is not None:
+        return sorted(path.name for path in folder.path.glob("*") if os.path.isdir(path))
+    return sorted(getattr(folder, "subfolders", list)())
+
+
+def name_within(folder: Folder, file: ByteSource) -> str:
+    return str(Path(str(file)).relative_to(folder.path or str(folder)))
 
 
 @contextmanager
-def on_disk(folder: Folder, names: Sequence[str]) -> Iterator[Path]:
+def as_path(folder: Folder, names: Sequence[str]) -> Iterator[Path]:
     """A path with those of the small files that exist, for a library that reads only paths."""
     folder.fetch(names)
     files = {name: folder.file(name) for name in set(names).intersection(folder.names())}
     if folder.path is not None and all(isinstance(file, LocalFile) for file in files.values()):
         yield folder.path
         return
-    with tempfile.TemporaryDirectory() as copy:
-        for name, file in files.items():
-            Path(copy, Path(name).name).write_bytes(read_whole(file, MAX_INDEX_BYTES))
-        yield Path(copy)
+    with in_memory({name: read_whole(f, MAX_INDEX_BYTES) for name, f in files.items()}) as path:
+        yield path
+
+
+@contextmanager
+def in_memory(files: Mapping[str, bytes]) -> Iterator[Path]:
+    """A folder of links to this process's memory. It needs no disk, not even a writable one."""
+    with ExitStack() as stack:
+        place = _MEMORY_FOLDER if os.access(_MEMORY_FOLDER, os.W_OK) else None
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=place)))
+        for name, data in files.items():
+            memory = stack.enter_context(open(os.memfd_create("shardload"), "wb"))
+            memory.write(data)
+            memory.flush()
+            (folder / Path(name).name).symlink_to(f"/proc/self/fd/{memory.fileno()}")
+        yield folder

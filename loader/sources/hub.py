@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import re
 import urllib.parse
 import uuid
 from collections.abc import Sequence
@@ -15,9 +16,9 @@ from huggingface_hub import constants, errors
 from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
-from shardload.loader.core.errors import CheckpointError, quote, quote_some
+from shardload.loader.core.errors import CheckpointError, UsageError, quote, quote_some
 from shardload.loader.core.files import ByteSource, Folder
-from shardload.loader.core.waiting import in_parallel, interruptibly
+from shardload.loader.core.waiting import REQUESTS_AT_ONCE, in_parallel, interruptibly
 from shardload.loader.sources.fallback import fall_back
 from shardload.loader.sources.folder import is_description
 from shardload.loader.sources.hub_errors import ask_hub, cause_of, explained, usable_token
@@ -25,12 +26,13 @@ from shardload.loader.sources.hub_file import HubFile
 from shardload.loader.sources.local import LocalFile, LocalFolder
 from shardload.loader.sources.options import HubOptions
 from shardload.loader.sources.paths import path_to_write
+from shardload.loader.sources.remote.addresses import locate_in, require_packages
 
 _SITE = "https://huggingface.co/"
 _LISTED_FILES = 40
 _LISTING_SECONDS = 30
 _DOWNLOADS_AT_ONCE = 8
-_HEADERS_AT_ONCE = 32
+_STREAMED = re.compile(r"(?a)hf://(?:models/)?([\w.-]+(?:/[\w.-]+)?)(?:@([^/]+))?(?:/(.*))?")
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class HubFolder:
             if self.options.get("headers_only"):
                 self._download([name for name in absent if is_description(name)])
                 weights = [name for name in absent if not is_description(name)]
-                in_parallel(self._fetch_header, weights, _HEADERS_AT_ONCE)
+                in_parallel(self._fetch_header, weights, REQUESTS_AT_ONCE)
             else:
                 self._download(absent)
                 if not all(map(is_description, wanted)):
@@ -85,7 +87,7 @@ class HubFolder:
 
     def _fetch_header(self, name: str) -> None:
         file = HubFile(self.repository, self._commit, name, self.options.get("token"))
-        self._remote.setdefault(name, file).read_ahead()
+        self._remote.setdefault(name, file).pin()
 
     def _download(self, names: Sequence[str]) -> None:
         if not names:
@@ -131,6 +133,8 @@ class HubFolder:
 
 def locate(name: str, options: HubOptions) -> tuple[Folder, str | None] | None:
     """`name` is a repository or a file in one, as an id or as its address on the web."""
+    if name.startswith("hf://"):
+        return _locate_to_stream(name, options)
     parts = name.removeprefix(_SITE).removesuffix("?download=true").removesuffix("/").split("/")
     repository, path = "/".join(parts[:2]), parts[2:]
     if name.startswith(_SITE) and len(path) > 2 and path[0] in ("blob", "resolve"):
@@ -150,6 +154,29 @@ def locate(name: str, options: HubOptions) -> tuple[Folder, str | None] | None:
     for inner in path[:-1]:
         folder = folder.subfolder(inner)
     return folder, path[-1]
+
+
+def _locate_to_stream(address: str, options: HubOptions) -> tuple[Folder, str | None]:
+    """hf://owner/name@revision/path, where the last two parts may be left out."""
+    found = _STREAMED.fullmatch(address.strip())
+    if not found or ".." in address.split("/"):
+        raise UsageError(f"{quote(address)} is not of the form hf://owner/name@revision/path")
+    repository, revision, path = found[1], urllib.parse.unquote(found[2] or ""), found[3] or ""
+    if revision and options.get("revision") not in (None, revision):
+        raise UsageError(f"{quote(address)} has a revision already; give one only")
+    options = options | {"revision": revision or options.get("revision")}
+    require_packages("hf")
+    folder = interruptibly(lambda: _open_repository(repository, options))
+    if isinstance(folder, HubFolder):
+        from shardload.loader.sources.remote.hub_stream import HubSite
+
+        token = folder.options.get("token")
+        return locate_in(HubSite(repository, folder.snapshot.name, folder.listing, token), path)
+    for part in filter(None, path.split("/")):  # Without the Hub, the cache stands in.
+        if part in folder.names():
+            return folder, part
+        folder = folder.subfolder(part)
+    return folder, None
 
 
 def _open_repository(repository: str, options: HubOptions) -> Folder:

@@ -52,9 +52,7 @@ def explained(repository: str, revision: str | None) -> Iterator[None]:
     except CheckpointError:
         raise
     except errors.GatedRepoError:
-        raise CheckpointError(
-            f"{name} is gated: accept its terms on the Hub, then set HF_TOKEN"
-        ) from None
+        raise gated(repository) from None
     except errors.RevisionNotFoundError:
         raise CheckpointError(f"{name} has no revision {quote(revision)}") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
@@ -71,6 +69,12 @@ def explained(repository: str, revision: str | None) -> Iterator[None]:
         ) from None
     except Exception as error:  # The HTTP library, and so its errors, varies by release.
         raise _failure(name, error) from None
+
+
+def gated(repository: str) -> CheckpointError:
+    return CheckpointError(
+        f"{quote(repository)} is gated: accept its terms on the Hub, then set HF_TOKEN"
+    )
 
 
 def _failure(name: str, error: BaseException) -> CheckpointError:

@@ -2,22 +2,34 @@
 
 import importlib.util
 import re
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from shardload.loader.core.errors import CheckpointError, UsageError, quote
+from shardload.loader.core.errors import CheckpointError, UsageError, quote, quote_some
 from shardload.loader.core.files import Folder
 from shardload.loader.sources.options import HubOptions
 from shardload.loader.sources.remote.folder import RemoteFolder, Site
+from shardload.loader.sources.remote.link import Denied
 
 if TYPE_CHECKING:
     from shardload.loader.sources.remote.bucket import Bucket
 
 _SCHEMES = {"s3a": "s3", "gcs": "gs", "azure": "az"}
+_PACKAGES = {"s3": ("obstore", "botocore"), "gs": ("obstore",), "az": ("obstore",)}
 _BUCKET_NAME = re.compile(r"(?a)[\w$][\w.-]*")
+_LIKE_A_FILE = re.compile(r".*\.[a-z]+")
 
 
-def locate(name: str, options: HubOptions) -> tuple[Folder, str | None]:
-    return locate_in(*open_bucket(name))
+def locate(name: str, options: HubOptions) -> tuple[Folder, str | None] | None:
+    if name != name.strip().strip("'\""):
+        return None  # It is asked again without them.
+    if (scheme := name.partition(":")[0].lower()) not in ("http", "https"):
+        return locate_in(*open_bucket(name))
+    require_packages(scheme)
+    from shardload.loader.sources.remote.web import WebSite
+
+    site = WebSite(name)
+    return locate_in(site, site.key)
 
 
 def open_bucket(address: str) -> tuple["Bucket", str]:
@@ -27,27 +39,40 @@ def open_bucket(address: str) -> tuple["Bucket", str]:
     name, _, key = rest.partition("/")
     if not _BUCKET_NAME.fullmatch(name) or {".", ".."}.intersection(key.split("/")):
         raise UsageError(f"{quote(address)} is not of the form {scheme}://bucket/folder")
-    needed = ("obstore", "botocore") if scheme == "s3" else ("obstore",)
-    if absent := [package for package in needed if not importlib.util.find_spec(package)]:
-        raise CheckpointError(
-            f"{scheme}:// needs {' and '.join(absent)}: pip install 'shardload[storage]'"
-        )
+    require_packages(scheme)
     from shardload.loader.sources.remote.bucket import Bucket
 
     return Bucket(f"{scheme}://{name}"), re.sub("/+", "/", key).lstrip("/")
 
 
+def require_packages(scheme: str) -> None:
+    needed = _PACKAGES.get(scheme, ("urllib3",))
+    if absent := [package for package in needed if not importlib.util.find_spec(package)]:
+        raise CheckpointError(
+            f"{scheme}:// needs {' and '.join(absent)}; install shardload with the extra 'storage'"
+        )
+
+
 def locate_in(site: Site, key: str) -> tuple[RemoteFolder, str | None]:
-    """Servers have no folders, so only a listing tells whether `key` is a file."""
+    """Servers have no folders, so only asking tells whether `key` is a file."""
     parent, slash, name = key.rpartition("/")
-    around = RemoteFolder(site, parent + slash)
+    around = RemoteFolder(site, parent + slash, name or None)
     inside = RemoteFolder(site, f"{key}/") if name else around
-    if "." in name and name in around.names():
-        return around, name
-    if inside.names() or not key:
-        return inside, None
-    if name in around.names():
-        return around, name
-    raise CheckpointError(
-        f"{site.name_of(key)} is neither a file nor a folder with files in it; check the address"
-    )
+    refusal = None
+    for folder in (around, inside) if _LIKE_A_FILE.fullmatch(name) else (inside, around):
+        try:
+            names = folder.names()
+        except Denied as denied:  # The right may be for one prefix, or for one file.
+            refusal = refusal or denied
+            continue
+        if folder is inside and (names or folder.subfolders()):
+            return inside, None
+        if folder is around and name in names:
+            return around, name
+    if refusal:
+        raise refusal
+    cure = "check the address"
+    with suppress(Denied):
+        if beside := [*around.subfolders(), *around.names()]:
+            cure += f": {around} holds {quote_some(beside)}"
+    raise CheckpointError(f"no file and no model's folder was found at {site.name_of(key)}; {cure}")

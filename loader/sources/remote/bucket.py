@@ -58,9 +58,10 @@ class Bucket:
     def listing(self, prefix: str) -> list[str]:
         """obstore follows the pages, and takes `prefix` for a whole folder's name."""
         found = self.ask(prefix, lambda: obstore.list_with_delimiter(self.store, prefix or None))
-        paths = (entry["path"] for entry in found["objects"])
+        paths = [entry["path"] for entry in found["objects"]]
+        paths += [f"{folder}/" for folder in found["common_prefixes"]]
         # Consoles mark a folder with an empty object of its name.
-        return [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
+        return [path.removeprefix(prefix) for path in paths if path.startswith(prefix) and path != prefix]
 
     def ask(self, key: str, request: Callable[[], _Result]) -> _Result:
         """Make a request about `key`, again if need be."""

@@ -1,38 +1,43 @@
 """A file on a server. Every read is checked to come from the version that the first one met."""
 
+import bisect
 import functools
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
 from shardload.loader.core.errors import CheckpointError
-from shardload.loader.core.waiting import stoppable
+from shardload.loader.core.report import Note
+from shardload.loader.core.waiting import REQUESTS_AT_ONCE, in_parallel, stoppable
 from shardload.loader.sources.remote.link import Link, Missing, Replaced, Version, no_ranges
-from shardload.loader.sources.retry import STORE_SECONDS, Trouble, persistently
+from shardload.loader.sources import retry
+from shardload.loader.sources.retry import Trouble, persistently
 
 BLOCK_BYTES = 64 << 10
 """Short reads are fetched and kept in blocks. The first holds the whole header of most shards."""
 
-_MAX_BLOCKS = 64
-_MAX_BLOCKS_AT_ONCE = 32
+_MAX_BLOCKS = 32
+_JOINED_GAP_BYTES = 16 << 10
 _PROGRESS_BYTES = 256 << 10  # A request that brought this much does not count as a failure.
 
 
 class RemoteFile:
     """A `ByteSource`. Any number of threads may use it at once."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, link: Link, patience: float | None = None) -> None:
+        """`patience` is the seconds without progress after which a read fails."""
+        self.link, self._patience = link, patience or retry.STORE_SECONDS
         self._version: Version | None = None
         self._blocks: dict[int, bytes] = {}
         self._ahead = (0, 1)  # The block after the last request, and that request's blocks.
-        self._lock = threading.RLock()
+        self._scattered: list[tuple[int, bytes]] = []
+        self._lock = threading.Lock()
 
     def __str__(self) -> str:
-        return str(self._link)
+        return str(self.link)
 
     __repr__ = __str__
 
@@ -51,23 +56,36 @@ class RemoteFile:
 
     def key(self) -> Hashable:
         """A date is too coarse to tell versions apart, so without an ETag no two are equal."""
-        return (self._link.identity, self.pin()) if self.pin().etag else self
+        return (self.link.identity, self.pin()) if self.pin().etag else self
 
     def read(self, offset: int, length: int) -> bytes:
         length = min(length, self.size - offset)
         if length <= 0:
             return b""
+        if before := bisect.bisect(scattered := self._scattered, offset, key=lambda part: part[0]):
+            start, kept = scattered[before - 1]
+            if offset + length <= start + len(kept):
+                return kept[offset - start : offset - start + length]
         first, skipped = divmod(offset, BLOCK_BYTES)
         numbers = range(first, (offset + length - 1) // BLOCK_BYTES + 1)
-        if len(numbers) > _MAX_BLOCKS_AT_ONCE:
-            data = bytearray(length)
-            self.fill(offset, memoryview(data))
-            return bytes(data)
-        with self._lock:
-            blocks = {number: self._blocks.get(number) for number in numbers}
-            if absent := [number for number in numbers if blocks[number] is None]:
-                blocks |= self._fetch_blocks(absent[0], absent[-1] + 1)
+        if len(numbers) > _MAX_BLOCKS:
+            return self._fetch(offset, offset + length)
+        blocks = {number: self._blocks.get(number) for number in numbers}
+        if absent := [number for number in numbers if blocks[number] is None]:
+            blocks |= self._fetch_blocks(absent[0], absent[-1] + 1)
         return b"".join(blocks[number] or b"" for number in numbers)[skipped : skipped + length]
+
+    def read_ahead(self, ranges: Iterable[range]) -> None:
+        """Fetch many short ranges at once, and keep them for `read` until the next call."""
+        spans: list[list[int]] = []
+        for start, stop in sorted((max(r.start, 0), min(r.stop, self.size)) for r in ranges):
+            if start >= stop or {start // BLOCK_BYTES, stop // BLOCK_BYTES} <= self._blocks.keys():
+                continue
+            if spans and start - spans[-1][1] < _JOINED_GAP_BYTES and stop - spans[-1][0] < 1 << 20:
+                spans[-1][1] = max(stop, spans[-1][1])
+            else:
+                spans.append([start, stop])
+        self._scattered = in_parallel(lambda s: (s[0], self._fetch(*s)), spans, REQUESTS_AT_ONCE)
 
     def opened(self) -> AbstractContextManager["_Filler"]:
         return nullcontext(_Filler(self))
@@ -85,11 +103,16 @@ class RemoteFile:
         if target.nbytes:
             self._transfer(_Sink(offset, target), stopped)
 
+    def _fetch(self, start: int, stop: int) -> bytes:
+        data = bytearray(stop - start)
+        self.fill(start, memoryview(data))
+        return bytes(data)
+
     def _fetch_blocks(self, first: int, stop: int) -> dict[int, bytes]:
-        """A reader that goes on where it was, as GGUF's does, gets more with each request."""
+        """A reader that goes on where it was gets more with each request."""
         following, count = self._ahead
-        if first == following and first:
-            stop = max(stop, first + min(4 * count, _MAX_BLOCKS_AT_ONCE))
+        if first == following > 1:
+            stop = max(stop, first + min(4 * count, _MAX_BLOCKS))
         self._ahead = stop, stop - first
         data = memoryview(bytearray((stop - first) * BLOCK_BYTES))
         sink = _Sink(first * BLOCK_BYTES, data)
@@ -109,9 +132,9 @@ class RemoteFile:
         def watch() -> None:
             if stopped():
                 raise InterruptedError(f"reading {self} was stopped")
-            if time.monotonic() - sink.advanced_at > STORE_SECONDS:  # A trickle is never silent.
+            if time.monotonic() - sink.advanced_at > self._patience:  # A trickle is never silent.
                 raise CheckpointError(
-                    f"{self} cannot be read: next to nothing came in {STORE_SECONDS:.0f} s; "
+                    f"{self} cannot be read: next to nothing came in {self._patience:.0f} s; "
                     "try again later"
                 )
 
@@ -126,7 +149,7 @@ class RemoteFile:
         start, pinned = sink.position, self._version
         stop = min(sink.stop, pinned.size) if pinned else sink.stop
         try:
-            with self._link.get(start, stop, pinned) as reply:
+            with self.link.get(start, stop, pinned) as reply:
                 # Not every server heeds If-Match.
                 if pinned and reply.version != pinned:
                     raise Replaced(self)
@@ -147,6 +170,12 @@ class RemoteFile:
         except Trouble:
             if sink.position - start < _PROGRESS_BYTES:
                 raise
+
+
+def version_notes(files: Iterable[object]) -> list[Note]:
+    reason = "its server states no version, so it could be replaced during the load unnoticed"
+    unknown = (f for f in files if type(f) is RemoteFile and f.pin() == Version(f.size))
+    return [Note("warning", str(file), reason) for file in unknown]
 
 
 class _Sink:

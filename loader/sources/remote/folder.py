@@ -5,11 +5,10 @@ from contextlib import suppress
 from typing import Protocol
 
 from shardload.loader.core.errors import CheckpointError, quote
-from shardload.loader.core.waiting import in_parallel
+from shardload.loader.core.waiting import REQUESTS_AT_ONCE, in_parallel
 from shardload.loader.sources.remote.file import RemoteFile
-from shardload.loader.sources.remote.link import Link, Missing
-
-REQUESTS_AT_ONCE = 32
+from shardload.loader.sources.remote.link import Denied, Link, Missing
+from shardload.loader.sources.remote.probing import probe
 
 
 class Site(Protocol):
@@ -19,8 +18,8 @@ class Site(Protocol):
 
     def link(self, key: str) -> Link: ...
 
-    def listing(self, prefix: str) -> list[str]:
-        """The names of the files directly under `prefix`, which is empty or ends in a slash."""
+    def listing(self, prefix: str) -> list[str] | None:
+        """What lies directly under `prefix`, or None if it cannot tell. Folders end in a slash."""
 
 
 class RemoteFolder:
@@ -28,9 +27,11 @@ class RemoteFolder:
 
     path = None
 
-    def __init__(self, site: Site, prefix: str) -> None:
-        self.site, self.prefix = site, prefix
-        self._names: list[str] | None = None
+    def __init__(self, site: Site, prefix: str, named: str | None = None) -> None:
+        """`named` is a file to look for, beside the usual ones, if there is no listing."""
+        self.site, self.prefix, self._named = site, prefix, named
+        self._entries: list[str] | None = None
+        self._is_inner = False
         self._files: dict[str, RemoteFile] = {}
         self._folders: dict[str, RemoteFolder] = {}
 
@@ -40,12 +41,15 @@ class RemoteFolder:
     __repr__ = __str__
 
     def names(self) -> list[str]:
-        if self._names is None:
-            self._names = sorted(self.site.listing(self.prefix))
-        return list(self._names)
+        return [name for name in self._listed() if not name.endswith("/")]
+
+    def subfolders(self) -> list[str]:
+        return [name[:-1] for name in self._listed() if name.endswith("/")]
 
     def subfolder(self, name: str) -> "RemoteFolder":
-        return self._folders.setdefault(name, RemoteFolder(self.site, f"{self._key(name)}/"))
+        inner = RemoteFolder(self.site, f"{self._key(name)}/")
+        inner._is_inner = True
+        return self._folders.setdefault(name, inner)
 
     def fetch(self, names: Sequence[str]) -> None:
         """Get the first block of each. One that is missing fails when it is used."""
@@ -61,6 +65,21 @@ class RemoteFolder:
         file = self._files.setdefault(name, RemoteFile(self.site.link(self._key(name))))
         file.pin()
         return file
+
+    def _listed(self) -> list[str]:
+        if self._entries is None:
+            entries, refusal = None, None
+            try:
+                entries = self.site.listing(self.prefix)
+            except Denied as denied:  # The right to read may come without the right to list.
+                refusal = denied
+            try:
+                self._entries = sorted(probe(self.file, self._named) if entries is None else entries)
+            except Denied as denied:
+                if not self._is_inner:  # There, it is how such a server says that nothing exists.
+                    raise refusal or denied from None
+                self._entries = []
+        return self._entries
 
     def _key(self, name: str) -> str:
         if {"", ".", ".."}.intersection(name.replace("\\", "/").split("/")):

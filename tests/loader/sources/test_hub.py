@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 import shardload
 from shardload import CheckpointError
-from shardload.loader.sources.hub_file import BLOCK_BYTES
+from shardload.loader.sources.remote.file import BLOCK_BYTES
 from support import (
     DEMO_MODEL,
     assert_close,

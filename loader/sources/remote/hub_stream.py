@@ -1,0 +1,59 @@
+"""A repository on the Hub, read where it lies and not through the cache."""
+
+from collections.abc import Collection
+from urllib.parse import urlsplit
+
+import huggingface_hub
+import urllib3
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+from shardload.loader.core.errors import quote
+from shardload.loader.sources.hub_errors import gated
+from shardload.loader.sources.remote.link import Denied
+from shardload.loader.sources.remote.web import Connections, WebLink
+
+
+class HubSite:
+    """A `Site` for one commit."""
+
+    def __init__(
+        self, repository: str, commit: str, files: Collection[str], token: str | bool | None
+    ) -> None:
+        self.repository, self.commit, self._files = repository, commit, files
+        self.headers, self.connections = build_hf_headers(token=token), Connections()
+
+    def name_of(self, key: str) -> str:
+        return f"hf://{self.repository}/{key}".rstrip("/")
+
+    def link(self, key: str) -> "_HubLink":
+        return _HubLink(self, key)
+
+    def listing(self, prefix: str) -> list[str]:
+        inside = (name.removeprefix(prefix) for name in self._files if name.startswith(prefix))
+        return list({"".join(name.partition("/")[:2]) for name in inside})
+
+
+class _HubLink(WebLink):
+    def __init__(self, site: HubSite, key: str) -> None:
+        url = huggingface_hub.hf_hub_url(site.repository, key, revision=site.commit)
+        super().__init__(site.name_of(key), url, site.headers, site.connections)
+        self._repository = site.repository
+        self.digest: str | None = None
+        """As the cache would name the file."""
+
+    @property
+    def identity(self) -> str:
+        """Without the commit: the Hub's ETags are digests, so a reload can skip what stayed."""
+        return str(self)
+
+    def _observe(self, url: str, response: urllib3.BaseHTTPResponse) -> None:
+        status, headers = response.status, response.headers
+        if urlsplit(url).netloc != urlsplit(self._url).netloc:
+            return
+        if headers.get("X-Error-Code") == "GatedRepo":
+            raise gated(self._repository)
+        if status in (401, 403):
+            raise Denied(f"the Hub answered {status} for {quote(str(self))}; check HF_TOKEN")
+        stated = headers.get("X-Linked-Etag") or (status < 300 and headers.get("ETag"))
+        if stated and not self.digest:
+            self.digest = stated.removeprefix("W/").strip('"')
