@@ -19,14 +19,15 @@ from shardload.loader.core.errors import CheckpointError, UsageError, quote, ref
 from shardload.loader.core.files import Folder
 from shardload.loader.core.jsonfile import read_json
 from shardload.loader.core.settings import Settings
-from shardload.loader.sources.local import LocalFile, LocalFolder
+from shardload.loader.sources.folder import subfolders_of
+from shardload.loader.sources.local import LocalFile
 
 if TYPE_CHECKING:
     from torch import nn
 
 ESFT_CONFIG = "expert_cfg.json"
 
-_RANK_FOLDERS = "last_checkpoint_ep*"
+_RANK_FOLDERS = "last_checkpoint_ep"
 _ROUTED = re.compile(r"layers\.(\d{1,9})\.\w+\.experts\.(\d{1,9})\.")
 _STACKED = re.compile(r"(.*\blayers\.\d{1,9}\.\w+\.experts)\.((?:gate_up|gate|up|down)_proj)")
 _SHARED = re.compile(r"\.shared_experts?\.")
@@ -87,8 +88,10 @@ def is_config(values: Mapping[str, Any]) -> bool:
 def weight_files(folder: Folder) -> list[tuple[Folder, str]]:
     """Expert-parallel training leaves a folder for each rank, which make one adapter together."""
     folders = [folder]
-    if folder.path and not files_with_suffix(folder, (".safetensors",)):
-        folders = [LocalFolder(path) for path in sorted(folder.path.glob(_RANK_FOLDERS))]
+    if not files_with_suffix(folder, (".safetensors",)):
+        folders = [
+            folder.subfolder(n) for n in subfolders_of(folder) if n.startswith(_RANK_FOLDERS)
+        ]
     found = [
         (inner, name) for inner in folders for name in files_with_suffix(inner, (".safetensors",))
     ]

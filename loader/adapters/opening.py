@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from shardload.loader.adapters.dialects import config_names, own_layout
@@ -18,7 +17,7 @@ from shardload.loader.core.values import LazyTensor
 from shardload.loader.formats import open_folder
 from shardload.loader.sources import hub_options, locate
 from shardload.loader.sources.folder import open_file
-from shardload.loader.sources.local import LocalFile
+from shardload.loader.sources.registry import file_at
 
 _USUAL_FILES = (*PEFT_FILES, "pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin")
 _WEIGHT_SUFFIXES = ((".safetensors",), (".bin", ".pt", ".pth", ".ckpt"))
@@ -68,8 +67,8 @@ def _locate(
 
 def _config_file(request: Adapter, folder: Folder, named: str | None) -> ByteSource | None:
     if request.config is not None:
-        path = Path(os.path.expanduser(request.config))
-        return LocalFile.at(path) if path.suffix.lower() == ".json" else None
+        is_json = re.search(r"(?i)\.json(\?.*)?$", os.fspath(request.config))
+        return file_at(request.config) if is_json else None
     found = [name for name in config_names() if name in folder.names()]
     if named in found:
         found = [named]

@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from shardload.loader.adapters import peft_fields
@@ -17,10 +16,11 @@ from shardload.loader.adapters.filenames import PEFT_CONFIG
 from shardload.loader.adapters.source import OpenAdapter
 from shardload.loader.adapters.targets import Targets, listed_names, whole_numbers
 from shardload.loader.core.errors import CheckpointError, quote
-from shardload.loader.core.files import read_whole
+from shardload.loader.core.files import ByteSource, read_whole
 from shardload.loader.core.report import Note
 from shardload.loader.core.settings import Settings
-from shardload.loader.sources.local import LocalFile
+from shardload.loader.sources.paths import is_address
+from shardload.loader.sources.registry import file_at
 
 MAX_YAML_BYTES = 64_000
 
@@ -139,9 +139,8 @@ def _token_indices(settings: Settings) -> dict[str, list[int]]:
 
 
 def _named_or_yaml(given: str) -> LoraConfig:
-    path = Path(os.path.expanduser(given))
-    if os.path.lexists(path):
-        settings = Settings(_read_yaml(LocalFile.at(path)))
+    if is_address(given) or os.path.lexists(os.path.expanduser(given)):
+        settings = Settings(_read_yaml(file_at(given)))
         settings.size("r")  # PEFT's defaults are not those of other trainers.
         settings.number("lora_alpha", positive=False)
         settings.check(given)
@@ -155,7 +154,7 @@ def _named_or_yaml(given: str) -> LoraConfig:
     )
 
 
-def _read_yaml(file: LocalFile) -> dict[str, Any]:
+def _read_yaml(file: ByteSource) -> dict[str, Any]:
     import yaml
 
     data = read_whole(file, MAX_YAML_BYTES)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
@@ -53,6 +54,8 @@ class Adapter:
         if isinstance(given, Adapter):
             return given
         if not isinstance(given, str) or ":" not in given or os.path.lexists(given):
+            return cls(given)
+        if re.fullmatch(r"(?i)\s*https?://[^/]*", given):  # The number is a port.
             return cls(given)
         path, _, suffix = given.strip().rpartition(":")
         try:

@@ -12,7 +12,7 @@ from shardload.loader.core.files import Folder, read_whole, refuse_placeholder
 from shardload.loader.core.jsonfile import decoded, read_json
 from shardload.loader.core.limits import MAX_INDEX_BYTES
 from shardload.loader.core.settings import Settings
-from shardload.loader.sources.folder import in_memory, as_path
+from shardload.loader.sources.folder import as_path, in_memory
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 TOKENIZER_FILES = (

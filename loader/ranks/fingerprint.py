@@ -17,7 +17,7 @@ SAMPLE_BYTES = 4096
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:
-    """Covers the config, names, shapes, dtypes, scales, and each file's ETag, or else samples of it."""
+    """Covers the config, names, shapes, dtypes, scales, and the ETag or samples of each file."""
     # Keys such as `_name_or_path` say where a copy came from, not what it is.
     config = {k: v for k, v in (checkpoint.config or {}).items() if not k.startswith("_")}
     tensors = sorted(

@@ -17,6 +17,10 @@ def is_address(typed: str) -> bool:
     return bool(_ADDRESS.match(typed))
 
 
+def is_in_bucket(typed: object) -> bool:
+    return isinstance(typed, str) and bool(re.match(BUCKET_SCHEME, typed.strip()))
+
+
 def spellings(typed: str) -> list[Path]:
     """The path as typed, then as shells, file managers and other systems would have meant it."""
     path = _without_scheme(typed)

@@ -8,19 +8,20 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, printable, quote, quote_some, refuse_if
 from shardload.loader.core.files import ByteSource, range_reader
 from shardload.loader.core.values import Stored
+from shardload.loader.core.waiting import polling
 from shardload.loader.formats.family import bare_pipelines
 from shardload.loader.formats.pipeline import INDEX, Pipeline
-from shardload.loader.sources.folder import is_description, require_path
-from shardload.loader.sources.local import LocalFile, LocalFolder
+from shardload.loader.sources.folder import is_description
+from shardload.loader.sources.local import LocalFile
 from shardload.loader.system.host_cores import usable_cores
 from shardload.loader.verify import scan, zip_checksums
 from shardload.loader.verify.digests import SUMS_NAME, Digest, hub_digest, path_key, read_sums
+from shardload.loader.verify.tree import Tree
 
 _MAX_THREADS = 16
 _TASK_BYTES = 32 << 20
@@ -84,6 +85,7 @@ _Task = Callable[[], Iterator[int]]
 class _Check:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.verdict = Verdict(checkpoint.source)
+        self._is_local = checkpoint.folder.path is not None
         self._hashes: list[tuple[int, _Task]] = []
         self._scans: list[tuple[int, _Task]] = []
         self._not_finite: list[tuple[str, int]] = []
@@ -96,13 +98,18 @@ class _Check:
         total, done = sum(size for size, _ in tasks), [0] * len(tasks)
         stop = threading.Event()
 
-        def work(index: int) -> None:
-            for count in tasks[index][1]():
-                done[index] += count
-                if stop.is_set():
-                    return
+        def unless_stopped() -> None:
+            if stop.is_set():
+                raise InterruptedError
 
-        pool = ThreadPoolExecutor(min(max(usable_cores() // parts, 2), _MAX_THREADS))
+        def work(index: int) -> None:
+            with polling(unless_stopped):  # A read from a server may wait for long.
+                for count in tasks[index][1]():
+                    done[index] += count
+                    unless_stopped()
+
+        cores = min(max(usable_cores() // parts, 2), _MAX_THREADS)
+        pool = ThreadPoolExecutor(cores if self._is_local else _MAX_THREADS)
         try:
             pending = {pool.submit(work, index) for index in range(len(tasks))}
             while pending:
@@ -123,23 +130,24 @@ class _Check:
         ]
 
     def _plan_hashes(self, checkpoint: Checkpoint) -> None:
-        verdict, root = self.verdict, require_path(checkpoint.folder, "verifying")
-        weights = [file for file in checkpoint.files if isinstance(file, LocalFile)]
-        if len(weights) < len(checkpoint.files):
+        verdict, tree = self.verdict, Tree(checkpoint.folder)
+        if tree.is_local and not all(isinstance(file, LocalFile) for file in checkpoint.files):
             raise CheckpointError(f"{checkpoint.source} was opened with headers_only")
         checkpoint.folder.fetch([SUMS_NAME])
-        folders = list(dict.fromkeys([root, *(file.path.parent for file in weights)]))
+        root, files = tree.root, {tree.path_of(file): file for file in checkpoint.files}
+        folders = list(dict.fromkeys([root, *(path.parent for path in files)]))
         if isinstance(checkpoint, Pipeline):
-            folders += [root / name for name in checkpoint.weightless if (root / name).is_dir()]
-        sums = [*map(read_sums, folders), _sums_of_its_pipeline(root)]
-        beside = [f / name for f in folders for name in LocalFolder(f).names()]
-        others = [path for path in beside if is_description(path.name)]
-        files = {file.path: file for file in weights}
+            folders += [root / name for name in checkpoint.weightless]
+        sums = [*(read_sums(tree, folder) for folder in folders), _sums_of_its_pipeline(tree)]
+        others = [path for f in folders for path in tree.paths_in(f) if is_description(path.name)]
         unknown = []
         for path in dict.fromkeys([*files, *others]):
-            stated = [hub_digest(path), *(listed.pop(path_key(path), None) for listed in sums)]
+            stated = [
+                hub_digest(tree, path),
+                *(listed.pop(path_key(path), None) for listed in sums),
+            ]
             if digests := list(dict.fromkeys(filter(None, stated))):
-                file = files.get(path) or LocalFile.at(path)
+                file = files.get(path) or tree.file(path)
                 entry = FileVerdict(str(file), file.size, [digest.origin for digest in digests])
                 self._hashes.append(
                     (file.size, functools.partial(self._hash, file, digests, entry))
@@ -149,7 +157,7 @@ class _Check:
                 self._plan_checksums(files[path], members)
             elif path in files:
                 unknown.append(os.path.relpath(path, root))
-                verdict.files.append(FileVerdict(str(path), files[path].size, []))
+                verdict.files.append(FileVerdict(str(files[path]), files[path].size, []))
                 self._look_at_tail(files[path])
         if unknown:
             verdict.unchecked.append(
@@ -163,7 +171,7 @@ class _Check:
                 + quote_some(unused)
             )
 
-    def _plan_checksums(self, file: LocalFile, members: Sequence[zip_checksums.Member]) -> None:
+    def _plan_checksums(self, file: ByteSource, members: Sequence[zip_checksums.Member]) -> None:
         entry = FileVerdict(str(file), file.size, [zip_checksums.ORIGIN])
         self.verdict.files.append(entry)
 
@@ -176,7 +184,7 @@ class _Check:
 
         self._hashes.append((sum(member.size for member in members), compare))
 
-    def _look_at_tail(self, file: LocalFile) -> None:
+    def _look_at_tail(self, file: ByteSource) -> None:
         if file.read(max(file.size - _SUSPECT_ZEROS, 0), _SUSPECT_ZEROS) == bytes(_SUSPECT_ZEROS):
             self.verdict.warnings.append(
                 f"{file} ends in at least {_SUSPECT_ZEROS:,} zero bytes, as after a failed copy; "
@@ -184,7 +192,7 @@ class _Check:
             )
 
     def _hash(
-        self, file: LocalFile, digests: Sequence[Digest], entry: FileVerdict
+        self, file: ByteSource, digests: Sequence[Digest], entry: FileVerdict
     ) -> Iterator[int]:
         hashes = {len(digest.value): digest.new_hash(file.size) for digest in digests}
         with range_reader(file) as read:
@@ -231,13 +239,18 @@ class _Check:
                 yield chunk.span
 
 
-def _sums_of_its_pipeline(folder: Path) -> dict[str, Digest]:
-    """If `folder` is a component, what the list in the pipeline's root says of its files."""
+def _sums_of_its_pipeline(tree: Tree) -> dict[str, Digest]:
+    """If its root is a component, what the list in the pipeline's root says of its files."""
+    folder = tree.root
     has_usual_name = any(folder.name in pipeline.index for pipeline in bare_pipelines())
-    if not has_usual_name and not (folder.parent / INDEX).is_file():
+    if not tree.is_local or not (has_usual_name or tree.has(folder.parent / INDEX)):
         return {}
     inside = path_key(folder) + os.sep
-    return {key: value for key, value in read_sums(folder.parent).items() if key.startswith(inside)}
+    return {
+        key: value
+        for key, value in read_sums(tree, folder.parent).items()
+        if key.startswith(inside)
+    }
 
 
 def _batches(chunks: Sequence[_Named]) -> Iterator[tuple[int, list[_Named]]]:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from shardload.loader.core.errors import quote, refuse_if
 from shardload.loader.core.files import read_whole
 from shardload.loader.core.limits import MAX_CONFIG_BYTES
-from shardload.loader.sources.local import LocalFile
+from shardload.loader.sources.remote.file import RemoteFile
+from shardload.loader.verify.tree import Tree
 
 SUMS_NAME = "SHA256SUMS"
 
@@ -37,11 +38,11 @@ class Digest(NamedTuple):
         return hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False)
 
 
-def read_sums(folder: Path) -> dict[str, Digest]:
+def read_sums(tree: Tree, folder: Path) -> dict[str, Digest]:
     """What the folder's SHA256SUMS lists, by `path_key`. The names in it are never opened."""
-    if not os.path.lexists(folder / SUMS_NAME):
+    if not tree.has(folder / SUMS_NAME):
         return {}
-    file = LocalFile.at(folder / SUMS_NAME)
+    file = tree.file(folder / SUMS_NAME)
     data = read_whole(file, MAX_CONFIG_BYTES)
     encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
     sums: dict[str, Digest] = {}
@@ -66,8 +67,12 @@ def path_key(path: Path) -> str:
     return unicodedata.normalize("NFC", os.path.normpath(path))
 
 
-def hub_digest(path: Path) -> Digest | None:
+def hub_digest(tree: Tree, path: Path) -> Digest | None:
     """The cache links each file to `models--*/blobs/<digest>`, which may be a link itself."""
+    if not tree.is_local:
+        file = tree.file(path)
+        stated = getattr(file.link, "digest", "") if isinstance(file, RemoteFile) else ""
+        return Digest(stated, "the Hub", "try again") if _ETAG.fullmatch(stated) else None
     with suppress(OSError):  # At the first path that is not a link.
         for _ in range(_MAX_LINKS):
             path = path.parent / path.readlink()

@@ -1,8 +1,7 @@
 """The small files that go with a model's weights. Code is never among them."""
 
 import re
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from shardload.loader.core.checkpoint import Checkpoint
@@ -11,6 +10,7 @@ from shardload.loader.formats.family import families_of, optional_subfolder
 from shardload.loader.quantized.methods import SETTINGS_FILES, stated_in
 from shardload.loader.sources.folder import open_file, read_optional_json
 from shardload.loader.writing.safetensors import write_json
+from shardload.loader.writing.targets import Target
 
 _COMPANION = re.compile(
     r"((generation|tokenizer|scheduler|processor|(video_)?preprocessor)_config"
@@ -25,10 +25,17 @@ def is_companion(name: str) -> bool:
     return bool(_COMPANION.fullmatch(name)) or name in SETTINGS_FILES
 
 
-def copy_companions(source: Folder, target: Path, config: Mapping[str, Any] | None) -> None:
+def copy_companions(
+    source: Folder,
+    target: Target,
+    config: Mapping[str, Any] | None,
+    only: Callable[[str], bool] = lambda name: True,
+) -> None:
     """Copy the tokenizer, generation settings and licence, and write `config` as config.json."""
     outdated = () if config is None or stated_in(config) else SETTINGS_FILES
-    names = [name for name in source.names() if is_companion(name) and name not in outdated]
+    names = [
+        name for name in filter(only, source.names()) if is_companion(name) and name not in outdated
+    ]
     source.fetch(names)
     target.mkdir(parents=True, exist_ok=True)
     for name in names:
@@ -40,7 +47,7 @@ def copy_companions(source: Folder, target: Path, config: Mapping[str, Any] | No
         write_json(target / "config.json", config)
 
 
-def copy_subfolders(model: Checkpoint, target: Path) -> None:
+def copy_subfolders(model: Checkpoint, target: Target) -> None:
     """The configs and tokenizers that the model's family keeps in subfolders."""
     for name in (name for family in families_of(model) for name in family.subfolders):
         if inner := optional_subfolder(model.folder, name):

@@ -10,15 +10,20 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
+from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, UsageError
 from shardload.loader.core.files import ByteSource
 from shardload.loader.core.report import Note
-from shardload.loader.formats.layout import has_model_stem
-from shardload.loader.formats.pipeline import INDEX
-from shardload.loader.formats.registry import weight_suffixes
-from shardload.loader.sources.paths import path_to_write
-from shardload.loader.writing.replacing import plan_replacement, replace_files
+from shardload.loader.formats import open_checkpoint, open_folder
+from shardload.loader.sources.paths import is_in_bucket, path_to_write
+from shardload.loader.sources.remote.addresses import open_bucket
+from shardload.loader.writing.replacing import is_model_folder, plan_replacement, replace_files
+from shardload.loader.writing.targets import Target
+
+if TYPE_CHECKING:
+    from shardload.loader.writing.bucket_output import Draft
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _MAX_STEM = 48  # In UTF-8, a draft's name then fits the 255 bytes that file systems allow.
@@ -32,12 +37,20 @@ def atomic_folder(
     inputs: Iterable[ByteSource] = (),
     needed_bytes: int = 0,
     notes: list[Note],
-) -> Iterator[Path]:
+) -> Iterator[Target]:
     """A hidden folder to fill, which takes the name `output` once all of it is on the disk.
 
     `overwrite` replaces an earlier checkpoint there, but never one that holds one of `inputs`.
     The folder's other files stay. Warnings about those are added to `notes`.
+    For an address in a bucket, see bucket_output.py.
     """
+    if is_in_bucket(output):
+        bucket, key = open_bucket(str(output).strip())
+        from shardload.loader.writing.bucket_output import bucket_folder
+
+        with bucket_folder(bucket, key, overwrite=overwrite, inputs=inputs) as remote:
+            yield remote
+        return
     target = Path(os.path.realpath(path_to_write(output, "the output")))
     try:
         check_output(target, overwrite=overwrite, inputs=inputs)
@@ -58,7 +71,19 @@ def atomic_folder(
         ) from None
 
 
-def files_under(folder: Path) -> list[str]:
+def read_back(target: Target) -> Checkpoint:
+    """Open a folder or a file of an output that is still being written."""
+    if isinstance(target, Path):
+        return open_checkpoint(target)
+    draft = cast("Draft", target)
+    if draft.inside in draft.files:
+        return open_folder(draft.parent, draft.name, str(draft))
+    return open_folder(draft, None, str(draft))
+
+
+def files_under(folder: Target) -> list[str]:
+    if not isinstance(folder, Path):
+        return sorted(cast("Draft", folder).files)
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 
 
@@ -77,15 +102,8 @@ def check_output(target: Path, *, overwrite: bool, inputs: Iterable[ByteSource] 
         places = (path.parent.resolve(), path.resolve())  # It may be a link, as in the Hub cache.
         if any(place.is_relative_to(target) for place in places):
             raise UsageError(f"{target} holds the input {path.name}; give another output")
-    if not _is_model_folder(os.listdir(target)):
+    if not is_model_folder(os.listdir(target)):
         raise UsageError(f"{target} holds no checkpoint, so it is not replaced; give a new folder")
-
-
-def _is_model_folder(names: list[str]) -> bool:
-    """A lone .tar or .bin, as in a folder of downloads, does not make it a model's."""
-    weights = [name for name in names if name.endswith(weight_suffixes())]
-    is_described = "config.json" in names or any(map(has_model_stem, weights))
-    return INDEX in names or (bool(weights) and is_described)
 
 
 @contextmanager

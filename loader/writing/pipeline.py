@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import quote, refuse_if
@@ -16,10 +15,11 @@ from shardload.loader.formats.pipeline import (
 )
 from shardload.loader.writing.companions import copy_companions
 from shardload.loader.writing.safetensors import write_json
+from shardload.loader.writing.targets import Target
 
 
 def write_folders(
-    checkpoint: Checkpoint, target: Path, write_model: Callable[[Checkpoint, Path], None]
+    checkpoint: Checkpoint, target: Target, write_model: Callable[[Checkpoint, Target], None]
 ) -> None:
     """`write_model` writes one model, with its config, into a folder that exists."""
     if exports := exports_in(checkpoint):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardload.loader.core.errors import CheckpointError, UsageError, quote, quote_some
-from shardload.loader.core.jsonfile import read_json
+from shardload.loader.core.files import Folder
 from shardload.loader.core.report import Note
 from shardload.loader.formats.family import all_families
 from shardload.loader.formats.layout import choose_files, has_model_stem, usual_names
@@ -16,6 +16,7 @@ from shardload.loader.formats.pipeline import INDEX
 from shardload.loader.formats.registry import weight_suffixes
 from shardload.loader.formats.tokenizer_files import TOKENIZER_FILES
 from shardload.loader.formats.variants import MODEL_STEMS
+from shardload.loader.sources.folder import read_optional_json
 from shardload.loader.sources.local import LocalFile, LocalFolder
 from shardload.loader.verify.digests import SUMS_NAME
 from shardload.loader.writing.companions import is_companion
@@ -45,7 +46,7 @@ def plan_replacement(draft: Path, target: Path) -> Replacement:
 def _plan_folder(plan: Replacement, draft: Path, target: Path, inside: Path) -> None:
     old, new = target / inside, draft / inside
     incoming = set(os.listdir(new)) if new.is_dir() else set()
-    own, parts = _own_files(old), _own_folders(old)
+    own, parts = own_files(LocalFolder(old)), own_folders(LocalFolder(old))
     staying, merged = [], set()
     for name in sorted(os.listdir(old)):
         is_folder = (old / name).is_dir() and not (old / name).is_symlink()
@@ -64,15 +65,21 @@ def _plan_folder(plan: Replacement, draft: Path, target: Path, inside: Path) -> 
         plan.notes.extend(_rivals(old, new, staying))
 
 
-def _own_files(folder: Path) -> set[str]:
+def is_model_folder(names: list[str]) -> bool:
+    """A lone .tar or .bin, as in a folder of downloads, does not make it a model's."""
+    weights = [name for name in names if name.endswith(weight_suffixes())]
+    is_described = "config.json" in names or any(map(has_model_stem, weights))
+    return INDEX in names or (bool(weights) and is_described)
+
+
+def own_files(folder: Folder) -> set[str]:
     """What belongs to the model there. In doubt, a file is the user's."""
-    local = LocalFolder(folder)
-    names = local.names()
+    names = folder.names()
     own = {"config.json", INDEX, SUMS_NAME, *TOKENIZER_FILES}
     own.update(n for n in filter(is_companion, names) if n.endswith(".json") or "tokenizer" in n)
     own.update(filter(_USUAL_WEIGHTS.fullmatch, names))
     with suppress(CheckpointError):
-        layout = choose_files(local, None)
+        layout = choose_files(folder, None)
         if layout.index:
             own.update([layout.index, *(n for n in layout.files if n.endswith(weight_suffixes()))])
         else:
@@ -80,11 +87,9 @@ def _own_files(folder: Path) -> set[str]:
     return own
 
 
-def _own_folders(folder: Path) -> set[str]:
+def own_folders(folder: Folder) -> set[str]:
     own = {name for family in all_families() for name in family.subfolders}
-    if (folder / INDEX).is_file():
-        own.update(read_json(LocalFile.at(folder / INDEX)))
-    return own
+    return own.union(read_optional_json(folder, INDEX) or ())
 
 
 def _rivals(old: Path, new: Path, staying: list[str]) -> Iterator[Note]:

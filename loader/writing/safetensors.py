@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 from shardload.loader.core.dtypes import FP4_PAIR, PLAIN_FLOATS, ElementType
 from shardload.loader.core.errors import CheckpointError, quote
@@ -10,6 +9,7 @@ from shardload.loader.core.limits import MAX_HEADER_BYTES
 from shardload.loader.core.values import LazyTensor
 from shardload.loader.formats.safetensors import LENGTH_BYTES, METADATA
 from shardload.loader.writing.stream import stream_bytes
+from shardload.loader.writing.targets import Target
 
 MAX_SHARD_BYTES = 5_000_000_000
 _MAX_SHARD_TENSORS = 100_000  # Keeps a header well within the format's limit.
@@ -40,7 +40,7 @@ def stored_bytes(value: LazyTensor, floats: ElementType | None) -> int:
 
 
 def write_file(
-    path: Path,
+    path: Target,
     tensors: Mapping[str, LazyTensor],
     *,
     metadata: Mapping[str, str] | None = None,
@@ -70,7 +70,7 @@ def write_file(
 
 
 def write_shards(
-    folder: Path,
+    folder: Target,
     tensors: Mapping[str, LazyTensor],
     *,
     stem: str = "model",
@@ -100,5 +100,6 @@ def write_shards(
     write_json(folder / f"{stem}.safetensors.index.json", index)
 
 
-def write_json(path: Path, content: object) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")
+def write_json(path: Target, content: object) -> None:
+    with path.open("xb") as file:
+        file.write(json.dumps(content, indent=2).encode() + b"\n")

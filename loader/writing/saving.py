@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import torch
 
@@ -19,6 +18,7 @@ from shardload.loader.writing.companions import copy_companions, copy_subfolders
 from shardload.loader.writing.output import atomic_folder, files_under
 from shardload.loader.writing.pipeline import write_folders
 from shardload.loader.writing.safetensors import counting, stored_bytes, write_shards
+from shardload.loader.writing.targets import Target
 
 
 def save(
@@ -38,7 +38,7 @@ def save(
     total = sum(stored_bytes(value, floats) for value in checkpoint.values())
     advance = counting(progress, total)
 
-    def write_model(model: Checkpoint, folder: Path) -> None:
+    def write_model(model: Checkpoint, folder: Target) -> None:
         config = model.config or {}
         copy_companions(model.folder, folder, _stating(model.config, floats))
         copy_subfolders(model, folder)

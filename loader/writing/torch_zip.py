@@ -7,7 +7,6 @@ import zipfile
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO
 
 import torch
@@ -17,6 +16,7 @@ from shardload.loader.core.values import LazyTensor, row_major_strides
 from shardload.loader.formats.torch_file.tensors import TYPED_STORAGES
 from shardload.loader.writing.safetensors import Advance
 from shardload.loader.writing.stream import stream_bytes
+from shardload.loader.writing.targets import Target
 
 _ALIGNMENT = 64  # torch.load(mmap=True) uses the data where it lies.
 _LOCAL_HEADER_BYTES, _ZIP64_FIELD_BYTES = 30, 20
@@ -26,7 +26,7 @@ _STORAGE_CLASSES = {dtype: f"{name}Storage" for name, dtype in TYPED_STORAGES.it
 
 
 def write_state_dict(
-    path: Path, tensors: Mapping[str, LazyTensor], advance: Advance = lambda _: None
+    path: Target, tensors: Mapping[str, LazyTensor], advance: Advance = lambda _: None
 ) -> None:
     """Write one new file. Tied tensors, which are the same view of a file, stay tied."""
     storages: dict[object, _Storage] = {}

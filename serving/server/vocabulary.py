@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from shardload.loader.adapters.source import OpenAdapter, tokenizer_folder
@@ -10,9 +10,9 @@ from shardload.loader.context.changes import identities_in
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import UsageError
 from shardload.loader.core.files import Folder
+from shardload.loader.core.keys import key_of_source
 from shardload.loader.formats.tokenizer_files import TOKENIZER_FILES, has_tokenizer
 from shardload.loader.sources import locate
-from shardload.loader.sources.local import Identity
 from shardload.serving.server.settings import ServerSettings
 from shardload.serving.tokenizer import Tokenizer
 
@@ -20,7 +20,7 @@ from shardload.serving.tokenizer import Tokenizer
 @dataclass(frozen=True)
 class Vocabulary:
     tokenizer: Tokenizer
-    files: Mapping[str, Identity] | None
+    files: Mapping[str, Hashable]
     """Kept because loading a tokenizer again would take longer than an adapter swap."""
 
     @classmethod
@@ -46,8 +46,8 @@ class Vocabulary:
         return Vocabulary(Tokenizer(folder), files)
 
 
-def _identities(folder: Folder) -> dict[str, Identity] | None:
-    if folder.path is None:
-        return None
+def _identities(folder: Folder) -> Mapping[str, Hashable]:
     folder.fetch(TOKENIZER_FILES)
+    if folder.path is None:
+        return {n: key_of_source(folder.file(n)) for n in folder.names() if n in TOKENIZER_FILES}
     return {n: file for n, file in identities_in(folder.path).items() if n in TOKENIZER_FILES}

@@ -243,6 +243,8 @@ class _Handler(BaseHTTPRequestHandler):
             blocks = store.uploads.pop(key)
             names = re.findall(r"<Uncommitted>([^<]*)<", self.body.decode())
             store.put(key, b"".join(blocks[name] for name in names))
+        elif source := self.headers["x-amz-copy-source"]:
+            store.put(key, store.objects[unquote(source).lstrip("/").partition("/")[2]])
         else:
             store.put(key, self.body)
         self._answer(200, f"<Result>{answer}</Result>".encode(), {"ETag": '"written"'})

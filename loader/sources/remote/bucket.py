@@ -1,5 +1,6 @@
 """A bucket of any provider, through obstore, and its failures in words that name the cure."""
 
+import functools
 import html
 import re
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from typing import TypeVar
 
 import obstore
 from obstore import exceptions
+from obstore.store import ObjectStore
 
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.waiting import stoppable
@@ -47,7 +49,11 @@ class Bucket:
     def __init__(self, url: str) -> None:
         self.url = url
         self._account = stoppable(lambda: connect(url))  # Finding credentials may ask a server.
-        self.store = self._account.store
+        self.store = self._account.store()
+
+    @functools.cached_property
+    def upload_store(self) -> ObjectStore:
+        return self._account.store(for_uploads=True)
 
     def name_of(self, key: str) -> str:
         return f"{self.url}/{key}".rstrip("/")
@@ -61,7 +67,11 @@ class Bucket:
         paths = [entry["path"] for entry in found["objects"]]
         paths += [f"{folder}/" for folder in found["common_prefixes"]]
         # Consoles mark a folder with an empty object of its name.
-        return [path.removeprefix(prefix) for path in paths if path.startswith(prefix) and path != prefix]
+        return [
+            path.removeprefix(prefix)
+            for path in paths
+            if path.startswith(prefix) and path != prefix
+        ]
 
     def ask(self, key: str, request: Callable[[], _Result]) -> _Result:
         """Make a request about `key`, again if need be."""

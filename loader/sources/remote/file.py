@@ -6,14 +6,13 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext
-
-import numpy as np
+from typing import Any
 
 from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.report import Note
 from shardload.loader.core.waiting import REQUESTS_AT_ONCE, in_parallel, stoppable
-from shardload.loader.sources.remote.link import Link, Missing, Replaced, Version, no_ranges
 from shardload.loader.sources import retry
+from shardload.loader.sources.remote.link import Link, Missing, Replaced, Version, no_ranges
 from shardload.loader.sources.retry import Trouble, persistently
 
 BLOCK_BYTES = 64 << 10
@@ -182,19 +181,21 @@ class _Sink:
     """A buffer that a request fills. Requests outlive an interruption, and buffers do not."""
 
     def __init__(self, offset: int, target: memoryview) -> None:
+        import numpy as np  # Opening a local checkpoint imports this module too.
+
         self.position, self.stop = offset, offset + target.nbytes
         self.filled, self.advanced_at = 0, time.monotonic()
-        self._target: np.ndarray | None = np.frombuffer(target, np.uint8)
+        self._target: Any = np.frombuffer(target, np.uint8)
         self._lock = threading.Lock()
 
     def write(self, chunk: memoryview) -> None:
         with self._lock:
             # numpy copies without the GIL.
-            self.require_open()[self.filled : self.filled + len(chunk)] = np.frombuffer(chunk, "B")
+            self.require_open()[self.filled : self.filled + len(chunk)] = chunk
         self.filled, self.position = self.filled + len(chunk), self.position + len(chunk)
         self.advanced_at = time.monotonic()
 
-    def require_open(self) -> np.ndarray:
+    def require_open(self) -> Any:
         if self._target is None:
             raise InterruptedError
         return self._target

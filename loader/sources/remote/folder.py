@@ -74,7 +74,9 @@ class RemoteFolder:
             except Denied as denied:  # The right to read may come without the right to list.
                 refusal = denied
             try:
-                self._entries = sorted(probe(self.file, self._named) if entries is None else entries)
+                self._entries = sorted(
+                    probe(self.file, self._named) if entries is None else entries
+                )
             except Denied as denied:
                 if not self._is_inner:  # There, it is how such a server says that nothing exists.
                     raise refusal or denied from None

@@ -38,7 +38,7 @@ class _HubLink(WebLink):
         url = huggingface_hub.hf_hub_url(site.repository, key, revision=site.commit)
         super().__init__(site.name_of(key), url, site.headers, site.connections)
         self._repository = site.repository
-        self.digest: str | None = None
+        self.digest = ""
         """As the cache would name the file."""
 
     @property

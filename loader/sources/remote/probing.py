@@ -1,4 +1,4 @@
-"""Finding the files of a folder that cannot be listed, by asking for the names that they may have."""
+"""Finding the files of a folder that cannot be listed, by asking for the usual names."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -76,5 +76,8 @@ def _named_in(name: str, file: ByteSource) -> Iterable[str]:
     except CheckpointError:
         return ()  # Whoever needs the file reports that.
     shards = content.get("weight_map")
-    stated = [content.get("transformers_weights"), *(shards.values() if isinstance(shards, dict) else ())]
+    stated = [
+        content.get("transformers_weights"),
+        *(shards.values() if isinstance(shards, dict) else ()),
+    ]
     return {n for n in stated if isinstance(n, str) and re.fullmatch(r"[^./\\][^/\\]*", n)}

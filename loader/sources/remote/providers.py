@@ -1,7 +1,8 @@
 """The credentials, region and endpoint of a bucket, from where its provider's tools take them."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,6 +12,7 @@ from obstore.store import AzureStore, GCSStore, S3Store
 
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.redaction import keep_secret, redacting_logs
+from shardload.loader.sources import retry
 from shardload.loader.sources.remote import link
 
 if TYPE_CHECKING:
@@ -43,15 +45,34 @@ _SECRET_VARIABLES = (
 )
 # botocore renews credentials ten minutes before they expire, and obstore asks five minutes early.
 _CREDENTIAL_LIFE = timedelta(minutes=9)
+_UPLOAD_TIME = timedelta(minutes=5)
 
 
 class Account(NamedTuple):
     url: str
-    store: S3Store | GCSStore | AzureStore
+    make_store: Callable[..., S3Store | GCSStore | AzureStore]
+    options: dict[str, Any]
     cure: str
     """How to give credentials."""
     endpoint: str | None
     region: str | None = None
+
+    def store(self, *, for_uploads: bool = False) -> S3Store | GCSStore | AzureStore:
+        """An upload cannot begin anew as a read does, so obstore repeats its parts."""
+        options = self.options
+        if for_uploads:  # The server is silent for as long as a part takes to arrive.
+            client = {k: v for k, v in options["client_options"].items() if k != "read_timeout"}
+            pause = timedelta(seconds=retry.FIRST_PAUSE_SECONDS)
+            options = options | {
+                "client_options": client | {"timeout": _UPLOAD_TIME},
+                "retry_config": {
+                    "max_retries": retry.STORE_ATTEMPTS - 1,
+                    "retry_timeout": timedelta(seconds=retry.STORE_SECONDS),
+                    "backoff": {"init_backoff": pause, "max_backoff": 30 * pause, "base": 2},
+                },
+            }
+        with _checking_settings(self.url):
+            return self.make_store(self.url.partition("://")[2], **options)
 
     @property
     def at(self) -> str:
@@ -63,17 +84,22 @@ class Account(NamedTuple):
 
 def connect(url: str) -> Account:
     """`url` is a scheme and the name of a bucket."""
-    scheme, _, name = url.partition("://")
     for variable in _SECRET_VARIABLES:
         keep_secret(os.environ.get(variable))
+    with _checking_settings(url):
+        return _PROVIDERS[url.partition(":")[0]](url)
+
+
+@contextmanager
+def _checking_settings(url: str) -> Iterator[None]:
     try:
-        return _PROVIDERS[scheme](url, name)
+        yield
     except (BaseError, ValueError, OSError) as error:
         cause = quote(str(error).partition("\n")[0])
         raise CheckpointError(f"the settings for {url} cannot be used: {cause}") from None
 
 
-def _amazon(url: str, bucket: str) -> Account:
+def _amazon(url: str) -> Account:
     """obstore alone knows no profiles, so botocore finds everything, as it does for `aws`."""
     from botocore.configprovider import ConfiguredEndpointProvider
     from botocore.exceptions import BotoCoreError, ClientError
@@ -101,7 +127,7 @@ def _amazon(url: str, bucket: str) -> Account:
         raise CheckpointError(
             f"the credentials for {url} cannot be used: {quote(str(error))}; {_AWS_CURE}"
         ) from None
-    return Account(url, S3Store(bucket, **options), _AWS_CURE, endpoint, region)
+    return Account(url, S3Store, options, _AWS_CURE, endpoint, region)
 
 
 def _current(credentials: Any) -> "S3Credential":
@@ -117,14 +143,13 @@ def _current(credentials: Any) -> "S3Credential":
     }
 
 
-def _google(url: str, bucket: str) -> Account:
+def _google(url: str) -> Account:
     endpoint = _with_scheme(_variable("GOOGLE_BASE_URL"), "https")
     endpoint = endpoint or _with_scheme(_variable("STORAGE_EMULATOR_HOST"), "http")
-    store = GCSStore(bucket, **_options(endpoint, base_url=endpoint))
-    return Account(url, store, _GOOGLE_CURE, endpoint)
+    return Account(url, GCSStore, _options(endpoint, base_url=endpoint), _GOOGLE_CURE, endpoint)
 
 
-def _azure(url: str, container: str) -> Account:
+def _azure(url: str) -> Account:
     pairs = (p.partition("=") for p in _variable("AZURE_STORAGE_CONNECTION_STRING").split(";"))
     stated = {name.strip(): value for name, _, value in pairs}
     config = {
@@ -136,12 +161,10 @@ def _azure(url: str, container: str) -> Account:
     if not (config["account_name"] or _variable("AZURE_STORAGE_ACCOUNT_NAME")):
         raise CheckpointError(f"{url} names only a container; set AZURE_STORAGE_ACCOUNT")
     endpoint = config["endpoint"] or _variable("AZURE_STORAGE_ENDPOINT") or None
-    return Account(
-        url, AzureStore(container, **_options(endpoint, **config)), _AZURE_CURE, endpoint
-    )
+    return Account(url, AzureStore, _options(endpoint, **config), _AZURE_CURE, endpoint)
 
 
-_PROVIDERS: dict[str, Callable[[str, str], Account]] = {"s3": _amazon, "gs": _google, "az": _azure}
+_PROVIDERS: dict[str, Callable[[str], Account]] = {"s3": _amazon, "gs": _google, "az": _azure}
 
 
 def _options(address: str | None, /, **config: str | None) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """The files of a merged model: those of the base, by the same names and in the same formats."""
 
 import re
-import shutil
 from pathlib import Path
 
 from shardload.loader.core.checkpoint import Checkpoint
@@ -13,16 +12,17 @@ from shardload.loader.core.values import LazyTensor
 from shardload.loader.formats import safetensors, torch_file
 from shardload.loader.formats.shard import SNIFFED_BYTES
 from shardload.loader.formats.torch_file.compressed import CompressedMember
-from shardload.loader.sources.folder import open_file, require_path
+from shardload.loader.sources.folder import name_within, open_file
 from shardload.loader.writing.companions import copy_companions, copy_subfolders
 from shardload.loader.writing.safetensors import Advance, write_file, write_json, write_shards
+from shardload.loader.writing.targets import Target
 from shardload.loader.writing.torch_zip import write_state_dict
 
 _INDEX = re.compile(r"[^.].*\.index(\.\w+)?\.json")
 _OF_THE_TOKENIZER = re.compile(r"token|vocab|merges|tekken|chat_template|\.model")
 
 
-def write_weights(base: Checkpoint, merged: Checkpoint, target: Path, advance: Advance) -> Path:
+def write_weights(base: Checkpoint, merged: Checkpoint, target: Target, advance: Advance) -> Target:
     """Returns the path that opens them."""
     if base.export:
         # It has been dequantized and renamed, so it becomes an ordinary component.
@@ -36,14 +36,14 @@ def write_weights(base: Checkpoint, merged: Checkpoint, target: Path, advance: A
     shards: dict[ByteSource, dict[str, LazyTensor]] = {}
     for name, value in merged.items():
         shards.setdefault(homes.get(name, last), {})[name] = value  # A head that was tied is new.
-    names = {file: _name_within(base.folder, file) for file in shards}
+    names = {file: name_within(base.folder, file) for file in shards}
     for file, tensors in shards.items():
         path = target / names[file]
         path.parent.mkdir(parents=True, exist_ok=True)
         start = file.read(0, SNIFFED_BYTES)
         if not safetensors.is_header(start) and torch_file.is_torch_file(start):
             write_state_dict(path, tensors, advance)
-        elif safetensors.is_header(start) or path.suffix == ".safetensors":
+        elif safetensors.is_header(start) or path.name.endswith(".safetensors"):
             write_file(path, tensors, metadata=base.metadata, advance=advance)
         else:
             raise CheckpointError(
@@ -67,10 +67,6 @@ def _file_of(value: LazyTensor) -> ByteSource:
     return file.container if isinstance(file, CompressedMember) else file
 
 
-def _name_within(folder: Folder, file: ByteSource) -> str:
-    return str(Path(str(file)).relative_to(require_path(folder, "merging")))
-
-
 def _index_of(folder: Folder, files: set[str]) -> tuple[str | None, JsonObject]:
     """Among the indexes of a folder's formats and variants, the one that lists `files`."""
     wanted = {Path(name).name for name in files}
@@ -86,22 +82,13 @@ def _index_of(folder: Folder, files: set[str]) -> tuple[str | None, JsonObject]:
     return None, {}
 
 
-def copy_small_files(model: Checkpoint, tokenizer: Folder, target: Path) -> None:
+def copy_small_files(model: Checkpoint, tokenizer: Folder, target: Target) -> None:
     """The config and companions of `model`, but the tokenizer of the folder `tokenizer`."""
-    copy_companions(model.folder, target, model.config)
     copy_subfolders(model, target)
-    if tokenizer is model.folder:
-        return
     # Files of two tokenizers must not mix: one's tokenizer.json would hide the other's tokens.
-    incoming = target / ".tokenizer"
-    copy_companions(tokenizer, incoming, None)
-    for path in target.iterdir():
-        if path.is_file() and _is_of_tokenizer(path):
-            path.unlink()
-    for path in filter(_is_of_tokenizer, list(incoming.iterdir())):
-        path.rename(target / path.name)
-    shutil.rmtree(incoming)
+    copy_companions(model.folder, target, model.config, lambda name: not _is_of_tokenizer(name))
+    copy_companions(tokenizer, target, None, _is_of_tokenizer)
 
 
-def _is_of_tokenizer(path: Path) -> bool:
-    return bool(_OF_THE_TOKENIZER.search(path.name))
+def _is_of_tokenizer(name: str) -> bool:
+    return bool(_OF_THE_TOKENIZER.search(name))

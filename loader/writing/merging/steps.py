@@ -4,7 +4,6 @@ import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Unpack
 
 import torch
@@ -20,9 +19,10 @@ from shardload.loader.formats.pipeline import Pipeline
 from shardload.loader.prepare import Adapters, adapted, open_adapters
 from shardload.loader.writing.merging.files import copy_small_files, write_weights
 from shardload.loader.writing.merging.validation import TensorChange, have_same_bytes, validate
-from shardload.loader.writing.output import atomic_folder, files_under
+from shardload.loader.writing.output import atomic_folder, files_under, read_back
 from shardload.loader.writing.pipeline import write_folders
 from shardload.loader.writing.safetensors import counting
+from shardload.loader.writing.targets import Target
 
 
 @dataclass(frozen=True)
@@ -58,14 +58,14 @@ def merge(
     advance = counting(progress, total)
     written: dict[str, LazyTensor] = {}
 
-    def write_model(model: Checkpoint, folder: Path) -> None:
+    def write_model(model: Checkpoint, folder: Target) -> None:
         if isinstance(base, Pipeline):
             original, prefix, tokens = base.components()[folder.name], f"{folder.name}.", None
         else:
             original, prefix, tokens = base, "", tokenizer
         copy_small_files(model, tokens or model.folder, folder)
-        read_back = open_checkpoint(write_weights(original, model, folder, advance))
-        written.update((prefix + name, value) for name, value in read_back.items())
+        result = read_back(write_weights(original, model, folder, advance))
+        written.update((prefix + name, value) for name, value in result.items())
 
     with atomic_folder(
         output, overwrite=overwrite, inputs=merged.files, needed_bytes=total, notes=notes

@@ -58,9 +58,9 @@ def test_its_tokenizer_is_used(upload, tmp_path):
     assert json.loads(done.stdout)["token_ids"] == reference.tokens("Hi", 3)
 
 
-def test_it_is_converted_to_local_files_which_verify_needs(upload, llama, tmp_path):
+def test_it_is_verified_and_converted(upload, llama, tmp_path):
     url = upload(llama)
-    assert "needs the files of memory://model on this machine" in cli("verify", url).stderr
+    assert "problems found: 0" in cli("verify", url).stdout
     assert cli("convert", url, "--output", tmp_path / "out").returncode == 0
     (written,) = (tmp_path / "out").glob("*.safetensors")
     torch.testing.assert_close(load_file(written), load_file(llama / "model.safetensors"))

@@ -98,7 +98,7 @@ def test_a_failure_at_any_step_puts_the_earlier_model_back(run, llama, tmp_path,
 
 @pytest.mark.parametrize(
     "address",
-    ["s3://bucket/out", Path("gs://bucket/out"), " HTTPS://example.org/x", "me@host:/data/out"],
+    ["ftp://bucket/out", Path("gs://bucket/out"), " HTTPS://example.org/x", "me@host:/data/out"],
 )
 def test_an_address_is_no_output(address, llama, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -41,7 +41,7 @@ def command(
             ["file", "size", "digest"],
             (
                 [
-                    os.path.relpath(file.path, checkpoint.folder.path),
+                    os.path.relpath(file.path, checkpoint.folder.path or str(checkpoint.folder)),
                     output.size_text(file.bytes),
                     words[file.matches] + " and ".join(file.digests),
                 ]
