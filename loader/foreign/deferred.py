@@ -1,23 +1,21 @@
 """Tensors that hold no values until something needs them."""
 
+import functools
+import operator
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
-from shardload.loader.core.dtypes import cast_problem, element_of
-from shardload.loader.core.errors import CheckpointError, quote
-from shardload.loader.core.values import Computed, LazyTensor, Shape, Stored, row_major_strides
-from shardload.loader.engine.table import KINDS
-from shardload.loader.foreign.boxes import lazy_view
-from shardload.loader.foreign.extents import Extent
-from shardload.loader.foreign.feed import FedTensor
+from shardload.loader.foreign.backing import Backing, Operation
+from shardload.loader.foreign.layouts import Layout
 
-Operation = OpOverload[..., Any]
-
+VIEWS = (
+    *("detach", "narrow", "select", "view", "unsqueeze", "squeeze", "unbind", "chunk", "split"),
+    *("t", "transpose", "permute"),
+)
+"""The usual methods that never look at values."""
 ESCAPES = [
     name
     for name in (
@@ -30,84 +28,7 @@ ESCAPES = [
 """The methods that reach a tensor's memory without an operation of torch's."""
 
 _DATA: Any = torch.Tensor.data
-_WRAPPER = torch.Tensor._make_wrapper_subclass
-
-
-class Owner(Protocol):
-    def load(self, backing: "Backing", reason: str) -> None: ...
-
-    def run_unwatched(
-        self, operation: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any: ...
-
-
-@dataclass(eq=False, slots=True, weakref_slot=True)
-class Backing:
-    """The memory of a deferred tensor and its views. It is reserved, and untouched until read."""
-
-    owner: Owner | None
-    """None once the load is over."""
-    fed: FedTensor
-    value: LazyTensor
-    memory: torch.Tensor
-    """Contiguous, and of the value's shape. Its dtype differs after a cast."""
-    is_copy: bool = False
-    """Whether a loader made it, as with `contiguous` or `to`."""
-    is_loaded: bool = False
-    spent: int = 0
-    """What reading its views one by one has cost so far, in bytes."""
-    tensors: list[weakref.ref["Deferred"]] = field(default_factory=list)
-
-    def load(self, reason: str) -> None:
-        if self.is_loaded:
-            return
-        if self.owner is None:
-            raise CheckpointError(f"{quote(self.fed.name)} has no values, since its load failed")
-        self.owner.load(self, reason)
-
-    def mark_loaded(self) -> None:
-        self.is_loaded = True
-        for reference in self.tensors:
-            if (tensor := reference()) is not None:
-                tensor.bind()
-        self.tensors.clear()
-
-    def part(self, view: Extent, dtype: torch.dtype, into: torch.dtype) -> LazyTensor | None:
-        """The source of a step that puts a view, which has `dtype`, in memory of another."""
-        whole, seen, held = self.value, element_of(dtype), element_of(into)
-        if self.is_loaded or cast_problem(seen, held):
-            return None
-        own = self.memory.dtype
-        part: LazyTensor | None = None
-        if isinstance(whole, Stored) and _is_dense(whole) and element_of(own) is whole.element:
-            # Floats that are viewed as something else would pass the value checks unseen.
-            if (dtype is own or whole.element not in KINDS) and all(view.strides):
-                return Stored(whole.file, whole.offset + view.start, view.shape, view.strides, seen)
-        elif dtype is own:
-            part = lazy_view(whole, view)
-        if part is None or held is seen or (isinstance(part, Stored) and part.element is seen):
-            return part
-        return Computed.whole(Rounded(part, dtype), part.shape, seen)
-
-
-def _is_dense(value: Stored) -> bool:
-    return value.strides == row_major_strides(value.shape)
-
-
-@dataclass(frozen=True)
-class Rounded:
-    """The plan rounds once, at the end. A loader's tensor was rounded before it is cast again."""
-
-    source: LazyTensor
-    dtype: torch.dtype
-
-    def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
-        return [self.source.crop(start, shape)]
-
-    def compute(
-        self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device
-    ) -> torch.Tensor:
-        return inputs[0].to(self.dtype)
+_WRAPPER: Any = torch.Tensor._make_wrapper_subclass
 
 
 class Deferred(torch.Tensor):
@@ -116,9 +37,31 @@ class Deferred(torch.Tensor):
     Until its backing is loaded it has no address, so native code cannot read garbage from it.
     """
 
-    plain: torch.Tensor
-    """The same view of the backing's memory."""
     backing: Backing
+    place: Layout
+
+    # Loaders ask these all the time, and a call to torch would pass through the driver.
+    shape = property(operator.attrgetter("place.shape"))  # type: ignore[assignment]
+    ndim = property(operator.attrgetter("place.ndim"))  # type: ignore[assignment]
+    dtype = property(operator.attrgetter("place.dtype"))  # type: ignore[assignment]
+    device = property(operator.attrgetter("place.device"))  # type: ignore[assignment]
+
+    def dim(self) -> int:
+        return self.place.ndim
+
+    def numel(self) -> int:
+        return self.place.numel
+
+    def is_contiguous(self, *args: Any, **kwargs: Any) -> bool:
+        return (
+            super().is_contiguous(*args, **kwargs) if args or kwargs else self.place.is_contiguous
+        )
+
+    @functools.cached_property
+    def plain(self) -> torch.Tensor:
+        """The same view of the backing's memory."""
+        with torch._C.DisableTorchFunction(), torch.inference_mode(self.is_inference()):
+            return self.place.over(self.backing.memory)
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -143,8 +86,9 @@ class Deferred(torch.Tensor):
 
     def bind(self) -> None:
         """Give it the address and the layout of `plain`."""
-        with torch._C._DisableTorchDispatch():
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             _DATA.__set__(self, self.plain)
+            self.place = Layout.of(self.plain)
 
     def loaded(self, reason: str) -> torch.Tensor:
         """For a use that may reach any of the backing's memory."""
@@ -157,8 +101,7 @@ class Deferred(torch.Tensor):
         if isinstance(other, Deferred):
             other = other.loaded("a loader replaces its tensor's data")
         self.plain = other.detach()
-        with torch._C.DisableTorchFunction():
-            self.bind()
+        self.bind()
 
     data = property(_DATA.__get__, _set_data)  # type: ignore[assignment]
 
@@ -170,32 +113,55 @@ def _escaping(name: str) -> Callable[..., Any]:
     return method
 
 
+def _viewing(name: str) -> Callable[..., Any]:
+    by_torch = getattr(torch.Tensor, name)
+
+    def method(self: Deferred, *args: Any, **kwargs: Any) -> Any:
+        backing, known = self.backing, self.place.views
+        if backing.is_loaded:
+            return by_torch(self, *args, **kwargs)
+        key = name, args, *kwargs.items()
+        try:
+            found = known[key]
+        except (KeyError, TypeError):
+            if not all(type(argument) is int for argument in (*args, *kwargs.values())):
+                return by_torch(self, *args, **kwargs)
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                views = by_torch(self.plain, *args, **kwargs)
+                is_one = isinstance(views, torch.Tensor)
+                found = known[key] = Layout.of(views) if is_one else tuple(map(Layout.of, views))
+        if isinstance(found, Layout):
+            return deferred(found, backing)
+        return tuple([deferred(layout, backing) for layout in found])
+
+    return method
+
+
 for _name in ESCAPES:
     setattr(Deferred, _name, _escaping(_name))
+for _name in (*VIEWS, "__getitem__"):
+    setattr(Deferred, _name, _viewing(_name))
 
 
-def deferred(plain: torch.Tensor, backing: Backing) -> Deferred:
-    tensor: Deferred = _WRAPPER(  # type: ignore[assignment]
-        Deferred,
-        plain.shape,
-        plain.stride(),
-        plain.storage_offset(),
-        dtype=plain.dtype,
-        device=plain.device,
+def deferred(place: Layout, backing: Backing) -> Deferred:
+    tensor: Deferred = _WRAPPER(
+        Deferred, place.shape, place.strides, place.offset, None, place.dtype, device=place.device
     )
-    tensor.plain, tensor.backing = plain, backing
-    if backing.is_loaded:
-        tensor.bind()
-    else:
+    tensor.place, tensor.backing = place, backing
+    if not backing.is_loaded:
         backing.tensors.append(weakref.ref(tensor))
     return tensor
 
 
-def views_of(result: Any, backing: Backing) -> Any:
+def _views_of(result: Any, backing: Backing) -> Any:
     """What a view operation on `plain` has returned, as deferred tensors."""
-    if isinstance(result, torch.Tensor):
-        return deferred(result, backing)
-    return type(result)([deferred(view, backing) for view in result])
+    if not isinstance(result, torch.Tensor):
+        return [_views_of(view, backing) for view in result]
+    tensor = deferred(Layout.of(result), backing)
+    tensor.plain = result
+    if backing.is_loaded:
+        tensor.bind()
+    return tensor
 
 
 def tensors_in(*arguments: Any) -> list[torch.Tensor]:
@@ -212,7 +178,7 @@ def run_on_memory(operation: Operation, args: Sequence[Any], kwargs: Mapping[str
         return result
     if operation.is_view and operation.overloadpacket not in FLAGGING_VIEWS:
         with torch.inference_mode(first.is_inference()):  # torch ties a view to its base.
-            return views_of(result, first.backing)
+            return _views_of(result, first.backing)
     if result is first.plain and operation._schema.is_mutable:
         first.bind()  # The operation may have changed the layout, as `t_` does.
         return first

@@ -10,23 +10,23 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from shardload.loader.core.dtypes import PLAIN_FLOATS, cast_problem, element_of
+from shardload.loader.core.dtypes import PLAIN_FLOATS, ElementType, cast_problem, element_of
 from shardload.loader.core.errors import CheckpointError, quote
-from shardload.loader.core.values import LazyTensor
+from shardload.loader.core.values import LazyTensor, Shape
 from shardload.loader.core.views import permute
 from shardload.loader.engine.reading import Reading
+from shardload.loader.foreign.backing import Backing, Operation
 from shardload.loader.foreign.boxes import piece_for
 from shardload.loader.foreign.deferred import (
     FLAGGING_VIEWS,
-    Backing,
     Deferred,
-    Operation,
     deferred,
     run_on_memory,
     tensors_in,
 )
 from shardload.loader.foreign.extents import Extent
 from shardload.loader.foreign.feed import FedTensor
+from shardload.loader.foreign.layouts import Layout
 from shardload.loader.foreign.stream import Stream
 from shardload.loader.foreign.watching import OperationWatcher
 from shardload.loader.foreign.writes import Writes, Written, has_memory
@@ -76,12 +76,16 @@ class Operations:
         self._urgent = Stream(resources, reading, poll)  # It does not queue behind the copies.
         self._writes, self._quantized = writes, quantized
         self._unsettled: set[Written] = set()
+        self._layouts: dict[tuple[Shape, ElementType], Layout] = {}
         self._lock = threading.RLock()
 
     def feed(self, name: str, value: LazyTensor) -> Deferred:
         self.history.append(fed := FedTensor(name, value))
-        memory = torch.empty(value.shape, dtype=value.dtype, device="cpu")
-        return self._defer(memory, Backing(self, fed, value, memory))
+        if (layout := self._layouts.get(key := (value.shape, value.element))) is None:
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                whole = torch.empty(value.shape, dtype=value.dtype, device="cpu")
+                layout = self._layouts[key] = Layout.of(whole)
+        return self._defer(layout, Backing(self, fed, value, layout.dtype))
 
     def settle(self) -> None:
         """Wait for every deferred write."""
@@ -107,17 +111,17 @@ class Operations:
 
     def copy(self, target: torch.Tensor, source: Deferred, is_watched: bool) -> bool:
         """Make `target.copy_(source)` a step, if it can be one."""
-        view, backing = source.plain, source.backing
+        view, backing = source.place, source.backing
         if backing.owner is not self or torch._C._len_torch_dispatch_stack():
             return False  # An engine's own dispatch mode must see the copy.
         written = self._writes.of(target)
         if not (written or has_memory(target)) or target.is_conj() or target.is_neg():
             return False
-        part, place = Extent.of(view), Extent.of(target)
-        if not (nbytes := place.nbytes) or not _fills(part, place):
+        part, place = view.extent, Extent.of(target)
+        if not view.numel or not (part.shape == place.shape or _fills(part, place)):
             return False
         with self._lock:
-            value = backing.part(part, view.dtype, target.dtype)
+            value = backing.part(view, target.dtype)
             if value is None or not (target.is_cpu or target.is_cuda):
                 return False
             if (piece := piece_for(backing.fed.name, value, target)) is None:
@@ -131,7 +135,7 @@ class Operations:
             self._note_write(written, place)
             written.defer(place)
             self._unsettled.add(written)
-            self.stream.add(piece, nbytes)
+            self.stream.add(piece, view.numel * place.element_size)
             if is_watched and not written.is_exposed:
                 self.planned += value.stored_bytes()
                 return True
@@ -224,17 +228,16 @@ class Operations:
         is_ordinary = options.get("layout", torch.strided) in (None, torch.strided)
         if not is_ordinary or options.get("pin_memory") or device.type not in _DEVICES:
             return None
-        if not view.numel() or (value := backing.part(Extent.of(view), view.dtype, dtype)) is None:
+        if not view.numel() or (value := backing.part(source.place, dtype)) is None:
             return None
         layout = options.get("memory_format") or torch.preserve_format
         result = torch.empty_like(view, dtype=dtype, device=device, memory_format=layout)
         order = sorted(range(result.dim()), key=lambda dim: -result.stride(dim))
         backing.fed.computed_on = True
-        copy = Backing(self, backing.fed, permute(value, order), result.permute(order), True)
-        return self._defer(result, copy)
+        copy = Backing(self, backing.fed, permute(value, order), dtype, result.permute(order), True)
+        return self._defer(Layout.of(result), copy)
 
-    def _defer(self, view: torch.Tensor, backing: Backing) -> Deferred:
-        backing.is_loaded = not view.numel()
+    def _defer(self, view: Layout, backing: Backing) -> Deferred:
         self.backings.append(weakref.ref(backing))
         return deferred(view, backing)
 
@@ -245,7 +248,7 @@ class Operations:
             return
         backing.spent += max(view.nbytes, _READ_COST)
         if backing.spent < backing.memory.nbytes:
-            value = backing.part(Extent.of(view), view.dtype, view.dtype)
+            value = backing.part(tensor.place, view.dtype)
             if value is not None and (piece := piece_for(backing.fed.name, value, view)):
                 return self._read(piece, reason)
         backing.load(reason)

@@ -12,7 +12,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardload.loader.foreign.deferred import ESCAPES, Deferred, Operation, tensors_in, views_of
+from shardload.loader.foreign.backing import Operation
+from shardload.loader.foreign.deferred import ESCAPES, VIEWS, Deferred, tensors_in
 
 if TYPE_CHECKING:
     from shardload.loader.foreign.operations import Operations
@@ -30,9 +31,7 @@ _QUESTIONS = _functions(
     "shape ndim dtype device layout nbytes itemsize is_cpu is_cuda is_meta requires_grad "
     "size dim numel stride storage_offset element_size is_contiguous is_floating_point __len__"
 )
-_VIEWS = _functions(
-    "data detach narrow select view unsqueeze squeeze unbind chunk split t transpose permute"
-)
+_VIEWS = _functions(" ".join(["data", *VIEWS]))
 _ESCAPES = _functions(" ".join([*ESCAPES, "__cuda_array_interface__"])) | {_TENSOR.data.__set__}
 _INDEX, _COPY = _TENSOR.__getitem__, _TENSOR.copy_
 _PLAIN_INDICES = (int, slice)
@@ -53,9 +52,8 @@ class CallWatcher(TorchFunctionMode):
         if func in _QUESTIONS:
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
-        if func in _VIEWS or (func is _INDEX and type(args[1]) in _PLAIN_INDICES):
-            if type(base := args[0]) is Deferred:
-                return views_of(func(base.plain, *args[1:], **kwargs), base.backing)
+        is_view = func in _VIEWS or (func is _INDEX and type(args[1]) in _PLAIN_INDICES)
+        if is_view and type(args[0]) is not Deferred:
             return func(*args, **kwargs)
         is_copy = func is _COPY and len(args) > 1 and type(args[1]) is Deferred
         if is_copy and self._operations.copy(args[0], args[1], is_watched=True):
