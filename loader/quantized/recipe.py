@@ -113,7 +113,7 @@ class Dequantize:
         """The block as torch's integer and FP8 products take it, if it has a `plain_form`."""
         import torch
 
-        from shardload.loader.quantized.arithmetic import scales_of, whole_periods
+        from shardload.loader.quantized.arithmetic import decode, scales_of
 
         if self.plain_form() is None:
             return None
@@ -122,11 +122,10 @@ class Dequantize:
         scale, zero, bias = scales_of(decoder, start, shape, held)[2:]
         assert scale is not None
         if coding := decoder.coding:
-            flip, offset = coding.flip_and_offset
-            codes = coding.codes(whole_periods(codes, coding.nbytes))
-            codes = codes.narrow(-1, start[-1] % coding.count, shape[-1]) ^ flip
-            if coding.bits == 8:
-                codes, offset = (codes ^ 128).view(torch.int8), offset - 128
+            offset = coding.flip_and_offset[1] - (128 if coding.bits == 8 else 0)
+            # By the kernel, which is far faster than torch's shifts. bfloat16 holds 8 bits exactly.
+            codes = decode(Decoder(decoder.source, coding), start, shape, held, torch.bfloat16)
+            codes = codes.add_(offset).to(torch.int8 if coding.bits == 8 else torch.uint8)
             if offset:
                 zero = torch.full_like(scale, offset) if zero is None else zero + offset
         plain = Plain(codes, scale * decoder.times, zero, bias)
