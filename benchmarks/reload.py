@@ -1,6 +1,8 @@
-"""An ESFT swap beside a full load: its cost should follow the adapter's size, not the model's.
+"""Reloads beside a full load, with the files cached.
 
-The same adapters go into two models, one with twice the experts of the other. Files are cached.
+A whole reload from memory should take at most twice as long. The cost of an ESFT swap should
+follow the adapter's size, not the model's: the same adapters go into two models, one with twice
+the experts of the other.
 """
 
 import argparse
@@ -14,10 +16,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import shardload
-from benchmarks.checkpoints import EXPERTS, Config, tensor_shapes, write_checkpoint
+from benchmarks.checkpoints import DENSE, EXPERTS, Config, tensor_shapes, write_checkpoint
 
 EXPERTS_PER_LAYER = (1, 4, 16)
 
@@ -46,16 +48,27 @@ def median_run(run: Callable[[], shardload.LoadReport], repeats: int) -> tuple[f
     return statistics.median(seconds[1:]), report.bytes_read
 
 
+def from_memory(model: torch.nn.Module, base: Path, repeats: int) -> dict[str, tuple[float, int]]:
+    """The tensors have memory of their own, from torch's allocator, as a trainer's do."""
+    files = base.glob("*.safetensors")
+    tensors = {name: t.clone() for file in files for name, t in load_file(file).items()}
+    return {
+        "from a mapping": median_run(lambda: shardload.reload(model, tensors), repeats),
+        "from an iterable": median_run(lambda: shardload.reload(model, tensors.items()), repeats),
+    }
+
+
 def measure(base: Path, adapters: dict[int, list[Path]], device: str, repeats: int) -> None:
     load = functools.partial(shardload.from_pretrained, base, device=device)
     rows = {"full load": median_run(lambda: load().load_report, repeats)}
-    reload = functools.partial(shardload.reload, load(), base)
+    reload = functools.partial(shardload.reload, model := load(), base)
     rows["full reload"] = median_run(lambda: reload(force=True), repeats)
     rows["nothing changed"] = median_run(reload, repeats)
     for experts, pair in adapters.items():
         turns = itertools.cycle(pair)
         swap = median_run(lambda turns=turns: reload(adapters=[next(turns)]), repeats)
         rows[f"swap of {experts} per layer"] = swap
+    rows |= from_memory(model, base, repeats)
     for name, (seconds, size) in rows.items():
         ratio = seconds / rows["full load"][0]
         print(f"  {name:<22}{size / 1e6:8.1f} MB{seconds * 1e3:9.1f} ms{ratio:7.2f} x full load")
@@ -69,6 +82,11 @@ def main() -> None:
     arguments = parser.parse_args()
     config = EXPERTS | {"num_hidden_layers": arguments.layers}
     with tempfile.TemporaryDirectory() as scratch:
+        print(f"{arguments.layers} dense layers")
+        dense = write_checkpoint(
+            Path(scratch, "dense"), DENSE | {"num_hidden_layers": arguments.layers}
+        )
+        measure(dense, {}, arguments.device, arguments.repeats)
         adapters = {
             experts: [write_adapter(Path(scratch, f"{experts}{n}"), config, experts) for n in "ab"]
             for experts in EXPERTS_PER_LAYER

@@ -32,7 +32,8 @@ class ByteSource(Protocol):
     """Where stored tensors lie. It is hashable, and `str` names it in messages.
 
     If it has a method `key`, a reload skips what comes from a source with an equal one. So that
-    must include the version of the bytes.
+    must include the version of the bytes. If it has a method `buffer`, which gives the address and
+    size of its bytes in memory, the engine may use that in place of `opened`.
     """
 
     @property

@@ -4,7 +4,7 @@ import functools
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,7 +50,7 @@ class Job:
         self._native = _engine.Job(threads, list(cpus), fills_ring, traced)
         self._numbers: dict[ByteSource, int] = {}
         self._files: list[ByteSource] = []
-        self._open: dict[int, Access] = {}
+        self._open: dict[int, Access | None] = {}
         self._opened = ExitStack()
         self._fillers: list[Filler] = []  # The engine does not keep them alive.
         self._tags: list[tuple[str, Stored, ElementType, bool]] = []
@@ -88,9 +88,12 @@ class Job:
     ) -> int:
         """Queue a table behind the earlier ones. Returns a ticket for `wait`."""
         numbers = sorted(set(rows[:, 0].tolist()))
-        for first in range(0, len(numbers), MAX_OPEN_FILES):
-            some = numbers[first : first + MAX_OPEN_FILES]
-            self._open_files(some)
+        # A trainer's tensors are thousands of sources, which need no descriptors.
+        are_buffers = all(hasattr(self._files[number], "buffer") for number in numbers)
+        limit = len(numbers) + 1 if are_buffers else MAX_OPEN_FILES
+        for first in range(0, len(numbers), limit):
+            some = numbers[first : first + limit]
+            (self._open_buffers if are_buffers else self._open_files)(some)
             theirs = rows if some == numbers else rows[np.isin(rows[:, 0], some)]
             with self._blaming_the_file():
                 self._last_ticket = self._native.submit(theirs, buffers, formulas)
@@ -129,6 +132,12 @@ class Job:
         for read in account.reads:
             name = f"read ({read.path.name.lower()})"
             trace.record(name, f"reader {read.thread}{owner}", read.start, read.end)
+
+    def _open_buffers(self, numbers: Collection[int]) -> None:
+        for number in numbers:
+            if number not in self._open:
+                self._open[number] = None
+                self._native.open_memory(number, cast(Any, self._files[number]).buffer())
 
     def _open_files(self, numbers: Collection[int]) -> None:
         if len(self._open.keys() | numbers) > MAX_OPEN_FILES:

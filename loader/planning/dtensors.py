@@ -160,6 +160,7 @@ def mesh_ranks(model: nn.Module) -> MeshRanks | None:
     if (mesh := max(own, key=lambda mesh: mesh.size(), default=None)) is None:
         return None
     world = dist.group.WORLD
+    assert world is not None
     if group := world if mesh.size() == world.size() else mesh.ndim == 1 and mesh.get_group():
         return MeshRanks(group.rank(), group.size(), group.get_group_store(), group)
     members = sorted(mesh.mesh.flatten().tolist())

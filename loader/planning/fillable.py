@@ -56,5 +56,7 @@ def _has_memory(tensor: torch.Tensor) -> bool:
             return False
     except (RuntimeError, NotImplementedError):
         return False
+    if tensor.is_contiguous():
+        return storage.nbytes() >= int(tensor.storage_offset()) * tensor.itemsize + tensor.nbytes
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return storage.nbytes() >= (int(tensor.storage_offset()) + last + 1) * tensor.element_size()

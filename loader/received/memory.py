@@ -21,52 +21,45 @@ Tensors = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
 SOURCE = "the source in memory"
 
 
-def elements_spanned(tensor: torch.Tensor) -> int:
-    """From its first element to its last."""
+def span_of(tensor: torch.Tensor) -> int:
+    """The bytes from its first element to the end of its last."""
+    if tensor.is_contiguous():  # As every empty one is.
+        return tensor.nbytes
     steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return sum((size - 1) * step for size, step in steps) + 1 if tensor.numel() else 0
+    return (sum((size - 1) * step for size, step in steps) + 1) * tensor.itemsize
 
 
+@dataclass(eq=False, slots=True, repr=False)
 class TensorMemory:
     """A `ByteSource` over one CPU tensor. It has no `key`, so each one counts as changed."""
 
-    def __init__(self, tensor: torch.Tensor, is_own: bool) -> None:
-        self.is_own = is_own
-        """Whether it is our copy, which nobody else can change."""
-        self._flat: torch.Tensor | None = tensor.as_strided((elements_spanned(tensor),), (1,))
-        self.size = self._flat.nbytes
+    storage: torch.UntypedStorage | None
+    """None once the load has ended: its record must not keep the sender's tensors alive."""
+    address: int
+    size: int
+    is_own: bool
+    """Whether it is our copy, which nobody else can change."""
 
     def __str__(self) -> str:
         return SOURCE
 
-    def release(self) -> None:
-        """The record of a load outlives it, and must not keep the sender's tensors alive."""
-        self._flat = None
+    def lasting(self) -> TensorMemory:
+        """One that outlives the load."""
+        return TensorMemory(self.storage, self.address, self.size, self.is_own)
 
-    def view(self, part: Stored) -> torch.Tensor:
-        flat = self._held()
-        offset = int(flat.storage_offset()) + part.offset // flat.itemsize
-        return flat.as_strided(part.shape, part.strides, offset)
-
-    def has_view(self, part: Stored) -> bool:
-        return part.dtype == self._held().dtype and not part.offset % part.element.size
+    def buffer(self) -> tuple[int, int]:
+        if self.storage is None:
+            raise CheckpointError(f"{SOURCE} of an earlier call is gone; give its tensors again")
+        return self.address, self.size
 
     def read(self, offset: int, length: int) -> bytes:
-        return bytes(self._bytes()[offset : offset + length])
+        with self.opened() as memory:
+            return bytes(memory[offset : offset + length])
 
     def opened(self) -> AbstractContextManager[memoryview]:
-        return nullcontext(self._bytes())
-
-    def _bytes(self) -> memoryview:
         # `numpy()` would forbid the sender to resize the storage ever after, as FSDP must.
-        array = (ctypes.c_ubyte * self.size).from_address(self._held().data_ptr())
-        vars(array)["owner"] = self._flat
-        return memoryview(array).cast("B")
-
-    def _held(self) -> torch.Tensor:
-        if self._flat is None:
-            raise CheckpointError(f"{SOURCE} of an earlier call is gone; give its tensors again")
-        return self._flat
+        address, size = self.buffer()
+        return nullcontext(memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B"))
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ import bisect
 import hashlib
 import itertools
 import os
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +32,7 @@ from shardload.loader.received.memory import (
     NoFolder,
     TensorMemory,
     Tensors,
-    elements_spanned,
+    span_of,
 )
 from shardload.loader.received.slices import Forecast, kept
 from shardload.loader.transfer.memory import allocate_like
@@ -42,6 +42,8 @@ if TYPE_CHECKING:
 
 _HOST = torch.device("cpu")
 _SAMPLES_PER_DIM = 8
+_LEFT_OUT = Absent.tensor("a tensor that is left out", (), element_of(torch.uint8))
+_DTYPES = {getattr(torch, name) for name in BY_NAME if hasattr(torch, name)}
 
 
 def is_in_memory(source: object) -> TypeIs[Tensors]:
@@ -97,17 +99,19 @@ class _Receiver:
         self.tensors: dict[str, LazyTensor] = {}
         self.samples: dict[str, str] = {}
         self.problems: list[str] = []
+        self._held: list[TensorMemory] = []
+        load.resources.callback(_release, self._held)
 
     def take(self, item: Any, options: OpenOptions, stays: bool) -> None:
         """With `stays`, the tensor keeps its values until the load ends."""
-        if not (isinstance(item, Sequence) and len(item) == 2 and isinstance(item[0], str)):
+        if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str)):
             self.problems.append(f"a {type(item).__name__} is not a pair of a name and a tensor")
             return
         name, tensor = item
         if name in self.tensors:
             self.problems.append(f"{quote(name)} is given twice; drop one")
-        self.tensors[name] = Absent.tensor(name, (), element_of(torch.uint8))
-        if (selected := _selected_name(name, self.tensors[name], options)) is None:
+        self.tensors[name] = _LEFT_OUT
+        if (selected := _selected_name(name, options)) is None:
             return
         if is_dtensor(tensor) and tensor.device_mesh.get_coordinate() is not None:
             self.require_in_step(f"{name} {tensor.dtype} {list(tensor.shape)} {tensor.placements}")
@@ -115,10 +119,10 @@ class _Receiver:
         if problem := _problem(tensor):
             self.problems.append(f"{quote(name)} {problem}")
             return
-        tensor = tensor.detach().resolve_conj().resolve_neg()
+        tensor = tensor.resolve_conj().resolve_neg()
         if self._load.agreement.connected:
             self.samples[f"the tensor {quote(name)}"] = _sample(tensor)
-        if stays and tensor.is_cpu and tensor not in self._model_memory:
+        if stays and tensor.is_cpu and not self._model_memory.overlaps(tensor):
             view = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
             if view not in self._lent:  # Tied names become one tensor, as in a torch file.
                 self._lent[view] = self._holding(tensor, is_own=False)
@@ -133,21 +137,26 @@ class _Receiver:
 
     def _copy(self, block: torch.Tensor) -> Stored:
         [copy] = allocate_like([block], _HOST)
-        return self._holding(copy.copy_(block), is_own=True)
+        return self._holding(copy.copy_(block.detach()), is_own=True)
 
     def _holding(self, tensor: torch.Tensor, is_own: bool) -> Stored:
-        memory = TensorMemory(tensor, is_own)
-        self._load.resources.callback(memory.release)
+        memory = TensorMemory(tensor.untyped_storage(), tensor.data_ptr(), span_of(tensor), is_own)
+        self._held.append(memory)
         return Stored(memory, 0, tuple(tensor.shape), tensor.stride(), element_of(tensor.dtype))
 
 
-def _selected_name(name: str, value: LazyTensor, options: OpenOptions) -> str | None:
+def _release(held: Iterable[TensorMemory]) -> None:
+    for memory in held:
+        memory.storage = None
+
+
+def _selected_name(name: str, options: OpenOptions) -> str | None:
     """What `prefix` makes of it, or None if that or `ignore` leaves it out."""
     prefix, ignore = options.get("prefix"), options.get("ignore")
     if not (prefix or ignore):
         return name
     with suppress(CheckpointError):
-        alone = open_checkpoint(_checkpoint({name: value}, None), prefix=prefix, ignore=ignore)
+        alone = open_checkpoint(_checkpoint({name: _LEFT_OUT}, None), prefix=prefix, ignore=ignore)
         return next(iter(alone), None)
     return None
 
@@ -166,14 +175,16 @@ def _problem(tensor: object) -> str | None:
     if not has_values(tensor):
         kind = "on the meta device" if tensor.is_meta else f"a {type(tensor).__name__}"
         return f"is {kind}, with no dense values in this rank's memory; give an ordinary tensor"
-    if str(tensor.dtype).removeprefix("torch.") not in BY_NAME:
+    if tensor.dtype not in _DTYPES:
         return f"has the dtype {tensor.dtype}, which is not supported"
     return None
 
 
 def _sample(tensor: torch.Tensor) -> str:
     """As with files, a few values tell whether all ranks were given the same."""
-    few = tensor[tuple(slice(0, n, max(1, n // _SAMPLES_PER_DIM)) for n in tensor.shape[:3])]
+    few = tensor.detach()[
+        tuple(slice(0, n, max(1, n // _SAMPLES_PER_DIM)) for n in tensor.shape[:3])
+    ]
     values = torch.empty(few.shape, dtype=few.dtype, device=_HOST).copy_(few).reshape(-1)
     digest = hashlib.sha256(values.view(torch.uint8).numpy().tobytes()).hexdigest()[:12]
     return f"{element_of(tensor.dtype).name} {list(tensor.shape)} with values like {digest}"
@@ -183,19 +194,11 @@ class _Addresses:
     """The model's own memory, which a load overwrites while it reads."""
 
     def __init__(self, entries: StateEntries) -> None:
-        spans = sorted(self._spans(entry.tensor for entry in entries.by_name.values()))
+        held = (e.tensor for e in entries.by_name.values() if not is_packed(e.tensor))
+        spans = sorted((t.data_ptr(), t.data_ptr() + span_of(t)) for t in held if t.is_cpu)
         self._starts = [start for start, _ in spans]
         self._reach = list(itertools.accumulate((stop for _, stop in spans), max, initial=0))
 
-    def __contains__(self, tensor: torch.Tensor) -> bool:
-        return any(
-            self._reach[bisect.bisect_left(self._starts, stop)] > start
-            for start, stop in self._spans([tensor])
-        )
-
-    @staticmethod
-    def _spans(tensors: Iterable[torch.Tensor]) -> Iterator[tuple[int, int]]:
-        for tensor in tensors:
-            if not is_packed(tensor) and tensor.is_cpu and tensor.numel():
-                start = tensor.data_ptr()
-                yield start, start + elements_spanned(tensor) * tensor.itemsize
+    def overlaps(self, tensor: torch.Tensor) -> bool:
+        start = tensor.data_ptr()
+        return self._reach[bisect.bisect_left(self._starts, start + span_of(tensor))] > start

@@ -27,7 +27,7 @@ def reserve_for(targets: Iterable[torch.Tensor]) -> Reserves:
 
 
 def write_block(target: torch.Tensor, values: torch.Tensor, reserves: Reserves) -> None:
-    """`values` are in host memory. For a GPU they are contiguous, and have its dtype."""
+    """`values` are contiguous host memory, with the shape and dtype of `target`."""
     if not _needs_reserve(target):
         target.copy_(values)
         return

@@ -9,56 +9,78 @@ from shardload.loader.core.dtypes import element_of
 from shardload.loader.core.values import Stored
 from shardload.loader.damage import ValueCheck
 from shardload.loader.engine.job import Job
+from shardload.loader.engine.reading import Reading
 from shardload.loader.engine.table import KINDS, CopyTable
 from shardload.loader.packed import is_packed
 from shardload.loader.received import TensorMemory
 from shardload.loader.reload.plan import Rewrite
-from shardload.loader.transfer import Piece
+from shardload.loader.transfer import Piece, move
+from shardload.loader.transfer.compute import is_transposed
 
-Copy = tuple[torch.Tensor, torch.Tensor]
-"""A block of a parameter, with its new values."""
-
-
-def sort_out(rewrites: Sequence[Rewrite], may_borrow: bool) -> tuple[list[Rewrite], list[Rewrite]]:
-    """Those that can be committed from where they are, and those that must be staged.
-
-    With `may_borrow`, the commit follows before the sender can change its tensors.
-    """
-    ready, others = [], []
-    for entry, step in rewrites:
-        parts = list(step.unjoined()) if entry.tensor.is_cpu and not is_packed(entry.tensor) else []
-        if parts and all(_stays(part.source, may_borrow) for part in parts):
-            ready += [(entry, part) for part in parts]
-        else:
-            others.append((entry, step))
-    return ready, others
+_PIECES_IN_A_TABLE = 64  # The engine looks at one table while Python writes the next.
 
 
-def _stays(source: object, may_borrow: bool) -> bool:
-    if not isinstance(source, Stored) or not isinstance(source.file, TensorMemory):
-        return False
-    return (source.file.is_own or may_borrow) and source.file.has_view(source)
+class InPlace:
+    """The rewrites that are plain copies from a received tensor into host memory."""
 
+    def __init__(self) -> None:
+        self._pieces: list[Piece[Stored]] = []
+        self._threads = 1
 
-def checked_in_place(load: Load, rewrites: Sequence[Rewrite], check: ValueCheck) -> list[Copy]:
-    """Raises for all that moving them would have refused."""
-    if not rewrites:
-        return []
-    copies, held, reading = [], {}, load.reading(check)
-    with load.report.timing("check"):
+    def take(self, rewrites: Sequence[Rewrite], may_borrow: bool) -> list[Rewrite]:
+        """Returns the others. With `may_borrow`, the commit follows before the sender goes on."""
+        others = []
+        for entry, step in rewrites:
+            tensor = entry.tensor
+            suits = not is_packed(tensor) and tensor.is_cpu and tensor.is_contiguous()
+            parts = list(step.unjoined()) if suits else []
+            pieces = [
+                Piece(name, source, tensor, start)
+                for name, source, start in parts
+                if isinstance(source, Stored) and _stays(source, may_borrow)
+                if not is_transposed(source)
+            ]
+            if pieces and len(pieces) == len(parts):
+                self._pieces += pieces
+            else:
+                others.append((entry, step))
+        return others
+
+    def check(self, load: Load, check: ValueCheck) -> None:
+        """Raises for all that the commit would meet."""
+        if not (pieces := self._pieces):
+            return
+        reading = load.reading(check)
         with Job(reading, lambda _: load.agreement.poll()) as job:
-            table = CopyTable(job)
-            for entry, (name, source, start) in rewrites:
-                assert isinstance(source, Stored) and isinstance(source.file, TensorMemory)
-                block = Piece(name, source, entry.tensor, start).view()
-                copies.append((block, source.file.view(source)))
-                held[name] = element_of(block.dtype)
-                if source.element in KINDS:
-                    table.add_look(name, source.in_file_order())
-            job.wait(table.submit())
-        found = reading.findings.extremes
-        found[:] = [extreme._replace(held=held[extreme.name]) for extreme in found]
+            for first in range(0, len(pieces), _PIECES_IN_A_TABLE):
+                table = CopyTable(job)
+                for piece in pieces[first : first + _PIECES_IN_A_TABLE]:
+                    if piece.source.element in KINDS:
+                        table.add_look(piece.name, piece.source)
+                table.submit()
+            job.wait()
+        if found := reading.findings.extremes:
+            held = {piece.name: element_of(piece.tensor.dtype) for piece in pieces}
+            found[:] = [extreme._replace(held=held[extreme.name]) for extreme in found]
         reading.judge()
-    load.report.bytes_read += sum(values.nbytes for _, values in copies)
-    load.report.bytes_held += sum(block.nbytes for block, _ in copies)
-    return copies
+        self._threads = reading.threads
+        for piece in pieces:
+            piece.source = _lasting(piece.source)
+        load.report.bytes_read += sum(piece.source.nbytes for piece in pieces)
+        load.report.bytes_held += sum(p.source.numel() * p.tensor.itemsize for p in pieces)
+
+    def commit(self) -> None:
+        pieces, self._pieces = self._pieces, []
+        if pieces:
+            move(pieces, reading=Reading(self._threads))
+            written = {id(piece.tensor): piece.tensor for piece in pieces}.values()
+            torch.autograd.graph.increment_version([t for t in written if not t.is_inference()])
+
+
+def _stays(value: Stored, may_borrow: bool) -> bool:
+    return isinstance(value.file, TensorMemory) and (value.file.is_own or may_borrow)
+
+
+def _lasting(value: Stored) -> Stored:
+    assert isinstance(value.file, TensorMemory)
+    return Stored(value.file.lasting(), value.offset, value.shape, value.strides, value.element)

@@ -30,7 +30,7 @@ from shardload.loader.ranks.memory_check import require_host_memory
 from shardload.loader.received import Tensors, is_in_memory
 from shardload.loader.reload.commit import Reserves, reserve_for, write_block
 from shardload.loader.reload.config import attributes_to_follow
-from shardload.loader.reload.in_place import Copy, checked_in_place, sort_out
+from shardload.loader.reload.in_place import InPlace
 from shardload.loader.reload.origin import open_origin
 from shardload.loader.reload.partial import plan_partial
 from shardload.loader.reload.plan import Rewrite, plan_rewrites
@@ -123,16 +123,21 @@ def _stage_reload(
         if partial:
             rewrites = plan_partial(load, module, entries, new)
         else:
-            rewrites = plan_rewrites(load, module, entries, None if force else old, new)
+            rewrites = plan_rewrites(
+                load, module, entries, None if force or in_memory else old, new
+            )
         check = value_check(module, entries, new)
-        ready, others = sort_out(rewrites, may_borrow=commits_at_once)
+        in_place = InPlace()
+        others = in_place.take(rewrites, may_borrow=commits_at_once) if in_memory else rewrites
         copies, packing = _stage(load, others, check, force, partial)
-        copies += checked_in_place(load, ready, check)
+        with load.report.timing("check"):
+            in_place.check(load, check)
         reserves = reserve_for(block for block, _ in copies)
         load.agree(check)
-    load.report.device = ", ".join(sorted({str(e.tensor.device) for e, _ in rewrites})) or "cpu"
-    touched = {entry.memory for entry, _ in rewrites} if partial else None
-    staged = {} if partial else attributes, copies, reserves, packing, touched
+    written = {entry for entry, _ in rewrites}
+    load.report.device = ", ".join(sorted({str(e.tensor.device) for e in written})) or "cpu"
+    touched = {entry.memory for entry in written} if partial else None
+    staged = {} if partial else attributes, copies, in_place, reserves, packing, touched
     return StagedReload(new, load.report, model, module, entries, old, *staged)
 
 
@@ -148,7 +153,9 @@ class StagedReload:
     _replaces: Provenance | None
     attributes: dict[str, Any]
     """What the commit sets on the model."""
-    _copies: list[Copy]
+    _copies: list[tuple[torch.Tensor, torch.Tensor]]
+    """Each block of a parameter, with its new values."""
+    _in_place: InPlace
     _reserves: Reserves
     _packing: Packing
     _touched: set[Hashable] | None
@@ -157,7 +164,8 @@ class StagedReload:
 
     def discard(self) -> None:
         """Give the memory back now, whoever still refers to this."""
-        self._copies, self._reserves, self._packing, self._spent = [], {}, Packing(), True
+        self._copies, self._in_place, self._reserves = [], InPlace(), {}
+        self._packing, self._spent = Packing(), True
 
     def commit(self) -> LoadReport:
         """Copy from memory to memory, while the model is not running."""
@@ -168,8 +176,10 @@ class StagedReload:
         # If this is interrupted, the next reload reads everything.
         PROVENANCES.pop(self._module, None)
         copies, reserves, packing = self._copies, self._reserves, self._packing
+        in_place = self._in_place
         self.discard()
         with self.report.timing("commit"), torch.inference_mode():
+            in_place.commit()
             while copies:
                 write_block(*copies.pop(), reserves)
             packing.install()
@@ -208,7 +218,7 @@ def _reloadable_entries(model: nn.Module) -> StateEntries:
 
 def _stage(
     load: Load, rewrites: list[Rewrite], check: ValueCheck, force: bool, partial: bool
-) -> tuple[list[Copy], Packing]:
+) -> tuple[list[tuple[torch.Tensor, torch.Tensor]], Packing]:
     """Read each step into a tensor of its own: one expert costs one expert's memory.
 
     The new parts of packed parameters are read to where they will stay.

@@ -182,6 +182,14 @@ def test_values_are_taken_anew_and_not_kept(fill, copied):
         gc.enable()
 
 
+def test_autograd_learns_of_a_reload():
+    model = nn.Linear(4, 5)
+    loss = model(torch.ones(4, requires_grad=True)).sum()
+    reload(model, linear())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_a_staged_reload_has_the_values_of_its_staging():
     model, tensors = nn.Linear(4, 5), linear()
     expected, staged = {n: t.clone() for n, t in tensors.items()}, stage_reload(model, tensors)
@@ -216,6 +224,7 @@ def test_prefix_and_ignore(send):
         (lambda t: t[UP][-1, -1].fill_(float("nan")), "up_proj.weight.* gets NaN"),
         (lambda t: t[UP][-1, -1].fill_(1e6), "too large for float16"),
         (lambda t: t.update({UP: t[UP].char()}), "is int8"),
+        (lambda t: t[UP].view(-1)[-200:].zero_(), "zero bytes of the source in memory"),
         (lambda t: t.update({"lm_head.weight": t["lm_head.weight"] + 1}), "would untie"),
     ],
 )
