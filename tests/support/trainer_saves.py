@@ -1,5 +1,7 @@
 """Checkpoints that real FSDP2 and DCP write on the shared ranks, after a step of training."""
 
+import warnings
+
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -74,3 +76,10 @@ def assert_same_tensors(checkpoint, expected):
     assert sorted(checkpoint) == sorted(expected)
     for name, value in expected.items():
         torch.testing.assert_close(checkpoint[name].read(), value, rtol=0, atol=0, msg=name)
+
+
+def save_state(folder, state, **options):
+    """A DCP folder, from this process alone."""
+    with warnings.catch_warnings(action="ignore"):  # Of saving without other ranks.
+        dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, **options), no_dist=True)
+    return folder

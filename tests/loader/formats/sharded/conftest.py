@@ -1,4 +1,5 @@
 import functools
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -17,3 +18,14 @@ def trained(ranks, tmp_path_factory):
         return SimpleNamespace(root=root, weights=weights, logits=logits)
 
     return run
+
+
+@pytest.fixture
+def saved(trained, tmp_path):
+    """`saved(name)` is the folder with the pieces of one format, as a copy to damage."""
+
+    def copy(name):
+        inner = "verl/global_step_1/actor" if name == "verl" else name
+        return shutil.copytree(trained().root / inner, tmp_path / name)
+
+    return copy

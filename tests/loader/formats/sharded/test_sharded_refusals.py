@@ -1,0 +1,224 @@
+"""Saves that are not whole are refused, with the tensor and the file."""
+
+import dataclasses
+import itertools
+import os
+import pickle
+import random
+
+import pytest
+import torch
+from torch.distributed.checkpoint.metadata import MetadataIndex
+
+from shardload import CheckpointError, open_checkpoint
+from shardload.loader.core.dtypes import FLOAT32
+from shardload.loader.core.files import InMemory
+from shardload.loader.core.values import Stored
+from shardload.loader.formats.sharded.pieces import Piece, Pieces, joined
+from support import cli
+from trainer_saves import assert_same_tensors, save_state
+
+EMBED = "app.model.model.embed_tokens.weight"
+SHARD = "shard-0000{}-model-00001-of-00001.safetensors"
+RANK = "model_world_size_3_rank_{}.pt"
+
+
+def refused(folder, cause, **options):
+    with pytest.raises(CheckpointError, match=f"(?s){cause}"):
+        open_checkpoint(folder, **options)
+
+
+def edit_metadata(folder, change):
+    metadata = pickle.loads((folder / ".metadata").read_bytes())
+    change(metadata)
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+
+
+def middle_chunk(metadata):
+    return next(c for c in metadata.state_dict_metadata[EMBED].chunks if c.offsets[0] == 13)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "cause"),
+    [
+        ("dcp", "__2_0.distcp", r"'__2_0.distcp' is missing, with a piece of '\w+\."),
+        ("dcp", ".metadata", "no .metadata, which is written last"),
+        ("safetensors", SHARD.format(1), r"shard-00001-model.* is missing.*'model\."),
+        ("safetensors", SHARD.format(2), r"shard-00002-model.* is missing.*'model\."),
+        ("safetensors", SHARD.format(3), "embed_tokens.weight' has 26 of.* 37 rows.*shard-00003"),
+        ("verl", RANK.format(0), r"rank_0.pt' is missing.*'model\."),
+        ("verl", RANK.format(2), r"rank_2.pt' is missing.*'model\."),
+    ],
+)
+def test_a_missing_file(saved, name, file, cause):
+    folder = saved(name)
+    (folder / file).unlink()
+    refused(folder, cause)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "cause"),
+    [
+        ("dcp", "__1_0.distcp", r"unfinished.*'__1_0.distcp' has .* bytes.*a piece of '\w+\."),
+        ("dcp", ".metadata", r"\.metadata is damaged"),
+        ("safetensors", SHARD.format(2), "shard-00002.* is truncated"),
+        ("verl", RANK.format(1), "rank_1.pt is damaged.*let the save finish"),
+    ],
+)
+def test_a_short_file(saved, name, file, cause):
+    path = saved(name) / file
+    os.truncate(path, path.stat().st_size - 100)
+    refused(path.parent, cause)
+
+
+def test_a_save_over_an_older_one_that_has_not_ended(saved):
+    folder = saved("dcp")
+    (folder / ".metadata.tmp").touch()
+    refused(folder, "unfinished save")
+
+
+def test_the_metadata_of_another_save(tmp_path):
+    save_state(tmp_path / "old", {"w": torch.ones(2, 6)})
+    save_state(tmp_path / "new", {"w": torch.ones(6, 2)})
+    (tmp_path / "old/.metadata").replace(tmp_path / "new/.metadata")
+    refused(tmp_path / "new", r"'w' in .*__0_0.distcp is damaged.*\[6, 2\], but .* \[2, 6\]")
+
+
+def test_a_gap(saved):
+    folder = saved("dcp")
+    edit_metadata(folder, lambda m: m.state_dict_metadata[EMBED].chunks.remove(middle_chunk(m)))
+    refused(folder, "embed_tokens.weight' has a gap at 13:26 of dimension 0.*__2_0.distcp")
+
+
+def test_an_overlap(saved):
+    def shift(metadata):
+        chunk = middle_chunk(metadata)
+        place = metadata.storage_data.pop(MetadataIndex(EMBED, chunk.offsets))
+        chunk.offsets = torch.Size([12, 0])
+        metadata.storage_data[MetadataIndex(EMBED, chunk.offsets)] = place
+
+    edit_metadata(folder := saved("dcp"), shift)
+    refused(folder, "embed_tokens.weight' has pieces that overlap.*__0_0.distcp and .*__1_0.distcp")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"relative_path": "../dcp/__0_0.distcp"}, "points outside its checkpoint"),
+        ({"transform_descriptors": ["stream.zstd/1"]}, "compressed"),
+        ({"offset": 1}, "embed_tokens.weight' in .* is not where .metadata puts it"),
+    ],
+)
+def test_a_chunk_that_cannot_be_read(saved, change, cause):
+    def edit(metadata):
+        index = MetadataIndex(EMBED, middle_chunk(metadata).offsets)
+        metadata.storage_data[index] = dataclasses.replace(metadata.storage_data[index], **change)
+
+    edit_metadata(folder := saved("dcp"), edit)
+    refused(folder, cause)
+
+
+def test_safetensors_within_distcp_files(tmp_path):
+    from torch.distributed.checkpoint.filesystem import SerializationFormat
+
+    save_state(tmp_path, {"w": torch.ones(9)}, serialization_format=SerializationFormat.SAFETENSORS)
+    refused(tmp_path, "serialization_format")
+
+
+def test_no_code_from_the_metadata_runs(saved, trained, tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    edit_metadata(folder := saved("dcp"), lambda m: setattr(m, "storage_meta", MakesAFolder()))
+    assert_same_tensors(open_checkpoint(folder), trained().weights)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_verify_checks_every_chunk_against_its_checksum(saved):
+    folder = saved("dcp")
+    piece = next(open_checkpoint(folder)["model.norm.weight"].stored_parts())
+    with open(str(piece.file), "r+b") as file:
+        file.seek(piece.offset)
+        file.write(torch.tensor([0.5]).numpy().tobytes())
+    done = cli("verify", folder)
+    assert done.returncode == 1 and "CRC-32" in done.stderr and "__0_0.distcp" in done.stderr
+
+
+@pytest.mark.parametrize("config", [True, False])
+def test_one_safetensors_shard_is_no_whole_model(saved, config):
+    folder = saved("safetensors")
+    for name in [SHARD.format(3)] + ["config.json"] * (not config):
+        (folder / name).unlink()
+    (folder / SHARD.format(2)).rename(folder.parent / "model.safetensors")
+    refused(folder / SHARD.format(1), "shard-00002-model")
+    refused(folder.parent / "model.safetensors", "only one rank's piece of")
+
+
+def test_safetensors_shards_without_a_config_are_in_doubt(saved):
+    folder = saved("safetensors")
+    (folder / "config.json").unlink()
+    [note] = open_checkpoint(folder).notes
+    assert note.kind == "warning" and note.name.startswith("shard-00004")
+
+
+def test_a_rank_file_in_the_place_of_another(saved):
+    folder = saved("verl")
+    (folder / RANK.format(1)).write_bytes((folder / RANK.format(0)).read_bytes())
+    refused(folder, "embed_tokens.weight' has a gap at 13:26.*rank_2.pt")
+
+
+def test_rank_files_of_two_runs(saved, trained):
+    folder, other = saved("verl"), trained("hsdp").root / "verl/global_step_1/actor"
+    data = (other / "model_world_size_4_rank_1.pt").read_bytes()
+    (folder / "model_world_size_4_rank_1.pt").write_bytes(data)
+    refused(folder, "holds saves of 3, 4 ranks")
+    (folder / "model_world_size_4_rank_1.pt").replace(folder / RANK.format(1))
+    refused(folder, "k_proj.bias' is in only one of.*rank_1.pt")
+
+
+def save_partial_sums(group, folder):
+    from torch.distributed.tensor import DeviceMesh, DTensor, Partial
+
+    mesh = DeviceMesh.from_group(group.process_group, "cpu")
+    state = {"w": DTensor.from_local(torch.ones(2), mesh, [Partial()])}
+    torch.save(state, folder / RANK.format(group.rank))
+
+
+def test_a_placement_that_is_no_shard(ranks, tmp_path):
+    ranks.run(3, save_partial_sums, tmp_path)
+    refused(tmp_path, "'w' in .*rank_0.pt has the placement 'Partial'")
+
+
+def test_rank_files_with_plain_tensors_are_each_a_model(tmp_path):
+    for rank in range(3):
+        torch.save({"w": torch.full((2,), rank)}, tmp_path / RANK.format(rank))
+    refused(tmp_path, "give the path of one")
+    assert open_checkpoint(tmp_path / RANK.format(2))["w"].read().tolist() == [2, 2]
+
+
+def test_pieces_are_joined_exactly_if_they_cover_each_element_once():
+    generator, whole = random.Random(0), torch.arange(30.0).view(5, 6)
+    stored = Stored(InMemory("memory", whole.numpy().data), 0, (5, 6), (6, 1), FLOAT32)
+
+    def ranges(size):
+        cuts = sorted([0, size, *(generator.randint(0, size) for _ in range(2))])
+        return [(a, b - a) for a, b in itertools.pairwise(cuts)]
+
+    outcomes = set()
+    for _ in range(200):
+        boxes = [(rows, columns) for columns in ranges(6) for rows in ranges(5)]
+        if generator.random() < 0.7:
+            boxes[generator.randrange(9)] = generator.choice(ranges(5)), generator.choice(ranges(6))
+        counts, pieces = torch.zeros(5, 6), []
+        for box in generator.sample(boxes, 9):
+            start, shape = zip(*box, strict=True)
+            counts.narrow(0, *box[0]).narrow(1, *box[1]).add_(1)
+            pieces.append(Piece(start, stored.crop(start, shape)))
+        outcomes.add(covers := bool((counts == 1).all()))
+        if covers:
+            assert torch.equal(joined({"w": Pieces((5, 6), pieces)}, "a folder")["w"].read(), whole)
+        else:
+            with pytest.raises(CheckpointError, match=r"gap|overlap"):
+                joined({"w": Pieces((5, 6), pieces)}, "a folder")
+    assert outcomes == {True, False}
