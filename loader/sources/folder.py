@@ -49,7 +49,8 @@ def as_path(folder: Folder, names: Sequence[str]) -> Iterator[Path]:
     """A path with those of the small files that exist, for a library that reads only paths."""
     folder.fetch(names)
     files = {name: folder.file(name) for name in set(names).intersection(folder.names())}
-    if folder.path is not None and all(isinstance(file, LocalFile) for file in files.values()):
+    places = {file.path if isinstance(file, LocalFile) else None for file in files.values()}
+    if folder.path is not None and places == {folder.path.absolute() / name for name in files}:
         yield folder.path
         return
     with in_memory({name: read_whole(f, MAX_INDEX_BYTES) for name, f in files.items()}) as path:

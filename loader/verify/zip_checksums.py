@@ -8,6 +8,7 @@ from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.files import ByteSource, range_reader
 from shardload.loader.formats import safetensors
 from shardload.loader.formats.shard import SNIFFED_BYTES
+from shardload.loader.formats.sharded.ranges import Range, Window
 from shardload.loader.formats.torch_file.archive import ZIP_MAGIC, Archive
 from shardload.loader.formats.torch_file.pickles import Damaged
 from shardload.loader.verify.scan import CHUNK_BYTES
@@ -28,17 +29,33 @@ def checked_members(file: ByteSource) -> list[Member]:
     start = file.read(0, SNIFFED_BYTES)
     if not start.startswith(ZIP_MAGIC) or safetensors.is_header(start):
         return []
-    try:
-        archive = Archive(file)
-        if not any(entry.CRC for entry in archive.members.values()):
+    members: list[Member] = []
+    end = file.size
+    while end:  # DCP writes zips end to end, and each is found by its own end.
+        try:
+            own, end = _last_zip(file, end)
+        except Damaged as fault:
+            if members:  # Something else lies between them.
+                return []
+            raise CheckpointError(
+                f"{file} is damaged: {fault}; download or copy it again"
+            ) from None
+        if not any(member.checksum for member in own):
             return []
-        return [
-            Member(name, *archive.locate(name), entry.file_size, entry.CRC)
-            for name, entry in archive.members.items()
-            if entry.file_size
-        ]
-    except Damaged as fault:
-        raise CheckpointError(f"{file} is damaged: {fault}; download or copy it again") from None
+        members += own
+    return sorted(members, key=lambda member: member.start)
+
+
+def _last_zip(file: ByteSource, end: int) -> tuple[list[Member], int]:
+    """The members of the zip that ends at `end`, and where it starts."""
+    window = Window(Range(file, 0, end))
+    archive, members = Archive(file if end == file.size else window), []
+    for name, entry in archive.members.items():
+        if entry.file_size:
+            source, start = archive.locate(name)
+            source = file if source is window else source
+            members.append(Member(name, source, start, entry.file_size, entry.CRC))
+    return members, archive.start
 
 
 def compare(file: ByteSource, member: Member, problems: list[str]) -> Iterator[int]:
@@ -50,7 +67,8 @@ def compare(file: ByteSource, member: Member, problems: list[str]) -> Iterator[i
             checksum = zlib.crc32(data, checksum)
             yield len(data)
     if checksum != member.checksum:
+        place = f" (at byte {member.start:,})" if member.source is file else ""
         problems.append(
-            f"{quote(member.name)} in {file} does not match its CRC-32; "
+            f"{quote(member.name)} in {file} does not match its CRC-32{place}; "
             "download or copy the file again"
         )

@@ -1,28 +1,18 @@
 """The small files that go with a model's weights. Code is never among them."""
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.files import Folder
+from shardload.loader.formats.described import is_companion
 from shardload.loader.formats.family import families_of, optional_subfolder
 from shardload.loader.quantized.methods import SETTINGS_FILES, stated_in
 from shardload.loader.sources.folder import open_file, read_optional_json
 from shardload.loader.writing.safetensors import write_json
 from shardload.loader.writing.targets import Target
 
-_COMPANION = re.compile(
-    r"((generation|tokenizer|scheduler|processor|(video_)?preprocessor)_config"
-    r"|special_tokens(_map)?|added_tokens|tokenizer|tekken|vocab|chat_template)\.json"
-    r"|(vocab|merges)\.txt|chat_template\.jinja|[\w.-]+\.(model(\.v\d+)?|tiktoken)"
-    r"|(LICEN[CS]E|NOTICE)(\.\w+)?"
-)
 _CHUNK_BYTES = 1 << 20
-
-
-def is_companion(name: str) -> bool:
-    return bool(_COMPANION.fullmatch(name)) or name in SETTINGS_FILES
 
 
 def copy_companions(

@@ -10,6 +10,7 @@ from pathlib import Path
 from shardload.loader.core.errors import CheckpointError, UsageError, quote, quote_some
 from shardload.loader.core.files import Folder
 from shardload.loader.core.report import Note
+from shardload.loader.formats.described import is_companion
 from shardload.loader.formats.family import all_families
 from shardload.loader.formats.layout import choose_files, has_model_stem, usual_names
 from shardload.loader.formats.pipeline import INDEX
@@ -19,7 +20,6 @@ from shardload.loader.formats.variants import MODEL_STEMS
 from shardload.loader.sources.folder import read_optional_json
 from shardload.loader.sources.local import LocalFile, LocalFolder
 from shardload.loader.verify.digests import SUMS_NAME
-from shardload.loader.writing.companions import is_companion
 
 _USUAL_WEIGHTS = re.compile(
     rf"({'|'.join(MODEL_STEMS)})(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"

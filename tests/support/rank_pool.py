@@ -23,7 +23,8 @@ def forking_context():
 
 
 class RankPool:
-    def __init__(self):
+    def __init__(self, world=WORLD):
+        self._world = world
         self._context = forking_context()
         self._workers = []
 
@@ -57,9 +58,9 @@ class RankPool:
 
     def _start(self):
         self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        for rank in range(WORLD):
+        for rank in range(self._world):
             ours, theirs = self._context.Pipe()
-            arguments = (rank, self._store.port, theirs)
+            arguments = (rank, self._world, self._store.port, theirs)
             process = self._context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
@@ -72,13 +73,13 @@ def _receive(pipe):
     return pickle.loads(pipe.recv_bytes())
 
 
-def _serve(rank, port, pipe):
+def _serve(rank, world, port, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     timeout = timedelta(seconds=TIMEOUT_SECONDS / 2)
     store = dist.TCPStore("127.0.0.1", port, timeout=timeout)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=WORLD, timeout=timeout)
-    groups = {n: dist.new_group(list(range(n)), timeout=timeout) for n in range(1, WORLD + 1)}
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timeout)
+    groups = {n: dist.new_group(list(range(n)), timeout=timeout) for n in range(1, world + 1)}
     while True:
         request = pipe.recv_bytes()
         try:

@@ -33,6 +33,8 @@ class Archive:
         if len(self.members) < len(named):
             raise Damaged("its zip directory lists a name twice")
         starts = sorted(entry.header_offset for entry in entries)
+        self.start = max(min(starts, default=0), 0)
+        """Something else may come before it in the file."""
         self._next_start = dict(zip(starts, [*starts[1:], self._end], strict=False))
         read_ahead(file, (range(start, start + _LOCAL_HEADER.size) for start in starts))
 

@@ -24,8 +24,8 @@ _OF_THE_TOKENIZER = re.compile(r"token|vocab|merges|tekken|chat_template|\.model
 
 def write_weights(base: Checkpoint, merged: Checkpoint, target: Target, advance: Advance) -> Target:
     """Returns the path that opens them."""
-    if base.export:
-        # It has been dequantized and renamed, so it becomes an ordinary component.
+    if base.export or base.sharded_as:
+        # It has been dequantized and renamed, or put together, so it becomes an ordinary component.
         is_diffusers = "model_type" not in (merged.config or {})
         stem = "diffusion_pytorch_model" if is_diffusers else "model"
         write_shards(target, merged, stem=stem, advance=advance)

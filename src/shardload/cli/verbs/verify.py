@@ -12,6 +12,7 @@ from shardload.loader.formats import open_checkpoint
 def command(
     source: flags.Source,
     revision: flags.Revision = None,
+    config: flags.Config = None,
     variant: flags.Variant = None,
     key: flags.Key = None,
     prefix: flags.Prefix = None,
@@ -26,7 +27,9 @@ def command(
         return
     from shardload.loader.verify.check import verify
 
-    options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
+    options = flags.given(
+        revision=revision, config=config, variant=variant, key=key, prefix=prefix, ignore=ignore
+    )
     checkpoint = open_checkpoint(source, **options)
     with output.progress_bar("Verifying") as progress:
         verdict = verify(checkpoint, progress)

@@ -36,7 +36,10 @@ def test_any_number_of_ranks_gets_the_trainers_logits(trained, ranks, layout, na
 
 def test_the_saves_have_uneven_and_empty_shards(trained):
     metadata = dcp.FileSystemReader(trained().root / "dcp").read_metadata().state_dict_metadata
-    rows = {name: sorted(c.sizes[0] for c in metadata[f"app.model.{name}"].chunks) for name in (K, EMBED)}
+    rows = {
+        name: sorted(c.sizes[0] for c in metadata[f"app.model.{name}"].chunks)
+        for name in (K, EMBED)
+    }
     assert rows == {K: [0, 2, 2], EMBED: [11, 13, 13]}
 
 
