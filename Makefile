@@ -9,7 +9,7 @@ NATIVE := $(wildcard csrc/*) CMakeLists.txt
 INSTALL := $(BIN)/python -m pip install --quiet
 
 .PHONY: install demo test test-unit test-kernels test-sanitizers test-install test-gpu test-vllm \
-	test-models test-gguf test-quantized test-oldest-triton gpu-check lint format bench
+	test-models test-gguf test-quantized test-deepspeed test-oldest-triton gpu-check lint format bench
 
 install: $(VENV)/.installed
 
@@ -48,7 +48,8 @@ test: test-unit test-kernels test-sanitizers
 
 test-unit: $(DEV)
 	$(BIN)/pytest --ignore tests/loader/transfer/kernels --ignore tests/serving/vllm --ignore tests/install \
-		--ignore tests/llama_cpp --ignore tests/sweep --ignore tests/quantized
+		--ignore tests/llama_cpp --ignore tests/sweep --ignore tests/quantized \
+		--ignore tests/deepspeed_saves
 
 test-kernels: $(DEV)
 	$(BIN)/pytest tests/loader/transfer/kernels
@@ -103,6 +104,15 @@ build/quantizers/.installed: $(VENV)/.group-dev
 test-quantized: $(DEV) build/quantizers/.installed
 	PYTHONPATH="$$(echo build/quantizers/lib/python*/site-packages)" HF_HUB_OFFLINE=1 \
 		$(BIN)/pytest tests/quantized
+
+build/deepspeed/.installed: $(VENV)/.group-dev
+	rm -rf $(@D)
+	$(INSTALL) --prefix $(@D) --no-warn-script-location $(TORCH) --group deepspeed
+	touch $@
+
+test-deepspeed: $(DEV) build/deepspeed/.installed
+	PYTHONPATH="$$(echo build/deepspeed/lib/python*/site-packages)" DS_ACCELERATOR=cpu \
+		TORCHDYNAMO_DISABLE=1 $(BIN)/pytest tests/deepspeed_saves
 
 lint: $(DEV)
 	$(BIN)/ruff check .

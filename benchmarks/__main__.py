@@ -24,6 +24,7 @@ CONFIGS = {"dense": checkpoints.DENSE, "experts": checkpoints.EXPERTS}
 TINY = {"hidden_size": 64, "vocab_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
 # Each with the Python that it needs. `make test-vllm` makes vLLM's.
 SCRIPTS = dict.fromkeys(("reload", "merge", "packed", "torch_files", "serve"), sys.executable)
+SCRIPTS["sharded"] = sys.executable
 SCRIPTS["gguf_load"] = sys.executable
 SCRIPTS["general_path"] = sys.executable
 SCRIPTS["vllm_load"] = ".venv-vllm/bin/python"

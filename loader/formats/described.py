@@ -58,6 +58,12 @@ class DescribedFolder:
         return folder.file(name)
 
 
+def without_borrowed(folder: Folder) -> Folder:
+    while isinstance(folder, DescribedFolder):
+        folder = folder.real
+    return folder
+
+
 def described(real: Folder, homes: Sequence[Folder], config_name: str = CONFIG) -> Folder:
     """`real`, with each small file from the first of `homes` that has it.
 

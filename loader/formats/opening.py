@@ -10,12 +10,13 @@ from shardload.loader.core.checkpoint import Checkpoint, Source
 from shardload.loader.core.errors import CheckpointError, UsageError, quote
 from shardload.loader.core.files import Folder
 from shardload.loader.core.patterns import as_patterns, dotted, matches
-from shardload.loader.formats.described import CONFIG, described
+from shardload.loader.formats.described import CONFIG, DescribedFolder, described, without_borrowed
 from shardload.loader.formats.model_folder import open_folder
 from shardload.loader.formats.pipeline import Pipeline
 from shardload.loader.formats.pipeline_folder import open_pipeline
 from shardload.loader.formats.sharded import open_sharded
 from shardload.loader.sources import HubOptions, hub_options, locate
+from shardload.loader.sources.fallback import fallback_notes
 from shardload.loader.sources.folder import read_optional_json
 
 
@@ -57,6 +58,10 @@ def open_checkpoint(source: Source, **options: Unpack[OpenOptions]) -> Checkpoin
     # These bring a config that comes from no config.json in their folder.
     if checkpoint is source or checkpoint.export or isinstance(checkpoint, Pipeline):
         selected = _with_config_from(selected, options)
+    if isinstance(folder := selected.folder, DescribedFolder):
+        stale = [*fallback_notes(without_borrowed(folder)), *fallback_notes(folder.home)]
+        notes = (*selected.notes, *(note for note in stale if note not in selected.notes))
+        selected = dataclasses.replace(selected, notes=notes)
     if not patterns:
         return selected
     return surgery.without(selected, {name for name in selected if not is_wanted(stored + name)})

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from shardload.loader.core.files import ByteSource, Folder
+from shardload.loader.formats.described import without_borrowed
 from shardload.loader.formats.pipeline import files_in
 from shardload.loader.sources.folder import name_within, open_file
 from shardload.loader.sources.local import LocalFile, LocalFolder
@@ -14,7 +15,7 @@ class Tree:
     """A folder that has no path on this machine counts as the root of a file system."""
 
     def __init__(self, folder: Folder) -> None:
-        self._top, self.is_local = folder, folder.path is not None
+        self._top, self.is_local = without_borrowed(folder), folder.path is not None
         self.root = folder.path or Path("/")
 
     def path_of(self, file: ByteSource) -> Path:

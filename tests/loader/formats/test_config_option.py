@@ -34,9 +34,7 @@ def test_a_hub_id_gives_the_config_without_its_weights(bare, llama, llama_refere
     assert not list(cache.rglob("*.safetensors"))
 
 
-def test_it_comes_before_the_config_of_the_source_and_is_read_anew(
-    llama, llama_reference, tmp_path
-):
+def test_it_comes_before_the_sources_config_and_is_read_anew(llama, llama_reference, tmp_path):
     llama_reference.config.save_pretrained(other := tmp_path / "other")
     (llama / "config.json").write_text("{")
     model = shardload.from_pretrained(llama, config=other, device="cpu")

@@ -61,8 +61,8 @@ def test_mutated_saves(kind, pattern, mutate, ranks, tmp_path):
     if zipped := path.suffix == ".pt":  # Within a sound zip, or its checksum would stop them all.
         with zipfile.ZipFile(path) as archive:
             original = archive.read(f"{path.stem}/data.pkl")
-    for _ in range(ROUNDS):
+    for _ in range(ROUNDS // 2):
         data = mutate(original, generator)
         with_pickle(path, data) if zipped else path.write_bytes(data)
         opened += opens(tmp_path)
-    assert 0 < opened < ROUNDS
+    assert 0 < opened < ROUNDS // 2

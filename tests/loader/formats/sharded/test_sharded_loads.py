@@ -161,6 +161,7 @@ def test_files_with_only_optimizer_state_may_be_missing(tmp_path):
 def test_from_a_bucket(trained, store, name):
     run = trained()
     assert_close(our_logits(None, store.push("run", run.root / name)), run.logits)
+    assert cli("verify", store.push("run", run.root / name)).returncode == 0
     assert not any("optim_world" in request.key for request in store.requests)
 
 
