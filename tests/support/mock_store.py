@@ -14,7 +14,7 @@ import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 from xml.sax.saxutils import escape, unescape
 
 BUCKET = "models"
@@ -115,6 +115,11 @@ class MockStore(ThreadingHTTPServer):
             "AZURE_STORAGE_SERVICE_ENDPOINT": f"{self.url}/{ACCOUNT}",
             "AZURE_MSI_ENDPOINT": f"{self.url}/identity",
         }
+
+    def address(self, scheme, key):
+        if scheme == "http":
+            return f"{self.url}/{BUCKET}/{quote(key)}"
+        return f"{scheme}://{BUCKET}/{key}"
 
     def put(self, key, data):
         self.objects[key], self.etags[key] = data, f'"{hashlib.md5(data).hexdigest()}"'
@@ -223,6 +228,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _write(self, key, query):
         store, answer, upload = self.server, "", query.get("uploadId")
+        if query.get("comp") == "batch":
+            store.delete(unquote(re.search(rf"DELETE \S*/{BUCKET}/(\S+)", self.body.decode())[1]))
+            parts = b"--b\r\nContent-ID: 0\r\n\r\nHTTP/1.1 202 Accepted\r\n\r\n--b--\r\n"
+            return self._answer(202, parts, {"Content-Type": "multipart/mixed; boundary=b"})
         if "delete" in query:
             for name in re.findall(r"<Key>([^<]*)</Key>", self.body.decode()):
                 store.delete(unescape(name))
@@ -247,7 +256,7 @@ class _Handler(BaseHTTPRequestHandler):
             store.put(key, store.objects[unquote(source).lstrip("/").partition("/")[2]])
         else:
             store.put(key, self.body)
-        self._answer(200, f"<Result>{answer}</Result>".encode(), {"ETag": '"written"'})
+        return self._answer(200, f"<Result>{answer}</Result>".encode(), {"ETag": '"written"'})
 
     def _refuse(self, status, code, headers=()):
         self._answer(status, f"<Error><Code>{code}</Code></Error>".encode(), headers)

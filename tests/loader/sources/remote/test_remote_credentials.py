@@ -1,0 +1,68 @@
+"""Where the settings of a bucket come from. The fixture leads every look-up to the mock."""
+
+import json
+
+import pytest
+
+from mock_store import ACCOUNT, BUCKET, Fault
+from shardload import CheckpointError
+from shardload.loader.sources import locate
+
+
+@pytest.fixture
+def keyless(store, monkeypatch):
+    store.put("run/config.json", b"{}")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+
+
+def signature(store, scheme="s3"):
+    assert locate(f"{scheme}://{BUCKET}/run", {})[0].names() == ["config.json"]
+    return store.requests[-1].headers.get("authorization")
+
+
+def test_none_at_all(store, keyless, monkeypatch):
+    with pytest.raises(CheckpointError, match=r"no credentials were found .* AWS_PROFILE"):
+        signature(store)
+    assert not store.requests
+    monkeypatch.setenv("AWS_SKIP_SIGNATURE", "true")
+    assert signature(store) is None
+
+
+def test_a_profile_gives_keys_region_and_endpoint(store, keyless, monkeypatch, tmp_path):
+    (tmp_path / "config").write_text(
+        f"[profile work]\nregion = eu-north-1\nendpoint_url = {store.url}\n"
+        "aws_access_key_id = dummyprofile\naws_secret_access_key = dummyprofilesecret\n"
+    )
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_PROFILE", "play")
+    with pytest.raises(CheckpointError, match=r"profile \(play\) could not be found"):
+        signature(store)
+    monkeypatch.setenv("AWS_PROFILE", "work")
+    monkeypatch.delenv("AWS_REGION")
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    monkeypatch.setenv("AWS_ENDPOINT", f"{store.url}/wrong")  # What would apply without it.
+    assert "Credential=dummyprofile/" in signature(store)
+    assert "/eu-north-1/s3/" in signature(store)
+
+
+def test_the_role_of_a_container(store, keyless, monkeypatch):
+    role = {"AccessKeyId": "dummyrole", "SecretAccessKey": "dummyrolesecret", "Token": "dummytoken"}
+    answer = Fault(body=json.dumps(role | {"Expiration": "2999-01-01T00:00:00Z"}).encode())
+    store.fault = lambda request: answer if request.key == "role" else None
+    monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{store.url}/container/role")
+    assert "Credential=dummyrole/" in signature(store)
+    assert store.requests[-1].headers["x-amz-security-token"] == "dummytoken"
+
+
+def test_the_settings_of_google_and_azure(store, keyless, monkeypatch):
+    assert signature(store, "gs") == "Bearer dummy-google-token"
+    assert signature(store, "az").startswith(f"SharedKey {ACCOUNT}:")
+    monkeypatch.delenv("AZURE_STORAGE_KEY")
+    monkeypatch.delenv("AZURE_STORAGE_ACCOUNT")
+    with pytest.raises(CheckpointError, match="set AZURE_STORAGE_ACCOUNT"):
+        signature(store, "az")
+    stated = f"AccountName={ACCOUNT};SharedAccessSignature=sv=1&sig=dummysignature"
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", stated)
+    assert signature(store, "az") is None
+    assert store.requests[-1].query["sig"] == "dummysignature"

@@ -1,0 +1,206 @@
+"""Servers that are busy, break off, fall silent or lie."""
+
+import itertools
+import json
+import logging
+import random
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import traceback
+from contextlib import suppress
+
+import pytest
+import torch
+from safetensors.torch import save
+
+import shardload
+from mock_store import BUCKET, SECRET, Fault, MockStore
+from shardload import CheckpointError
+from shardload.loader.core.waiting import wait_until
+from shardload.loader.sources import retry
+from shardload.loader.sources.registry import file_at
+from shardload.loader.sources.remote import link
+from support import cli
+
+DATA = random.Random(0).randbytes(3 << 20)
+MIB = 1 << 20
+
+
+@pytest.fixture(params=["s3", "http"])
+def remote(request, store):
+    """Opens a file that holds DATA."""
+    store.put("run/data.bin", DATA)
+
+    def open_it():
+        file = file_at(store.address(request.param, "run/data.bin"))
+        store.requests.clear()
+        return file
+
+    return open_it
+
+
+def filled(file, stopped=lambda: False):
+    target = bytearray(len(DATA) - 7)
+    file.fill(7, memoryview(target), stopped)
+    return target
+
+
+def in_turn(*faults):
+    coming = itertools.chain(faults, itertools.repeat(None))
+    return lambda request: next(coming)
+
+
+def test_what_may_pass_is_tried_again(store, remote):
+    file = remote()
+    store.fault = in_turn(Fault(429), Fault(503), Fault(reset=True), Fault(cut_after=5), Fault(500))
+    assert filled(file) == DATA[7:]
+    assert len(store.requests) == 6
+
+
+@pytest.mark.parametrize("kind", ["cut_after", "stall_after"])
+def test_only_the_missing_part_is_fetched_again(store, remote, monkeypatch, kind):
+    file = remote()
+    if kind == "stall_after":
+        monkeypatch.setattr(link, "STALL_SECONDS", 0.5)
+        file = remote()
+    store.fault = in_turn(Fault(**{kind: 2 * MIB + 100}))
+    assert filled(file) == DATA[7:]
+    assert store.requests[-1].range[0] > MIB
+
+
+@pytest.mark.parametrize("fault", [Fault(503), Fault(reset=True), Fault(cut_after=5)])
+def test_it_gives_up(store, remote, fault):
+    file = remote()
+    store.fault = lambda request: fault
+    with pytest.raises(CheckpointError, match=r"run/data\.bin failed: .* try again later"):
+        filled(file)
+    assert len(store.requests) == retry.STORE_ATTEMPTS
+
+
+def test_it_gives_up_in_time_on_a_connection_that_stays_open(store, remote, monkeypatch):
+    file = remote()
+    monkeypatch.setattr(file, "_patience", 0.2)
+    store.fault = lambda request: Fault(stall_after=5)
+    with pytest.raises(CheckpointError, match="next to nothing came"):
+        filled(file)
+
+
+@pytest.mark.parametrize("fault", [Fault(ignores_range=True), Fault(shift=1)])
+def test_other_bytes_than_were_asked_for_are_refused(store, remote, fault):
+    file = remote()
+    store.fault = lambda request: fault
+    with pytest.raises(CheckpointError, match="does not serve byte ranges"):
+        filled(file)
+
+
+@pytest.mark.parametrize("change", ["replaced", "replaced unasked", "shortened", "deleted"])
+def test_an_object_that_changes_fails_by_name(store, remote, change):
+    file = remote()
+    store.put("run/data.bin", DATA[:3] if change == "shortened" else DATA[::-1])
+    if change == "deleted":
+        store.delete("run/data.bin")
+    store.fault = lambda request: Fault(ignores_if_match=change != "replaced")
+    with pytest.raises(CheckpointError, match=r"run/data\.bin was replaced or deleted"):
+        filled(file)
+
+
+def test_a_replaced_object_fails_a_load(store, llama):
+    checkpoint = shardload.open_checkpoint(store.push("run", llama))
+    store.put("run/model.safetensors", store.objects["run/model.safetensors"][:-1] + b"\1")
+    with pytest.raises(CheckpointError, match=r"run/model\.safetensors was replaced"):
+        shardload.from_pretrained(checkpoint, device="cpu")
+
+
+def test_a_stopped_read_leaves_its_buffer_alone(store, remote):
+    file, target, before = remote(), bytearray(MIB), set(threading.enumerate())
+    store.fault = lambda request: store.release.wait() and None
+    with pytest.raises(InterruptedError):
+        file.fill(0, memoryview(target), lambda: bool(store.requests))
+    ours = [t for t in set(threading.enumerate()) - before if "request_thread" not in t.name]
+    store.release.set()
+    assert ours and wait_until(lambda: not any(thread.is_alive() for thread in ours), 60)
+    assert not any(target)
+
+
+def test_ctrl_c_ends_a_command_that_waits_for_the_store(store):
+    store.put("run/model.safetensors", save({"w": torch.ones(MIB)}))
+    store.fault = lambda request: request.range and request.range[0] and Fault(stall_after=0)
+    command = [sys.executable, "-m", "shardload", "verify", f"s3://{BUCKET}/run"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert wait_until(lambda: any(r.range and r.range[0] for r in store.requests), 120)
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.communicate()[1]
+    assert process.returncode in (130, -signal.SIGINT)
+    # It has not waited for a stall to end, or it would have asked again.
+    assert len({request.range for request in store.requests}) == len(store.requests)
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (Fault(403, "AccessDenied"), "access to .*/run is denied"),
+        (Fault(403, "SignatureDoesNotMatch"), "the credentials for .* were rejected"),
+        (Fault(404, "NoSuchBucket"), "the bucket .* does not exist"),
+    ],
+)
+def test_a_refusal_is_one_clear_message(store, scheme, fault, message):
+    store.fault = lambda request: fault
+    with pytest.raises(CheckpointError, match=message):
+        shardload.open_checkpoint(store.address(scheme, "run"))
+
+
+def test_a_wrong_region_is_named(store):
+    body = b"<Error><Code>AuthorizationHeaderMalformed</Code><Region>eu-west-1</Region></Error>"
+    for fault, cure in (Fault(400, body=body), "'eu-west-1'"), (Fault(301), "its region"):
+        store.fault = lambda request, fault=fault: fault
+        with pytest.raises(CheckpointError, match=f"'us-east-1'; set AWS_REGION to {cure}"):
+            shardload.open_checkpoint(f"s3://{BUCKET}/run")
+
+
+@pytest.mark.parametrize("scheme", ["s3", "http"])
+def test_an_endpoint_where_nothing_listens(store, monkeypatch, scheme):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        store.url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        monkeypatch.setenv("AWS_ENDPOINT_URL", store.url)
+        with pytest.raises(CheckpointError, match=r"no connection .*refused.* check the address"):
+            shardload.open_checkpoint(store.address(scheme, "run"))
+
+
+def test_secrets_are_neither_shown_nor_forwarded(store, llama, tmp_path, caplog):
+    elsewhere = MockStore()
+    elsewhere.push("run", llama)
+    store.fault = lambda r: Fault(302, headers={"Location": elsewhere.address("http", r.key)})
+    address = store.address("http", "run").replace("//", "//me:PASSWORD@") + "?sig=SIGNATURE"
+    caplog.set_level(logging.DEBUG)
+    done = cli("load", address, "--json", "--trace", tmp_path / "trace.json")
+    assert json.loads(done.stdout)
+    elsewhere.close()
+    assert all(r.query == {"sig": "SIGNATURE"} and r.headers["authorization"] for r in store.requests)
+    assert not any("authorization" in request.headers for request in elsewhere.requests)
+    shown = [done.stdout, done.stderr, (tmp_path / "trace.json").read_text()]
+    shown.append(repr(elsewhere.requests))
+    echo = f"<Error><Message>{SECRET}</Message></Error>".encode()
+    store.fault = lambda request: Fault(418, body=echo)
+    for source in address, f"s3://{BUCKET}/run":
+        with pytest.raises(CheckpointError, match="answered 418") as raised:
+            shardload.open_checkpoint(source)
+        shown += traceback.format_exception(raised.value)
+    for secret in "PASSWORD", "SIGNATURE", SECRET:
+        assert secret not in "".join(shown) + caplog.text
+
+
+def test_a_bucket_that_redirects_is_not_followed_with_the_credentials(store, llama, monkeypatch):
+    elsewhere = MockStore()
+    elsewhere.push("run", llama)
+    address = store.push("run", llama)
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "dummy-session-token")
+    store.fault = lambda r: r.key and Fault(307, headers={"Location": elsewhere.address("http", r.key)})
+    with suppress(CheckpointError):
+        shardload.open_checkpoint(address)
+    elsewhere.close()
+    assert "dummy" not in repr(elsewhere.requests)
