@@ -25,6 +25,7 @@ _PATTERNS = (
     # People paste passwords that hold a slash or an @. Digits and a slash are a port.
     re.compile(rf"({_SCHEME})(?:[^\s/?:]{{0,256}}:(?!\d*/)[^\s?]{{0,512}}|[^\s/?]{{1,512}})(?=@)"),
     re.compile(rf"({_SCHEME}[^\s?]{{0,2048}}\?)(?!\*\*\*(?:\W|$))\S*[^\s'\"),.:;>\]]"),
+    re.compile(r'("GET /[^\s?]{0,2048}\?)\S+'),  # As urllib3 logs a request, apart from its host.
     re.compile(r"(\bBearer )[\w.~+/=-]{8,}"),
 )
 

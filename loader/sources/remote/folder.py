@@ -47,6 +47,8 @@ class RemoteFolder:
         return [name[:-1] for name in self._listed() if name.endswith("/")]
 
     def subfolder(self, name: str) -> "RemoteFolder":
+        if not name:
+            return self
         inner = RemoteFolder(self.site, f"{self._key(name)}/")
         inner._is_inner = True
         return self._folders.setdefault(name, inner)

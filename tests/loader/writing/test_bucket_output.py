@@ -78,7 +78,9 @@ def test_an_interrupted_upload_leaves_nothing(store, large):
 
 
 @pytest.mark.parametrize("copies", [True, False])
-def test_overwriting_keeps_other_files(store, llama, llama_reference, tmp_path, monkeypatch, copies):
+def test_overwriting_keeps_other_files(
+    store, llama, llama_reference, tmp_path, monkeypatch, copies
+):
     monkeypatch.setattr(uploads, "MAX_COPY_BYTES", copies << 30)
     checkpoint = shardload.open_checkpoint(llama)
     checkpoint.save(OUT, dtype="float16", max_shard_bytes=20_000)

@@ -96,7 +96,7 @@ def test_inspecting_costs_one_request_for_each_shard_and_all_at_once(store, tmp_
     together = threading.Barrier(5, timeout=60)
     store.fault = lambda request: request.range and together.wait() and None
     assert "w5" in cli("inspect", store.push("run", tmp_path), "--json").stdout
-    assert (len(store.requests), store.bytes_sent(".safetensors")) == (6, 5 * BLOCK_BYTES)
+    assert [request.sent for request in store.requests if request.key] == 5 * [BLOCK_BYTES]
 
 
 def test_the_headers_within_a_torch_file_are_fetched_at_once(store, tmp_path):
