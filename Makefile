@@ -9,7 +9,7 @@ NATIVE := $(wildcard csrc/*) CMakeLists.txt
 INSTALL := $(BIN)/python -m pip install --quiet
 
 .PHONY: install demo test test-unit test-kernels test-sanitizers test-install test-gpu test-vllm \
-	test-models test-gguf test-quantized test-deepspeed test-oldest-triton gpu-check lint format bench
+	test-models test-gguf test-s3 test-quantized test-deepspeed test-oldest-triton gpu-check lint format bench
 
 install: $(VENV)/.installed
 
@@ -48,7 +48,7 @@ test: test-unit test-kernels test-sanitizers
 
 test-unit: $(DEV)
 	$(BIN)/pytest --ignore tests/loader/transfer/kernels --ignore tests/serving/vllm --ignore tests/install \
-		--ignore tests/llama_cpp --ignore tests/sweep --ignore tests/quantized \
+		--ignore tests/llama_cpp --ignore tests/minio --ignore tests/sweep --ignore tests/quantized \
 		--ignore tests/deepspeed_saves
 
 test-kernels: $(DEV)
@@ -113,6 +113,9 @@ build/deepspeed/.installed: $(VENV)/.group-dev
 test-deepspeed: $(DEV) build/deepspeed/.installed
 	PYTHONPATH="$$(echo build/deepspeed/lib/python*/site-packages)" DS_ACCELERATOR=cpu \
 		TORCHDYNAMO_DISABLE=1 $(BIN)/pytest tests/deepspeed_saves
+
+test-s3: $(DEV) build/conda/minio-server/.installed
+	$(BIN)/pytest tests/minio
 
 lint: $(DEV)
 	$(BIN)/ruff check .
