@@ -13,7 +13,10 @@ from shardload.loader.core.limits import MAX_RANKS
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)\s*(?:([kmgt])(i?)b?|(b))?")
 
 Source = Annotated[
-    str, typer.Argument(metavar="SOURCE", help="A folder, a file, a Hub id or a URL.", show_default=False)
+    str,
+    typer.Argument(
+        metavar="SOURCE", help="A folder, a file, a Hub id or a URL.", show_default=False
+    ),
 ]
 Tp = Annotated[
     int | None, typer.Option("--tp", metavar="N", min=1, max=MAX_RANKS, help="The number of ranks.")
@@ -81,7 +84,13 @@ Verify = Annotated[
     bool, typer.Option("--verify", help="Check the files' digests and values first.")
 ]
 Output = Annotated[
-    str, typer.Option("--output", metavar="FOLDER", help="The new folder, here or in a bucket.", show_default=False)
+    str,
+    typer.Option(
+        "--output",
+        metavar="FOLDER",
+        help="The new folder, here or in a bucket.",
+        show_default=False,
+    ),
 ]
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace a checkpoint that is at the output.")
