@@ -9,7 +9,7 @@ NATIVE := $(wildcard csrc/*) CMakeLists.txt
 INSTALL := $(BIN)/python -m pip install --quiet
 
 .PHONY: install demo test test-unit test-kernels test-sanitizers test-install test-gpu test-vllm \
-	test-models test-gguf test-s3 test-quantized test-deepspeed test-oldest-triton gpu-check lint format bench
+	test-sglang test-models test-gguf test-s3 test-quantized test-deepspeed test-oldest-triton gpu-check lint format bench
 
 install: $(VENV)/.installed
 
@@ -90,7 +90,16 @@ gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 test-vllm: $(DEV)
-	tests/serving/vllm/run $(BIN)/python
+	tests/serving/vllm/run $(BIN)/python $(ARGS)
+
+# Only what SGLang needs to build and load models. It goes in front of the packages in $(VENV).
+build/sglang/.installed: $(VENV)/.created tests/serving/sglang/requirements.txt
+	rm -rf $(@D)
+	$(INSTALL) --no-deps --no-compile --target $(@D) -r tests/serving/sglang/requirements.txt
+	touch $@
+
+test-sglang: $(DEV) build/sglang/.installed
+	SHARDLOAD_TEST_SGLANG=1 $(BIN)/pytest --confcutdir tests/serving/sglang tests/serving/sglang $(ARGS)
 
 test-gguf: $(DEV) build/conda/llama.cpp/.installed
 	LLAMA_CPP_BIN=build/conda/llama.cpp/bin $(BIN)/pytest tests/llama_cpp

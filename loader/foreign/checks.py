@@ -39,6 +39,10 @@ class Layers:
         """For each fused parameter of the layer, the parts that the engine knows to be missing."""
         return {}
 
+    def parts(self, layer: nn.Module, param: torch.Tensor) -> Mapping[str, torch.Tensor]:
+        """The views of a fused parameter, for an engine that does not know which are missing."""
+        return {}
+
     def stacks_experts(self, layer: nn.Module) -> bool:
         """Whether its parameters have the experts as their first dimension, and need them all."""
         return False
@@ -86,6 +90,14 @@ def _missing(
                     yield f"{quote(name)} is missing all or part of {experts}"
             elif name not in reported and param.numel() and not driver.writes.bytes_in(param):
                 yield f"{quote(name)} is missing"
+            elif parts := _unwritten(layers.parts(layer, param), driver):
+                yield f"{quote(name)} is missing its part {quote_some(parts)}"
+
+
+def _unwritten(parts: Mapping[str, torch.Tensor], driver: Driver) -> list[str]:
+    return [
+        name for name, view in parts.items() if view.numel() and not driver.writes.bytes_in(view)
+    ]
 
 
 def _short_experts(

@@ -83,6 +83,10 @@ class Driver:
         """What an engine's `load_weights` takes."""
         return ((name, self.feed(name, value)) for name, value in values)
 
+    def settle(self) -> None:
+        """Wait for the copies so far."""
+        self._operations.settle()
+
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Run loaders in this block. Their complaints about a tensor become `CheckpointError`.

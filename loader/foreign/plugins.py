@@ -1,29 +1,35 @@
 """All that the plugins of engines share: options, adapters, the driven load and its checks.
 
-Nothing here uses a collective, since only some ranks may be loading, as for a draft model.
+A load uses no collective, since only some ranks may be loading, as for a draft model.
 """
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from shardload.loader.adapters.vocabulary import find_tie
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, UsageError, printable, quote, refuse_if
+from shardload.loader.core.files import Folder
 from shardload.loader.core.report import LoadReport, Note
 from shardload.loader.damage import ValueCheck
 from shardload.loader.engine.reading import Reading, reader_threads
 from shardload.loader.foreign.checks import Layers, misfits, uses_of
 from shardload.loader.foreign.driver import Driver
+from shardload.loader.foreign.feed import in_file_order
+from shardload.loader.formats import open_checkpoint
+from shardload.loader.formats.index import has_any, read_index
 from shardload.loader.prepare import prepare
 from shardload.loader.system.launch import ranks_on_this_machine
 
 _FLAG = "--model-loader-extra-config"
+_LISTS = ("adapters", "allow_missing", "allow_values")
 
 
 @dataclass(frozen=True)
@@ -31,23 +37,30 @@ class Options:
     adapters: Sequence[str] = ()
     allow_missing: Sequence[str] = ()
     allow_values: Sequence[str] = ()
+    addresses: Mapping[str, str] = field(default_factory=dict)
+    """The plugin's own: for a folder that has only a model's config, where its weights lie."""
 
     @classmethod
     def read(cls, given: object) -> Self:
         """From the engine's JSON."""
-        keys = [option.name for option in fields(cls)]
-        if not isinstance(given, dict) or given.keys() - keys:
+        if not isinstance(given, dict) or given.keys() - {*_LISTS, "addresses"}:
             raise UsageError(
                 f"{_FLAG} is {quote(given)}; for --load-format shardload it is a "
-                f"JSON object with the keys {', '.join(keys)}"
+                f"JSON object with the keys {', '.join(_LISTS)}"
             )
         options = {}
-        for key in keys:
+        for key in _LISTS:
             value = given.get(key) or []
             options[key] = listed = [value] if isinstance(value, str) else value
             if not isinstance(listed, list) or not all(isinstance(v, str) for v in listed):
                 raise UsageError(f"{quote(key)} is {quote(value)}; give a list of strings")
-        return cls(**options)
+        if not isinstance(addresses := given.get("addresses", {}), dict):
+            raise UsageError(f'"addresses" is set by shardload itself; remove it from {_FLAG}')
+        return cls(**options, addresses=addresses)
+
+    def source_of(self, model: str) -> str:
+        """Where the weights are of what the engine takes for its model."""
+        return self.addresses.get(model, model)
 
 
 @contextmanager
@@ -66,7 +79,7 @@ def driven_load(
     `neighbours` is the number of ranks on this machine, this one included.
     """
     check = ValueCheck(lambda: uses_of(model, driver), options.allow_values)
-    reading = Reading(reader_threads(neighbours), ranks_on_this_machine(neighbours) == 1, check)
+    reading = reading_beside(neighbours, check)
     report = LoadReport(source)
     driver: Driver = Driver(model, reading, report, quantized=quantized)
     with report.timing("move"), driver, driver.watching():
@@ -82,6 +95,32 @@ def driven_load(
         )
     summary = f"{report.bytes_read / 1e9:.2f} GB in {report.total_seconds:.2f} s"
     logger.info("shardload read %s; %s", summary, printable(report.describe_planned_share()))
+
+
+def reading_beside(neighbours: int, check: ValueCheck | None = None) -> Reading:
+    return Reading(reader_threads(neighbours), ranks_on_this_machine(neighbours) == 1, check)
+
+
+@contextmanager
+def failing_together(groups: Sequence[dist.ProcessGroup]) -> Iterator[None]:
+    """For new weights in a running engine, of which each rank sees only its own part.
+
+    All ranks must run the block. They hear of a failure through each group in turn.
+    """
+    own: Exception | None = None
+    try:
+        yield
+    except Exception as error:
+        own = error
+    failure = None if own is None else str(own)
+    for group in groups:
+        heard: list[str | None] = [None] * group.size()
+        dist.all_gather_object(heard, failure, group)
+        failure = next((message for message in heard if message is not None), None)
+    if own is not None:
+        raise own
+    if failure is not None:
+        raise CheckpointError(f"another rank has refused the weights: {failure}")
 
 
 def log_notes(logger: logging.Logger, notes: Iterable[Note]) -> None:
@@ -111,3 +150,34 @@ def require_true_tie(base: Checkpoint, merged: Checkpoint, engine: str, cure: st
         raise CheckpointError(
             f"{quote(tie.head)} differs from {quote(tie.inputs[0])}, but {engine} ties them; {cure}"
         )
+
+
+def used_names(checkpoint: Checkpoint, is_unused: Callable[[str], bool] | None) -> list[str]:
+    """In the order of the files. Like the engines, it leaves out a file only if all is unused."""
+    names = in_file_order(checkpoint, checkpoint)
+    if is_unused is None:
+        return names
+    files = {name: {part.file for part in checkpoint[name].stored_parts()} for name in names}
+    needed = {file for name in names if not is_unused(name) for file in files[name]}
+    return [name for name in names if files[name] <= needed]
+
+
+def open_files(paths: Iterable[str], source: str) -> Checkpoint:
+    """Files that the engine has chosen, as one checkpoint."""
+    first, *others = (open_checkpoint(path) for path in sorted(paths))
+    for other in others:
+        if twice := first.keys() & other.keys():
+            raise CheckpointError(f"{quote(min(twice))} is in two files of {source}; remove one")
+        first = first.overlay(other, allow_new=True)
+    return first
+
+
+def mistral_weights(folder: Folder) -> str | None:
+    """A model that is built from Mistral's params.json needs Mistral's names too."""
+    names = folder.names()
+    if "params.json" not in names:
+        return None
+    whole, index = "consolidated.safetensors", "consolidated.safetensors.index.json"
+    if index in names and has_any(folder, read_index(folder, index).values()):
+        return index
+    return whole if whole in names else None

@@ -11,20 +11,29 @@ from vllm.model_executor.layers.linear import (
     QKVParallelLinear,
     StackedColumnParallelLinear,
 )
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
 
 from shardload.loader.foreign.checks import Layers
 from shardload.loader.foreign.extents import Extent
 
 
 class VllmLayers(Layers):
-    def __init__(self, model_config: Any) -> None:
+    """In a reload, a head that is tied to the embedding may have a parameter of its own."""
+
+    def __init__(self, model_config: Any, *, is_reload: bool = False) -> None:
+        tied = getattr(model_config.hf_config, "tie_word_embeddings", False)
+        self._may_lack_head = is_reload and tied
         self._is_draft = model_config.runner_type == "draft"
         self._ranks: int = get_tensor_model_parallel_world_size()
 
     def is_required(self, layer: Any, attribute: str) -> bool:
         if self._is_draft and isinstance(layer, VocabParallelEmbedding):
             return False  # It may get the target's later.
+        if self._may_lack_head and isinstance(layer, ParallelLMHead):
+            return False
         return super().is_required(layer, attribute)
 
     def absent_parts(self, layer: Any) -> dict[str, list[str]]:

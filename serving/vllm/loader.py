@@ -1,34 +1,44 @@
 """vLLM's default loader, with our choice of files, our reader, adapters and stricter checks."""
 
 import copy
+import os
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
 from torch import nn
-from vllm.config import get_current_vllm_config_or_none
+from vllm.config import LoadConfig, get_current_vllm_config_or_none, set_current_vllm_config
+from vllm.distributed import get_pp_group, get_tp_group
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
+from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
 from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
 
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.errors import CheckpointError, UsageError, quote
-from shardload.loader.core.files import Folder
+from shardload.loader.core.errors import CheckpointError, UsageError
+from shardload.loader.core.report import LoadReport
+from shardload.loader.core.values import LazyTensor
 from shardload.loader.foreign.driver import Driver
-from shardload.loader.foreign.feed import in_file_order
 from shardload.loader.foreign.plugins import (
     Options,
     driven_load,
+    failing_together,
     log_notes,
+    mistral_weights,
+    open_files,
+    reading_beside,
     require_true_tie,
+    used_names,
     with_adapters,
 )
-from shardload.loader.formats import open_checkpoint, open_folder
-from shardload.loader.formats.index import has_any, read_index
+from shardload.loader.formats import open_folder
 from shardload.loader.sources import HubOptions, locate
+from shardload.loader.sources.paths import is_address
 from shardload.serving.vllm.layers import VllmLayers
+from shardload.serving.vllm.rehearsal import StandIns
 
 logger = init_logger("vllm.shardload")  # Only loggers below "vllm" reach vLLM's handlers.
 
@@ -44,6 +54,7 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
         inherited.load_format = "hf"
         inherited.model_loader_extra_config = {"enable_weights_track": True}
         super().__init__(inherited)
+        self._engine_config = load_config
         self._driver: Driver | None = None
         self._reported: set[str] | None = None
 
@@ -53,19 +64,13 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
     def load_weights(self, model: nn.Module, model_config: Any) -> None:
         layers = VllmLayers(model_config)
         try:
-            with driven_load(
-                model,
-                model_config.model,
-                layers,
-                self._options,
-                logger,
-                quantized=model_config.quantization is not None,
-                neighbours=_ranks_on_this_machine(),
-            ) as self._driver:
+            with self._driven(model, model_config, layers) as self._driver:
                 super().load_weights(model, model_config)
                 layers.reported = self._reported
         finally:
             self._driver = None
+        # vLLM notes there that the files are torchao's, for the loader of a reload.
+        self._engine_config.safetensors_load_strategy = self.load_config.safetensors_load_strategy
 
     def track_weights_loading(
         self, model: nn.Module, loaded_weights: set[str] | None, quantized: bool = False
@@ -73,76 +78,123 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
         """vLLM's check, which exempts linear layers, gives way to ours."""
         self._reported = loaded_weights
 
+    def reload_model(
+        self, vllm_config: Any, model_config: Any, model: nn.Module, **options: Any
+    ) -> None:
+        """All ranks first check the new weights on stand-ins. Only then does the model change."""
+        if self._is_torchao() or not options.get("is_checkpoint_format", True):
+            super().reload_model(vllm_config, model_config, model, **options)
+            return
+        groups = [get_tp_group().cpu_group, get_pp_group().cpu_group]
+        with set_current_vllm_config(vllm_config), failing_together(groups):
+            values = list(self._values(model_config, model))
+            self._rehearse(model, model_config, values)
+            reading = reading_beside(_ranks_on_this_machine())
+        # vLLM fills new tensors and repacks them at once, so each copy reads its slice and waits.
+        with Driver(nn.Module(), reading, LoadReport(model_config.model)) as driver:
+            reload_weights_from_iterator(vllm_config, model, driver.tensors(values), True)
+
+    def _rehearse(
+        self, model: Any, model_config: Any, values: list[tuple[str, LazyTensor]]
+    ) -> None:
+        layers, stand_ins = VllmLayers(model_config, is_reload=True), StandIns()
+        with stand_ins.placed_in(model), self._driven(model, model_config, layers) as driver:
+            for layer in model.modules():
+                layers.absent_parts(layer)  # vLLM then forgets which parts the last reload had.
+            layers.reported = model.load_weights(
+                stand_ins.forgetting(driver, driver.tensors(values))
+            )
+
+    def _driven(
+        self, model: nn.Module, model_config: Any, layers: VllmLayers
+    ) -> AbstractContextManager[Driver]:
+        return driven_load(
+            model,
+            self._options.source_of(model_config.model),
+            layers,
+            self._options,
+            logger,
+            quantized=model_config.quantization is not None,
+            neighbours=_ranks_on_this_machine(),
+        )
+
+    def _is_torchao(self) -> bool:
+        """Only torchao can put its tensor subclasses together again."""
+        return bool(self.load_config.safetensors_load_strategy == "torchao")
+
     def get_all_weights(self, model_config: Any, model: nn.Module) -> Weights:
-        if self.load_config.safetensors_load_strategy == "torchao":
-            # Only torchao can put its tensor subclasses together again.
+        self.counter_before_loading_weights = time.perf_counter()
+        if self._is_torchao():
             if self._options.adapters:
                 raise UsageError("adapters cannot be merged into a torchao checkpoint")
             yield from super().get_all_weights(model_config, model)
-            return
+        elif self._driver:
+            yield from self._driver.tensors(self._values(model_config, model))
+        else:
+            yield from ((name, value.read()) for name, value in self._values(model_config, model))
+
+    def _values(self, model_config: Any, model: nn.Module) -> Iterator[tuple[str, LazyTensor]]:
         primary = self.Source(
             model_config.model,
             model_config.revision,
+            fall_back_to_pt=getattr(model, "fall_back_to_pt_during_load", True),
             allow_patterns_overrides=getattr(model, "allow_patterns_overrides", None),
             is_unused_weight=getattr(model, "is_unused_checkpoint_weight", None),
         )
-        # A draft model shares the target's options, but the adapters are not meant for it.
-        adapters = () if model_config.runner_type == "draft" else self._options.adapters
-        self.counter_before_loading_weights = time.perf_counter()
-        yield from self._weights(primary, model_config, adapters)
-        for source in getattr(model, "secondary_weights", ()):
-            yield from self._weights(source, model_config, ())
-
-    def _weights(self, source: Any, model_config: Any, adapters: Sequence[str]) -> Weights:
-        base = self._open(source, model_config)
-        checkpoint = with_adapters(base, adapters, self._hub(source))
         tied = getattr(model_config.hf_config, "tie_word_embeddings", False)
-        # vLLM unties a head that it finds in safetensors, but not one in a torch file.
-        if tied and model_config.runner_type == "generate":
-            require_true_tie(base, checkpoint, "vLLM", _UNTIE)
-        log_notes(logger, checkpoint.notes)
-        # Like vLLM, leave out a file only if all of it is unused.
-        is_unused = source.is_unused_weight or (lambda name: False)
-        files = {name: {part.file for part in base[name].stored_parts()} for name in base}
-        needed = {file for name in base if not is_unused(name) for file in files[name]}
-        names = [
-            name
-            for name in in_file_order(base, base)
-            if files[name] <= needed and not should_skip_weight(name, self.local_expert_ids)
-        ]
-        values = ((source.prefix + name, checkpoint[name]) for name in names)
-        if self._driver:
-            yield from self._driver.tensors(values)
-        else:
-            yield from ((name, value.read()) for name, value in values)
+        for source in (primary, *getattr(model, "secondary_weights", ())):
+            base = self._open(source, model_config)
+            # A draft model shares the target's options, but the adapters are not meant for it.
+            is_target = source is primary and model_config.runner_type != "draft"
+            adapters = self._options.adapters if is_target else ()
+            checkpoint = with_adapters(base, adapters, self._hub(source))
+            # vLLM unties a head that it finds in safetensors, but not one in a torch file.
+            if tied and model_config.runner_type == "generate":
+                require_true_tie(base, checkpoint, "vLLM", _UNTIE)
+            log_notes(logger, checkpoint.notes)
+            for name in used_names(base, source.is_unused_weight):
+                if not should_skip_weight(name, self.local_expert_ids):
+                    yield source.prefix + name, checkpoint[name]
 
     def _hub(self, source: Any) -> HubOptions:
         return {"revision": source.revision, "cache_dir": self.load_config.download_dir}
 
     def _open(self, source: Any, model_config: Any) -> Checkpoint:
-        name = source.model_or_path
-        local = maybe_download_from_modelscope(name, source.revision)
+        name = self._options.source_of(source.model_or_path)
+        if source.allow_patterns_overrides or self._ignores_files_of(name):
+            return self._open_files_of_vllm(source)
+        local = None if is_address(name) else maybe_download_from_modelscope(name, source.revision)
         folder, named = locate(local or name, self._hub(source))
         if source.subfolder:
             folder = folder.subfolder(source.subfolder)
-        if patterns := source.allow_patterns_overrides:
-            return self._open_matching(source, patterns)
         if named is None and model_config.config_format in ("auto", "mistral"):
-            named = _mistral_weights(folder)
-        return open_folder(folder, named, name)
+            named = mistral_weights(folder)
+        try:
+            return open_folder(folder, named, name)
+        except CheckpointError:
+            # To us, several torch files are several models. To vLLM they are the parts of one.
+            names = folder.names()
+            is_listed = any(name.endswith((".safetensors", ".index.json")) for name in names)
+            if not is_listed and sum(name.endswith((".bin", ".pt")) for name in names) > 1:
+                with suppress(CheckpointError, RuntimeError):
+                    return self._open_files_of_vllm(source)
+            raise
 
-    def _open_matching(self, source: Any, patterns: list[str]) -> Checkpoint:
-        """The model names its files itself, by patterns that vLLM resolves."""
-        name = source.model_or_path
-        _, paths, *_ = self._prepare_weights(
-            name, source.subfolder, source.revision, source.fall_back_to_pt, patterns
+    def _ignores_files_of(self, name: str) -> bool:
+        """As in vLLM, --ignore-patterns concerns only what is downloaded from the Hub."""
+        is_given = self.load_config.ignore_patterns != LoadConfig().ignore_patterns
+        return is_given and not is_address(name) and not os.path.exists(name)
+
+    def _open_files_of_vllm(self, source: Any) -> Checkpoint:
+        """vLLM chooses the files. Of a model in an object store, it sees the outline."""
+        path, name = source.model_or_path, self._options.source_of(source.model_or_path)
+        patterns = source.allow_patterns_overrides
+        _, files, *_ = self._prepare_weights(
+            path, source.subfolder, source.revision, source.fall_back_to_pt, patterns
         )
-        first, *others = (open_checkpoint(path) for path in sorted(paths))
-        for other in others:
-            if twice := first.keys() & other.keys():
-                raise CheckpointError(f"{quote(min(twice))} is in two files of {name}; remove one")
-            first = first.overlay(other, allow_new=True)
-        return first
+        if name != path:
+            files = [f"{name.rstrip('/')}/{os.path.relpath(file, path)}" for file in files]
+        return open_files(files, name)
 
 
 def _ranks_on_this_machine() -> int:
@@ -150,14 +202,3 @@ def _ranks_on_this_machine() -> int:
         return 1
     parallel = config.parallel_config
     return int(parallel.local_world_size * max(parallel.data_parallel_size_local, 1))
-
-
-def _mistral_weights(folder: Folder) -> str | None:
-    """Where vLLM builds the model from Mistral's params.json, it needs Mistral's names too."""
-    names = folder.names()
-    if "params.json" not in names:
-        return None
-    whole, index = "consolidated.safetensors", "consolidated.safetensors.index.json"
-    if index in names and has_any(folder, read_index(folder, index).values()):
-        return index
-    return whole if whole in names else None

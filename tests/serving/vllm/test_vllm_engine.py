@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -11,17 +12,11 @@ import time
 import urllib.request
 
 import pytest
-import torch
 import vllm_on_cpu
-from vllm_models import write_lora, write_model
-from vllm_on_cpu import PROMPT, greedy, in_children
+from vllm_on_cpu import PROMPT, greedy, in_children, reference_tokens
 
 from doc_blocks import doc_blocks
-
-
-def reference_tokens(model):
-    tokens = model.generate(torch.tensor([PROMPT]), max_new_tokens=6, do_sample=False)
-    return tokens[0, len(PROMPT) :].tolist()
+from engine_models import write_lora, write_model
 
 
 @pytest.mark.parametrize("size", [1, 2])
@@ -34,7 +29,7 @@ def test_tokens_equal_those_of_the_default_loader(tmp_path, model_type, backed, 
     assert ours == default == (reference_tokens(model), backed)
 
 
-def test_the_documented_server_merges_an_adapter(tmp_path):
+def test_the_documented_server_merges_an_adapter_into_a_model_in_a_store(tmp_path, bucket):
     model = write_model(tmp_path / "my-model", "qwen3")
     plain = reference_tokens(model)
     for name, delta in write_lora(tmp_path / "my-lora", model, ["q_proj", "down_proj"]).items():
@@ -42,6 +37,8 @@ def test_the_documented_server_merges_an_adapter(tmp_path):
     ((_, command),) = doc_blocks("guides/vllm.md", "Adapters in vLLM", "sh")
     program, *arguments = shlex.split(command.replace("\\\n", ""))
     assert program == "vllm"
+    address = arguments[arguments.index("my-model")] = bucket.push("run", tmp_path / "my-model")
+    shutil.rmtree(tmp_path / "my-model")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     arguments += ["--host", "127.0.0.1", "--port", str(port)]
@@ -59,6 +56,7 @@ def test_the_documented_server_merges_an_adapter(tmp_path):
             os.killpg(server.pid, signal.SIGKILL)
         server.wait()
     assert answer["choices"][0]["token_ids"] == reference_tokens(model) != plain
+    assert answer["model"] == address
 
 
 def ask_when_ready(server, url, question):

@@ -1,21 +1,34 @@
 """What vLLM's own layers hold after our loader and after the default one."""
 
-import copy
+import json
+import pkgutil
 import re
 import shutil
 import sys
+from unittest import mock
 
 import pytest
 import torch
 import vllm_on_cpu
 from safetensors.torch import load_file, save_file
-from vllm_models import EXPERTS, changed, write_lora, write_model
+from vllm_loading import compare, filled, loaded, loader_for
 from vllm_on_cpu import in_children, on_ranks
 
+from engine_models import (
+    DOWN,
+    EXPERTS,
+    KEY,
+    LAYER,
+    QUANTIZED,
+    assert_same,
+    changed,
+    damaged_dense,
+    damaged_experts,
+    write_lora,
+    write_model,
+    write_quantized,
+)
 from shardload import CheckpointError
-
-LAYER = "model.layers.1"
-DOWN, KEY = f"{LAYER}.mlp.down_proj.weight", f"{LAYER}.self_attn.k_proj.weight"
 
 
 @pytest.fixture(scope="module")
@@ -28,40 +41,6 @@ def models(tmp_path_factory):
     write_model(root / "tied", "qwen2", tie_word_embeddings=True)
     write_model(root / "wide", "qwen3", intermediate_size=8192)  # Its copies go to our engine.
     return root
-
-
-def loader_for(config, load_format, **options):
-    from vllm.model_executor.model_loader import get_model_loader
-
-    load_config = copy.copy(config.load_config)
-    load_config.load_format, load_config.model_loader_extra_config = load_format, options
-    return get_model_loader(load_config)
-
-
-def loaded(config, load_format="shardload", source=None, prepare=None, **options):
-    """The parameters as bytes. vLLM's later repacking needs kernels that this wheel lacks."""
-    loader = loader_for(config, load_format, **options)
-    model_config = copy.copy(config.model_config)
-    model_config.model = str(source or model_config.model)
-    config.compilation_config.static_forward_context.clear()
-    model = loader.create_model(config, model_config)
-    for param in model.parameters():
-        param.data.reshape(-1).view(torch.uint8).fill_(0x7F)
-    if prepare:
-        prepare(model)
-    loader.load_weights(model, model_config)
-    return {
-        name: param.data.reshape(-1).view(torch.uint8) if param.itemsize == 1 else param.data
-        for name, param in model.named_parameters()
-    }
-
-
-def assert_same(ours, default):
-    torch.testing.assert_close(ours, default, atol=0, rtol=0, equal_nan=True)
-
-
-def compare(config, source=None):
-    assert_same(loaded(config, source=source), loaded(config, "auto"))
 
 
 def refusals(config, sources):
@@ -104,115 +83,26 @@ def test_parameters_equal_those_of_the_default_loader(models, name, settings):
 @pytest.mark.parametrize("size", [1, 2])
 @pytest.mark.parametrize("name", ["qwen3", "llama"])
 def test_missing_and_oversized_weights_are_refused(models, tmp_path, name, size):
-    cases = [
-        ({DOWN: None}, r"layers\.1\.mlp\.down_proj\.weight' is missing"),
-        ({KEY: None}, r"layers\.1\.self_attn\.(qkv|k)_proj\.weight' is missing"),
-        ({"lm_head.weight": None}, r"'lm_head\.weight' is missing"),
-        ({"model.norm.weight": None}, r"norm\.weight' is missing"),
-        ({DOWN: torch.ones(128, 258)}, r"down_proj\.weight' has the shape \[128, 258\]"),
-        ({KEY: torch.ones(64, 128)}, r"k_proj\.weight' has the shape \[64, 128\]"),
-        ({DOWN: torch.ones(128, 100)}, r"down_proj\.weight', of shape \[128, 100\]"),
-        ({DOWN: torch.ones(128, 256, dtype=torch.int8)}, "looks quantized"),
-        ({DOWN: torch.full((128, 256), torch.nan)}, r"down_proj\.weight' gets NaN"),
-        ({"model.norm.weight": torch.full((128,), 1e30)}, r"norm\.weight' gets a value of"),
-        ({f"{LAYER}.mlp.dawn_proj.weight": torch.ones(1)}, "dawn_proj"),
-        ({KEY.replace("weight", "bias"): torch.ones(32)}, r"k_proj\.bias' is not zero"),
-        ({DOWN.replace("weight", "bias"): torch.ones(128)}, r"down_proj\.bias' is not zero"),
-    ]
+    unknown = {f"{LAYER}.mlp.dawn_proj.weight": torch.ones(1)}, "dawn_proj"
+    small = {DOWN: torch.ones(128, 100)}, r"down_proj\.weight', of shape \[128, 100\]"
+    cases = [*damaged_dense(), unknown, small]
     assert_refused(models / name, tmp_path, cases, tensor_parallel_size=size)
 
 
 def test_missing_and_misfitting_experts_are_refused(models, tmp_path):
     down = f"{LAYER}.mlp.experts.1.down_proj.weight"
-
-    def without(experts, *parts):
-        names = (f"{LAYER}.mlp.experts.{e}.{part}_proj.weight" for e in experts for part in parts)
-        return dict.fromkeys(names)
-
     cases = [
-        (without([2], "down"), r"w2_weight' is missing .* experts 2$"),
-        (without([3], "up"), r"w13_weight' is missing .* experts 3$"),
-        (without(range(4), "up"), r"w13_weight' is missing .* experts 0, 1, 2, 3$"),
-        (without(range(4), "down"), r"w2_weight' is missing$"),
+        *damaged_experts(),
         ({down: torch.ones(128, 80)}, r"down_proj\.weight', of shape \[128, 80\]"),
         ({down: torch.ones(128, 48)}, r"w2_weight' is missing .* experts 1$"),
-        ({down: torch.ones(128, 64, dtype=torch.int8)}, "looks quantized"),
     ]
     assert_refused(models / "qwen3_moe", tmp_path, cases)
 
 
-def fp8_tensors(weight, block=None):
-    scale = {"weight_scale": torch.tensor(0.5)}
-    if block:
-        scale = {"weight_scale_inv": torch.rand([-(-size // block) for size in weight.shape])}
-    return {"weight": weight.to(torch.float8_e4m3fn), **scale}
-
-
-def packed(*shape):
-    return torch.randint(2**30, shape, dtype=torch.int32)
-
-
-def gptq_tensors(weight):
-    rows, columns = weight.shape
-    return {
-        "weight": None,
-        "qweight": packed(columns // 8, rows),
-        "qzeros": packed(columns // 32, rows // 8),
-        "scales": torch.rand(columns // 32, rows).bfloat16(),
-        "g_idx": torch.arange(columns, dtype=torch.int32) // 32,
-        "bias": torch.zeros(rows),
-    }
-
-
-def int8_tensors(weight):
-    return {"weight": (weight * 100).to(torch.int8), "weight_scale": torch.rand(len(weight), 1)}
-
-
-INT8 = {"num_bits": 8, "type": "int", "symmetric": True}
-QUANTIZED = {
-    "fp8": (fp8_tensors, {"quant_method": "fp8", "activation_scheme": "dynamic"}),
-    "fp8 blocks": (
-        lambda weight: fp8_tensors(weight, 128),
-        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
-    ),
-    "gptq": (
-        gptq_tensors,
-        {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False, "sym": True},
-    ),
-    "int8": (
-        int8_tensors,
-        {
-            "quant_method": "compressed-tensors",
-            "format": "int-quantized",
-            "ignore": ["lm_head"],
-            "config_groups": {
-                "all": {
-                    "targets": ["Linear"],
-                    "weights": INT8 | {"strategy": "channel"},
-                    "input_activations": INT8 | {"strategy": "token", "dynamic": True},
-                }
-            },
-        },
-    ),
-}
-
-
 @pytest.mark.parametrize("scheme", QUANTIZED)
-def test_quantized_models_load_unless_a_scale_is_missing(tmp_path, models, scheme, monkeypatch):
-    from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUFp8BlockScaledMMKernel
-
-    # vLLM builds such a layer only on a CPU that could run it, but loading runs nothing.
-    monkeypatch.setattr(CPUFp8BlockScaledMMKernel, "is_supported", lambda *_: (True, None))
-    quantize, config = QUANTIZED[scheme]
-    write_model(tmp_path / "plain", "qwen3", num_key_value_heads=4, head_dim=64)
-    tensors = {
-        name.removesuffix("weight") + attribute: tensor
-        for name, weight in load_file(tmp_path / "plain/model.safetensors").items()
-        if name.endswith("_proj.weight")
-        for attribute, tensor in quantize(weight).items()
-    }
-    valid = changed(tmp_path / "plain", tmp_path / "valid", tensors, quantization_config=config)
-    on_ranks(compare, valid, dtype="bfloat16", tensor_parallel_size=2)
+def test_a_missing_scale_is_refused(tmp_path, models, scheme):
+    valid = write_quantized(tmp_path / "valid", scheme)
+    tensors = load_file(valid / "model.safetensors")
     scales = [name for name in tensors if "scale" in name and name.startswith(LAYER)]
     cases = [({name: None}, "scale.*is missing") for name in scales]
     assert_refused(valid, tmp_path, cases, dtype="bfloat16")
@@ -244,6 +134,66 @@ def test_the_consolidated_index_without_its_shards_is_passed_over(models, tmp_pa
     index = '{"weight_map": {"output.weight": "consolidated-00001-of-00002.safetensors"}}'
     (folder / "consolidated.safetensors.index.json").write_text(index)
     on_ranks(compare, models / "mistral", folder)
+
+
+def test_an_index_may_name_a_tied_head_that_is_not_stored(models, tmp_path):
+    folder = shutil.copytree(models / "tied", tmp_path / "indexed")
+    shard = (folder / "model.safetensors").rename(folder / "model-00001-of-00001.safetensors")
+    index = {"weight_map": dict.fromkeys([*load_file(shard), "lm_head.weight"], shard.name)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    on_ranks(compare, folder)
+
+
+def check_four_bit_floats(config, tensor):
+    default, ours = (
+        dict(loader_for(config, name).get_all_weights(config.model_config, torch.nn.Module()))["f4"]
+        for name in ("auto", "shardload")
+    )
+    assert (ours.dtype, ours.shape) == (default.dtype, default.shape)
+
+    def take_it(model):
+        model.register_buffer("codes", torch.zeros_like(tensor))
+        load_others = model.load_weights
+
+        def load_weights(weights):
+            weights = dict(weights)
+            model.codes.copy_(weights.pop("f4").view(torch.uint8))
+            return load_others(weights.items())
+
+        model.load_weights = load_weights
+
+    assert torch.equal(filled(config, prepare=take_it).codes, tensor)
+
+
+def test_four_bit_floats_arrive_as_from_the_default_loader(models, tmp_path):
+    codes = torch.randint(256, (4, 8), dtype=torch.uint8)
+    folder = changed(models / "qwen3", tmp_path / "f4", {"f4": codes.view(torch.float4_e2m1fn_x2)})
+    on_ranks(check_four_bit_floats, folder, codes)
+
+
+def test_torch_files_that_are_the_parts_of_one_model(models, tmp_path):
+    weights = load_file(models / "qwen3/model.safetensors")
+    down = {DOWN: weights.pop(DOWN)}
+    for name, second in {"parts": down, "rivals": weights}.items():
+        (tmp_path / name).mkdir()
+        torch.save(weights, tmp_path / name / "first.pt")
+        torch.save(second, tmp_path / name / "second.pt")
+    on_ranks(compare, models / "qwen3", tmp_path / "parts")
+    assert (
+        "give the path of one" in on_ranks(refusals, models / "qwen3", [tmp_path / "rivals"])[0][0]
+    )
+
+
+def check_ignored_files(config, snapshot):
+    target = "vllm.model_executor.model_loader.default_loader.download_weights_from_hf"
+    with mock.patch(target, return_value=str(snapshot)) as download:
+        compare(config, "owner/model")
+    assert download.call_args.kwargs["ignore_patterns"] == ["*.bin"]
+
+
+def test_vllm_downloads_the_files_if_some_are_to_be_ignored(models):
+    with mock.patch("vllm.model_executor.model_loader.default_loader.list_filtered_repo_files"):
+        on_ranks(check_ignored_files, models / "qwen3", models / "qwen3", ignore_patterns=["*.bin"])
 
 
 def check_further_sources(config, split):
@@ -327,8 +277,6 @@ def test_options(models, tmp_path):
 
 
 def modules_that_registering_imports():
-    import vllm.model_executor.model_loader  # noqa: F401
-
     for name in [name for name in sys.modules if name.startswith("shardload")]:
         del sys.modules[name]
     before = set(sys.modules)
@@ -343,3 +291,42 @@ def test_registering_imports_nothing_heavy():
     (modules,) = in_children(modules_that_registering_imports, ())
     assert {name.partition(".")[0] for name in modules} <= {"shardload", *sys.stdlib_module_names}
     assert not modules & {"shardload._engine", "shardload.serving.vllm.loader"}
+
+
+def check_without_a_hook(config, owner, attribute):
+    from shardload.serving.plugins.hooks import MissingHook
+
+    owner = pkgutil.resolve_name(owner)
+    delattr(next(c for c in getattr(owner, "__mro__", [owner]) if attribute in vars(c)), attribute)
+    sys.modules.pop("shardload.serving.vllm.loader", None)
+    with pytest.raises(MissingHook, match=rf"not work with vLLM 0\.35\.0: .*'{attribute}'"):
+        loader_for(config, "shardload")
+    assert loaded(config, "auto")
+
+
+@pytest.mark.parametrize(
+    ("owner", "attribute"),
+    [
+        ("default_loader.DefaultModelLoader", "reload_model"),
+        ("reload.inplace", "reload_weights_from_iterator"),
+    ],
+)
+def test_a_release_that_lacks_a_hook_is_named(models, owner, attribute):
+    owner = f"vllm.model_executor.model_loader.{owner}"
+    on_ranks(check_without_a_hook, models / "qwen3", owner, attribute)
+
+
+def warnings_of_registering_without_a_registry():
+    from vllm.model_executor import model_loader
+
+    from shardload.serving.vllm import plugin
+
+    del model_loader.register_model_loader
+    with mock.patch.object(plugin, "logger") as logger:
+        plugin.register.__wrapped__()
+    return str(logger.warning.call_args.args[1])
+
+
+def test_registering_only_warns_if_it_cannot():
+    (warning,) = in_children(warnings_of_registering_without_a_registry, ())
+    assert re.search("not work with vLLM .*'register_model_loader'", warning)

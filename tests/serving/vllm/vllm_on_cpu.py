@@ -1,11 +1,15 @@
 """A real vLLM on the CPU. Import this before vLLM and torch: it sets their environment."""
 
+import contextlib
 import importlib
+import math
 import multiprocessing
 import os
+import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
+sys.path.append(str(Path(__file__).parents[2] / "support"))
 os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     DO_NOT_TRACK="1",
@@ -20,6 +24,7 @@ os.environ.update(
 )
 
 import cpu_shim  # noqa: F401
+import torch
 from vllm import LLM, EngineArgs, SamplingParams
 from vllm.config import set_current_vllm_config
 from vllm.distributed import (
@@ -30,6 +35,9 @@ from vllm.distributed import (
 from vllm.model_executor.models import registry
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.executor import multiproc_executor
+
+from forks import in_children
+from stand_ins import stand_in_for
 
 SETTINGS = {
     "skip_tokenizer_init": True,
@@ -43,6 +51,7 @@ SETTINGS = {
 }
 PROMPT = [5, 17, 3, 60, 9]
 
+stand_in_for("torchvision")  # PyPI has no build of it for torch without CUDA.
 # vLLM imports itself anew in a subprocess to look at each architecture, only to spare CUDA.
 registry._run_in_subprocess = lambda function: function()
 # Its workers would each import it again too.
@@ -56,24 +65,18 @@ def import_models():
     importlib.import_module("vllm.v1.worker.cpu_worker")
 
 
-def in_children(function, *calls):
-    """`function(*arguments)` for each of `calls`, side by side in forks, which import nothing."""
-    with ProcessPoolExecutor(len(calls), multiprocessing.get_context("fork")) as pool:
-        jobs = [pool.submit(function, *arguments) for arguments in calls]
-        try:
-            return [job.result(timeout=600) for job in jobs]
-        except TimeoutError:
-            for child in multiprocessing.active_children():
-                child.kill()
-            raise
-
-
 def on_ranks(function, model, *arguments, **settings):
     """`function(vllm_config, *arguments)` on each of vLLM's ranks, which have no engine."""
     with tempfile.TemporaryDirectory() as folder:
-        ranks = range(settings.get("tensor_parallel_size", 1))
+        sizes = (settings.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline"))
+        ranks = range(math.prod(sizes))
         shared = function, arguments, model, settings, f"file://{folder}/rendezvous"
         return in_children(_as_rank, *((rank, *shared) for rank in ranks))
+
+
+def reference_tokens(model):
+    tokens = model.generate(torch.tensor([PROMPT]), max_new_tokens=6, do_sample=False)
+    return tokens[0, len(PROMPT) :].tolist()
 
 
 def greedy(model, settings):
@@ -87,12 +90,19 @@ def greedy(model, settings):
         llm.llm_engine.engine_core.shutdown()
 
 
-def _as_rank(rank, function, arguments, model, settings, rendezvous):
+@contextlib.contextmanager
+def configured(model, **settings):
+    """vLLM's config for a model. Ranks can go from one model to the next with it."""
     config = EngineArgs(str(model), **SETTINGS | settings).create_engine_config()
-    size = config.parallel_config.tensor_parallel_size
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
-        init_distributed_environment(size, rank, rendezvous, rank, "gloo")
-        ensure_model_parallel_initialized(size, 1)
+        yield config
+
+
+def _as_rank(rank, function, arguments, model, settings, rendezvous):
+    with configured(model, **settings) as config:
+        sizes = config.parallel_config
+        init_distributed_environment(sizes.world_size, rank, rendezvous, rank, "gloo")
+        ensure_model_parallel_initialized(sizes.tensor_parallel_size, sizes.pipeline_parallel_size)
         try:
             return function(config, *arguments)
         finally:

@@ -1,0 +1,1 @@
+"""What the plugins of vLLM and SGLang do alike before an engine loads. It imports no torch."""

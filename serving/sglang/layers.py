@@ -1,0 +1,59 @@
+"""What the checks of a load must know of SGLang's layers."""
+
+import itertools
+from typing import Any
+
+import torch
+from sglang.srt.layers.linear import LinearBase, QKVParallelLinear
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from sglang.srt.runtime_context import get_parallel
+
+from shardload.loader.foreign.checks import Layers
+from shardload.loader.foreign.extents import Extent
+
+
+class SglangLayers(Layers):
+    """With `is_partial`, the load is meant to leave parameters as they are."""
+
+    reported = ()  # Few of SGLang's models say what they have loaded, so only writes count.
+
+    def __init__(self, *, is_draft: bool, is_partial: bool) -> None:
+        self._is_draft, self._is_partial = is_draft, is_partial
+        self._ranks: int = get_parallel().tp_size
+
+    def is_required(self, layer: Any, attribute: str) -> bool:
+        if self._is_partial or (self._is_draft and isinstance(layer, VocabParallelEmbedding)):
+            return False  # A draft model may get the target's embeddings later.
+        return super().is_required(layer, attribute)
+
+    def parts(self, layer: Any, param: torch.Tensor) -> dict[str, torch.Tensor]:
+        sizes = getattr(layer, "output_partition_sizes", ())
+        if not isinstance(layer, LinearBase) or len(sizes) < 2:
+            return {}
+        if (dim := getattr(param, "output_dim", None)) is None:
+            if param.shape != (len(sizes),):
+                return {}
+            dim, sizes = 0, [1] * len(sizes)  # One scale for each part.
+        # Packed values and the scales of blocks are fewer than the outputs, in proportion.
+        ends = [end * param.shape[dim] // sum(sizes) for end in itertools.accumulate(sizes[:-1])]
+        is_qkv = isinstance(layer, QKVParallelLinear) and len(sizes) == 3
+        names = "qkv" if is_qkv else map(str, range(len(sizes)))
+        return dict(zip(names, param.data.tensor_split(ends, dim), strict=True))
+
+    def stacks_experts(self, layer: Any) -> bool:
+        return isinstance(layer, FusedMoE)
+
+    def expert_elements(self, layer: Any, attribute: str) -> int | None:
+        if layer.quant_config is not None or attribute not in ("w13_weight", "w2_weight"):
+            return None
+        config = layer.moe_runner_config
+        matrices = 2 if attribute == "w13_weight" and config.is_gated else 1
+        return int(matrices * layer.hidden_size_unpadded * config.intermediate_size_per_partition)
+
+    def shares(self, layer: Any, place: Extent) -> int | None:
+        if isinstance(layer, FusedMoE):
+            return int(layer.moe_tp_size * layer.moe_ep_size)
+        if type(layer) is QKVParallelLinear and place.start:  # Ranks may share a KV head.
+            return max(1, self._ranks // int(layer.num_kv_head_replicas))
+        return self._ranks if isinstance(layer, LinearBase) else None

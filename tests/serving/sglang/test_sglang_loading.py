@@ -1,0 +1,263 @@
+"""The plugin's checks, options and updates, inside SGLang's own loading code."""
+
+import json
+import re
+import shlex
+import shutil
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.model_executor.model_runner_components.load_model_utils import (
+    build_model_selection_load_config,
+)
+from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
+from sglang.srt.model_loader import get_model, get_model_loader
+from sglang.srt.model_loader.loader import DefaultModelLoader
+from sglang.srt.runtime_context import get_serving
+from sglang_loading import compare, filled, loaded
+from sglang_on_cpu import CPU, building, import_models, in_children, on_ranks
+
+from doc_blocks import doc_blocks
+from engine_models import (
+    DOWN,
+    EXPERTS,
+    KEY,
+    assert_same,
+    changed,
+    damaged_dense,
+    damaged_experts,
+    state_of,
+    write_lora,
+    write_model,
+    write_quantized,
+)
+from shardload import CheckpointError
+from shardload.serving.plugins.hooks import MissingHook
+
+OURS = ["--load-format", "shardload"]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    import_models("llama", "mistral", "qwen3", "qwen3_moe")
+    root = tmp_path_factory.mktemp("models")
+    write_model(root / "llama", "llama")
+    write_model(root / "qwen3_moe", "qwen3_moe", **EXPERTS)
+    write_quantized(root / "fp8", "fp8")
+    return root
+
+
+def check_refusals(model_config, cases):
+    for source, pattern in cases:
+        with pytest.raises(CheckpointError, match=pattern):
+            filled(model_config, source=source)
+
+
+def missing_scales():
+    return [({f"{name}_scale": None}, r"weight_scale' is missing") for name in (DOWN, KEY)]
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "size"),
+    [
+        ("llama", damaged_dense, 1),
+        ("llama", damaged_dense, 2),
+        ("qwen3_moe", damaged_experts, 2),
+        ("fp8", missing_scales, 1),
+    ],
+)
+def test_missing_and_damaged_weights_are_refused(models, tmp_path, name, damage, size):
+    cases = [
+        (changed(models / name, tmp_path / str(number), tensors), pattern)
+        for number, (tensors, pattern) in enumerate(damage())
+    ]
+    on_ranks(check_refusals, models / name, cases, size=size)
+
+
+def check_options(model_config):
+    default = loaded(model_config, "auto")  # It takes what we refuse.
+    with pytest.raises(CheckpointError, match="gets NaN"):
+        filled(model_config, allow_missing="*.down_proj.weight")
+    with pytest.raises(CheckpointError, match="is missing"):
+        filled(model_config, allow_values="model.norm")
+    ours = loaded(model_config, allow_missing="*.down_proj.weight", allow_values="model.norm")
+    assert_same(ours, default)
+    with pytest.raises(
+        CheckpointError, match="with the keys adapters, allow_missing, allow_values"
+    ):
+        filled(model_config, adapter="x")
+
+
+def test_options(models, tmp_path):
+    damage = {DOWN: None, "model.norm.weight": torch.full((128,), torch.nan)}
+    on_ranks(check_options, changed(models / "llama", tmp_path / "damaged", damage))
+
+
+def started(model_config):
+    """The model and its updater, from the server's flags."""
+    load_config = build_model_selection_load_config(None)
+    model = get_model(model_config=model_config, load_config=load_config, device_config=CPU)
+    runner = SimpleNamespace(load_config=load_config)
+    updater = mock.Mock(model_config=model_config, device="cpu", gpu_id=0)
+    updater.get_model, updater.get_model_runner = lambda: model, lambda: runner
+
+    def update(source, **options):
+        with building(model_config, load_config):
+            function = WeightUpdater.update_weights_from_disk.__wrapped__
+            return function(updater, str(source), "shardload", **options)
+
+    return model, update
+
+
+def assert_close(model, model_config, merged):
+    """SGLang pads the vocabulary with zeros, so no element is left as it was allocated."""
+    torch.testing.assert_close(state_of(model), loaded(model_config, "auto", merged))
+
+
+def check_server(model_config, name, merged):
+    model, update = started(model_config)
+    assert get_serving().served_model_name == name
+    assert_close(model, model_config, merged[0])
+    assert update(name.replace("old", "new"))[0]
+    assert_close(model, model_config, merged[1])
+
+
+@pytest.mark.parametrize("in_store", [False, True], ids=["folder", "store"])
+def test_the_documented_flags_merge_an_adapter_also_in_an_update(
+    models, tmp_path, bucket, monkeypatch, in_store
+):
+    monkeypatch.chdir(tmp_path)
+    bases = {
+        name: write_model(tmp_path / name, "llama", seed=i) for i, name in enumerate(("old", "new"))
+    }
+    deltas = write_lora(tmp_path / "my-lora", bases["old"], ["k_proj", "up_proj", "o_proj"])
+    merged = []
+    for name, base in bases.items():
+        sums = {key: base.get_parameter(key).data + delta / 2 for key, delta in deltas.items()}
+        merged.append(changed(tmp_path / name, tmp_path / f"{name}-merged", sums))
+    source, _ = (bucket.push(name, tmp_path / name) if in_store else name for name in bases)
+    ((_, command),) = doc_blocks("guides/sglang.md", "Adapters in SGLang", "sh")
+    words = shlex.split(command.replace("\\\n", ""))
+    flags = [*words[words.index("my-model") + 1 :], "--dtype", "float32"]
+    on_ranks(check_server, source, source, merged, size=2, flags=flags)
+
+
+def check_updates(model_config, new, cases):
+    model, update = started(model_config)
+    before = state_of(model)
+    for source, pattern in cases:
+        succeeded, message = update(source)
+        assert not succeeded and re.search(pattern, message), message
+        assert_same(state_of(model), before)
+    # Rebalancing experts loads a few names, and leaves the others as they are.
+    assert update(new, weight_name_filter=lambda name: name == DOWN)[0]
+    assert_same(state_of(model), before | {DOWN: loaded(model_config, "auto", new)[DOWN]})
+
+
+def test_a_refused_update_is_rolled_back_on_every_rank(models, tmp_path):
+    write_model(tmp_path / "new", "llama", seed=1)
+    half = torch.ones(128, 256)
+    half[5, 200] = torch.nan  # Only the second rank reads it.
+    cases = [
+        (changed(tmp_path / "new", tmp_path / "missing", {KEY: None}), "missing its part 'k'"),
+        (changed(tmp_path / "new", tmp_path / "half", {DOWN: half}), "gets NaN"),
+        (tmp_path / "absent", "does not exist"),
+    ]
+    on_ranks(check_updates, models / "llama", tmp_path / "new", cases, size=2, flags=OURS)
+
+
+def check_sources(model_config, split, crowded):
+    default = loaded(model_config, "auto")
+    compare(model_config, crowded)
+    head = DefaultModelLoader.Source(str(split / "head"), None, prefix="lm_head.")
+    named = {"allow_patterns_overrides": ["parts/*.safetensors"], "secondary_weights": [head]}
+    with mock.patch.multiple("sglang.srt.models.llama.LlamaForCausalLM", create=True, **named):
+        assert_same(loaded(model_config, source=split), default)
+
+
+def test_the_choice_of_files(models, tmp_path):
+    weights = load_file(models / "llama/model.safetensors")
+    crowded = shutil.copytree(models / "llama", tmp_path / "crowded")
+    save_file({DOWN: torch.zeros(128, 256)}, crowded / "consolidated.safetensors")
+    (crowded / "params.json").write_text("{}")
+    for name in ("parts", "head"):
+        (tmp_path / name).mkdir()
+    save_file({"weight": weights.pop("lm_head.weight")}, tmp_path / "head/model.safetensors")
+    save_file(weights, tmp_path / "parts/a.safetensors")
+    on_ranks(check_sources, models / "llama", tmp_path, crowded)
+
+
+def check_tie(model_config):
+    with pytest.raises(CheckpointError, match=r"'lm_head\.weight' differs .* SGLang ties them"):
+        filled(model_config)
+
+
+def test_a_head_that_sglang_would_tie_away_is_refused(models, tmp_path):
+    folder = changed(models / "llama", tmp_path / "tied", {}, tie_word_embeddings=True)
+    on_ranks(check_tie, folder)
+    untied = ["--json-model-override-args", json.dumps({"tie_word_embeddings": False})]
+    on_ranks(compare, folder, flags=untied)
+
+
+def check_draft(model_config, adapter, headless):
+    model_config.is_draft_model = True
+    ours = loaded(model_config, source=headless, adapters=str(adapter))
+    assert_same(ours, loaded(model_config, "auto", headless))
+
+
+def test_a_draft_model_needs_no_embeddings_and_gets_no_adapters(models, tmp_path):
+    write_lora(tmp_path / "lora", write_model(tmp_path / "base", "llama"), ["up_proj"])
+    absent = dict.fromkeys(["lm_head.weight", "model.embed_tokens.weight"])
+    headless = changed(tmp_path / "base", tmp_path / "draft", absent)
+    on_ranks(check_draft, tmp_path / "base", tmp_path / "lora", headless)
+
+
+def names_that_sglang_reads_of_a_lora(_, path):
+    """As it does for --lora-paths, with the server's config."""
+    loader = DefaultModelLoader(build_model_selection_load_config(None))
+    return {name for name, _ in loader._get_weights_iterator(loader.Source(path, None))}
+
+
+def test_sglang_still_reads_its_own_loras(models, tmp_path):
+    write_lora(tmp_path / "lora", write_model(tmp_path / "base", "llama"), ["up_proj"])
+    flags = [*OURS, "--model-loader-extra-config", '{"allow_values": "model.norm"}']
+    lora = str(tmp_path / "lora")
+    (names,) = on_ranks(names_that_sglang_reads_of_a_lora, tmp_path / "base", lora, flags=flags)
+    assert names == set(load_file(tmp_path / "lora/adapter_model.safetensors"))
+
+
+def check_without_a_hook(model_config):
+    del DefaultModelLoader._filter_mtp_weights
+    with pytest.raises(MissingHook, match=r"not work with SGLang 1\.0\.1: .*_filter_mtp_weights"):
+        get_model_loader(LoadConfig("shardload"))
+    assert loaded(model_config, "auto")
+
+
+def test_a_release_that_lacks_a_hook_is_named(models):
+    on_ranks(check_without_a_hook, models / "llama")
+
+
+def registering_again(without=None):
+    for name in [name for name in sys.modules if name.startswith("shardload")]:
+        del sys.modules[name]
+    before = set(sys.modules)
+    from shardload.serving.sglang import plugin
+
+    if without:
+        delattr(LoadConfig, without)
+    with mock.patch.object(plugin, "logger") as logger:
+        plugin.register()
+    return set(sys.modules) - before, [str(call.args[1]) for call in logger.warning.mock_calls]
+
+
+def test_registering_imports_nothing_heavy_and_only_warns_if_it_cannot():
+    ((modules, warnings),) = in_children(registering_again, ())
+    assert {name.partition(".")[0] for name in modules} <= {"shardload", *sys.stdlib_module_names}
+    assert not warnings and not modules & {"shardload._engine", "shardload.serving.sglang.loader"}
+    ((_, (warning,)),) = in_children(registering_again, ["_verify_load_format"])
+    assert re.search("not work with SGLang .*_verify_load_format", warning)

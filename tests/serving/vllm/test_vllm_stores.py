@@ -1,0 +1,45 @@
+"""Models in an object store, of which vLLM itself sees only the outline."""
+
+import pytest
+import torch
+import vllm_on_cpu
+from vllm_loading import loaded
+from vllm_on_cpu import on_ranks
+
+from engine_models import (
+    assert_same,
+    changed,
+    write_model,
+    write_quantized,
+    write_sentence_transformer,
+)
+
+
+def own_head(folder):
+    """vLLM finds it in the headers, and unties it."""
+    write_model(folder.with_name("tied"), "qwen3", tie_word_embeddings=True)
+    changed(folder.with_name("tied"), folder, {"lm_head.weight": torch.randn(100, 128)})
+
+
+WRITERS = {
+    "a head that the config ties": own_head,
+    "gptq": lambda folder: write_quantized(folder, "gptq"),
+    "sentence-transformers": write_sentence_transformer,
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_model_in_a_store_equals_the_same_in_a_folder(tmp_path, bucket, name):
+    vllm_on_cpu.import_models()
+    WRITERS[name](folder := tmp_path / "model")
+    settings = {"dtype": "bfloat16", "tensor_parallel_size": 2}
+    address = bucket.push("run/model", folder)
+    ours = on_ranks(as_arrays, address, load_format="shardload", **settings)
+    assert_same(ours, on_ranks(as_arrays, folder, **settings))
+
+
+def as_arrays(config):
+    """Tensors would go to the test through shared memory, which the rank's end takes away."""
+    load = config.load_config
+    state = loaded(config, load.load_format, **load.model_loader_extra_config)
+    return {name: tensor.float().numpy() for name, tensor in state.items()}
