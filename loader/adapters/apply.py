@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -24,8 +23,8 @@ from shardload.loader.core.report import Note
 from shardload.loader.core.surgery import derived
 from shardload.loader.core.values import Joined, LazyTensor, Stored
 
-MAX_NESTED_CHANGES = 64
-"""For one tensor, of the changes that each wrap all earlier ones: all but plain LoRAs."""
+MAX_TURNS = 64
+"""Between changes to a whole stack and to single experts. Each wraps all the earlier ones."""
 _MAX_SCALE = 1e38  # It must be a float32.
 
 
@@ -37,18 +36,19 @@ class _History:
     edits: list[Edit] = field(default_factory=list)
     trained: bool = False
     """Whether `initial` is an adapter's work rather than the base."""
-    nested: Counter[ExpertSlice | None] = field(default_factory=Counter)
-    """For each part that has edits, how many of them nest."""
+    parts: set[ExpertSlice | None] = field(default_factory=set)
+    """Those that have edits."""
+    turns: int = 0
 
     def add(self, edit: Edit) -> None:
-        change, part = edit.change, edit.expert_slice
+        if self.edits and (self.edits[-1].expert_slice is None) != (edit.expert_slice is None):
+            self.turns += 1
         self.edits.append(edit)
-        is_plain = part is None and isinstance(change, LowRank) and change.magnitude is None
-        self.nested[part] += not is_plain
-        if self.nested[part] > MAX_NESTED_CHANGES:
+        self.parts.add(edit.expert_slice)
+        if self.turns > MAX_TURNS:
             raise CheckpointError(
-                f"{quote(edit.target)} is changed more than {MAX_NESTED_CHANGES} times, the limit "
-                "for all but plain LoRAs on whole tensors; merge some of the adapters first"
+                f"changes to all of {quote(edit.target)} and to single experts in it alternate "
+                f"more than {MAX_TURNS} times, the limit; merge some of the adapters first"
             )
 
 
@@ -100,7 +100,7 @@ def _record(
     problems: list[str],
 ) -> list[Note]:
     """Check one adapter's edits, and add them to the histories."""
-    earlier = {(name, part) for name, h in histories.items() for part in h.nested}
+    earlier = {(name, part) for name, h in histories.items() for part in h.parts}
     earlier |= {(name, None) for name, history in histories.items() if history.trained}
     finder, notes = None, []
     switched_off: dict[str, None] = {}

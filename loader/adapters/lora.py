@@ -137,6 +137,9 @@ class _Reader:
         if _OF_TRAINING.search(name):
             self._result.notes.append(Note("skipped", key, "only training uses it"))
             return
+        if twin := self._stored_twin(path):
+            self._result.notes.append(Note("skipped", key, f"it is tied to {twin}"))
+            return
         if loralib and not name.endswith(".bias"):
             self._result.problems.append(
                 f"{quote(key)} is a whole weight, which loralib may have merged already; "
@@ -147,6 +150,16 @@ class _Reader:
         frozen = ".original_module." in name or (copied and not self._is_trained(name, path))
         tied = frozen or (self._config.keeps_ties and self._has_both_tables)
         self._add(name, path, Replacement(self._tensors[name], frozen), tied=tied)
+
+    def _stored_twin(self, path: str) -> str | None:
+        """BERT's head and its decoder share a bias. PEFT saves both names, and a base has one."""
+        owner = path.removesuffix(".bias").removesuffix(".decoder")
+        names = {f"{owner}.bias", f"{owner}.decoder.bias"}
+        if path not in names or self._names.find(path) or self._config.saves(f"{owner}.decoder"):
+            return None
+        (twin,) = names - {path}
+        is_saved = any(_WRAPPING.sub("", name) == twin for name in self._keys)
+        return twin if is_saved and self._names.find(twin) else None
 
     def _is_trained(self, name: str, path: str) -> bool:
         if ".modules_to_save." in name:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -23,20 +24,76 @@ if TYPE_CHECKING:
 
 def changed(value: LazyTensor, change: LowRank | Delta | NewRows, frozen: LazyTensor) -> Computed:
     """`value` after `change`. `frozen` is the same tensor before any adapter."""
-    recipe: Recipe
     if isinstance(change, Delta):
-        recipe = _AddDelta(value, change)
-    elif isinstance(change, NewRows):
-        recipe = _SetRows(value, change)
-    else:
-        recipe = _with_low_rank(value, change)
-        if change.magnitude is not None:
-            # DoRA learned its magnitudes against its own sum, whatever else is merged beside it.
-            own_sum = _like(frozen, _with_low_rank(frozen, change))
-            by_column = change.transposed or change.per_input
-            rescale = _RescaleColumns if by_column else _RescaleRows
-            recipe = rescale(_like(value, recipe), own_sum, change.magnitude)
-    return _like(value, recipe)
+        return _then(value, lambda base: _AddDelta(base, change))
+    if isinstance(change, NewRows):
+        return _then(value, lambda base: _SetRows(base, change))
+    added = _like(value, _with_low_rank(value, change))
+    if (magnitude := change.magnitude) is None:
+        return added
+    # DoRA learned its magnitudes against its own sum, whatever else is merged beside it.
+    own_sum = _like(frozen, _with_low_rank(frozen, change))
+    rescale = _RescaleColumns if change.transposed or change.per_input else _RescaleRows
+    return _then(added, lambda base: rescale(base, own_sum, magnitude))
+
+
+def _then(value: LazyTensor, make: Callable[[LazyTensor], Recipe]) -> Computed:
+    """A first change wraps `value`. Later ones form a list, which Python need not recurse into."""
+    so_far, base = _like(value, _SoFar()), value
+    steps = [make(so_far)]
+    if isinstance(recipe := _whole_recipe(base), _AddLowRank):
+        base = recipe.base
+        steps.insert(0, _AddLowRank(so_far, recipe.changes))
+    recipe = _whole_recipe(base)
+    if isinstance(recipe, _InOrder):
+        return _like(value, _InOrder(recipe.base, (*recipe.steps, *steps)))
+    if isinstance(recipe, _AddDelta | _SetRows | _RescaleRows | _RescaleColumns):
+        return _like(value, _InOrder(base, tuple(steps)))
+    return _like(value, make(value))
+
+
+def _whole_recipe(value: LazyTensor) -> Recipe | None:
+    """None for a part of a change, such as one expert of a changed stack."""
+    if not isinstance(value, Computed):
+        return None
+    base = getattr(value.recipe, "base", None)
+    return value.recipe if isinstance(base, LazyTensor) and base.shape == value.shape else None
+
+
+@dataclass(frozen=True)
+class _SoFar:
+    """In a step of `_InOrder`, it stands for the result of the earlier ones."""
+
+    def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
+        return ()
+
+    def compute(
+        self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device
+    ) -> torch.Tensor:
+        raise AssertionError("only `_InOrder` has its values")
+
+
+def _is_so_far(value: LazyTensor) -> bool:
+    return isinstance(value, Computed) and isinstance(value.recipe, _SoFar)
+
+
+@dataclass(frozen=True)
+class _InOrder:
+    base: LazyTensor
+    steps: tuple[Recipe, ...]
+
+    def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
+        needed = (value for step in self.steps for value in step.inputs(start, shape))
+        return [self.base.crop(start, shape), *itertools.filterfalse(_is_so_far, needed)]
+
+    def compute(
+        self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device
+    ) -> torch.Tensor:
+        block, others = inputs[0], iter(inputs[1:])
+        for step in self.steps:
+            own = [block if _is_so_far(v) else next(others) for v in step.inputs(start, shape)]
+            block = step.compute(start, shape, own, device)
+        return block
 
 
 def _with_low_rank(value: LazyTensor, change: LowRank) -> _AddLowRank:
@@ -162,14 +219,14 @@ class _SetRows:
 class _RescaleRows:
     """DoRA on [out, in]. Lengths need whole rows, so a rank reads more than its columns."""
 
-    value: LazyTensor
+    base: LazyTensor
     measured: LazyTensor
     magnitude: LazyTensor
 
     def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
         rows = self.measured.narrow(0, start[0], shape[0])
         inputs = [_entries(self.magnitude, start[0], shape[0]), rows]
-        return inputs if self.value == self.measured else [*inputs, self.value.crop(start, shape)]
+        return inputs if self.base == self.measured else [*inputs, self.base.crop(start, shape)]
 
     def compute(
         self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device
@@ -185,7 +242,7 @@ class _RescaleRows:
 class _RescaleColumns:
     """DoRA on [in, out], or along the inputs. Each block needs whole columns, measured once."""
 
-    value: LazyTensor
+    base: LazyTensor
     measured: LazyTensor
     magnitude: LazyTensor
 
@@ -202,7 +259,7 @@ class _RescaleColumns:
         return squares.sqrt()
 
     def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
-        return [self.value.crop(start, shape), _entries(self.magnitude, start[1], shape[1])]
+        return [self.base.crop(start, shape), _entries(self.magnitude, start[1], shape[1])]
 
     def compute(
         self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device

@@ -1,6 +1,6 @@
 """The data of a checkpoint, on which its transformations work."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -41,6 +41,8 @@ class Contents(Mapping[str, LazyTensor]):
     """Those of `files` that nothing ties to the model. A load skips one that it has no use for."""
     sharded_as: str | None = None
     """The format's name, if a trainer saved the tensors in pieces."""
+    effects: tuple[Callable[[], None], ...] = ()
+    """What a model's load hooks do beside filling its tensors. A load runs them at its end."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "source", redacted(self.source))

@@ -119,6 +119,8 @@ class StateEntries:
     by_name: dict[str, StateEntry] = field(default_factory=dict)
     transient: dict[str, torch.Tensor] = field(default_factory=dict)
     """Buffers that the model computes for itself."""
+    effects: list[Callable[[], None]] = field(default_factory=list)
+    """Those of the checkpoint that was planned for them."""
 
     @property
     def has_foreign(self) -> bool:

@@ -2,12 +2,13 @@
 
 That code runs on tensors without values (tracing.py), and what it would copy into the module's
 parameters becomes the checkpoint's tensors. It may rename, drop, add and rearrange. Code that
-needs values, or changes the module in another way, is refused.
+does more runs again, on values (hook_values.py).
 """
 
+import dataclasses
 import warnings
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -23,6 +24,15 @@ from shardload.loader.core.report import Note
 from shardload.loader.core.surgery import derived
 from shardload.loader.core.values import LazyTensor
 from shardload.loader.planning.entries import StateEntries, named_layers
+from shardload.loader.planning.hook_values import (
+    Assignment,
+    Outcome,
+    Rejected,
+    call_load_code,
+    run_on_values,
+    stored_tensors,
+    undone,
+)
 from shardload.loader.planning.prefixes import respelled
 from shardload.loader.planning.tracing import Untraceable, lazy_of, operation_name, traced
 
@@ -30,10 +40,6 @@ _CURE = (
     "Load the model once with torch's load_state_dict and save its parameters and buffers, then "
     "load those into a model without that code"
 )
-
-
-class _Rejected(Exception):
-    """The module has reported an error, such as a wrong shape."""
 
 
 def hooked_layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -60,13 +66,25 @@ def _is_from(code: object, package: str) -> bool:
 def through_hooks(
     layers: list[tuple[str, nn.Module]], entries: StateEntries, checkpoint: Checkpoint, trunk: str
 ) -> Checkpoint:
+    with ExitStack() as assigned:
+        return _through_hooks(layers, entries, checkpoint, trunk, assigned)
+
+
+def _through_hooks(
+    layers: list[tuple[str, nn.Module]],
+    entries: StateEntries,
+    checkpoint: Checkpoint,
+    trunk: str,
+    assigned: ExitStack,
+) -> Checkpoint:
     routes = entries.routes()
     spelled = respelled(checkpoint.tensors, routes, trunk, [])
     origins = {known: name for name, known in spelled.items()}
     if len(origins) < len(spelled):
         return checkpoint  # The plan names the two tensors that have one name.
     tensors = {known: checkpoint[name] for known, name in origins.items()}
-    notes = []
+    notes: list[Note] = []
+    effects: list[Callable[[], None]] = []
     for prefix, module in layers:
         own = [entries.by_name.get(prefix + name) for name in _own_tensors(module)]
         is_sharded = any(entry and entry.dtensor is not None for entry in own)
@@ -78,7 +96,12 @@ def through_hooks(
         if any(entry and entry.loader for entry in own):
             continue  # A weight_loader says how its layer is loaded.
         given = {name: value for name, value in tensors.items() if name.startswith(prefix)}
-        result = _result_of(module, prefix, given, all(name in routes for name in given))
+        result, own_effects = _outcome_of(module, prefix, given, given.keys() <= routes.keys())
+        effects += own_effects
+        if assignments := [effect for effect in own_effects if isinstance(effect, Assignment)]:
+            assigned.enter_context(undone(module))  # Until then, its children's code sees them.
+            for assign in assignments:
+                assign()
         code = f"the load hooks of {prefix[:-1] or type(module).__name__}"
         taken = {id(value): name for name, value in result.items()}
         for name, value in given.items():
@@ -90,6 +113,8 @@ def through_hooks(
         added = (name for name in result if name not in given and id(result[name]) not in known)
         notes += [Note("renamed", name, f"made by {code}") for name in added]
         tensors |= result
+    if effects:
+        checkpoint = dataclasses.replace(checkpoint, effects=tuple(effects))
     if not notes:
         return checkpoint
     moved = (
@@ -103,23 +128,28 @@ def _own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     return {name: tensor for name, tensor in pairs if tensor is not None}
 
 
-def _result_of(
+def _outcome_of(
     module: nn.Module, prefix: str, given: Mapping[str, LazyTensor], all_fit: bool
-) -> dict[str, LazyTensor]:
+) -> Outcome:
     """Files rarely say which version of a module saved them: the present one, if its names fit."""
-    stored = _own_tensors(module).keys() - module._non_persistent_buffers_set
-    is_current = all_fit and all(prefix + name in given for name in stored)
+    is_current = all_fit and all(prefix + name in given for name in stored_tensors(module))
     versions: list[dict[str, int]] = [{"version": module._version}, {}]
     failures = []
     for metadata in versions if is_current else versions[::-1]:
+        with suppress(Exception):  # With values, the code will either work or fail for its cause.
+            return Outcome(_trace(module, prefix, given, dict(metadata)), [])
         try:
-            return _run(module, prefix, given, metadata)
+            return run_on_values(module, prefix, given, metadata)
+        except CheckpointError:
+            raise
         except Untraceable as error:
-            failures.append(f"needs {quote(error)}, which is more than rearranging. {_CURE}")
-        except _Rejected as error:
+            failures.append(f"cannot be followed: {quote(error)}. {_CURE}")
+        except Rejected as error:
             failures.append(f"rejects the checkpoint: {quote(str(error))}")
         except Exception as error:  # It is other people's code.
             failures.append(f"raised {type(error).__name__} {quote(error)}")
+    if not given:
+        return Outcome({}, [])  # The plan names what is missing, unless that is allowed.
     layer = quote(prefix[:-1] or type(module).__name__)
     raise CheckpointError(
         f"the _load_from_state_dict or a load hook of {layer}, a {type(module).__name__}, "
@@ -127,30 +157,20 @@ def _result_of(
     )
 
 
-def _run(
+def _trace(
     module: nn.Module, prefix: str, given: Mapping[str, LazyTensor], metadata: dict[str, int]
 ) -> dict[str, LazyTensor]:
     state: dict[str, Any] = {name: traced(value) for name, value in given.items()}
-    missing: list[str] = []
-    unexpected: list[str] = []
-    errors: list[str] = []
-    with _unchanged(module), torch.no_grad(), _Writes(module) as writes, warnings.catch_warnings():
+    with undone(module) as assignments, _Writes(module) as writes, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*to a meta parameter")  # The copy is only recorded.
-        module._load_from_state_dict(state, prefix, metadata, True, missing, unexpected, errors)
-    if writes.refused:  # torch turns an error of its own copy into a message.
-        raise writes.refused
-    if errors:
-        raise _Rejected(errors[0])
+        missing, left = call_load_code(module, prefix, state, metadata)
+    if writes.refused or assignments:  # The code may have caught the first.
+        raise writes.refused or Untraceable(f"setting {assignments[0].name}")
     result = {prefix + attribute: value for attribute, value in writes.found.items()}
-    for name, tensor in state.items():
-        child, dot, _ = name.removeprefix(prefix).partition(".")
-        if not name.startswith(prefix):
-            continue  # torch would pass it to no module either.
-        if name in unexpected or (dot and child in module._modules):
-            result[name] = lazy_of(tensor)
-    for attribute, tensor in _own_tensors(module).items():
-        name, is_stored = prefix + attribute, attribute not in module._non_persistent_buffers_set
-        if is_stored and name not in result and name not in missing and not tensor.is_meta:
+    result |= {name: lazy_of(state[name]) for name in left}
+    for attribute, tensor in stored_tensors(module).items():
+        name = prefix + attribute
+        if name not in result and name not in missing and not tensor.is_meta:
             result[name] = lazy_of(tensor)  # The module does not miss it, so it keeps its values.
     return result
 
@@ -162,8 +182,7 @@ class _Writes(TorchFunctionMode):
         super().__init__()
         self.found: dict[str, LazyTensor] = {}
         self.refused: Untraceable | None = None
-        stored = _own_tensors(module).items()
-        self._own = {_place(t): n for n, t in stored if n not in module._non_persistent_buffers_set}
+        self._own = {_place(tensor): name for name, tensor in stored_tensors(module).items()}
         self._storages = {t.untyped_storage() for t in (*module.parameters(), *module.buffers())}
 
     def __torch_function__(
@@ -200,28 +219,6 @@ def _place(tensor: torch.Tensor) -> tuple[object, ...]:
     return tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
-@contextmanager
-def _unchanged(module: nn.Module) -> Iterator[None]:
-    """Undo and refuse any assignment to an attribute of the module, or of one below it."""
-    stores: list[dict[str, Any]] = [
-        store
-        for each in module.modules()
-        for store in (vars(each), each._parameters, each._buffers, each._modules)
-    ]
-    before = [dict(store) for store in stores]
-    changed = None
-    try:
-        yield
-    finally:
-        for store, old in zip(stores, before, strict=True):
-            if names := [n for n in {*store, *old} if store.get(n) is not old.get(n)]:
-                changed = min(names)
-                store.clear()
-                store.update(old)
-    if changed:
-        raise Untraceable(f"setting {changed}")
-
-
 def uncalled_code(model: nn.Module) -> list[Note]:
     """It may do anything, so it can be neither followed nor known to be harmless."""
     own = type(model).load_state_dict
@@ -232,7 +229,9 @@ def uncalled_code(model: nn.Module) -> list[Note]:
 
 
 def run_post_hooks(model: nn.Module, entries: StateEntries, allow_missing: Collection[str]) -> None:
-    """Once the weights are in: children first, as torch does."""
+    """Once the weights are in: what the load code left to do, then the hooks, children first."""
+    while entries.effects:
+        entries.effects.pop(0)()
     missing = [name for name in entries.by_name if allow_missing and matches(name, allow_missing)]
     keys = _IncompatibleKeys(missing, [])
 

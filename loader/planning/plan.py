@@ -101,6 +101,7 @@ def make_plan(
     allow_missing: Collection[str] = (),
 ) -> Plan:
     """Run every weight loader on stand-ins. It reads no tensor, and gathers all problems."""
+    entries.effects[:] = checkpoint.effects
     matching = match_names(model, entries, checkpoint)
     if matching.unexpected and checkpoint.spare_files:
         checkpoint = _without_idle_files(checkpoint, set(matching.unexpected))

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 
 from torch import nn
 
@@ -9,7 +10,7 @@ from shardload.loader.context.changes import stamp
 from shardload.loader.context.lifetime import Load
 from shardload.loader.context.provenance import Provenance
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.errors import quote, refuse_if
+from shardload.loader.core.errors import CheckpointError, quote, refuse_if
 from shardload.loader.core.values import Joined, LazyTensor, Shape, replaced
 from shardload.loader.load import checked_plan
 from shardload.loader.packed import is_packed
@@ -31,7 +32,10 @@ def plan_rewrites(
     with load.report.timing("plan"):
         adapt = with_defaults(model).adapt_checkpoint
         checkpoint = adapt(new.prepared)
-        before = adapt(old.prepared).tensors if old else {}
+        entries.effects[:] = checkpoint.effects
+        before: Mapping[str, LazyTensor] = {}
+        with suppress(CheckpointError):  # A load hook may need values, from files that are gone.
+            before = adapt(old.prepared).tensors if old else {}
         stamps = old.stamps if old else {}
         written = {s for name, s in entries.by_name.items() if stamps.get(name) != stamp(s.tensor)}
         changed: Mapping[str, LazyTensor] = checkpoint.tensors

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import json
 import random
 import shutil
@@ -11,6 +12,7 @@ from unittest import mock
 import peft
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from peft.tuners.tuners_utils import check_target_module_exists
@@ -313,9 +315,40 @@ def test_an_adapter_as_the_model_and_a_run_as_the_adapter(square, tmp_path):
         adapted(base, tmp_path)
 
 
-@pytest.mark.parametrize(("dora", "limit"), [(False, 512), (True, 64)])
-def test_as_many_adapters_as_the_limit_load_and_reload(dora, limit, tmp_path):
-    base = tmp_path / "model.safetensors"
+@pytest.mark.parametrize("kind", ["Bert", "Roberta"])
+def test_all_biases_of_a_masked_model_whose_head_stores_its_bias_once(kind, tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = getattr(transformers, f"{kind}Config")(vocab_size=300, num_hidden_layers=1, **sizes)
+    model = getattr(transformers, f"{kind}ForMaskedLM")(config).eval()
+    base = saved(model, tmp_path / "base")
+    expected = logits_of(train(model, tmp_path / "lora", target_modules=["query"], bias="all"))
+    report = shardload.load_model(model, base, adapters=[tmp_path / "lora"])
+    assert_close(logits_of(model), expected)
+    assert not report.warnings
+
+
+def test_many_kinds_of_changes_to_one_tensor_are_applied_in_order(tmp_path):
+    random_of = functools.partial(torch.rand, generator=torch.Generator().manual_seed(0))
+    weight = random_of(6, 4)
+    save_file({"w.weight": weight}, base := tmp_path / "model.safetensors")
+    expected, adapters = weight, []
+    for index, dora in enumerate([False, True, True, False, False, True, False, True, False]):
+        down, up, magnitude = random_of(1, 4), random_of(6, 1), random_of(6) + 1
+        tensors = {"w.lora_A.weight": down, "w.lora_B.weight": up}
+        expected = expected + up @ down
+        if dora:
+            tensors["w.lora_magnitude_vector"] = magnitude
+            expected = expected * (magnitude / (weight + up @ down).norm(dim=1))[:, None]
+        save_file(tensors, path := tmp_path / f"{index}.safetensors")
+        adapters.append(Adapter(path, alpha=1))
+    value = adapted(base, *adapters)["w.weight"]
+    assert_close(value.read(), expected)
+    assert_close(value.crop((2, 1), (3, 2)).read(), expected[2:5, 1:3])
+
+
+@pytest.mark.parametrize("dora", [False, True])
+def test_as_many_adapters_as_the_limit_load_and_reload(dora, tmp_path):
+    base, limit = tmp_path / "model.safetensors", 512
     save_file({"w.weight": torch.ones(4, 4)}, base)
     tensors = {"w.lora_A.weight": torch.ones(1, 4), "w.lora_B.weight": torch.ones(4, 1)}
     # Each DoRA adds 1 and then halves, since its own sum has rows of length 4.
@@ -326,5 +359,5 @@ def test_as_many_adapters_as_the_limit_load_and_reload(dora, limit, tmp_path):
     for load in shardload.load_model, shardload.reload:
         load(model, base, adapters=adapters)
         assert (model["w"].weight == (1 if dora else 1 + limit)).all()
-    with pytest.raises(CheckpointError, match=f"limit is {limit}|{limit} times, the limit"):
+    with pytest.raises(CheckpointError, match=f"limit is {limit}"):
         shardload.load_model(model, base, adapters=[*adapters, adapters[0]])

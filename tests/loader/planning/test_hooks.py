@@ -8,6 +8,7 @@ from torch.nn.utils import parametrizations
 
 import shardload
 from shardload import CheckpointError, load_model
+from shardload.loader.reload.staging import stage_reload
 from support import randomise
 
 
@@ -76,7 +77,7 @@ def test_own_load_code_that_rearranges(tmp_path, kind, device):
 
 def scaling_afterwards(layer, state, prefix, load):
     load(state)
-    layer.weight.mul_(2)
+    layer.weight.data.mul_(2)
 
 
 def caching(layer, state, prefix, load):
@@ -84,21 +85,100 @@ def caching(layer, state, prefix, load):
     layer.cache = layer.weight.sum()
 
 
-def replacing(layer, state, prefix, load):
+def remembering(layer, state, prefix, load):
     layer.loaded_from = prefix
     load(state)
 
 
-@pytest.mark.parametrize(
-    "code", [changing(lambda w: w * 2), scaling_afterwards, caching, replacing]
-)
-def test_own_load_code_that_does_more_is_refused_with_nothing_changed(tmp_path, code):
+def checking(layer, state, prefix, load):
+    assert state[f"{prefix}weight"].isfinite().all()
+    load(state)
+
+
+def writing_to_a_view(layer, state, prefix, load):
+    state[f"{prefix}weight"].data[:2].zero_()
+    load(state)
+
+
+def replacing(layer, state, prefix, load):
+    load(state)
+    layer.weight = nn.Parameter(layer.weight.flip(0))
+
+
+def adding_a_buffer(layer, state, prefix, load):
+    load(state)
+    layer.register_buffer("lengths", layer.weight.norm(dim=1), persistent=False)
+
+
+CHANGING = [changing(lambda w: w * 2), scaling_afterwards, writing_to_a_view, replacing]
+HARMLESS = [caching, remembering, checking, adding_a_buffer]
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("code", CHANGING + HARMLESS)
+def test_own_load_code_that_needs_values(tmp_path, code, device):
+    make = loading_by(code)
+    report = assert_loads_like_torch(tmp_path, make, held(randomise(make())), device)
+    assert report.renamed.keys() == ({"1.weight"} if code in CHANGING else set())
+
+
+@pytest.mark.parametrize("code", CHANGING + HARMLESS)
+def test_own_load_code_changes_nothing_in_a_refused_load(tmp_path, code):
     model = loading_by(code)()
     before, attributes = held(model), set(vars(model[1]))
-    with pytest.raises(CheckpointError, match=r"'1', a Layer, needs"):
-        load_model(model, stored(tmp_path, held(randomise(loading_by(code)()))))
+    tensors = held(randomise(loading_by(code)())) | {"extra": torch.ones(1)}
+    with pytest.raises(CheckpointError, match="'extra' has no place"):
+        load_model(model, stored(tmp_path, tensors))
     torch.testing.assert_close(held(model), before, atol=0, rtol=0)
     assert set(vars(model[1])) == attributes
+
+
+def test_what_load_code_caches_follows_a_reload_whose_old_file_is_gone(tmp_path):
+    def code(layer, state, prefix, load):
+        caching(layer, state, prefix, load)
+        layer.first.copy_(layer.weight[0])
+
+    model = loading_by(code)()
+    tensors = held(model)
+    model[1].register_buffer("first", torch.zeros(4), persistent=False)
+    model[1].register_buffer("graph", torch.eye(2).to_sparse(), persistent=False)
+    load_model(model, old := stored(tmp_path, tensors | {"1.weight": torch.ones(4, 4)}))
+    new = stored(tmp_path, tensors | {"1.weight": torch.eye(4)}, "new")
+    old.unlink()
+    staged = stage_reload(model, new)
+    assert model[1].cache == 16 and model[1].first.tolist() == [1, 1, 1, 1]
+    staged.commit()
+    assert model[1].cache == 4 and model[1].first.tolist() == [1, 0, 0, 0]
+    assert torch.equal(model[1].weight, torch.eye(4))
+
+
+def test_a_childs_code_sees_what_its_parent_has_set(tmp_path):
+    def hook(module, state, prefix, *_):
+        module[1].factor = state.pop("factor").item()
+
+    def code(layer, state, prefix, load):
+        load(state | {f"{prefix}weight": state[f"{prefix}weight"] * getattr(layer, "factor", 1)})
+
+    def make():
+        (model := loading_by(code)()).register_load_state_dict_pre_hook(hook)
+        return model
+
+    assert_loads_like_torch(tmp_path, make, held(make()) | {"factor": torch.tensor(3.0)})
+
+
+def test_load_code_that_replaces_a_child_is_refused(tmp_path):
+    model = nn.Sequential(child := nn.Linear(2, 2))
+    model.register_load_state_dict_pre_hook(lambda m, *_: m.add_module("0", nn.Linear(2, 2)))
+    with pytest.raises(CheckpointError, match="replaces 0"):
+        load_model(model, stored(tmp_path, held(model)))
+    assert model[0] is child
+
+
+def test_a_hooked_layer_may_be_left_out(tmp_path):
+    model = loading_by(checking)()
+    tensors = {"0.weight": torch.eye(4), "0.bias": torch.ones(4)}
+    load_model(model, stored(tmp_path, tensors), allow_missing=["1."])
+    assert torch.equal(model[0].weight, torch.eye(4))
 
 
 def test_a_parents_hook_that_splits_and_drops(tmp_path):
