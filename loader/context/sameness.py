@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.files import Folder, read_whole
 from shardload.loader.core.limits import MAX_INDEX_BYTES
 from shardload.loader.formats.pipeline import Pipeline, files_in
@@ -23,8 +24,11 @@ def terms_of(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Any]:
         "the kind of the sharded layers": _layer_kinds(model),
     }
     if hasattr(model, "text_limits") or hasattr(model, "generation_config"):
-        stated = read_optional_json(checkpoint.folder, _GENERATION_CONFIG)
-        terms[_GENERATION_CONFIG] = _settings(stated)
+        try:
+            stated = read_optional_json(checkpoint.folder, _GENERATION_CONFIG)
+            terms[_GENERATION_CONFIG] = _settings(stated)
+        except CheckpointError:  # Whatever uses the file refuses it.
+            terms[_GENERATION_CONFIG] = "unreadable"
     if isinstance(checkpoint, Pipeline):  # Each rank runs its tokenizers.
         terms |= {n: _digests(checkpoint.folder.subfolder(n)) for n in checkpoint.weightless}
     return terms

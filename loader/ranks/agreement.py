@@ -113,7 +113,7 @@ class Agreement:
         if store.add("left", 1) == self.size:
             for rank in range(self.size):
                 written = json.loads(store.get(f"keys/{rank}"))
-                for key in (*written, Pulse.key(rank), f"keys/{rank}"):
+                for key in (*written, *Pulse.keys(rank), f"keys/{rank}"):
                     store.delete_key(key)
             store.delete_key("failure")
             store.delete_key("left")

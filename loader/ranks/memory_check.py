@@ -27,7 +27,10 @@ def require_host_memory(
     cure: Cure = lambda *_: "free some, or load the model anew",
 ) -> None:
     if shortage := host_shortage(needed, agreement, job):
-        raise SharedFailure(f"{shortage.text}; {cure(shortage.needed, shortage.available)}")
+        raise SharedFailure(
+            f"{shortage.text}; {cure(shortage.needed, shortage.available)}. "
+            f"If the system understates its memory, set {CHECK_VARIABLE}=0"
+        )
 
 
 def host_shortage(needed: int, agreement: Agreement, job: str) -> Shortage | None:

@@ -2,7 +2,8 @@
 
 Two signs are used. The kernel closes gloo's connections to a process that ends, even to one that
 has not come to the load yet. And a thread of each rank in a load counts up in the store, whatever
-the rank itself is doing, which stops when its machine or its network fails.
+the rank itself is doing, which stops when its machine or its network fails. That thread
+needs the GIL, so the rank's neighbours on its machine count for it too, as long as it is running.
 """
 
 import os
@@ -16,6 +17,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store  # Where its annotations are.
 
 from shardload.loader.core.errors import UsageError, quote
+from shardload.loader.system.processes import is_running_here, own_process
 
 SILENCE_VARIABLE = "SHARDLOAD_SILENCE_SECONDS"
 BEAT_SECONDS = 0.5
@@ -57,6 +59,7 @@ class Pulse:
         self._store, self._rank, self._size, self._group = store, rank, size, group
         self._on_loss, self._patience = on_loss, _silence_seconds()
         self._counts, self._silences = [0] * size, [0] * size
+        self._processes: dict[int, str] = {}
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="pulse", daemon=True)
 
@@ -64,7 +67,13 @@ class Pulse:
     def key(rank: int) -> str:
         return f"pulse/{rank}"
 
+    @staticmethod
+    def keys(rank: int) -> tuple[str, str]:
+        """Of its count, and of the name of its process."""
+        return Pulse.key(rank), f"process/{rank}"
+
     def start(self) -> None:
+        self._store.set(self.keys(self._rank)[1], own_process())
         self._store.add(self.key(self._rank), 1)
         self._thread.start()
 
@@ -79,9 +88,18 @@ class Pulse:
         with suppress(dist.DistError, ValueError):
             while not self._stopped.wait(BEAT_SECONDS):
                 self._store.add(self.key(self._rank), 1)
+                self._beat_for_neighbours()
                 if news := self._look_ahead():
                     self._on_loss(news)
                     return
+
+    def _beat_for_neighbours(self) -> None:
+        for other in (self._rank - 1, self._rank + 1):
+            count, name = self.keys(other)
+            if other not in self._processes and self._store.check([name]):
+                self._processes[other] = self._store.get(name).decode()
+            if is_running_here(self._processes.get(other, "")):
+                self._store.add(count, 1)
 
     def _look_ahead(self) -> str | None:
         """Watch the next ranks, up to one that beats and so watches those after it."""

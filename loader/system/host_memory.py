@@ -10,6 +10,7 @@ MACHINE = "machine"
 
 _MEMINFO = Path("/proc/meminfo")
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_ZFS_STATISTICS = Path("/proc/spl/kstat/zfs/arcstats")
 _CGROUP = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 # By controller, which cgroup v2 does not name: the files of the limit and the usage.
@@ -36,7 +37,7 @@ def memory_pools(with_swap: bool = True) -> dict[str, int]:
     with suppress(OSError, KeyError, ValueError):
         counts = _counts_in(_MEMINFO)
         swap = counts.get("SwapFree:", 0) * 1024 if with_swap else 0
-        pools[f"{MACHINE} {machine}"] = counts["MemAvailable:"] * 1024 + swap
+        pools[f"{MACHINE} {machine}"] = counts["MemAvailable:"] * 1024 + swap + _zfs_cache()
     for controller, files in _LIMIT_FILES.items():
         for group in _cgroups(controller):
             with suppress(OSError, KeyError, ValueError):  # Without a limit, the file says "max".
@@ -45,9 +46,19 @@ def memory_pools(with_swap: bool = True) -> dict[str, int]:
                 # Cached files count as used, but give way. v1 states those of subgroups as totals.
                 kinds = ("active_file", "inactive_file")
                 cached = sum(counts.get(f"total_{kind}", counts[kind]) for kind in kinds)
+                cached += counts.get("slab_reclaimable", 0)
                 name = f"cgroup {machine} {group.stat().st_ino}"
                 pools[name] = max(0, room + cached + min(swap, _swap_room(group, room, swap)))
     return pools
+
+
+def _zfs_cache() -> int:
+    """It gives way as the page cache does, but the kernel does not count it as available."""
+    with suppress(OSError, KeyError, ValueError):
+        rows = map(str.split, _ZFS_STATISTICS.read_text().splitlines())
+        counts = {row[0]: row[-1] for row in rows if row}
+        return max(0, int(counts["size"]) - int(counts["c_min"]))
+    return 0
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

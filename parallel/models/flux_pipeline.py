@@ -1,6 +1,7 @@
 """A `FluxPipeline`. Its models load as one module, with one plan, and are put together after."""
 
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -10,9 +11,12 @@ from torch import nn
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, quote, refuse_if
 from shardload.loader.core.files import Folder
+from shardload.loader.core.report import Note
+from shardload.loader.core.settings import Settings
 from shardload.loader.families.registry import FLUX_INDEX
 from shardload.loader.formats.pipeline import Pipeline, files_in
 from shardload.loader.formats.tokenizer_files import load_tokenizer
+from shardload.loader.planning.model import add_build_notes
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models import BuildOptions, build_model
 from shardload.parallel.models.flux import diffusers_class, diffusers_config
@@ -44,7 +48,10 @@ class FluxComponents(nn.Module):
             for name in _TOKENIZERS
             if name in pipeline.classes
         }
-        self._scheduler = _scheduler(pipeline) if "scheduler" in pipeline.classes else None
+        self._scheduler, notes = (
+            _scheduler(pipeline) if "scheduler" in pipeline.classes else (None, [])
+        )
+        add_build_notes(self, notes)
         for name, component in pipeline.components().items():
             model = build_model(component, options)
             if type(model).__name__ != FLUX_INDEX[name][1]:
@@ -107,13 +114,20 @@ def _require_known_classes(pipeline: Pipeline) -> None:
     refuse_if(problems, f"the model_index.json of {pipeline.source} cannot be used")
 
 
-def _scheduler(pipeline: Pipeline) -> Any:
+def _scheduler(pipeline: Pipeline) -> tuple[Any, list[Note]]:
     owner, source = diffusers_class(FLUX_INDEX["scheduler"][1]), f"{pipeline.source}/scheduler"
     if (stated := pipeline.configs.get("scheduler")) is None:
         raise CheckpointError(f"{source} has no scheduler_config.json; download or copy it again")
     config = diffusers_config(owner, stated, source)
+    settings = Settings(stated)
+    for key, parameter in inspect.signature(owner.__init__).parameters.items():
+        # With null, diffusers would fail only once it draws.
+        if type(parameter.default) in (int, float) and config.get(key, 0) is None:
+            config[key] = parameter.default
+            settings.doubt(key, f"the default of {parameter.default} is used in place of null")
+    notes = settings.check(f"the config of {source}")
     try:
-        return owner.from_config(config)
+        return owner.from_config(config), notes
     except Exception as error:
         raise CheckpointError(
             f"the config of {source} cannot be used: {quote(str(error))}"

@@ -232,6 +232,8 @@ def test_f4_tensors_are_read_as_safetensors_reads_them(tmp_path):
     part = shardload.open_checkpoint(tmp_path)["w"].narrow(1, 1, 3).read()
     assert part.dtype == torch.float4_e2m1fn_x2
     assert torch.equal(part.view(torch.uint8), pairs[:, 1:4])
+    shown = json.loads(cli("inspect", tmp_path, "--json").stdout)
+    assert (shown["parameters"], shown["tensors"]["w"]["shape"]) == (48, [4, 12])
     module = torch.nn.Module()
     module.w = torch.nn.Parameter(torch.zeros_like(pairs), requires_grad=False)
     module.w.weight_loader = lambda param, loaded: param.data.copy_(loaded.view(torch.uint8))

@@ -1,5 +1,6 @@
 """Real processes with no launcher, of which one dies, freezes, is slow or is started again."""
 
+import ctypes
 import signal
 import socket
 import subprocess
@@ -66,6 +67,20 @@ def dawdle(rank, source):
 
 def test_a_rank_that_is_late_and_slow_is_waited_for(job, llama, llama_reference):
     (logits,) = job(2, dawdle, llama)
+    assert_close(torch.tensor(logits), reference_logits(llama_reference))
+
+
+def hold_the_gil(rank, source, busy):
+    """As native code does, for twice the silence that is allowed."""
+    pulse._silence_seconds = lambda: 1
+    pauses = [2] * (rank == busy)
+    sleep = ctypes.PyDLL(None).sleep
+    return our_logits(None, source, progress=lambda *_: pauses and sleep(pauses.pop()))
+
+
+@pytest.mark.parametrize("busy", [0, 1])
+def test_a_rank_that_holds_the_gil_is_waited_for(job, llama, llama_reference, busy):
+    (logits,) = job(2, hold_the_gil, llama, busy)
     assert_close(torch.tensor(logits), reference_logits(llama_reference))
 
 

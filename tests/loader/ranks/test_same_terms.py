@@ -176,10 +176,37 @@ def test_the_limit_of_a_slurm_job_counts(llama, tmp_path, monkeypatch):
         (job.parent / f"memory.{name}").write_text(f"{content}\n")
     monkeypatch.setattr(host_memory, "_CGROUP", tmp_path)
     monkeypatch.setattr(host_memory, "_MEMBERSHIP", tmp_path / "cgroup")
-    with pytest.raises(CheckpointError, match="within the limit of the container or job"):
+    with pytest.raises(CheckpointError, match=r"limit of the container or job.*MEMORY_CHECK=0"):
         shardload.from_pretrained(llama, device="cpu")
     monkeypatch.setenv("SHARDLOAD_MEMORY_CHECK", "0")
     assert shardload.from_pretrained(llama, device="cpu").load_report.bytes_held > 9000
+
+
+def test_caches_that_give_way_count_as_free(tmp_path, monkeypatch):
+    files = {
+        "meminfo": "MemAvailable: 1 kB",
+        "arcstats": "9 1 0x01 123 33456 1 2\nname type data\nc_min 4 1000\nsize 4 6000",
+        "memory.max": "900",
+        "memory.current": "800",
+        "memory.stat": "active_file 1\ninactive_file 2\nslab_reclaimable 600",
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_text(f"{content}\n")
+    paths = {"_MEMINFO": "meminfo", "_ZFS_STATISTICS": "arcstats", "_CGROUP": "", "_MEMBERSHIP": ""}
+    for constant, name in paths.items():
+        monkeypatch.setattr(host_memory, constant, tmp_path / name)
+    assert sorted(host_memory.memory_pools().values()) == [703, 6024]
+
+
+def load_unsplit(group, source):
+    model = tiny_model("llama")
+    return shardload.load_model(model, source, group=group).bytes_read
+
+
+def test_a_damaged_file_that_the_load_does_not_use_is_only_compared(ranks, llama, tmp_path):
+    copy = shutil.copytree(llama, tmp_path / "copy")
+    (copy / "generation_config.json").write_text("{")
+    assert all(ranks.run(2, load_unsplit, copy))
 
 
 def test_tasks_of_srun_that_are_not_ranks_are_warned(llama, monkeypatch):

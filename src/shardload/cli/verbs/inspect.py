@@ -1,5 +1,6 @@
 """shardload inspect"""
 
+import math
 import re
 from collections import Counter
 from typing import Annotated, Any
@@ -8,8 +9,10 @@ import typer
 
 from shardload.cli import flags, output
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.dtypes import FP4_PAIR
 from shardload.loader.core.errors import pattern_of, printable, quote
 from shardload.loader.core.settings import architecture_of
+from shardload.loader.core.values import LazyTensor, Shape
 from shardload.loader.formats import open_checkpoint
 from shardload.loader.formats.pipeline import Pipeline, exports_in
 from shardload.loader.quantized import quantization_method
@@ -51,7 +54,12 @@ def command(
         )
     )
     lines = Counter(
-        (name if every else pattern_of(name), value.element.name, value.shape, value.stored_bytes())
+        (
+            name if every else pattern_of(name),
+            value.element.name,
+            _shape(value),
+            value.stored_bytes(),
+        )
         for name, value in sorted(checkpoint.items())
     )
     output.say_table(
@@ -80,18 +88,23 @@ def _model_type(config: dict[str, Any]) -> str | None:
     return kind if kind is None or is_plain else quote(kind)
 
 
+def _shape(value: LazyTensor) -> Shape:
+    """As a header has it, where torch counts pairs."""
+    return (*value.shape[:-1], 2 * value.shape[-1]) if value.element is FP4_PAIR else value.shape
+
+
 def _summarise(checkpoint: Checkpoint) -> dict[str, Any]:
     config = checkpoint.config or {}
     return {
         "source": checkpoint.source,
         "model_type": _model_type(config),
         "quantization": _quantization(checkpoint),
-        "parameters": sum(value.numel() for value in checkpoint.values()),
+        "parameters": sum(math.prod(_shape(value)) for value in checkpoint.values()),
         "bytes": sum(value.stored_bytes() for value in checkpoint.values()),
         "files": [{"path": str(file), "bytes": file.size} for file in checkpoint.files],
         "metadata": dict(checkpoint.metadata),
         "tensors": {
-            name: {"dtype": value.element.name, "shape": value.shape}
+            name: {"dtype": value.element.name, "shape": _shape(value)}
             for name, value in checkpoint.items()
         },
         "notes": [note._asdict() for note in checkpoint.notes],

@@ -180,6 +180,14 @@ def test_a_wrong_config_is_refused(flux, file, changes, message):
         shardload.from_pretrained(flux)
 
 
+def test_a_null_number_of_the_scheduler_takes_its_default_with_a_warning(flux):
+    expected = draw(diffusers.FluxPipeline.from_pretrained(flux))
+    path = flux / "scheduler/scheduler_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"max_shift": None}))
+    with pytest.warns(UserWarning, match=r"'max_shift' .* 1\.15"):
+        assert_close(our_image(None, flux), expected)
+
+
 def test_a_tokenizer_without_its_vocabulary_is_refused(flux):
     (flux / "tokenizer_2/tokenizer.json").unlink()
     with pytest.raises(CheckpointError, match="tokenizer_2 has no vocabulary"):

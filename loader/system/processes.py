@@ -1,0 +1,27 @@
+"""Asking the kernel about another process of this machine."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from shardload.loader.system.host_memory import machine_id
+
+_PROC = Path("/proc")
+
+
+def own_process() -> str:
+    """A name for this process that no other machine or container takes for one of its own."""
+    try:
+        return f"{machine_id()} {_PROC.stat().st_dev} {os.readlink(_PROC / 'self')}"
+    except OSError:
+        return "unknown"
+
+
+def is_running_here(process: str) -> bool:
+    """False if it has ended or was stopped, and if it cannot be seen from here."""
+    place, _, number = process.rpartition(" ")
+    if place and place == own_process().rpartition(" ")[0]:
+        with suppress(OSError, IndexError):
+            state = (_PROC / number / "stat").read_bytes().rpartition(b")")[2].split()[0]
+            return state in (b"R", b"S", b"D")
+    return False
