@@ -21,7 +21,7 @@ import torch
 
 from benchmarks import checkpoints, machine
 from benchmarks.forks import Fork, ForkFailed
-from benchmarks.gpu import runs
+from benchmarks.gpu import engine, runs
 from benchmarks.gpu.peers import PEERS, PLAIN
 from benchmarks.gpu.runs import Case
 from benchmarks.loading.contenders import CONTENDERS, OURS
@@ -34,6 +34,8 @@ CASES = [
     Case("dense, by reads and not the map", "dense", has_peers=False, read_path="read"),
     Case("dense, one rank of TP 8", "dense", size=8),
     Case("experts", "experts"),
+    Case("an engine's own loaders, dense, TP 8", "dense", size=8, in_engine=True),
+    Case("an engine's own loaders, experts, TP 2", "experts", size=2, in_engine=True),
     Case("block FP8", "fp8", has_peers=False),
     Case("dense with a LoRA", "dense", lora=True, has_peers=False),
     Case("dense, cold", "short", warm=False),
@@ -80,6 +82,7 @@ def measure(
     files = Layout(folder).files
     peers = [name for name, peer in PEERS.items() if importlib.util.find_spec(peer.module)]
     peers = peers[: 0 if not case.has_peers else 2 if arguments.no_peers else None]
+    peers = [PLAIN] if case.in_engine else peers
     results: dict[str, list[dict[str, Any]]] = {name: [] for name in (OURS, *peers)}
     failures = {}
     if case.warm:
@@ -91,6 +94,10 @@ def measure(
                 continue
             if not case.warm:
                 machine.evict(files)
+            if case.in_engine:
+                fork = Fork(engine.load, name == OURS, case, folder, device)
+                earlier.append(fork.result(_RUN_SECONDS))
+                continue
             if name == OURS:
                 fork = Fork(runs.load_with_shardload, case, folder, folders["lora"], device)
                 earlier.append(fork.result(_RUN_SECONDS))
@@ -131,7 +138,8 @@ def show(case: dict[str, Any], pinned_rate: float) -> None:
     for name, reason in case["failures"].items():
         print(f"  {name:18}failed: {reason}")
     backends = case["results"][OURS]["runs"][0]["backends"]
-    print("  " + "; ".join(backends[job] for job in ("unpack", "read path") if job in backends))
+    jobs = ("unpack", "read path", "loaders")
+    print("  " + "; ".join(backends[job] for job in jobs if job in backends))
 
 
 def main() -> None:

@@ -32,6 +32,8 @@ class Case:
     compiles: bool = False
     """Whether Triton's cache is empty, as in a new container."""
     read_path: str = "auto"
+    in_engine: bool = False
+    """Whether the model is that of engine.py, which only the plain loop competes for."""
 
 
 def describe(device_name: str) -> str:
@@ -48,7 +50,7 @@ def pinned_copy_rate(device_name: str, repeats: int) -> float:
         start = time.perf_counter()
         for _ in range(blocks):
             target.copy_(host, non_blocking=True)
-        _synchronize(device)
+        synchronize(device)
         rates.append(blocks * BLOCK_BYTES / (time.perf_counter() - start))
     return statistics.median(rates[1:])
 
@@ -62,7 +64,7 @@ def load_with_shardload(case: Case, folder: Path, lora: Path, device_name: str) 
         model = shardload.from_pretrained(
             folder, group=group, device=device_name, adapters=adapters
         )
-        _synchronize(choose_device(device_name))
+        synchronize(choose_device(device_name))
         return model, time.perf_counter() - start
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
@@ -70,7 +72,7 @@ def load_with_shardload(case: Case, folder: Path, lora: Path, device_name: str) 
         if case.compiles:
             os.environ["TRITON_CACHE_DIR"] = empty
         model, seconds = load()
-        report, checksum = model.load_report, _checksum(model.parameters())
+        report, checksum = model.load_report, checksum_of(model.parameters())
         result = {"seconds": seconds, "move_seconds": report.seconds["move"], "checksum": checksum}
         result |= {"phases": report.seconds, "backends": report.backends}
         result["bytes"] = report.bytes_read
@@ -82,7 +84,7 @@ def load_with_shardload(case: Case, folder: Path, lora: Path, device_name: str) 
                 launcher_for(device).compile_now()
             model, result["later_seconds"] = load()
             result["later_move_seconds"] = model.load_report.seconds["move"]
-            if _checksum(model.parameters()) != checksum:
+            if checksum_of(model.parameters()) != checksum:
                 raise AssertionError("the first load and a later one gave different values")
     return result
 
@@ -96,23 +98,23 @@ def load_with_peer(name: str, case: Case, folder: Path, device_name: str) -> dic
     cuts = {key: layout.cut(key, 0, case.size) for key in layout.tensors}
     start = time.perf_counter()
     device = choose_device(device_name)
-    _synchronize(device)
+    synchronize(device)
     started, kept = time.perf_counter(), []
     for key, tensor in peer.tensors(layout.files, device, case.warm):
         if key in cuts:
             dim, part = cuts[key]
             copy = case.size > 1 or tensor.is_cpu
             kept.append(tensor.narrow(dim, part.start, len(part)).to(device, copy=copy))
-    _synchronize(device)
+    synchronize(device)
     end = time.perf_counter()
-    return {"seconds": end - start, "move_seconds": end - started, "checksum": _checksum(kept)}
+    return {"seconds": end - start, "move_seconds": end - started, "checksum": checksum_of(kept)}
 
 
-def _checksum(tensors: Iterable[torch.Tensor]) -> int:
+def checksum_of(tensors: Iterable[torch.Tensor]) -> int:
     """The same however the values are grouped into tensors."""
     return int(sum(t.detach().contiguous().view(torch.int16).sum() for t in tensors))
 
 
-def _synchronize(device: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

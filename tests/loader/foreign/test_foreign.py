@@ -2,18 +2,25 @@
 
 import os
 import threading
+import time
 from pathlib import Path
 
 import pytest
 import torch
+from benchmarks import checkpoints
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
+import shardload
 from foreign_engine import Engine, Sharded, expected_shard
+from late_streams import through_the_ring
 from shardload import CheckpointError, load_model
+from shardload.loader.foreign import stream
 from shardload.loader.foreign.extents import Extent, union_bytes
+from shardload.loader.prepare import prepare
 from support import tiny_model
 
 EVEN = {
@@ -73,6 +80,7 @@ def test_each_rank_holds_its_slices(qwen, save, size, device):
         report = load_model(model, path, device="cpu", progress=lambda *s, to=steps: to.append(s))
         assert_holds(model, expected_shard(qwen.state_dict(), rank, size))
         assert report.bytes_read == report.bytes_held == sum(p.nbytes for p in model.parameters())
+        assert report.planned_share == 1
         assert steps == sorted(steps) and steps[-1][0] == steps[-1][1] == steps[0][1]
     assert not is_mapped(path)
 
@@ -280,6 +288,154 @@ def test_large_copies_run_on_the_engine(save, tp_dim, dtype):
     report = load_model(model, save({"weight": whole}))
     assert report.backends["transfer"] == "native engine"
     assert_holds(model, {"weight": whole.chunk(2, tp_dim)[1].float()})
+
+
+def right_half(weight):
+    return weight[:, 512:]
+
+
+def through_a_buffer(param, weight):
+    copy(param, torch.empty(param.shape).copy_(right_half(weight)))
+
+
+def with_the_address(param, weight):
+    param.data_ptr()
+    copy(param, right_half(weight))
+
+
+def on_a_thread(param, weight):
+    thread = threading.Thread(target=copy, args=(param, right_half(weight)))
+    thread.start()
+    thread.join()
+
+
+@pytest.mark.parametrize(
+    ("loader", "reason", "share"),
+    [
+        (lambda p, w: copy(p, right_half(w).contiguous()), None, 0.5),
+        (lambda p, w: copy(p, right_half(w.clone().to(torch.float64))), None, 0.5),
+        (lambda p, w: copy(p, w.t().contiguous()[512:].t()), None, 0.5),
+        (lambda p, w: copy(p, right_half(w) * 1), "computes on its tensor with mul", 0.5),
+        (through_a_buffer, "copies to a tensor that is not the model's", 0.5),
+        (with_the_address, "has the parameter's address", 0.5),
+        (on_a_thread, "runs on another thread", 0.5),
+        (lambda p, w: copy(p, right_half(w).mul_(1)), "changes its tensor with mul_", 1),
+        (lambda p, w: copy(p, torch.tensor(right_half(w).numpy())), "calls numpy", 1),
+    ],
+)
+def test_the_report_says_what_was_read_and_what_forced_it(save, loader, reason, share):
+    whole = torch.randn(LARGE)
+    model = holder(loader, 512, 512)
+    report = load_model(model, save({"weight": whole}))
+    assert_holds(model, {"weight": right_half(whole)})
+    assert report.bytes_read == share * whole.nbytes
+    assert report.bytes_unplanned == ({f"a loader {reason}": report.bytes_read} if reason else {})
+    assert report.planned_share == (0 if reason else 1)
+    assert (reason or "100.0%") in report.backends["loaders"]
+
+
+def test_what_no_loader_takes_is_not_read(save):
+    whole = torch.full((4, 256, 256), torch.nan)
+    whole[2] = 1
+    model = holder(lambda param, weight: copy(param, weight[2]), 256, 256)
+    assert load_model(model, save({"weight": whole})).bytes_read == model.weight.nbytes
+    assert model.weight.eq(1).all()
+
+
+def test_an_adapter_is_merged_for_the_slice_alone(tmp_path):
+    config = checkpoints.DENSE | checkpoints.SMALL | {"num_hidden_layers": 1}
+    base = checkpoints.write_checkpoint(tmp_path / "base", config)
+    lora, name = checkpoints.write_lora(tmp_path / "lora", config), "model.layers.0.mlp.up_proj"
+    reports, models = [], [Sharded(512, 256, 0, 0, 1), Sharded(512, 256, 0, 3, 4)]
+    for layer in models:
+        model = nn.Module()
+        model._modules[name] = layer
+        others = [other for other in shardload.open_checkpoint(base) if name not in other]
+        merged = prepare(shardload.open_checkpoint(base), [lora]).ignore(others)
+        reports.append(load_model(model, merged))
+    torch.testing.assert_close(models[1].weight, models[0].weight[384:])
+    down = checkpoints.LORA_RANK * 256 * 2  # Every slice of rows needs all of this factor.
+    assert reports[1].bytes_read - down == (reports[0].bytes_read - down) / 4
+    assert reports[1].planned_share == 1
+
+
+def test_copies_arrive_while_later_loaders_run(save, monkeypatch):
+    def loader(param, weight):
+        deadline = time.monotonic() + 60
+        while param is model.b and not (unseen == 1).all():
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+        copy(param, weight)
+
+    monkeypatch.setattr(stream, "BATCH_BYTES", 1)
+    model = holder(loader, 8, names="ab")
+    unseen = model.a.detach().numpy()
+    assert load_model(model, save({"a": torch.ones(8), "b": torch.ones(8)})).planned_share == 1
+
+
+@pytest.mark.parametrize("batch_bytes", [1, 1 << 30])
+def test_small_slices_go_through_the_ring(qwen, save, monkeypatch, batch_bytes):
+    monkeypatch.setattr(stream, "BATCH_BYTES", batch_bytes)
+    model = Engine(qwen.config, 1, 2)
+    with through_the_ring():
+        report = load_model(model, save(qwen.state_dict()))
+    assert "ring" in report.backends["transfer"] and report.planned_share == 1
+    assert_holds(model, expected_shard(qwen.state_dict(), 1, 2))
+
+
+def test_an_engines_own_mode_sees_the_copies(save):
+    """As vLLM counts them, first into a stand-in on the meta device."""
+    counts = []
+
+    class Counting(TorchDispatchMode):
+        @classmethod
+        def _should_skip_dynamo(cls):
+            return False
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten.copy_.default:
+                counts.append(args[0].numel())
+            return func(*args, **(kwargs or {}))
+
+    def loader(param, weight):
+        with Counting():
+            copy(torch.empty(LARGE, device="meta"), weight)
+            copy(param, right_half(weight))
+
+    model, whole = holder(loader, 512, 512), torch.randn(LARGE)
+    assert load_model(model, save({"weight": whole})).bytes_read == whole.nbytes // 2
+    assert counts == [whole.numel(), whole.numel() // 2]
+    assert_holds(model, {"weight": right_half(whole)})
+
+
+def test_a_tensor_that_a_loader_installs_is_ordinary_afterwards(save):
+    def install(param, weight):
+        model.weight, model.row = nn.Parameter(weight), weight[1]
+        model.weight.mark = "kept"
+
+    model, whole = holder(install, 4, 4), torch.randn(4, 4)
+    load_model(model, save({"weight": whole}))
+    assert type(model.weight) is nn.Parameter and vars(model.weight) == {"mark": "kept"}
+    assert type(model.row) is torch.Tensor and model.row.data_ptr() == model.weight[1].data_ptr()
+    assert_holds(model, {"weight": whole})
+
+
+def test_a_parameter_that_takes_its_tensor_unseen_is_refused(save):
+    def loader(param, weight):
+        thread = threading.Thread(target=adopt, args=(param, weight))
+        thread.start()
+        thread.join()
+
+    with pytest.raises(CheckpointError, match="'weight' was set on another thread"):
+        load_model(holder(loader, 4), save({"weight": torch.ones(4)}))
+
+
+def test_a_tensor_of_a_failed_load_has_no_values(save):
+    kept = []
+    with pytest.raises(CheckpointError, match="failed at 'weight'"):
+        load_model(holder(lambda p, w: (kept.append(w), w[9]), 4), save({"weight": torch.ones(4)}))
+    with pytest.raises(CheckpointError, match="its load failed"):
+        kept[0].sum()
 
 
 def test_a_consumer_may_keep_every_tensor(tmp_path):

@@ -93,6 +93,7 @@ class Program:
         steps = [self.copy] * 8 + [self.derive] * 4
         steps += [self.compute, self.change, self.escape, self.read_back, self.overwrite]
         for tensor in tensors:
+            self.given = tensor
             self.kept = [*self.rng.sample(self.kept, min(len(self.kept), 2)), tensor]
             for _ in range(self.rng.randrange(8)):
                 self.rng.choice(steps)()
@@ -148,12 +149,15 @@ class Program:
         for _ in range(self.rng.randrange(3)):
             source = self.view(source)
         place = self.place_for(source.shape)
-        if self.rng.random() < 0.7:
+        if (
+            self.rng.random() < 0.05
+        ):  # Another thread's copy is seen only if it is of a given tensor.
+            place = self.place_for(self.given[1:3].shape)
+            on_a_thread(lambda: place.copy_(self.given[1:3]))
+        elif self.rng.random() < 0.8:
             place.copy_(source)
         elif self.rng.random() < 0.5:
             place[...] = source
-        elif self.rng.random() < 0.5:
-            on_a_thread(lambda: place.copy_(source))
         else:
             place.copy_(source[:1] if source.dim() else source)
 
