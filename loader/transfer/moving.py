@@ -75,7 +75,7 @@ def move(
     All `peers` must make this call, and those on one host then share what they fetch.
     """
     is_judged, reading, backends = reading is not None, reading or Reading(), {}
-    by_device = _sort_out(pieces)
+    by_device = sort_out(pieces)
 
     def transfer_to(device: torch.device) -> AbstractContextManager[Transfer]:
         needs_ring = ring is None and device.type != "cpu"
@@ -125,7 +125,7 @@ def move_in_waves(
         transfers = {device: stack.enter_context(transfer_to(device)) for device in devices}
         for wave, work in waves.items():
             fetcher.reach(wave)
-            for device, (copies, computed) in _sort_out(work.pieces).items():
+            for device, (copies, computed) in sort_out(work.pieces).items():
                 transfer = transfers[device]
                 transfer.wait(_start(copies, computed, transfer))
                 transfer.job.wait()  # For the formulas that the engine runs.
@@ -141,7 +141,7 @@ def read_tensor(
     return tensor
 
 
-def _sort_out(pieces: Iterable[Piece[LazyTensor]]) -> dict[torch.device, tuple[_Pieces, _Pieces]]:
+def sort_out(pieces: Iterable[Piece[LazyTensor]]) -> dict[torch.device, tuple[_Pieces, _Pieces]]:
     """For each device, the plain copies and the compute steps."""
     by_device: dict[torch.device, tuple[_Pieces, _Pieces]]
     by_device, tensor = defaultdict(lambda: ([], [])), None
