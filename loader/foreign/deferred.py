@@ -37,8 +37,9 @@ class Deferred(torch.Tensor):
     Until its backing is loaded it has no address, so native code cannot read garbage from it.
     """
 
-    backing: Backing
+    __slots__ = ("place",)
     place: Layout
+    backing: Backing
 
     # Loaders ask these all the time, and a call to torch would pass through the driver.
     shape = property(operator.attrgetter("place.shape"))  # type: ignore[assignment]
