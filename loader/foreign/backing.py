@@ -4,25 +4,18 @@ import functools
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import torch
-from torch._ops import OpOverload
 
 from shardload.loader.core.dtypes import cast_problem, element_of
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.values import Computed, LazyTensor, Shape, Stored, row_major_strides
 from shardload.loader.engine.table import KINDS
 from shardload.loader.foreign.boxes import lazy_view
+from shardload.loader.foreign.effects import Operation
 from shardload.loader.foreign.feed import FedTensor
 from shardload.loader.foreign.layouts import Layout
-
-if TYPE_CHECKING:
-    from shardload.loader.foreign.deferred import Deferred
-
-    Operation = OpOverload[..., Any]
-else:
-    Operation = OpOverload
 
 _dense_strides = functools.lru_cache(maxsize=1024)(row_major_strides)
 
@@ -49,8 +42,8 @@ class Backing:
     is_loaded: bool = False
     spent: int = 0
     """What reading its views one by one has cost so far, in bytes."""
-    tensors: list[weakref.ref["Deferred"]] = field(default_factory=list)
-    """Those that have no address yet."""
+    tensors: list[weakref.ref[Any]] = field(default_factory=list)
+    """The deferred tensors that have no address yet."""
 
     @property
     def memory(self) -> torch.Tensor:

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from shardload.loader.foreign.backing import Backing, Operation
+from shardload.loader.foreign.backing import Backing
+from shardload.loader.foreign.effects import FLAGGING_VIEWS, Operation
 from shardload.loader.foreign.layouts import Layout
 
 VIEWS = (
@@ -42,10 +43,10 @@ class Deferred(torch.Tensor):
     backing: Backing
 
     # Loaders ask these all the time, and a call to torch would pass through the driver.
-    shape = property(operator.attrgetter("place.shape"))  # type: ignore[assignment]
-    ndim = property(operator.attrgetter("place.ndim"))  # type: ignore[assignment]
-    dtype = property(operator.attrgetter("place.dtype"))  # type: ignore[assignment]
-    device = property(operator.attrgetter("place.device"))  # type: ignore[assignment]
+    shape = property(operator.attrgetter("place.shape"))
+    ndim = property(operator.attrgetter("place.ndim"))
+    dtype = property(operator.attrgetter("place.dtype"))
+    device = property(operator.attrgetter("place.device"))
 
     def dim(self) -> int:
         return self.place.ndim
@@ -104,7 +105,7 @@ class Deferred(torch.Tensor):
         self.plain = other.detach()
         self.bind()
 
-    data = property(_DATA.__get__, _set_data)  # type: ignore[assignment]
+    data = property(_DATA.__get__, _set_data)
 
 
 def _escaping(name: str) -> Callable[..., Any]:
@@ -184,10 +185,6 @@ def run_on_memory(operation: Operation, args: Sequence[Any], kwargs: Mapping[str
         first.bind()  # The operation may have changed the layout, as `t_` does.
         return first
     return result
-
-
-FLAGGING_VIEWS = (torch.ops.aten._conj, torch.ops.aten._neg_view)
-"""Views whose values differ from those in the memory."""
 
 
 def _plain(argument: Any) -> Any:

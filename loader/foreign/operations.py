@@ -1,6 +1,5 @@
 """Gives each operation of a loader the effect that it would have if nothing were deferred."""
 
-import functools
 import threading
 import weakref
 from collections import Counter
@@ -15,15 +14,11 @@ from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.values import LazyTensor, Shape
 from shardload.loader.core.views import permute
 from shardload.loader.engine.reading import Reading
-from shardload.loader.foreign.backing import Backing, Operation
+from shardload.loader.foreign import effects
+from shardload.loader.foreign.backing import Backing
 from shardload.loader.foreign.boxes import piece_for
-from shardload.loader.foreign.deferred import (
-    FLAGGING_VIEWS,
-    Deferred,
-    deferred,
-    run_on_memory,
-    tensors_in,
-)
+from shardload.loader.foreign.deferred import Deferred, deferred, run_on_memory, tensors_in
+from shardload.loader.foreign.effects import Operation
 from shardload.loader.foreign.extents import Extent
 from shardload.loader.foreign.feed import FedTensor
 from shardload.loader.foreign.layouts import Layout
@@ -36,23 +31,6 @@ from shardload.loader.transfer.overflow import store
 if TYPE_CHECKING:
     from shardload.loader.transfer.cuda.ring import Ring
 
-_aten = torch.ops.aten
-_COPY = _aten.copy_.default
-_COPYING = {_aten.clone, _aten._to_copy}
-_SHAPE_ONLY = {
-    *(_aten.empty_like, _aten.zeros_like, _aten.ones_like, _aten.full_like),
-    *(_aten.new_empty, _aten.new_zeros, _aten.new_ones, _aten.new_full, _aten.is_same_size),
-}
-# These reach past the view that they are given, or return its memory without saying so.
-_UNBOUNDED = {
-    *(_aten.as_strided_copy, _aten.as_strided_scatter, _aten.set_, _aten.resize_),
-    *(_aten._unsafe_view, _aten.unsafe_split, _aten.unsafe_split_with_sizes, *FLAGGING_VIEWS),
-}
-# Other in-place operations, such as `mul_`, only change values that must be there already.
-_OVERWRITING = {
-    *(_aten.copy_, _aten.fill_, _aten.zero_, _aten.normal_, _aten.uniform_),
-    *(_aten.index_put_, _aten.index_copy_, _aten.scatter_, _aten.masked_scatter_),
-}
 _DEVICES = ("cpu", "cuda")
 _READ_COST = 64 << 10  # Starting a read takes about as long as reading so many bytes.
 
@@ -154,20 +132,24 @@ class Operations:
         self, operation: Operation, args: Sequence[Any], kwargs: Mapping[str, Any], is_watched: bool
     ) -> Any:
         kind = operation.overloadpacket
-        if kind in _SHAPE_ONLY or (operation.is_view and kind not in _UNBOUNDED):
-            if kind in _SHAPE_ONLY and isinstance(args[0], Deferred):
+        if kind in effects.SHAPE_ONLY or (operation.is_view and kind not in effects.UNBOUNDED):
+            if kind in effects.SHAPE_ONLY and isinstance(args[0], Deferred):
                 args[0].backing.fed.computed_on = True
             return run_on_memory(operation, args, kwargs)
         with self._lock:
-            if operation is _COPY and isinstance(args[1], Deferred) and _is_ordinary(args[0]):
+            if (
+                operation is effects.COPY
+                and isinstance(args[1], Deferred)
+                and _is_ordinary(args[0])
+            ):
                 if not self.copy(args[0], args[1], is_watched):
                     self._copy_now(args[0], args[1])
                 return args[0]
-            is_copying = kind in _COPYING and isinstance(args[0], Deferred)
+            is_copying = kind in effects.COPYING and isinstance(args[0], Deferred)
             if is_copying and (copy := self._deferred_copy(args[0], kwargs)) is not None:
                 return copy
             self._prepare(operation, args, kwargs)
-            target = args[0] if kind in _OVERWRITING else kwargs.get("out")
+            target = args[0] if kind in effects.OVERWRITING else kwargs.get("out")
             if target is not None and (written := self._writes.of(target)):
                 self._note_write(written, Extent.of(target))
             return run_on_memory(operation, args, kwargs)
@@ -176,13 +158,15 @@ class Operations:
         self, operation: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
         """Give the arguments the values that they would have by now."""
-        is_bounded = operation.namespace == "aten" and operation.overloadpacket not in _UNBOUNDED
+        is_bounded = (
+            operation.namespace == "aten" and operation.overloadpacket not in effects.UNBOUNDED
+        )
         name = operation.overloadpacket.__name__
         for key, argument in (*enumerate(args), *kwargs.items()):
             for tensor in tensors_in(argument):
                 if not isinstance(tensor, Deferred):
                     self._await(tensor, is_bounded)
-                elif key in _changed_by(operation):
+                elif key in effects.changed_by(operation):
                     tensor.loaded(f"a loader changes its tensor with {name}")
                 elif is_bounded:
                     tensor.backing.fed.computed_on = True
@@ -208,7 +192,7 @@ class Operations:
         if written and view.dtype != target.dtype and view.is_floating_point():
             store(backing.fed.name, target, view)
         else:
-            _COPY(target, view)
+            effects.COPY(target, view)
 
     def _require_exact(self, fed: FedTensor, source: torch.Tensor, target: torch.Tensor) -> None:
         if source.numel() < target.numel():
@@ -232,7 +216,7 @@ class Operations:
             return None
         layout = options.get("memory_format") or torch.preserve_format
         result = torch.empty_like(view, dtype=dtype, device=device, memory_format=layout)
-        order = sorted(range(result.dim()), key=lambda dim: -result.stride(dim))
+        order = sorted(range(result.dim()), key=lambda dim: -result.stride()[dim])
         backing.fed.computed_on = True
         copy = Backing(self, backing.fed, permute(value, order), dtype, result.permute(order), True)
         return self._defer(Layout.of(result), copy)
@@ -280,11 +264,3 @@ def _is_ordinary(tensor: torch.Tensor) -> bool:
 def _fills(part: Extent, place: Extent) -> bool:
     """Whether a copy repeats no element. The target may have more dimensions of size 1 in front."""
     return place.shape == (1,) * (len(place.shape) - len(part.shape)) + part.shape
-
-
-@functools.cache
-def _changed_by(operation: Operation) -> set[int | str]:
-    """The positions and names of the arguments that it writes to."""
-    arguments = enumerate(operation._schema.arguments)
-    changed = [(n, a.name) for n, a in arguments if a.alias_info and a.alias_info.is_write]
-    return {key for keys in changed for key in keys}

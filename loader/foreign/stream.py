@@ -11,8 +11,7 @@ from shardload.loader.core.values import LazyTensor, Stored
 from shardload.loader.engine.reading import Reading
 from shardload.loader.transfer import Piece, open_transfer
 from shardload.loader.transfer.compute import run_in_blocks
-from shardload.loader.transfer.moving import sort_out
-from shardload.loader.transfer.moving import has_remote_source, move_in_waves
+from shardload.loader.transfer.moving import has_remote_source, move_in_waves, sort_out
 from shardload.loader.transfer.pieces import Transfer
 
 if TYPE_CHECKING:

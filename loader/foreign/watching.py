@@ -6,17 +6,14 @@ dispatch mode, which costs several times as much, but sees exactly what is read 
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardload.loader.foreign.backing import Operation
 from shardload.loader.foreign.deferred import ESCAPES, VIEWS, Deferred, tensors_in
-
-if TYPE_CHECKING:
-    from shardload.loader.foreign.operations import Operations
+from shardload.loader.foreign.effects import Operation
 
 _TENSOR: Any = torch.Tensor
 
@@ -37,10 +34,20 @@ _INDEX, _COPY = _TENSOR.__getitem__, _TENSOR.copy_
 _PLAIN_INDICES = (int, slice)
 
 
+class Handler(Protocol):
+    def expose(self, tensor: torch.Tensor) -> None: ...
+
+    def copy(self, target: torch.Tensor, source: Deferred, is_watched: bool) -> bool: ...
+
+    def run(
+        self, operation: Operation, args: Sequence[Any], kwargs: Mapping[str, Any], is_watched: bool
+    ) -> Any: ...
+
+
 class CallWatcher(TorchFunctionMode):
-    def __init__(self, operations: "Operations") -> None:
+    def __init__(self, handler: Handler) -> None:
         super().__init__()
-        self._operations = operations
+        self._handler = handler
 
     def __torch_function__(
         self,
@@ -56,22 +63,22 @@ class CallWatcher(TorchFunctionMode):
         if is_view and type(args[0]) is not Deferred:
             return func(*args, **kwargs)
         is_copy = func is _COPY and len(args) > 1 and type(args[1]) is Deferred
-        if is_copy and self._operations.copy(args[0], args[1], is_watched=True):
+        if is_copy and self._handler.copy(args[0], args[1], is_watched=True):
             return args[0]
         if func in _ESCAPES:
             for tensor in tensors_in(*args):
-                self._operations.expose(tensor)
+                self._handler.expose(tensor)
             return func(*args, **kwargs)
-        with OperationWatcher(self._operations, is_watched=True):
+        with OperationWatcher(self._handler, is_watched=True):
             return func(*args, **kwargs)
 
 
 class OperationWatcher(TorchDispatchMode):
     """`is_watched` says whether the thread's later calls will be seen too."""
 
-    def __init__(self, operations: "Operations", is_watched: bool) -> None:
+    def __init__(self, handler: Handler, is_watched: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._operations, self._is_watched = operations, is_watched
+        self._handler, self._is_watched = handler, is_watched
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -95,5 +102,5 @@ class OperationWatcher(TorchDispatchMode):
         with self:  # Inference mode passes on whole what is made of other operations.
             result = func.decompose(*args, **kwargs)
         if result is NotImplemented:
-            return self._operations.run(func, args, kwargs, self._is_watched)
+            return self._handler.run(func, args, kwargs, self._is_watched)
         return result
