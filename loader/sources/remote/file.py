@@ -166,7 +166,8 @@ class RemoteFile:
             if pinned:
                 raise Replaced(self) from None
             raise
-        except Trouble:
+        except Trouble as trouble:
+            trouble.connected |= bool(pinned)  # The address has worked, so this is an outage.
             if sink.position - start < _PROGRESS_BYTES:
                 raise
 

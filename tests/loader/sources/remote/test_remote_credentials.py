@@ -7,6 +7,7 @@ import pytest
 from mock_store import ACCOUNT, BUCKET, Fault
 from shardload import CheckpointError
 from shardload.loader.sources import locate
+from shardload.loader.sources.remote.providers import connect
 
 
 @pytest.fixture
@@ -66,3 +67,17 @@ def test_the_settings_of_google_and_azure(store, keyless, monkeypatch):
     monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", stated)
     assert signature(store, "az") is None
     assert store.requests[-1].query["sig"] == "dummysignature"
+
+
+@pytest.mark.parametrize("scheme", ["gs", "az"])
+def test_the_identity_of_a_machine_or_none(store, keyless, monkeypatch, tmp_path, scheme):
+    monkeypatch.setenv("HOME", str(tmp_path))  # Where gcloud keeps its login.
+    monkeypatch.delenv("GOOGLE_BEARER_TOKEN")
+    monkeypatch.delenv("AZURE_STORAGE_KEY")
+    assert connect(f"az://{BUCKET}").store().config["msi_endpoint"].startswith(store.url)
+    with pytest.raises(CheckpointError, match=f"no credentials were found for {scheme}://"):
+        signature(store, scheme)
+    token = {"access_token": "dummymachine", "expires_in": 3600, "expires_on": "32000000000"}
+    answer = Fault(body=json.dumps(token).encode())
+    store.fault = lambda request: None if "prefix" in request.query else answer
+    assert signature(store, scheme) == "Bearer dummymachine"
