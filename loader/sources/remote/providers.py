@@ -156,6 +156,7 @@ def _azure(url: str) -> Account:
         name: stated.get(field) or _variable(variable)
         for name, (field, variable) in _AZURE_SETTINGS.items()
     }
+    config["msi_endpoint"] = _variable("AZURE_MSI_ENDPOINT")
     keep_secret(config["account_key"])
     keep_secret(config["sas_key"])
     if not (config["account_name"] or _variable("AZURE_STORAGE_ACCOUNT_NAME")):

@@ -114,7 +114,7 @@ class WebLink:
                 elif may_have_expired and response.status in (400, 401, 403, 404, 410):
                     url, may_have_expired = self._url, False
                 else:
-                    reply = self._reply(response, stop, version)
+                    reply = self._reply(response, version)
                     self._resolved = url
                     yield reply
                     return
@@ -136,9 +136,7 @@ class WebLink:
             )
         return target
 
-    def _reply(
-        self, response: urllib3.BaseHTTPResponse, stop: int, version: Version | None
-    ) -> Reply:
+    def _reply(self, response: urllib3.BaseHTTPResponse, version: Version | None) -> Reply:
         status, headers = response.status, response.headers
         if status == 416:
             if version:
@@ -147,7 +145,7 @@ class WebLink:
         if status not in (200, 206):
             raise self._failure(status, headers)
         served = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))
-        chunks = map(memoryview, response.stream(min(link.CHUNK_BYTES, stop)))
+        chunks: Iterator[memoryview] = (memoryview(c) for c in response.stream(link.CHUNK_BYTES))
         if headers.get("Content-Encoding", "identity") != "identity":
             raise link.no_ranges(self)
         if served:
@@ -162,7 +160,7 @@ class WebLink:
             whole = response.read(link.CHUNK_BYTES)
             if len(whole) == link.CHUNK_BYTES:
                 raise link.no_ranges(self)
-            size, chunks = len(whole), map(memoryview, [whole])
+            size, chunks = len(whole), iter([memoryview(whole)])
         return Reply(_version(size, headers), 0, size, chunks)
 
     def _failure(self, status: int, headers: Mapping[str, str]) -> Exception:
