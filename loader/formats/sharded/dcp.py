@@ -9,6 +9,7 @@ from shardload.loader.core.dtypes import ElementType
 from shardload.loader.core.errors import CheckpointError, quote, refuse_if
 from shardload.loader.core.files import ByteSource, Folder, read_whole, refuse_placeholder
 from shardload.loader.core.jsonfile import JsonObject
+from shardload.loader.core.limits import MAX_HEADER_BYTES
 from shardload.loader.core.report import Note
 from shardload.loader.core.values import Shape
 from shardload.loader.formats.index import path_inside
@@ -25,7 +26,6 @@ from shardload.loader.formats.sharded.pickled import (
 )
 from shardload.loader.formats.sharded.pieces import Piece, Pieces, joined, lacks_files
 from shardload.loader.formats.torch_file.pickles import (
-    MAX_PICKLE_BYTES,
     Budget,
     Call,
     Damaged,
@@ -36,18 +36,21 @@ from shardload.loader.formats.torch_file.pickles import (
 from shardload.loader.formats.torch_file.tensors import Unsupported, element_named
 from shardload.loader.formats.torch_file.weights import find_weights
 from shardload.loader.sources.folder import open_file
+from shardload.loader.system.collector import collector_paused
 
 METADATA = ".metadata"
 
+_MAX_STEPS = 50_000_000  # A chunk takes about 90, and 220 bytes.
 _METADATA_OF_A_RANK = re.compile(r"__\d+\.metadata")
 _TENSOR = "a tensor of the metadata"  # No pickle can make this a call's name: it has no dot.
 
 _Places = dict[tuple[str, Shape | None], Place]
 
 
+@collector_paused()
 def read(folder: Folder, key: str | None, config: JsonObject | None) -> Merged:
     file = _metadata_file(folder)
-    data, budget = read_whole(file, MAX_PICKLE_BYTES), Budget(file)
+    data, budget = read_whole(file, MAX_HEADER_BYTES), Budget(file, _MAX_STEPS)
     refuse_placeholder(file, data[:SNIFFED_BYTES])
     with blaming(file):
         metadata = fields_of(read_pickle(data, 0, budget).value, "its content")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from shardload.loader.core.files import Access, ByteSource, read_range
 from shardload.loader.core.waiting import in_parallel
+from shardload.loader.sources.local import LocalFile
 
 READS_AT_ONCE = 32
 
@@ -45,7 +46,9 @@ def read_ranges(ranges: Iterable[Range]) -> dict[Range, bytes]:
     by_file, distinct = defaultdict(list), dict.fromkeys(ranges)
     for each in distinct:
         by_file[each.file].append(each)
-    step = math.ceil(len(distinct) / READS_AT_ONCE) or 1
+    # A thread costs more than many reads from a disk.
+    threads = 1 if all(isinstance(file, LocalFile) for file in by_file) else READS_AT_ONCE
+    step = math.ceil(len(distinct) / threads) or 1
     batches = [own[at : at + step] for own in by_file.values() for at in range(0, len(own), step)]
     found = in_parallel(_read_batch, batches, READS_AT_ONCE)
     return {each: data for batch in found for each, data in batch.items()}

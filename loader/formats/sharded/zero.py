@@ -202,8 +202,9 @@ def _cut_groups(
         flat, position = concatenate([part.groups[number] for part in parts]), 0
         # Only the end is padded, so a partition that is too short would shift all that follow.
         lengths = [part.groups[number].numel() for part in parts]
+        longest = max(lengths)
         for part, length, following in zip(parts, lengths, lengths[1:], strict=False):
-            if following and length != max(lengths):
+            if following and length != longest:
                 raise _mismatch(part, "is shorter than other ranks' files")
         paddings = _paddings(parts[0], number, len(shapes))
         for (name, shape), padding in zip(shapes.items(), paddings, strict=True):

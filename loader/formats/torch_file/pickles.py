@@ -7,6 +7,7 @@ data alone: a memo index makes it allocate gigabytes, and hashing a deep tuple o
 import io
 import pickletools
 from dataclasses import dataclass, field
+from pickle import BINGET, BININT1, MEMOIZE, STOP
 from typing import Any
 
 from shardload.loader.core.errors import CheckpointError
@@ -18,9 +19,13 @@ _FREE_STEPS, _STEPS_PER_BYTE = 1_000_000, 2
 MAX_KEY_CHARACTERS = 1024
 _MAX_NAME = 64
 
+_OPCODES = {
+    opcode.code.encode("latin-1"): (opcode.name, opcode.arg.reader if opcode.arg else None)
+    for opcode in pickletools.opcodes
+}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LITERALS = {
-    *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
+    *("INT", "BININT", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
     *("STRING", "BINSTRING", "SHORT_BINSTRING", "BINBYTES", "SHORT_BINBYTES", "BINBYTES8"),
     *("UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8", "BYTEARRAY8"),
 }
@@ -37,9 +42,9 @@ class EndedEarly(Damaged):
 class Budget:
     """The work that a file may cause. Shared references and compression multiply what it says."""
 
-    def __init__(self, file: ByteSource) -> None:
+    def __init__(self, file: ByteSource, most: int = MAX_STEPS) -> None:
         self._file = file
-        self.left = self._limit = min(MAX_STEPS, _FREE_STEPS + _STEPS_PER_BYTE * file.size)
+        self.left = self._limit = min(most, _FREE_STEPS + _STEPS_PER_BYTE * file.size)
 
     def spend(self, steps: int) -> None:
         self.left -= steps
@@ -81,25 +86,48 @@ class Pickle:
 
 def read_pickle(data: bytes, start: int, budget: Budget) -> Pickle:
     """Sets come back as lists, and keys other than names, small ints or calls as bare objects."""
-    stream = io.BytesIO(data)
-    stream.seek(start)
-    machine = _Machine()
+    machine = _Machine(data, start)
     try:
-        for opcode, argument, _ in pickletools.genops(stream):
-            budget.spend(1)
-            machine.step(opcode.name, argument)
-        return Pickle(machine.stack.pop(), stream.tell(), machine.references)
+        machine.run(budget)
+        return Pickle(machine.stack.pop(), machine.position, machine.references)
     except (ValueError, LookupError, OverflowError, DeprecationWarning):
-        kind = EndedEarly if stream.tell() >= len(data) else Damaged
-        raise kind(f"its pickle is invalid at byte {stream.tell():,}") from None
+        kind = EndedEarly if machine.position >= len(data) else Damaged
+        raise kind(f"its pickle is invalid at byte {machine.position:,}") from None
 
 
 class _Machine:
-    def __init__(self) -> None:
+    def __init__(self, data: bytes, start: int) -> None:
         self.stack: list[Any] = []
         self.references: list[Persistent] = []
         self._outer: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
+        self._stream = io.BytesIO(data)
+        self._stream.seek(start)
+
+    @property
+    def position(self) -> int:
+        return self._stream.tell()
+
+    def run(self, budget: Budget) -> None:
+        """As `pickletools.genops` would, but the commonest opcodes take no call."""
+        stream, memo, steps = self._stream, self._memo, 0
+        read = stream.read
+        try:
+            for steps in range(1, budget.left + 2):  # noqa: B007
+                code = read(1)
+                if code == MEMOIZE:
+                    memo[len(memo)] = self.stack[-1]
+                elif code == BINGET:
+                    self.stack.append(memo[read(1)[0]])
+                elif code == BININT1:
+                    self.stack.append(read(1)[0])
+                elif code == STOP:
+                    return
+                else:
+                    name, read_argument = _OPCODES[code]
+                    self.step(name, read_argument(stream) if read_argument else None)
+        finally:
+            budget.spend(steps)
 
     def step(self, opcode: str, argument: Any) -> None:
         stack = self.stack
@@ -109,7 +137,7 @@ class _Machine:
         match opcode:  # The most frequent come first.
             case "LONG_BINPUT" | "BINPUT" | "PUT":
                 self._memo[_memo_index(argument)] = stack[-1]
-            case "BINGET" | "LONG_BINGET" | "GET":
+            case "LONG_BINGET" | "GET":
                 stack.append(self._memo[argument])
             case "MARK":
                 self._outer.append(stack)
@@ -124,28 +152,26 @@ class _Machine:
                     stack.pop()
                 arguments = stack.pop()
                 stack[-1] = _call(stack[-1], arguments)
-            case "NONE" | "NEWTRUE" | "NEWFALSE" | "EMPTY_TUPLE":
-                stack.append(_CONSTANTS[opcode])
-            case "BINPERSID":
-                stack[-1] = Persistent(stack[-1])
-                self.references.append(stack[-1])
-            case "MEMOIZE":
-                self._memo[len(self._memo)] = stack[-1]
-            case "EMPTY_LIST" | "EMPTY_SET":
-                stack.append([])
             case "EMPTY_DICT":
                 stack.append({})
             case "SETITEM" | "SETITEMS":
                 flat = self._marked() if opcode == "SETITEMS" else [stack.pop(-2), stack.pop()]
                 _set_items(self.stack[-1], flat)
-            case "APPEND" | "APPENDS" | "ADDITEMS":
-                added = [stack.pop()] if opcode == "APPEND" else self._marked()
-                if isinstance(self.stack[-1], list):
-                    self.stack[-1] += added
             case "BUILD":
                 state = stack.pop()
                 if isinstance(stack[-1], Call):
                     stack[-1].state = state
+            case "NONE" | "NEWTRUE" | "NEWFALSE" | "EMPTY_TUPLE":
+                stack.append(_CONSTANTS[opcode])
+            case "BINPERSID":
+                stack[-1] = Persistent(stack[-1])
+                self.references.append(stack[-1])
+            case "EMPTY_LIST" | "EMPTY_SET":
+                stack.append([])
+            case "APPEND" | "APPENDS" | "ADDITEMS":
+                added = [stack.pop()] if opcode == "APPEND" else self._marked()
+                if isinstance(self.stack[-1], list):
+                    self.stack[-1] += added
             case "GLOBAL":
                 stack.append(_global(*argument.split(" ", 1)))
             case "STACK_GLOBAL":
@@ -156,7 +182,7 @@ class _Machine:
                 self._marked()
             case "DUP":
                 stack.append(stack[-1])
-            case "PROTO" | "FRAME" | "STOP":
+            case "PROTO" | "FRAME":
                 pass
             case _:
                 raise Damaged(f"its pickle uses {opcode}, which torch.save does not write")

@@ -165,6 +165,24 @@ def test_from_a_bucket(trained, store, name):
     assert not any("optim_world" in request.key for request in store.requests)
 
 
+def test_from_the_hub(trained, hub):
+    hub.push("some/run", trained().root / "dcp")
+    assert_close(our_logits(None, "some/run"), trained().logits)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_rank_reads_no_more_than_from_a_merged_file(trained, name, tmp_path):
+    run = trained("fsdp+tp")
+    shardload.open_checkpoint(run.root / name).save(tmp_path / "merged")
+    group = shardload.ParallelGroup(1, 2)
+    models = [
+        shardload.from_pretrained(source, group=group, device="cpu")
+        for source in (run.root / name, tmp_path / "merged")
+    ]
+    ours, merged = (model.load_report.bytes_read for model in models)
+    assert ours == merged < 0.6 * sum(value.nbytes for value in run.weights.values())
+
+
 def test_a_slice_in_a_bucket_costs_its_own_chunk_and_the_heads_of_the_model(store, tmp_path):
     model = {f"w{n}": torch.randn(300, 100) for n in range(20)}
     moments = {f"m{n}": torch.randn(300, 100) for n in range(20)}
