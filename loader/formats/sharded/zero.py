@@ -181,7 +181,8 @@ def _untrained(
 def _frozen(holders: Sequence[Saved], shapes: dict[str, Shape]) -> Iterator[tuple[str, LazyTensor]]:
     """Whole in the one file of stages 1 and 2, and in equal parts in those of stage 3."""
     for name, shape in shapes.items():
-        parts, share = [], -(-math.prod(shape) // len(holders))
+        parts: list[LazyTensor] = []
+        share = -(-math.prod(shape) // len(holders))
         for saved in holders:
             with blaming(saved.file, name):
                 table = fields_of(saved.root, "the file's content").get("frozen_param_fragments")
