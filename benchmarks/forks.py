@@ -31,11 +31,14 @@ class Fork:
         except EOFError:
             raise ForkFailed("its process died") from None
         finally:
-            self._process.kill()
-            self._process.join()
+            self.kill()
         if failure:
             raise ForkFailed(failure)
         return value
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.join()
 
 
 def _answer(sender: Connection, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:

@@ -13,7 +13,7 @@ from benchmarks.loading.slices import Layout
 Weights = list[torch.Tensor]
 
 
-def ours(folder: Path, layout: Layout, rank: int, size: int) -> Weights:
+def ours(folder: Path | str, layout: Layout, rank: int, size: int) -> Weights:
     import shardload
 
     group = shardload.ParallelGroup(rank, size, dist.group.WORLD)
