@@ -189,7 +189,8 @@ def move_steps(load: Load, tensors: dict[Target, torch.Tensor], check: ValueChec
                 load.progress(min(done, total), total)
 
         reading = load.reading(check)
-        report.backends |= move(pieces, advance, reading, load.ring)
+        peers = load.agreement if load.fetches_together else None
+        report.backends |= move(pieces, advance, reading, load.ring, peers)
         reading.judge()
         report.backends["read path"] = reading.summary()
         advance(total - done)  # Packed values may end before the word that holds them.

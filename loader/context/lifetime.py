@@ -15,6 +15,7 @@ from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.report import LoadReport, Note, warn_of
 from shardload.loader.damage import ValueCheck
 from shardload.loader.engine.reading import Reading, reader_threads
+from shardload.loader.engine.remote.fetcher import is_remote
 from shardload.loader.planning.dtensors import mesh_ranks
 from shardload.loader.ranks.agreement import Agreement, Ranks, SharedFailure, refuse_differences
 from shardload.loader.ranks.fingerprint import fingerprint
@@ -59,6 +60,8 @@ class Load:
     resources: ExitStack = field(default_factory=ExitStack)
     neighbours: int | None = None
     """How many of the ranks are on this machine, once they have said where they are."""
+    fetches_together: bool = False
+    """Whether there are several ranks, and any of them has a remote file."""
     doubts: list[Note] = field(default_factory=list)
     """Warnings about the job rather than the checkpoint."""
 
@@ -90,8 +93,9 @@ class Load:
         if not self.agreement.connected:
             return
         host = socket.gethostname()
-        seen, hosts = zip(*self.agreement.exchange([fingerprint(checkpoint), host]), strict=True)
-        self.neighbours = hosts.count(host)
+        ours = fingerprint(checkpoint), host, any(map(is_remote, checkpoint.files))
+        seen, hosts, remote = zip(*self.agreement.exchange(ours), strict=True)
+        self.neighbours, self.fetches_together = hosts.count(host), any(remote)
         if others := [rank for rank, digest in enumerate(seen) if digest != seen[0]]:
             raise SharedFailure(
                 f"ranks {others} see a different checkpoint at {checkpoint.source} than rank 0; "
