@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection
+from contextlib import closing
 
 import torch
 
@@ -9,7 +10,10 @@ from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.report import Note
 from shardload.loader.core.values import LazyTensor, blocks
+from shardload.loader.engine.ahead import fetched_ahead, remote_needs
+from shardload.loader.engine.reading import Reading
 from shardload.loader.planning.plan import Plan, Target
+from shardload.loader.transfer import read_tensor
 
 Pair = tuple[str, str]
 
@@ -88,11 +92,15 @@ def _values_differ(
         return False
     if a.shape != b.shape:
         return True
-    for start, shape in itertools.islice(blocks(a.shape), part, None, parts):
-        poll()
-        left, right = a.crop(start, shape).read(), b.crop(start, shape).read()
-        common = torch.promote_types(left.dtype, right.dtype) if a.dtype != b.dtype else a.dtype
-        left, right = (side.to(common).reshape(-1).view(torch.uint8) for side in (left, right))
-        if left.numpy().tobytes() != right.numpy().tobytes():
-            return True
+    ours = itertools.islice(blocks(a.shape), part, None, parts)
+    pairs, reading = [(a.crop(*block), b.crop(*block)) for block in ours], Reading()
+    with closing(fetched_ahead(pairs, lambda pair: remote_needs(*pair), reading, poll)) as arrivals:
+        for pair in arrivals:
+            poll()
+            left, right = (read_tensor(side, reading=reading) for side in pair)
+            reading.judge()
+            common = torch.promote_types(left.dtype, right.dtype) if a.dtype != b.dtype else a.dtype
+            left, right = (side.to(common).reshape(-1).view(torch.uint8) for side in (left, right))
+            if left.numpy().tobytes() != right.numpy().tobytes():
+                return True
     return False
