@@ -11,6 +11,8 @@ from shardload.loader.engine.remote.fetcher import Fetcher, Need, is_remote
 from shardload.loader.engine.remote.host import Host, meet
 from shardload.loader.engine.remote.schedule import Wave
 
+ReadRanges = Callable[[ByteSource, Sequence[tuple[int, int]]], Generator[bytes, None, None]]
+
 _Item = TypeVar("_Item")
 
 

@@ -5,15 +5,17 @@ import os
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
 from dataclasses import dataclass, field
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, printable, quote, quote_some, refuse_if
-from shardload.loader.core.files import ByteSource, range_reader
+from shardload.loader.core.files import ByteSource
 from shardload.loader.core.values import Stored
 from shardload.loader.core.waiting import polling
+from shardload.loader.engine.ahead import ReadRanges, read_ranges
 from shardload.loader.formats.family import bare_pipelines
 from shardload.loader.formats.pipeline import INDEX, Pipeline
 from shardload.loader.sources.folder import is_description
@@ -25,6 +27,8 @@ from shardload.loader.verify.tree import Tree
 
 _MAX_THREADS = 16
 _TASK_BYTES = 32 << 20
+# A task fetches ahead of itself, so few and long ones make the largest requests.
+_REMOTE_THREADS, _REMOTE_TASK_BYTES = 4, 1 << 30
 _POLL_SECONDS = 0.1
 _SUSPECT_ZEROS = 4096  # A failed copy leaves whole blocks of the file system unwritten.
 
@@ -78,7 +82,8 @@ def require_whole(
 
 
 _Named = tuple[str, Stored]
-_Task = Callable[[], Iterator[int]]
+_Counts = Generator[int, None, None]
+_Task = Callable[[ReadRanges], _Counts]
 """Yields the bytes that it has read since it last did, and can be stopped there."""
 
 
@@ -102,14 +107,18 @@ class _Check:
             if stop.is_set():
                 raise InterruptedError
 
+        cores = min(max(usable_cores() // parts, 2), _MAX_THREADS)
+        threads = cores if self._is_local else max(1, min(len(tasks), _REMOTE_THREADS))
+        read = functools.partial(read_ranges, poll=unless_stopped, streams=threads)
+
         def work(index: int) -> None:
-            with polling(unless_stopped):  # A read from a server may wait for long.
-                for count in tasks[index][1]():
+            # A read from a server may wait for long.
+            with polling(unless_stopped), closing(tasks[index][1](read)) as counts:
+                for count in counts:
                     done[index] += count
                     unless_stopped()
 
-        cores = min(max(usable_cores() // parts, 2), _MAX_THREADS)
-        pool = ThreadPoolExecutor(cores if self._is_local else _MAX_THREADS)
+        pool = ThreadPoolExecutor(threads)
         try:
             pending = {pool.submit(work, index) for index in range(len(tasks))}
             while pending:
@@ -175,10 +184,9 @@ class _Check:
         entry = FileVerdict(str(file), file.size, [zip_checksums.ORIGIN])
         self.verdict.files.append(entry)
 
-        def compare() -> Iterator[int]:
+        def compare(read: ReadRanges) -> _Counts:
             problems: list[str] = []
-            for member in members:
-                yield from zip_checksums.compare(file, member, problems)
+            yield from zip_checksums.compare(file, members, problems, read)
             entry.matches = not problems
             self.verdict.problems += problems
 
@@ -192,12 +200,11 @@ class _Check:
             )
 
     def _hash(
-        self, file: ByteSource, digests: Sequence[Digest], entry: FileVerdict
-    ) -> Iterator[int]:
+        self, file: ByteSource, digests: Sequence[Digest], entry: FileVerdict, read: ReadRanges
+    ) -> _Counts:
         hashes = {len(digest.value): digest.new_hash(file.size) for digest in digests}
-        with range_reader(file) as read:
-            for offset in range(0, file.size, scan.CHUNK_BYTES):
-                data = read(offset, scan.CHUNK_BYTES)
+        with closing(read(file, scan.ranges(0, file.size))) as chunks:
+            for data in chunks:
                 for running in hashes.values():
                     running.update(data)
                 yield len(data)
@@ -227,14 +234,16 @@ class _Check:
         by_file: dict[ByteSource, list[_Named]] = {}
         for name, view in sorted(views.values(), key=lambda named: named[1].offset):
             by_file.setdefault(view.file, []).extend((name, chunk) for chunk in scan.chunks(view))
+        task_bytes = _TASK_BYTES if self._is_local else _REMOTE_TASK_BYTES
         for file in sorted(by_file, key=str):
-            for size, batch in _batches(by_file[file]):
+            for size, batch in _batches(by_file[file], task_bytes):
                 self._scans.append((size, functools.partial(self._scan, batch)))
 
-    def _scan(self, chunks: Sequence[_Named]) -> Iterator[int]:
-        with range_reader(chunks[0][1].file) as read:
-            for name, chunk in chunks:
-                if count := scan.count_not_finite(chunk, read):
+    def _scan(self, chunks: Sequence[_Named], read: ReadRanges) -> _Counts:
+        ranges = [(chunk.offset, chunk.span) for _, chunk in chunks]
+        with closing(read(chunks[0][1].file, ranges)) as arrivals:
+            for (name, chunk), data in zip(chunks, arrivals, strict=True):
+                if count := scan.count_not_finite(chunk, data):
                     self._not_finite.append((name, count))
                 yield chunk.span
 
@@ -253,13 +262,13 @@ def _sums_of_its_pipeline(tree: Tree) -> dict[str, Digest]:
     }
 
 
-def _batches(chunks: Sequence[_Named]) -> Iterator[tuple[int, list[_Named]]]:
+def _batches(chunks: Sequence[_Named], task_bytes: int) -> Iterator[tuple[int, list[_Named]]]:
     """Runs of chunks that are each worth a task, with their sizes."""
     size, batch = 0, []
     for name, chunk in chunks:
         size += chunk.span
         batch.append((name, chunk))
-        if size >= _TASK_BYTES:
+        if size >= task_bytes:
             yield size, batch
             size, batch = 0, []
     if batch:

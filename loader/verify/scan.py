@@ -1,7 +1,7 @@
 """Finding NaN and infinity in stored tensors, from their bits and without torch."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -62,8 +62,12 @@ def chunks(value: Stored) -> Iterator[Stored]:
         yield Stored(whole.file, offset, extent, strides, whole.element)
 
 
-def count_not_finite(chunk: Stored, read: Callable[[int, int], bytes]) -> int:
-    data = read(chunk.offset, chunk.span)
+def ranges(start: int, size: int) -> list[tuple[int, int]]:
+    """The offset and length of each chunk of these bytes."""
+    return [(start + at, min(CHUNK_BYTES, size - at)) for at in range(0, size, CHUNK_BYTES)]
+
+
+def count_not_finite(chunk: Stored, data: bytes) -> int:
     if len(data) < chunk.span:
         raise CheckpointError(f"{chunk.file} shrank while it was read")
     size = chunk.element.size

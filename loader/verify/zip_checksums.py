@@ -1,17 +1,20 @@
 """The CRC-32 that a zip file, as torch.save writes them, has for each of its members."""
 
+import itertools
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from typing import NamedTuple
 
 from shardload.loader.core.errors import CheckpointError, quote
-from shardload.loader.core.files import ByteSource, range_reader
+from shardload.loader.core.files import ByteSource
+from shardload.loader.engine.ahead import ReadRanges
 from shardload.loader.formats import safetensors
 from shardload.loader.formats.shard import SNIFFED_BYTES
 from shardload.loader.formats.sharded.ranges import Range, Window
 from shardload.loader.formats.torch_file.archive import ZIP_MAGIC, Archive
 from shardload.loader.formats.torch_file.pickles import Damaged
-from shardload.loader.verify.scan import CHUNK_BYTES
+from shardload.loader.verify.scan import ranges
 
 ORIGIN = "its own CRC-32"
 
@@ -58,17 +61,22 @@ def _last_zip(file: ByteSource, end: int) -> tuple[list[Member], int]:
     return members, archive.start
 
 
-def compare(file: ByteSource, member: Member, problems: list[str]) -> Iterator[int]:
-    """Yields the bytes that it reads, and adds to `problems` at the end."""
-    checksum, end = 0, member.start + member.size
-    with range_reader(member.source) as read:
-        for offset in range(member.start, end, CHUNK_BYTES):
-            data = read(offset, min(CHUNK_BYTES, end - offset))
-            checksum = zlib.crc32(data, checksum)
-            yield len(data)
-    if checksum != member.checksum:
-        place = f" (at byte {member.start:,})" if member.source is file else ""
-        problems.append(
-            f"{quote(member.name)} in {file} does not match its CRC-32{place}; "
-            "download or copy the file again"
-        )
+def compare(
+    file: ByteSource, members: Sequence[Member], problems: list[str], read: ReadRanges
+) -> Iterator[int]:
+    """Yields the bytes that it reads, and adds to `problems`."""
+    for source, neighbours in itertools.groupby(members, lambda member: member.source):
+        parts = [(member, ranges(member.start, member.size)) for member in neighbours]
+        with closing(read(source, [part for _, theirs in parts for part in theirs])) as chunks:
+            for member, theirs in parts:
+                checksum = 0
+                for data in itertools.islice(chunks, len(theirs)):
+                    checksum = zlib.crc32(data, checksum)
+                    yield len(data)
+                if checksum != member.checksum:
+                    place = f" (at byte {member.start:,})" if source is file else ""
+                    problems.append(
+                        f"{quote(member.name)} in {file} does not match its CRC-32{place}; "
+                        "download or copy the file again"
+                    )
+            next(chunks, None)  # At its end, it raises if the file has changed.

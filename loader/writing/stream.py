@@ -1,19 +1,43 @@
 """The bytes of lazy tensors, in order, through one buffer of a fixed size."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 
 import torch
 
 from shardload.loader.core.dtypes import BY_CODE, ElementType
 from shardload.loader.core.values import LazyTensor, Stored, blocks
+from shardload.loader.engine.ahead import fetched_ahead, remote_needs
+from shardload.loader.engine.reading import Reading
 from shardload.loader.transfer import Piece, move
 
 BUFFER_BYTES = 16 << 20
 
+_Entry = tuple[str, LazyTensor, ElementType]
+_Batch = tuple[list[Piece[LazyTensor]], int]
 
-def stream_bytes(tensors: Iterable[tuple[str, LazyTensor, ElementType]]) -> Iterator[memoryview]:
-    """Row-major bytes of each (name, value, type to store). A chunk lasts until the next."""
-    buffer = torch.empty(BUFFER_BYTES, dtype=torch.uint8, device="cpu")
+
+def stream_bytes(tensors: Iterable[_Entry], streams: int = 1) -> Iterator[memoryview]:
+    """Row-major bytes of each (name, value, type to store). A chunk lasts until the next.
+
+    `streams` is how many of these run side by side, and so share the memory for fetching.
+    """
+    buffer, reading = torch.empty(BUFFER_BYTES, dtype=torch.uint8, device="cpu"), Reading()
+    batches = fetched_ahead(
+        list(_batches(tensors, buffer)),
+        lambda batch: remote_needs(*(piece.source for piece in batch[0])),
+        reading,
+        streams=streams,
+    )
+    with closing(batches):
+        for pieces, used in batches:
+            move(pieces, reading=reading)
+            reading.judge()
+            yield buffer[:used].numpy().data
+
+
+def _batches(tensors: Iterable[_Entry], buffer: torch.Tensor) -> Iterator[_Batch]:
+    """Pieces that fill the buffer, with the bytes that they use of it."""
     pieces: list[Piece[LazyTensor]] = []
     used = 0
     for name, value, element in tensors:
@@ -24,11 +48,9 @@ def stream_bytes(tensors: Iterable[tuple[str, LazyTensor, ElementType]]) -> Iter
             block = value.crop(start, shape)
             size = block.numel() * element.size
             if used + size > BUFFER_BYTES or used % element.size:
-                move(pieces)
-                yield buffer[:used].numpy().data
+                yield pieces, used
                 pieces, used = [], 0
             target = buffer[used : used + size].view(element.dtype).view(shape)
             pieces.append(Piece.whole(name, block, target))
             used += size
-    move(pieces)
-    yield buffer[:used].numpy().data
+    yield pieces, used

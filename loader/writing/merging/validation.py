@@ -1,7 +1,9 @@
 """Reading a merged model back, and comparing it with its base."""
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy
@@ -11,10 +13,13 @@ from shardload.loader.adapters.vocabulary import find_tie
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, quote, refuse_if
 from shardload.loader.core.values import BLOCK_ELEMENTS, LazyTensor, blocks
-from shardload.loader.transfer import Piece, move
+from shardload.loader.engine.ahead import fetched_ahead, remote_needs
+from shardload.loader.engine.reading import Reading
+from shardload.loader.transfer import Piece, move, read_tensor
 from shardload.loader.writing.stream import stream_bytes
 
 Tensors = Mapping[str, LazyTensor]
+_Pair = tuple[LazyTensor, LazyTensor]
 
 
 @dataclass(frozen=True)
@@ -50,11 +55,14 @@ def validate(base: Checkpoint, merged: Checkpoint, written: Tensors) -> list[Ten
 
     tie = find_tie(base)
     scratch = torch.empty(2, BLOCK_ELEMENTS, dtype=torch.float32, device="cpu")
-    return [
-        _measure(name, base[name] if name in base or not tie else tie.stored, found, scratch)
+    triples = [
+        (name, base[name] if name in base or not tie else tie.stored, found)
         for name, found in written.items()
         if name not in untouched
     ]
+    pairs, reading = [pair for _, old, new in triples for pair in _pairs(old, new)], Reading()
+    with closing(fetched_ahead(pairs, lambda pair: remote_needs(*pair), reading)) as arrivals:
+        return [_measure(*triple, arrivals, reading, scratch) for triple in triples]
 
 
 def have_same_bytes(expected: Tensors, actual: Tensors) -> bool:
@@ -64,19 +72,33 @@ def have_same_bytes(expected: Tensors, actual: Tensors) -> bool:
     ):
         return False
     entries = ([(n, side[n], side[n].element) for n in expected] for side in (expected, actual))
-    return all(numpy.array_equal(a, b) for a, b in zip(*map(stream_bytes, entries), strict=True))
+    streams = (stream_bytes(side, streams=2) for side in entries)
+    return all(numpy.array_equal(a, b) for a, b in zip(*streams, strict=True))
 
 
-def _measure(name: str, old: LazyTensor, new: LazyTensor, scratch: torch.Tensor) -> TensorChange:
+def _pairs(old: LazyTensor, new: LazyTensor) -> list[_Pair]:
     common = tuple(map(min, old.shape, new.shape))
+    return [(old.crop(*block), new.crop(*block)) for block in blocks(common)]
+
+
+def _measure(
+    name: str,
+    old: LazyTensor,
+    new: LazyTensor,
+    arrivals: Iterator[_Pair],
+    reading: Reading,
+    scratch: torch.Tensor,
+) -> TensorChange:
+    """Its `_pairs` are the next of the `arrivals`."""
     changed, largest, difference, norm = abs(new.numel() - old.numel()), 0.0, 0.0, 0.0
-    for start, shape in blocks(common):
-        before, after = (row[: math.prod(shape)] for row in scratch)
+    for pair in itertools.islice(arrivals, len(_pairs(old, new))):
+        before, after = (row[: pair[0].numel()] for row in scratch)
         if old.element.size > scratch.element_size():
-            before, after = (value.crop(start, shape).read().double() for value in (old, new))
+            before, after = (read_tensor(value, name, reading).double() for value in pair)
         else:
-            pairs = (old, before), (new, after)
-            move(Piece.whole(name, v.crop(start, shape), into.view(shape)) for v, into in pairs)
+            targets = zip(pair, (before, after), strict=True)
+            move([Piece.whole(name, v, into.view(v.shape)) for v, into in targets], reading=reading)
+        reading.judge()
         if not math.isfinite(before.sum() + after.sum()):
             if (before.isfinite() & ~after.isfinite()).any():
                 raise CheckpointError(
