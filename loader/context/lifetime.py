@@ -93,9 +93,8 @@ class Load:
         if not self.agreement.connected:
             return
         host = socket.gethostname()
-        ours = fingerprint(checkpoint), host, any(map(is_remote, checkpoint.files))
-        seen, hosts, remote = zip(*self.agreement.exchange(ours), strict=True)
-        self.neighbours, self.fetches_together = hosts.count(host), any(remote)
+        seen, hosts = zip(*self.agreement.exchange([fingerprint(checkpoint), host]), strict=True)
+        self.neighbours = hosts.count(host)
         if others := [rank for rank, digest in enumerate(seen) if digest != seen[0]]:
             raise SharedFailure(
                 f"ranks {others} see a different checkpoint at {checkpoint.source} than rank 0; "
@@ -108,7 +107,9 @@ class Load:
             return
         ours, libraries = versions()
         terms = plain({"shardload": ours, **terms_of(model, checkpoint)})
-        by_rank, installed = zip(*self.agreement.exchange([terms, libraries]), strict=True)
+        answers = self.agreement.exchange([terms, libraries, any(map(is_remote, checkpoint.files))])
+        by_rank, installed, remote = zip(*answers, strict=True)
+        self.fetches_together = any(remote)
         refuse_differences(by_rank)
         shared = [
             {k: v for k, v in found.items() if all(k in f for f in installed)}
