@@ -139,4 +139,5 @@ format: $(DEV)
 	$(BIN)/clang-format -i csrc/*
 
 bench: $(DEV) $(VENV)/.group-peers
+	-$(MAKE) build/conda/minio-server/.installed
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -25,6 +25,8 @@ TINY = {"hidden_size": 64, "vocab_size": 64, "intermediate_size": 64, "num_hidde
 # Each with the Python that it needs. `make test-vllm` makes vLLM's.
 SCRIPTS = dict.fromkeys(("reload", "merge", "packed", "torch_files", "serve"), sys.executable)
 SCRIPTS["sharded"] = sys.executable
+if Path("build/conda/minio-server/.installed").exists():  # It needs micromamba.
+    SCRIPTS["object_storage"] = sys.executable
 SCRIPTS["gguf_load"] = sys.executable
 SCRIPTS["general_path"] = sys.executable
 SCRIPTS["vllm_load"] = ".venv-vllm/bin/python"

@@ -122,7 +122,8 @@ class Load:
 
     def reading(self, check: ValueCheck) -> Reading:
         ranks = self.neighbours or (self.agreement.size if self.agreement.connected else 1)
-        return Reading(reader_threads(ranks), ranks_on_this_machine(ranks) == 1, check)
+        alone = ranks_on_this_machine(ranks) == 1
+        return Reading(reader_threads(ranks), alone, check, neighbours=ranks)
 
     def agree(self, check: ValueCheck) -> None:
         """Wait until all ranks have their weights. Each gets the warnings of all slices."""

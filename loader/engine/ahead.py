@@ -50,7 +50,10 @@ def fetched_ahead(
     if not any(waves.values()):
         yield from items
         return
-    with meet(streams=streams) as host, fetching(reading, waves, host, poll) as fetcher:
+    with (
+        meet(None, reading.neighbours, streams) as host,
+        fetching(reading, waves, host, poll) as fetcher,
+    ):
         for wave, item in zip(waves, items, strict=True):
             fetcher.reach(wave)
             yield item

@@ -158,7 +158,9 @@ class Job:
                 self._native.open_filler(number, file.size, access)
             else:
                 self._fillers.append(functools.partial(self.reading.fill, file, access))
-                in_flight = 0 if self.reading.fetcher else unplanned_requests()
+                in_flight = (
+                    0 if self.reading.fetcher else unplanned_requests(self.reading.neighbours)
+                )
                 self._native.open_filler(number, file.size, self._fillers[-1], in_flight)
 
     def _close_files(self) -> None:

@@ -49,6 +49,8 @@ class Reading:
     bytes_in_place: int = 0
     """What reads brought straight to a parameter or to the ring, with no copy after."""
     cold_paths: dict[ByteSource, ReadPath] = field(default_factory=dict)
+    neighbours: int = 1
+    """The ranks on this machine, this one included, if no launcher says how many there are."""
     fetcher: Fetcher | None = None
     """While remote bytes are being fetched ahead."""
 

@@ -99,6 +99,7 @@ def driven_load(
 
 def reading_beside(neighbours: int, check: ValueCheck | None = None) -> Reading:
     return Reading(reader_threads(neighbours), ranks_on_this_machine(neighbours) == 1, check)
+    reading.neighbours = neighbours
 
 
 @contextmanager

@@ -25,14 +25,14 @@ def host_bytes() -> int:
     return int(text) * 1_000_000
 
 
-def own_bytes() -> int:
+def own_bytes(neighbours: int) -> int:
     """For a rank that fetches without the others."""
-    return host_bytes() // ranks_on_this_machine()
+    return host_bytes() // ranks_on_this_machine(neighbours)
 
 
-def unplanned_requests() -> int:
+def unplanned_requests(neighbours: int) -> int:
     """How many of the engine's tasks may fetch for themselves at once, each into its scratch."""
-    return max(1, min(32, own_bytes() // (2 * _engine.TASK_BYTES)))
+    return max(1, min(32, own_bytes(neighbours) // (2 * _engine.TASK_BYTES)))
 
 
 class Budget(NamedTuple):

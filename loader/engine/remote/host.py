@@ -83,10 +83,10 @@ class Host:
 
 
 @contextmanager
-def meet(peers: Peers | None = None, streams: int = 1) -> Iterator[Host]:
+def meet(peers: Peers | None, neighbours: int = 1, streams: int = 1) -> Iterator[Host]:
     """All `peers` make this call. A process may divide its memory among several `streams`."""
     with ExitStack() as cleanup:
-        host = _join(peers, cleanup) if peers else _alone(own_bytes() // streams)
+        host = _join(peers, cleanup) if peers else _alone(own_bytes(neighbours) // streams)
         try:
             yield host
         finally:
