@@ -117,7 +117,7 @@ def move_in_waves(
 ) -> dict[str, str]:
     """Still one job for each device. It takes a wave at a time, while later ones are fetched."""
     with ExitStack() as stack:
-        host = stack.enter_context(meet(peers))
+        host = stack.enter_context(meet(peers, reading.neighbours))
         waves = in_waves(pieces, host.budget)
         needs = {wave: work.needs for wave, work in waves.items()}
         fetcher = stack.enter_context(fetching(reading, needs, host, poll))
