@@ -98,8 +98,8 @@ def driven_load(
 
 
 def reading_beside(neighbours: int, check: ValueCheck | None = None) -> Reading:
-    return Reading(reader_threads(neighbours), ranks_on_this_machine(neighbours) == 1, check)
-    reading.neighbours = neighbours
+    alone = ranks_on_this_machine(neighbours) == 1
+    return Reading(reader_threads(neighbours), alone, check, neighbours=neighbours)
 
 
 @contextmanager
