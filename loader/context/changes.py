@@ -30,8 +30,9 @@ def stamp(tensor: torch.Tensor) -> Stamp:
 
 
 def take_stamps(entries: StateEntries) -> dict[str, Stamp]:
-    """Of the tensors that the entries hold now."""
-    return {name: stamp(getattr(s.module, s.attribute)) for name, s in entries.by_name.items()}
+    """Of the tensors that the entries hold now. torch counts no writes to a DTensor's shard."""
+    plain = (entry for entry in entries.by_name.values() if entry.dtensor is None)
+    return {entry.name: stamp(getattr(entry.module, entry.attribute)) for entry in plain}
 
 
 @dataclass(frozen=True, repr=False)  # The source and the options may hold secrets.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Unpack
 
 from shardload.loader.core import surgery
@@ -48,6 +48,8 @@ def open_checkpoint(source: Source, **options: Unpack[OpenOptions]) -> Checkpoin
         spellings = (name, name.removeprefix(stored))
         return name.startswith(stored) and not any(matches(n, patterns) for n in spellings)
 
+    if isinstance(source, Mapping | Iterator) and not isinstance(source, Checkpoint):
+        raise UsageError("tensors in memory are a source only for load_model and reload")
     if not isinstance(source, Checkpoint):
         checkpoint = _open_files(source, options, is_wanted)
     elif options.get("variant") or options.get("key"):

@@ -157,8 +157,11 @@ def mesh_ranks(model: nn.Module) -> MeshRanks | None:
         reshard(module)
         meshes += [p.device_mesh for p in module._parameters.values() if is_dtensor(p)]
     own = (mesh for mesh in meshes if mesh.get_coordinate() is not None)
-    if (mesh := max(own, key=lambda mesh: mesh.size(), default=None)) is None:
-        return None
+    largest = max(own, key=lambda mesh: mesh.size(), default=None)
+    return None if largest is None else ranks_in(largest)
+
+
+def ranks_in(mesh: DeviceMesh) -> MeshRanks:
     world = dist.group.WORLD
     assert world is not None
     if group := world if mesh.size() == world.size() else mesh.ndim == 1 and mesh.get_group():

@@ -114,4 +114,4 @@ class NoFolder:
 
 def was_received(checkpoint: Checkpoint) -> bool:
     """Then each rank has tensors of its own, and maybe only its slices of them."""
-    return isinstance(checkpoint.folder, NoFolder)
+    return checkpoint.source == SOURCE

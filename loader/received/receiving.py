@@ -26,6 +26,8 @@ from shardload.loader.packed import is_packed
 from shardload.loader.planning.dtensors import is_dtensor
 from shardload.loader.planning.entries import StateEntries
 from shardload.loader.planning.fillable import has_values
+from shardload.loader.ranks.memory_check import require_host_memory
+from shardload.loader.received.gathering import Gathering
 from shardload.loader.received.memory import (
     SOURCE,
     Absent,
@@ -64,20 +66,38 @@ def receive(
     entries: StateEntries,
     adapters: Sequence[OpenAdapter],
     options: OpenOptions,
+    partial: bool = False,
 ) -> Checkpoint:
     """All ranks make this call. The checkpoint can be read until the load ends."""
+    needed = 0 if partial or not _is_copied(source) else _plain_bytes(entries)
+    require_host_memory(needed, load.agreement, "receiving the tensors", lambda *_: "free some")
     receiver = _Receiver(load, entries, Forecast(model, entries, PROVENANCES.get(model), adapters))
     items: Iterable[Any] = source
     if isinstance(source, Mapping):  # The ranks must gather in one order.
         items = sorted(source.items(), key=lambda item: str(item[0]))
-    # Nothing is refused before the end: the other ranks may be in the sender's collectives.
-    for item in items:
-        receiver.take(item, options, stays=items is not source)
-        del item  # The sender may free it before it makes the next.
-    receiver.require_in_step(None)
+    with receiver.gathering:
+        # Nothing is refused before the end: the other ranks may be in the sender's collectives.
+        for item in items:
+            receiver.take(item, options, stays=items is not source)
+            del item  # The sender may free it before it makes the next.
+        receiver.gathering.require_next(None)
     refuse_if(receiver.problems, f"{SOURCE} cannot be read")
     load.agreement.require_same(receiver.samples)
     return _checkpoint(receiver.tensors, _config_of(model))
+
+
+def _is_copied(source: Tensors) -> bool:
+    """Going by one tensor of a mapping."""
+    if not isinstance(source, Mapping):
+        return True
+    first = next(iter(source.values()), None)
+    return is_dtensor(first) or not getattr(first, "is_cpu", True)
+
+
+def _plain_bytes(entries: StateEntries) -> int:
+    """About as much as the rank's slices, whose dtypes are not known yet."""
+    tensors = (tied[0].tensor for tied in entries.ties())
+    return sum(tensor.nbytes for tensor in tensors if not is_packed(tensor))
 
 
 def _checkpoint(tensors: Mapping[str, LazyTensor], config: JsonObject | None) -> Checkpoint:
@@ -99,6 +119,7 @@ class _Receiver:
         self.tensors: dict[str, LazyTensor] = {}
         self.samples: dict[str, str] = {}
         self.problems: list[str] = []
+        self.gathering = Gathering(load.agreement)
         self._held: list[TensorMemory] = []
         load.resources.callback(_release, self._held)
 
@@ -113,9 +134,8 @@ class _Receiver:
         self.tensors[name] = _LEFT_OUT
         if (selected := _selected_name(name, options)) is None:
             return
-        if is_dtensor(tensor) and tensor.device_mesh.get_coordinate() is not None:
-            self.require_in_step(f"{name} {tensor.dtype} {list(tensor.shape)} {tensor.placements}")
-            tensor, stays = _gathered(tensor), False
+        if is_dtensor(tensor):
+            tensor, stays = self.gathering.whole(name, tensor), False
         if problem := _problem(tensor):
             self.problems.append(f"{quote(name)} {problem}")
             return
@@ -130,10 +150,6 @@ class _Receiver:
         else:
             boxes = self._forecast.boxes(selected, tensor)
             self.tensors[name] = kept(name, tensor, boxes, self._copy)
-
-    def require_in_step(self, gathered: str | None) -> None:
-        """A collective would hang without one of the ranks, or mix up two tensors."""
-        self._load.agreement.require_same({"the next DTensor": gathered})
 
     def _copy(self, block: torch.Tensor) -> Stored:
         [copy] = allocate_like([block], _HOST)
@@ -159,14 +175,6 @@ def _selected_name(name: str, options: OpenOptions) -> str | None:
         alone = open_checkpoint(_checkpoint({name: _LEFT_OUT}, None), prefix=prefix, ignore=ignore)
         return next(iter(alone), None)
     return None
-
-
-def _gathered(tensor: Any) -> Any:
-    if tensor.is_meta:
-        return tensor._local_tensor
-    with torch.no_grad():
-        whole = tensor.full_tensor()
-    return whole.wait() if hasattr(whole, "wait") else whole
 
 
 def _problem(tensor: object) -> str | None:

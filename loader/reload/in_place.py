@@ -67,6 +67,8 @@ class InPlace:
         for piece in pieces:
             piece.source = _lasting(piece.source)
         load.report.bytes_read += sum(piece.source.nbytes for piece in pieces)
+        if load.progress:
+            load.progress(load.report.bytes_read, load.report.bytes_read)
         load.report.bytes_held += sum(p.source.numel() * p.tensor.itemsize for p in pieces)
 
     def commit(self) -> None:

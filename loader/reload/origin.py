@@ -36,7 +36,7 @@ def open_origin(
     if partial:
         opened = list(standing_adapters(opened, old))
     if is_in_memory(source):
-        source = receive(load, source, model, entries, opened, options)
+        source = receive(load, source, model, entries, opened, options, partial)
     opening: Opening | None
     if old and old.opening and old.opening.repeats(source, options, old.base):
         base, opening = old.base, old.opening

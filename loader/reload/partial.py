@@ -17,7 +17,7 @@ from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, UsageError, quote, quote_some
 from shardload.loader.core.files import ByteSource
 from shardload.loader.core.values import Joined, LazyTensor
-from shardload.loader.formats.pipeline import per_component
+from shardload.loader.formats.pipeline import Pipeline, per_component
 from shardload.loader.load import checked_plan
 from shardload.loader.planning.entries import StateEntries
 from shardload.loader.planning.model import in_layout_of
@@ -79,7 +79,8 @@ def _placed(given: Checkpoint, rest: Checkpoint) -> Checkpoint | None:
     if not fit or len(tensors) < len(given):
         return None
     own = {field: getattr(given, field) for field in ("source", "folder", "files", "notes")}
-    own["config"] = given.config if type(given) is type(rest) else rest.config
+    if isinstance(given, Pipeline) or not isinstance(rest, Pipeline):
+        own["config"] = given.config
     return dataclasses.replace(rest, tensors={**rest.tensors, **tensors}, **own)
 
 

@@ -114,7 +114,7 @@ def _stage_reload(
         with load.report.timing("check"):
             load.require_same_model(module, new.prepared)
             built_from = old.prepared.config if old else None
-            is_bare = in_memory or (partial and new.base.config is None)
+            is_bare = not options.get("config") if in_memory else partial and not new.base.config
             attributes = {} if is_bare else attributes_to_follow(module, new.prepared, built_from)
         if built_from and new.prepared.config is None:
             # Bare weights: later reloads must still be compared with what the model was built from.
@@ -123,9 +123,8 @@ def _stage_reload(
         if partial:
             rewrites = plan_partial(load, module, entries, new)
         else:
-            rewrites = plan_rewrites(
-                load, module, entries, None if force or in_memory else old, new
-            )
+            comparable = None if force or in_memory else old
+            rewrites = plan_rewrites(load, module, entries, comparable, new)
         check = value_check(module, entries, new)
         in_place = InPlace()
         others = in_place.take(rewrites, may_borrow=commits_at_once) if in_memory else rewrites
@@ -200,7 +199,7 @@ class StagedReload:
             return None
         touched = {n for n, entry in self._entries.by_name.items() if entry.memory in self._touched}
         stamps = {name: stamp for name, stamp in old.stamps.items() if name not in touched}
-        return dataclasses.replace(old, stamps=stamps)
+        return dataclasses.replace(old, stamps=stamps, allow_values=self.origin.allow_values)
 
 
 def _reloadable_entries(model: nn.Module) -> StateEntries:

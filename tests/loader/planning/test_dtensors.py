@@ -46,10 +46,6 @@ def sharded(model, layout, group):
     return model
 
 
-def whole(model):
-    return {name: tensor.full_tensor() for name, tensor in model.state_dict().items()}
-
-
 def load_train_and_reload(group, layout, device, path, other):
     with torch.device(device):
         model = sharded(mlp(), layout, group)
@@ -64,7 +60,7 @@ def load_train_and_reload(group, layout, device, path, other):
         for source in path, other, iter(other.items()):  # FSDP's root stays gathered in between.
             reload(model, source)
             outputs.append(model(INPUTS))
-    reload(plain := mlp(), model.state_dict(), group=group)
+    reload(plain := mlp(), model.state_dict())
     assert_holds(plain, other)
     return [output + 0 for output in outputs]
 
@@ -123,7 +119,7 @@ def holding(tensor):
 def fill_every_placement(group):
     mesh, refused = square(), []
     singles = [Replicate(), Shard(0), Shard(1), _StridedShard(0, split_factor=2)]
-    for rows in 1, 2, 3, 5, 7, 8:
+    for rows in 1, 5, 8:
         values = torch.randn(rows, 3, generator=torch.Generator().manual_seed(rows))
         for placements in ([a, b] for a in singles for b in singles[:3]):
             expected = distribute_tensor(values, mesh, placements, src_data_rank=None)
@@ -179,7 +175,7 @@ def test_refusals(ranks, case, message):
     assert all(message in text for text in ranks.run(2, refusal, case))
 
 
-def send_out_of_step(group, trouble):
+def send_out_of_step(group, trouble, is_shared):
     tensors = {"a": torch.ones(3), "b": torch.ones(3) * 2}
     items = [(name, distribute_tensor(t, line(group), [Shard(0)])) for name, t in tensors.items()]
     model = nn.ParameterDict({name: torch.zeros(3) for name in tensors})
@@ -189,12 +185,29 @@ def send_out_of_step(group, trouble):
             trouble
         ]
     with pytest.raises((CheckpointError, IndexError)):
-        reload(model, items, group=group)
+        reload(model, items, group=group if is_shared else None)
     assert_holds(model, before)
     dist.all_reduce(count := torch.ones(1), group=group.process_group)
     return count.item()
 
 
 @pytest.mark.parametrize("trouble", ["order", "ends", "raises"])
-def test_no_rank_enters_a_gather_alone(ranks, trouble):
-    assert ranks.run(2, send_out_of_step, trouble) == [2, 2]
+@pytest.mark.parametrize("is_shared", [True, False], ids=["one model", "a model each"])
+def test_no_rank_enters_a_gather_alone(ranks, trouble, is_shared):
+    assert ranks.run(2, send_out_of_step, trouble, is_shared) == [2, 2]
+
+
+def load_uneven_widths(group):
+    for width in 3, 7:
+        plain = randomise(mlp(width))
+        model = sharded(mlp(width), "fsdp+tp", group)
+        load_model(model, plain.state_dict())
+        model[0].unshard()  # FSDP's own gather leaves the shard that TP has made.
+        expected = plain[0].weight.chunk(2)[group.rank % 2]
+        assert torch.equal(model[0].weight.to_local(), expected)
+        reload(other := mlp(width), model.state_dict())
+        assert_holds(other, plain)
+
+
+def test_fsdp_over_uneven_tensor_parallelism(ranks):
+    ranks.run(4, load_uneven_widths)

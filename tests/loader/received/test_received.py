@@ -14,6 +14,7 @@ from adapter_support import saved, train
 from packed_models import packable_model, save_packed
 from sent_tensors import SENDERS, assert_holds, in_one_buffer, loaded, weights_of
 from shardload import CheckpointError, load_model, reload
+from shardload.loader.ranks import memory_check
 from shardload.loader.received import receiving, slices
 from shardload.loader.reload import stage_reload
 from support import TOKENS, assert_close, reference_logits, tiny_model
@@ -253,6 +254,26 @@ def test_a_refused_reload_changes_nothing(tmp_path, send, change, message):
 def test_what_is_no_source(source, message):
     with pytest.raises(CheckpointError, match=message):
         reload(nn.Linear(4, 5), source)
+
+
+def test_a_config_is_compared_only_if_one_is_named(llama, tmp_path):
+    model, tensors = loaded(llama), tiny_model(seed=1).state_dict()
+    other = saved(tiny_model(rms_norm_eps=0.5), tmp_path / "other")
+    with pytest.raises(CheckpointError, match="describes another model"):
+        reload(model, tensors, config=other)
+    with pytest.raises(CheckpointError, match="only for load_model and reload"):
+        shardload.from_pretrained(tensors, config=llama)
+    calls = []
+    report = reload(model, tensors, config=llama, progress=lambda *call: calls.append(call))
+    assert calls[-1] == (report.bytes_read,) * 2 == (sum(t.nbytes for t in tensors.values()),) * 2
+
+
+def test_an_iterable_is_not_begun_without_room_for_it(monkeypatch):
+    monkeypatch.setattr(memory_check, "memory_pools", lambda: {memory_check.MACHINE: 10})
+    model, items = nn.Linear(4, 5), iter(linear().items())
+    with pytest.raises(CheckpointError, match="receiving the tensors needs"):
+        reload(model, items)
+    reload(model, dict(items))  # A mapping needs none.
 
 
 def reload_with_trouble_on_rank_1(group, folder, tensors, trouble):
