@@ -1,8 +1,9 @@
-"""The guides to layers and to reloading, run as they are printed."""
+"""The guides to layers, reloading and trainers, run as they are printed."""
 
 import pytest
 import torch
 
+import shardload
 from doc_blocks import run_doc
 from support import TOKENS, assert_close, reference_logits, tiny_model
 
@@ -40,3 +41,24 @@ def test_reloading_a_llama(tmp_path):
     assert_close(model(torch.tensor(TOKENS)), reference_logits(trained))
     run_doc("guides/reload.md", "Reloading while you serve", tmp_path, model=model)
     assert_close(model(torch.tensor(TOKENS)), reference_logits(tuned))
+
+    shardload.reload(model, tmp_path / "base")
+    names = {"model": model, "shardload": shardload}
+    changed = run_doc("guides/reload.md", "Changing some tensors", tmp_path, **names)["name"]
+    expected = tiny_model("llama")
+    expected.get_parameter(changed).data = trained.get_parameter(changed).data
+    assert_close(model(torch.tensor(TOKENS)), reference_logits(expected))
+
+
+def run_trainer(group, folder):
+    names = {"torch": torch, "shardload": shardload}
+    names = run_doc("guides/trainers.md", "Into a sharded trainer", folder, **names)
+    model = shardload.from_pretrained(folder / "other", device="cpu")
+    run_doc("guides/trainers.md", "From memory", folder, model=model, **names)
+    return model(torch.tensor(TOKENS))
+
+
+def test_into_a_trainer_and_out_of_it(tmp_path, ranks):
+    (base := tiny_model()).save_pretrained(tmp_path / "base")
+    tiny_model(seed=1).save_pretrained(tmp_path / "other")
+    assert_close(ranks.run(4, run_trainer, tmp_path), [reference_logits(base)] * 4)

@@ -211,3 +211,17 @@ def load_uneven_widths(group):
 
 def test_fsdp_over_uneven_tensor_parallelism(ranks):
     ranks.run(4, load_uneven_widths)
+
+
+def load_two_stages(group):
+    """As with pipeline parallelism, each pair of ranks has weights of its own."""
+    mesh = init_device_mesh("cpu", (2, 1, 2), mesh_dim_names=("stage", "copy", "shard"))
+    model, plain = fully_shard(mlp(), mesh=mesh["copy", "shard"]), randomise(mlp(), group.rank // 2)
+    report = load_model(model, plain.state_dict())
+    reload(other := mlp(), model.state_dict())
+    assert_holds(other, plain)
+    return report.rank, report.ranks
+
+
+def test_only_the_ranks_of_a_mesh_agree(ranks):
+    assert ranks.run(4, load_two_stages) == [(0, 2), (1, 2)] * 2
