@@ -9,7 +9,7 @@ NATIVE := $(wildcard csrc/*) CMakeLists.txt
 INSTALL := $(BIN)/python -m pip install --quiet
 
 .PHONY: install demo test test-unit test-kernels test-sanitizers test-install test-gpu test-vllm \
-	test-sglang test-models test-gguf test-s3 test-quantized test-deepspeed test-oldest-triton gpu-check lint format bench
+	test-sglang test-models test-examples test-gguf test-s3 test-quantized test-deepspeed test-oldest-triton gpu-check lint format bench
 
 install: $(VENV)/.installed
 
@@ -48,7 +48,7 @@ test: test-unit test-kernels test-sanitizers
 
 test-unit: $(DEV)
 	$(BIN)/pytest --ignore tests/loader/transfer/kernels --ignore tests/serving/vllm --ignore tests/install \
-		--ignore tests/llama_cpp --ignore tests/minio --ignore tests/sweep --ignore tests/quantized \
+		--ignore tests/llama_cpp --ignore tests/minio --ignore tests/sweep --ignore tests/examples --ignore tests/quantized \
 		--ignore tests/deepspeed_saves
 
 test-kernels: $(DEV)
@@ -78,6 +78,9 @@ test-sanitizers: install build/sanitized/.built
 test-models: $(DEV)
 	PYTHONPATH=tests/support $(BIN)/python tests/sweep/sweep.py $(ARGS)
 	$(if $(ARGS),,$(BIN)/pytest tests/sweep)
+
+test-examples: $(DEV)
+	$(BIN)/pytest tests/examples
 
 test-install: $(DEV)
 	$(BIN)/pytest tests/install
