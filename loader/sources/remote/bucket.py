@@ -93,7 +93,7 @@ class Bucket:
         account, text = self._account, str(error).partition("\n\nDebug source")[0]
         status = int(found[1]) if (found := _STATUS.search(text)) else None
         code, message = _element(text, "Code"), _element(text, "Message")
-        if _NO_TOKEN.search(text):
+        if _NO_TOKEN.search(text) and not is_busy(status):
             return account.without_credentials()
         if code in ("NoSuchBucket", "ContainerNotFound"):
             return CheckpointError(
@@ -165,10 +165,10 @@ def _element(text: str, name: str) -> str:
 def _broken_connection(details: str) -> str | None:
     if re.search(r"TimedOut|timed out|kind: Timeout", details):
         return "the server fell silent"
+    if "InvalidCertificate" in details:
+        return "the server's certificate is not trusted"
     if "kind: Connect" in details:
-        reasons = re.findall(
-            r'message: "([^"]+)"|error: "([^"]+)"|(InvalidCertificate\(\w+)', details
-        )
+        reasons = re.findall(r'message: "([^"]+)"|error: "([^"]+)"', details)
         return f"no connection could be made ({''.join(reasons[-1]) if reasons else 'no reason'})"
     if re.search(r"HttpError|HTTP error", details):
         return "the connection broke"
