@@ -98,7 +98,7 @@ class Load:
         if others := [rank for rank, digest in enumerate(seen) if digest != seen[0]]:
             raise SharedFailure(
                 f"ranks {others} see a different checkpoint at {checkpoint.source} than rank 0; "
-                "give every rank the same files, adapters and scales"
+                "give every rank the same files, adapters and scales, and in a store the same ETags"
             )
 
     def require_same_model(self, model: nn.Module, checkpoint: Checkpoint) -> None:
