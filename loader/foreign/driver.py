@@ -1,5 +1,6 @@
 """Runs weight loaders that we do not own, with their copies as steps of one streaming job."""
 
+import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -51,9 +52,8 @@ class Driver:
         self.history = self._operations.history
         """The tensors that were handed out so far."""
         # First touch is most of a warm load, and the engine sees only one expert of a stack.
-        for storage in (
-            t.untyped_storage() for t in tensors.values() if has_memory(t) and t.is_cpu
-        ):
+        on_cpu = (tensor for tensor in tensors.values() if has_memory(tensor) and tensor.is_cpu)
+        for storage in (tensor.untyped_storage() for tensor in on_cpu):
             _engine.prefer_huge_pages(storage.data_ptr(), storage.nbytes())
 
     def __enter__(self) -> Self:
@@ -74,8 +74,7 @@ class Driver:
 
     def feed(self, name: str, value: LazyTensor) -> torch.Tensor:
         """A whole, contiguous CPU tensor for a loader. Nothing is read yet."""
-        with torch._C.DisableTorchFunction():
-            return self._operations.feed(name, value)
+        return self._operations.feed(name, value)
 
     def tensors(
         self, values: Iterable[tuple[str, LazyTensor]]
@@ -110,12 +109,21 @@ class Driver:
 
     def _read_what_is_kept(self) -> None:
         """A tensor that is still held gets its values, and one in the model becomes ordinary."""
+        if any(reference() for reference in self._operations.backings):
+            gc.collect()  # Garbage is not worth reading.
         for reference in self._operations.backings:
             if (backing := reference()) is not None:
                 self._operations.load(backing, "a loader keeps its tensor")
         for module in self._model.modules():
-            for holder in (module._parameters, module._buffers, vars(module)):
+            holders: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
+            for holder in holders:
                 holder.update({k: _ordinary(v) for k, v in holder.items() if type(v) is Deferred})
+        for name, tensor in (*self._model.named_parameters(), *self._model.named_buffers()):
+            if has_memory(tensor) and _has_no_address(tensor.untyped_storage()):
+                raise CheckpointError(
+                    f"the data of {quote(name)} was set on another thread, to a tensor that was "
+                    "not read yet; have the loader call the tensor's data_ptr() first"
+                )
 
     def _let_go(self) -> None:
         for reference in self._operations.backings:
@@ -134,6 +142,13 @@ class Driver:
         report.backends |= operations.stream.backends
         report.backends["read path"] = self._reading.summary()
         report.backends["loaders"] = f"the model's own; {report.describe_planned_share()}"
+
+
+def _has_no_address(storage: torch.UntypedStorage) -> bool:
+    try:
+        return storage.nbytes() > 0 and not storage.data_ptr()
+    except RuntimeError:  # Some releases of torch refuse to give the null address.
+        return True
 
 
 def _ordinary(tensor: Deferred) -> torch.Tensor:

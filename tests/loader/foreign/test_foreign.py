@@ -420,6 +420,16 @@ def test_a_tensor_that_a_loader_installs_is_ordinary_afterwards(save):
     assert_holds(model, {"weight": whole})
 
 
+def test_a_parameter_that_takes_its_tensor_unseen_is_refused(save):
+    def loader(param, weight):
+        thread = threading.Thread(target=adopt, args=(param, weight))
+        thread.start()
+        thread.join()
+
+    with pytest.raises(CheckpointError, match="'weight' was set on another thread"):
+        load_model(holder(loader, 4), save({"weight": torch.ones(4)}))
+
+
 def test_a_tensor_of_a_failed_load_has_no_values(save):
     kept = []
     with pytest.raises(CheckpointError, match="failed at 'weight'"):
