@@ -30,6 +30,8 @@ if Path("build/conda/minio-server/.installed").exists():  # It needs micromamba.
 SCRIPTS["gguf_load"] = sys.executable
 SCRIPTS["general_path"] = sys.executable
 SCRIPTS["vllm_load"] = ".venv-vllm/bin/python"
+if Path("build/sglang/.installed").exists():  # From `make test-sglang`.
+    SCRIPTS["sglang_load"] = sys.executable
 
 
 def parse_arguments() -> argparse.Namespace:

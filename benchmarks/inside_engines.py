@@ -1,7 +1,6 @@
 """How the benchmarks inside vLLM and SGLang time an engine's default loader beside ours."""
 
 import argparse
-import multiprocessing
 import re
 import statistics
 import time
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from benchmarks import checkpoints, machine
+from benchmarks.forks import Fork
 from shardload import _engine
 
 CONFIGS = {"dense": checkpoints.DENSE, "experts": checkpoints.EXPERTS}
@@ -89,21 +89,6 @@ def take_turns(
                 machine.evict(files_in(folder))
             machine.touched_memory(sum(param.nbytes for param in model.parameters()))
             group.barrier()
-            seconds[contender].append(in_fork(timed, contender))
+            # Every run must find the parameters' memory untouched, as a starting server does.
+            seconds[contender].append(Fork(timed, contender).result())
     return seconds
-
-
-def in_fork(load: Callable[[str], float], contender: str) -> float:
-    """Every run must find the parameters' memory untouched, as a starting server does."""
-    context = multiprocessing.get_context("fork")
-    result = context.Value("d")
-
-    def run() -> None:
-        result.value = load(contender)
-
-    child = context.Process(target=run)
-    child.start()
-    child.join()
-    if child.exitcode:
-        raise RuntimeError(f"{contender} failed")
-    return result.value
