@@ -20,6 +20,7 @@ from shardload.loader.foreign.loaders import ForeignLoaders, with_stand_ins
 from shardload.loader.formats import OpenOptions, Source
 from shardload.loader.packed import Packing, Quantized, can_be_packed, is_packed, keeps_packed
 from shardload.loader.planning.allocation import allocate, device_of, install
+from shardload.loader.planning.declarations import undo_rescaling
 from shardload.loader.planning.entries import StateEntries, find_entries
 from shardload.loader.planning.hooks import run_post_hooks
 from shardload.loader.planning.model import in_layout_of, with_defaults
@@ -131,6 +132,7 @@ def _fill_by_plan(
         if load.ring:
             load.ring.slots()
     PROVENANCES.pop(model, None)  # From here on, a failure leaves the weights of neither.
+    undo_rescaling(model)
     check = value_check(model, entries, origin)
     move_steps(load, tensors, check)
     with load.report.timing("check"):

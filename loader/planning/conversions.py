@@ -232,18 +232,14 @@ class _Result:
             self.notes += [Note("renamed", name, reason) for name in names]
 
     def _follow_declared_ties(self) -> None:
-        """A move to the meta device loses ties. A tensor with memory may be untied on purpose."""
         if (self._source.config or {}).get("tie_word_embeddings") is False:
             return
-        tensors, entries = self.tensors, self._side.entries.by_name
-        for pair in getattr(self._side.model, "all_tied_weights_keys", {}).items():
+        tensors = self.tensors
+        for pair in declarations.lost_ties(self._side.model, self._side.entries):
             lacking, stored = pair if pair[1] in tensors else pair[::-1]
-            if lacking in tensors or stored not in tensors or not entries.keys() >= {*pair}:
+            if lacking in tensors or stored not in tensors:
                 continue
-            if (
-                entries[lacking].tensor.is_meta
-                and entries[lacking].memory != entries[stored].memory
-            ):
+            if declarations.follows_tie(self._side.model, self._side.entries.by_name[lacking]):
                 tensors[lacking] = tensors[stored]
                 reason = f"also fills {lacking}, which the config ties to it"
                 self.notes.append(Note("renamed", self._origins.get(stored, stored), reason))

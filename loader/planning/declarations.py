@@ -11,10 +11,11 @@ from torch import nn
 
 from shardload.loader.core.names import WRAPPERS
 from shardload.loader.core.report import Note
-from shardload.loader.planning.entries import StateEntry
+from shardload.loader.planning.entries import StateEntries, StateEntry
 
 # Released models lack it, and only the masking of training reads it.
 _TRAINING_ONLY = r"(^|\.)masked_spec_embed$"
+_FOLLOWERS = "_shardload_tie_followers"
 
 
 def transformers_model(model: nn.Module) -> Any:
@@ -53,6 +54,39 @@ def _any_matches(patterns: Iterable[str] | None, name: str) -> bool:
 def is_ignorable(model: Any, name: str) -> bool:
     """For a tensor that has no place in the model."""
     return _any_matches(model._keys_to_ignore_on_load_unexpected, name)
+
+
+def lost_ties(model: Any, entries: StateEntries) -> list[tuple[str, str]]:
+    """The pairs that the class ties, but that share no memory. A move to meta loses ties."""
+    known = entries.by_name
+    return [
+        (one, other)
+        for one, other in getattr(model, "all_tied_weights_keys", {}).items()
+        if known.keys() >= {one, other} and known[one].memory != known[other].memory
+    ]
+
+
+def follows_tie(model: Any, entry: StateEntry) -> bool:
+    """Whether a tensor that has lost its tie still gets its partner's values.
+
+    One with memory may be untied on purpose, unless a load gave it that memory for such values.
+    """
+    if entry.tensor.is_meta:
+        vars(model).setdefault(_FOLLOWERS, set()).add(entry.name)
+    return entry.name in vars(model).get(_FOLLOWERS, ())
+
+
+def undo_rescaling(model: nn.Module) -> None:
+    """Before weights are written. RWKV divides some of them as it first runs, and only once."""
+    for module in model.modules():
+        if vars(module).get("layers_are_rescaled"):
+            rwkv: Any = module
+            was_training, rwkv.training = rwkv.training, True
+            try:
+                with torch.inference_mode():
+                    rwkv._rescale_layers()  # For training, it multiplies them back.
+            finally:
+                rwkv.training = was_training
 
 
 def absence_note(model: nn.Module, entry: StateEntry) -> Note | None:

@@ -20,6 +20,7 @@ from shardload.loader.formats import OpenOptions, Source
 from shardload.loader.load import move_steps
 from shardload.loader.packed import Packing, is_packed
 from shardload.loader.planning.allocation import allocate
+from shardload.loader.planning.declarations import undo_rescaling
 from shardload.loader.planning.entries import StateEntries, StateEntry, find_entries
 from shardload.loader.planning.hooks import run_post_hooks
 from shardload.loader.planning.model import with_defaults
@@ -174,6 +175,7 @@ class StagedReload:
             raise UsageError("the model was loaded again after this reload was staged")
         # If this is interrupted, the next reload reads everything.
         PROVENANCES.pop(self._module, None)
+        undo_rescaling(self._module)
         copies, reserves, packing = self._copies, self._reserves, self._packing
         in_place = self._in_place
         self.discard()

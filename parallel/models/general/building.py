@@ -8,6 +8,7 @@ from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.report import Note
 from shardload.loader.planning.model import add_build_notes
 from shardload.parallel.models.general.config import read_config
+from shardload.parallel.models.general.hub_code import without_hub_kernels
 from shardload.parallel.models.general.skeleton import build_skeleton
 from shardload.parallel.models.general.splitting import split_model
 from shardload.parallel.models.options import BuildOptions
@@ -24,7 +25,7 @@ def build_configured(
     model_class: Any, config: Any, notes: list[Note], checkpoint: Checkpoint, options: BuildOptions
 ) -> nn.Module:
     """For an architecture that reads and checks its config itself."""
-    with blaming_config(checkpoint.source):
+    with blaming_config(checkpoint.source), without_hub_kernels():
         model = build_skeleton(model_class, config, options.dtype, checkpoint.source)
         enable_generation(model, checkpoint, options.group)
         split_model(model, options)

@@ -13,6 +13,7 @@ from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.report import Note
 from shardload.loader.core.settings import Settings
 from shardload.parallel.models.config_fields import ANOTHER_CONFIG
+from shardload.parallel.models.general.hub_code import without_hub_kernels
 from shardload.parallel.models.swap import MAX_LAYERS, blaming_config
 
 _CLASS_NAMES = (
@@ -82,11 +83,16 @@ def _choose_class(stated: Mapping[str, Any], source: str) -> Any:
                 f"{source} holds a {quote(name)}, but of that architecture from_pretrained builds "
                 f"only {' and '.join(offered)}; build it yourself and call load_model"
             )
-    return getattr(transformers, chosen or offered[0])
+    return _imported(chosen or offered[0])
+
+
+def _imported(class_name: str) -> Any:
+    with without_hub_kernels():
+        return getattr(transformers, class_name)
 
 
 def _is_of_type(class_name: str, kind: str) -> bool:
-    config_class = getattr(getattr(transformers, class_name), "config_class", None)
+    config_class = getattr(_imported(class_name), "config_class", None)
     return getattr(config_class, "model_type", None) == kind
 
 

@@ -1,6 +1,6 @@
 """The stacked experts of a layer of transformers, split by width or by expert."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -37,6 +37,8 @@ class StackedExperts(CutLayer):
             hidden = self.act_fn(self._project("up_proj", local, hidden, self.has_bias))
         hidden = self._project("down_proj", local, hidden, self.adds_output_bias)
         if getattr(self, "has_post_expert_norm", False):
+            if not hasattr(self, "_apply_post_expert_norm"):  # As in transformers 5.25.
+                return cast(torch.Tensor, self.post_expert_norm(hidden))
             ids = torch.full((len(hidden),), self.local_experts[local], device=hidden.device)
             hidden = self._apply_post_expert_norm(hidden, ids)
         return hidden

@@ -134,6 +134,16 @@ def test_a_tie_that_the_model_has_lost(tmp_path):
     assert_same(model, reference)
 
 
+def test_a_reload_follows_a_lost_tie_as_the_load_did(tmp_path):
+    (first := MODELS["bert"]()).save_pretrained(tmp_path / "first")
+    (second := randomise(copy.deepcopy(first), seed=5)).save_pretrained(tmp_path / "second")
+    model = blank(first)
+    model.cls.to("meta")
+    load_model(model, tmp_path / "first")
+    shardload.reload(model, tmp_path / "second")
+    assert_same(model, second)
+
+
 def test_keys_that_the_class_declares_ignorable(tmp_path):
     (reference := MODELS["neox"]()).save_pretrained(tmp_path)
     mask = "gpt_neox.layers.0.attention.bias"
