@@ -16,8 +16,9 @@ from shardload.loader.core.report import Note
 from shardload.loader.core.values import Computed, LazyTensor, Shape
 from shardload.loader.formats import OpenOptions, open_checkpoint
 from shardload.loader.formats.pipeline import Pipeline
-from shardload.loader.prepare import Adapters, adapted, open_adapters
+from shardload.loader.prepare import Adapters, Layout, open_adapters
 from shardload.loader.writing.merging.files import copy_small_files, write_weights
+from shardload.loader.writing.merging.layout import adapted_as_stored
 from shardload.loader.writing.merging.validation import TensorChange, have_same_bytes, validate
 from shardload.loader.writing.output import atomic_folder, files_under, read_back
 from shardload.loader.writing.pipeline import write_folders
@@ -42,6 +43,7 @@ def merge(
     *,
     overwrite: bool = False,
     progress: Callable[[int, int], None] | None = None,
+    layout: Layout | None = None,
     **options: Unpack[OpenOptions],
 ) -> MergeReport:
     """`output` appears only once all of it has been written, read back and found right."""
@@ -49,7 +51,7 @@ def merge(
     opened = open_adapters(adapters, options)
     if not opened:
         raise UsageError("there is nothing to merge; give an adapter with --adapter")
-    merged = _in_base_dtypes(base, _with_tie_settled(base, adapted(base, opened)))
+    merged = _in_base_dtypes(base, _with_tie_settled(base, adapted_as_stored(base, opened, layout)))
     notes = list(merged.notes)
     tokenizer = tokenizer_folder(base, opened)
     if tokenizer is not base.folder:

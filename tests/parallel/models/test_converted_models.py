@@ -9,20 +9,23 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 import shardload
-from shrunk_models import PROMPT, shrunk_model
-from support import assert_close, randomise, reference_logits
+from shrunk_models import CLASS_NAMES, PROMPT, shrunk_model
+from support import assert_close, cli, randomise, reference_logits
 
 EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}
 LORAS = {
     "gpt_neox": {"target_modules": ["lm_head", "dense"]},  # The file says embed_out.
     "phimoe": EXPERTS,  # Stacked, from w1, w2 and w3.
     "nomic_bert": {"target_modules": ["k_proj", "up_proj"]},  # Cut from one Wqkv.
+    "qwen3_vl_moe": EXPERTS,  # Transposed.
+    "llava": {"target_modules": ["q_proj", "linear_1"]},  # Its parts have moved.
+    "kimi_k25": {"target_modules": r".*vision.*\.q_proj"},  # Cut from one tensor, and reordered.
 }
 
 
 def base_model(kind):
     if kind != "nomic_bert":
-        return shrunk_model(kind)
+        return shrunk_model(kind, "causal" if kind in CLASS_NAMES["causal"] else "image-text")
     from transformers import NomicBertConfig, NomicBertForMaskedLM
 
     sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 24}
@@ -62,6 +65,41 @@ def test_an_adapter_of_an_earlier_release_has_the_files_names(tmp_path):
             save_file({n.replace("lm_head", "embed_out"): t.clone() for n, t in tensors}, path)
     shardload.load_model(base, tmp_path / "base", adapters=[tmp_path / "lora"])
     assert_close(dict(base.state_dict()), dict(merged.state_dict()))
+
+
+@pytest.mark.parametrize("kind", LORAS)
+def test_merge_writes_the_files_layout_or_refuses(tmp_path, kind):
+    base, merged = with_lora(kind, tmp_path)
+    arguments = tmp_path / "base", "--adapter", tmp_path / "lora"
+    result = cli("merge", *arguments, "--output", tmp_path / "out")
+    if kind in ("kimi_k25", "nomic_bert"):
+        assert result.returncode and not (tmp_path / "out").exists()
+        assert kind != "kimi_k25" or "another layout" in result.stderr
+    else:
+        assert result.returncode == 0, result.stderr
+        written = type(base).from_pretrained(tmp_path / "out")
+        assert_close(dict(written.state_dict()), dict(merged.state_dict()))
+    if kind != "nomic_bert":  # It is no causal model.
+        planned = cli("plan", *arguments, "--tp", "2")
+        assert planned.returncode == 0, planned.stderr
+
+
+def test_merge_refuses_a_weight_that_keeps_its_name_but_not_its_order(tmp_path, monkeypatch):
+    from transformers import conversion_mapping
+    from transformers.core_model_loading import Transpose, WeightConverter
+
+    with_lora("gpt_neox", tmp_path)
+    name = "attention.dense.weight"  # Square, so no shape gives it away.
+    own = conversion_mapping.get_model_conversion_mapping
+
+    def with_transposition(*given, **options):
+        return [*own(*given, **options), WeightConverter(name, name, operations=[Transpose(0, 1)])]
+
+    monkeypatch.setattr(conversion_mapping, "get_model_conversion_mapping", with_transposition)
+    result = cli(
+        "merge", tmp_path / "base", "--adapter", tmp_path / "lora", "--output", tmp_path / "out"
+    )
+    assert "another layout" in result.stderr and not (tmp_path / "out").exists()
 
 
 def logits_through_reloads(group, folder):

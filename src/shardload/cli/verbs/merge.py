@@ -46,8 +46,10 @@ def command(
     if not output.is_first_rank():
         return
     from shardload.loader.writing.merging import merge
+    from shardload.parallel.models.layout import in_model_layout
 
     options = flags.given(revision=revision, config=config, variant=variant, key=key)
+    options["layout"] = in_model_layout
     with output.progress_bar("Merging") as progress:
         report = merge(base, adapters, folder, overwrite=overwrite, progress=progress, **options)
     output.log_warnings(report.notes)
