@@ -19,6 +19,7 @@ from shardload.loader.planning.model import with_defaults
 from shardload.loader.planning.plan import Plan, Step
 from shardload.loader.planning.regions import Misfit
 from shardload.loader.ranks.fingerprint import fingerprint
+from shardload.loader.received import was_received
 from shardload.loader.system.collector import collector_paused
 
 Rewrite = tuple[StateEntry, Step]
@@ -29,6 +30,8 @@ def plan_rewrites(
     load: Load, model: nn.Module, entries: StateEntries, old: Provenance | None, new: Provenance
 ) -> list[Rewrite]:
     """Rewrites that every rank has found sound. Without `old`, everything counts as changed."""
+    if old and was_received(old.base):  # Its tensors are gone, and a load hook might ask for them.
+        old = None
     with load.report.timing("plan"):
         adapt = with_defaults(model).adapt_checkpoint
         checkpoint = adapt(new.prepared)

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import shardload
@@ -197,6 +197,18 @@ def test_a_staged_reload_has_the_values_of_its_staging():
     tensors["weight"].fill_(float("nan"))
     staged.commit()
     assert_holds(model, expected)
+
+
+def test_a_hook_that_needs_values_and_files_afterwards(tmp_path):
+    def double(module, state, prefix, *_):
+        state["weight"] = state["weight"] * 2
+
+    model, first, second = nn.Linear(4, 5), linear(), linear()
+    model.register_load_state_dict_pre_hook(double)
+    save_file(second, path := tmp_path / "model.safetensors")
+    for source, tensors in (in_one_buffer(first), first), (path, second), (first, first):
+        reload(model, source)
+        assert_holds(model, tensors | {"weight": tensors["weight"] * 2})
 
 
 def test_the_old_files_may_be_gone(llama):
