@@ -16,6 +16,8 @@ _PIECE_CHARACTERS = 16384
 _TOKENS_PER_CUT = 32
 """Cutting a text changes its tokens only near the cut, and by far fewer than this."""
 _PROBE = "shardload"
+_PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
+"""Where older image-text models keep their chat template."""
 
 
 class TooLong(UsageError):
@@ -34,9 +36,10 @@ class Tokenizer:
             AutoTokenizer.from_pretrained, trust_remote_code=False, local_files_only=True
         )
         self._tokenizer: Any = load_tokenizer(folder, [*TOKENIZER_FILES, "config.json"], load)
-        if not self._tokenizer.chat_template:  # Where older image-text models keep theirs.
-            template = (read_optional_json(folder, "chat_template.json") or {}).get("chat_template")
-            self._tokenizer.chat_template = template if isinstance(template, str) else None
+        for name in _PROCESSOR_FILES:
+            if not self._tokenizer.chat_template:
+                template = (read_optional_json(folder, name) or {}).get("chat_template")
+                self._tokenizer.chat_template = template if isinstance(template, str) else None
         self._bytes: dict[int, bytes] = {}
 
     @property

@@ -46,11 +46,12 @@ def test_a_token_keeps_its_leading_space_and_its_part_of_a_character(tmp_path):
     assert [tokenizer.token_bytes(token) for token in (5, 3, 6, 99)] == [b" ab", b"b", b"\xe2", b""]
 
 
-def test_a_template_that_reads_only_parts_gets_the_text_as_one(tmp_path):
+@pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])
+def test_a_template_that_reads_only_parts_gets_the_text_as_one(tmp_path, file):
     template = (
         "{% for m in messages %}{% for p in m.content | selectattr('type', 'equalto', 'text') %}"
         "[{{ p.text }}]{% endfor %}{% endfor %}"
     )
-    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    (tmp_path / file).write_text(json.dumps({"chat_template": template}))
     tokenizer = opened(byte_tokenizer(None), tmp_path)
     assert tokenizer.decode(tokenizer.encode_chat([{"role": "user", "content": "Hi"}])) == "[Hi]"
