@@ -47,7 +47,7 @@ def cold_shares(config: Any) -> dict[str, float]:
 
     def load(contender: str) -> float:
         if contender == ALONE:
-            config.parallel_config.nnodes = get_tp_group().world_size
+            os.environ["LOCAL_WORLD_SIZE"] = "1"  # As torchrun would say on such a machine.
         machine.evict(files)
         before = disk_bytes()
         loaders.get(contender, loaders[OURS]).load_weights(model, config.model_config)
