@@ -2,9 +2,10 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
+from shardload.loader.core.files import ByteSource
 from shardload.loader.core.values import LazyTensor, replaced
 from shardload.loader.engine.ahead import remote_needs
 from shardload.loader.engine.remote.budget import Budget
@@ -27,7 +28,7 @@ class Work:
 def in_waves(pieces: Iterable[Piece[LazyTensor]], budget: Budget) -> dict[Wave, Work]:
     """A wave is named after a stretch of a file, so ranks that need it need it at the same time."""
     waves: dict[Wave, Work] = defaultdict(Work)
-    name_of = functools.cache(shared_name)
+    name_of: Callable[[ByteSource], str] = functools.cache(shared_name)
     for whole in pieces:
         for piece, needs in _cut((whole, remote_needs(whole.source)), budget.span_bytes):
             wave = _LOCAL

@@ -41,6 +41,7 @@ class Host:
     addresses: dict[int, str] = field(default_factory=dict)
     """Of the other ranks that share the memory."""
     token: bytes = b""
+    _has_hung_up: bool = False
 
     @property
     def rank(self) -> int:
@@ -70,14 +71,13 @@ class Host:
     def news(self) -> Iterator[tuple[bool, int, int]]:
         """What the others `tell`, each with its rank, until `hang_up`."""
         assert self.inbox
-        while True:
-            data, sender = self.inbox.recvfrom(_NEWS.size)
-            if not data and not sender:
-                return
+        while not self._has_hung_up:
+            data = self.inbox.recv(_NEWS.size)
             if len(data) == _NEWS.size and data.startswith(self.token):
                 yield _NEWS.unpack(data)[1:]
 
     def hang_up(self) -> None:
+        self._has_hung_up = True
         if self.inbox:
             self.inbox.shutdown(socket.SHUT_RD)
 
