@@ -1,8 +1,7 @@
 """Pieces with remote sources, cut and grouped so that the bytes of a group fit in a few slots."""
 
-import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from shardload.loader.core.files import ByteSource
@@ -28,13 +27,14 @@ class Work:
 def in_waves(pieces: Iterable[Piece[LazyTensor]], budget: Budget) -> dict[Wave, Work]:
     """A wave is named after a stretch of a file, so ranks that need it need it at the same time."""
     waves: dict[Wave, Work] = defaultdict(Work)
-    name_of: Callable[[ByteSource], str] = functools.cache(shared_name)
+    names: dict[ByteSource, str] = {}
     for whole in pieces:
         for piece, needs in _cut((whole, remote_needs(whole.source)), budget.span_bytes):
             wave = _LOCAL
             if needs:
                 file, start, _ = max(needs, key=lambda need: need[2] - need[1])
-                wave = name_of(file), start // budget.wave_bytes
+                names[file] = names.get(file) or shared_name(file)
+                wave = names[file], start // budget.wave_bytes
             waves[wave].pieces.append(piece)
             waves[wave].needs += needs
     return {wave: waves[wave] for wave in sorted(waves)}
