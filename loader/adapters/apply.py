@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from shardload.loader.adapters import vocabulary
@@ -18,13 +18,11 @@ from shardload.loader.adapters.edits import (
 from shardload.loader.adapters.recipes import changed
 from shardload.loader.adapters.source import OpenAdapter
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.errors import CheckpointError, NameFinder, quote, quote_some, refuse_if
+from shardload.loader.core.errors import NameFinder, quote, quote_some, refuse_if
 from shardload.loader.core.report import Note
 from shardload.loader.core.surgery import derived
 from shardload.loader.core.values import Joined, LazyTensor, Stored
 
-MAX_TURNS = 64
-"""Between changes to a whole stack and to single experts. Each wraps all the earlier ones."""
 _MAX_SCALE = 1e38  # It must be a float32.
 
 
@@ -38,18 +36,10 @@ class _History:
     """Whether `initial` is an adapter's work rather than the base."""
     parts: set[ExpertSlice | None] = field(default_factory=set)
     """Those that have edits."""
-    turns: int = 0
 
     def add(self, edit: Edit) -> None:
-        if self.edits and (self.edits[-1].expert_slice is None) != (edit.expert_slice is None):
-            self.turns += 1
         self.edits.append(edit)
         self.parts.add(edit.expert_slice)
-        if self.turns > MAX_TURNS:
-            raise CheckpointError(
-                f"changes to all of {quote(edit.target)} and to single experts in it alternate "
-                f"more than {MAX_TURNS} times, the limit; merge some of the adapters first"
-            )
 
 
 def apply(base: Checkpoint, adapters: Sequence[tuple[OpenAdapter, Translation]]) -> Checkpoint:
@@ -161,10 +151,27 @@ def _result(initial: LazyTensor, edits: Iterable[Edit]) -> LazyTensor:
     return value
 
 
+def _cut_alike(edits: list[Edit], height: int) -> Iterator[Edit]:
+    """If an expert's halves are edited too, a LoRA for all of it becomes one for each half.
+
+    Otherwise each such edit would wrap all the earlier ones.
+    """
+    parts = (edit.expert_slice for edit in edits)
+    cuts = {p.expert: p.rows.start or p.rows.stop for p in parts if p and p.rows}
+    for edit in edits:
+        part, change = edit.expert_slice, edit.change
+        if part and not part.rows and part.expert in cuts and isinstance(change, LowRank):
+            for rows in range(cuts[part.expert]), range(cuts[part.expert], height):
+                half, place = change.of_rows(rows.start, len(rows)), ExpertSlice(part.expert, rows)
+                yield dataclasses.replace(edit, change=half, expert_slice=place)
+        else:
+            yield edit
+
+
 def _with_experts_edited(stack: LazyTensor, edits: Iterable[Edit]) -> Joined:
     """Joined of experts, so that a replaced one is never read, nor another rank's."""
     experts = [stack.narrow(0, index, 1) for index in range(stack.shape[0])]
-    for edit in edits:
+    for edit in _cut_alike(list(edits), stack.shape[1]):
         assert edit.expert_slice is not None
         expert = experts[edit.expert_slice.expert]
         rows = edit.expert_slice.rows or range(expert.shape[1])
@@ -178,5 +185,7 @@ def _with_experts_edited(stack: LazyTensor, edits: Iterable[Edit]) -> Joined:
             new = changed(old, edit.change, old)
         after = expert.narrow(1, rows.stop, expert.shape[1] - rows.stop)
         parts = tuple(p for p in (expert.narrow(1, 0, rows.start), new, after) if p.numel())
-        experts[edit.expert_slice.expert] = Joined(parts, 1, expert.shape, expert.element)
+        if len(parts) != 1 or new.element is not expert.element:
+            new = Joined(parts, 1, expert.shape, expert.element)
+        experts[edit.expert_slice.expert] = new
     return Joined(tuple(experts), 0, stack.shape, stack.element)

@@ -1,7 +1,7 @@
 """What an adapter does to the tensors of a base, whichever dialect it was written in."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from shardload.loader.core.report import Note
 from shardload.loader.core.values import LazyTensor
@@ -20,6 +20,12 @@ class LowRank:
     """DoRA: the length [out] to which each output's weights are scaled afterwards."""
     per_input: bool = False
     """Whether `magnitude` is [1, in] instead, with a length for each input's weights."""
+
+    def of_rows(self, first: int, count: int) -> "LowRank":
+        """For those rows of W. Not for DoRA."""
+        if self.transposed:
+            return replace(self, down=self.down.narrow(1, first, count))
+        return replace(self, up=self.up.narrow(0, first, count))
 
 
 @dataclass(frozen=True)

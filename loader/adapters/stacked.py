@@ -66,7 +66,7 @@ def expert_edits(
             whole = LowRank(own_up, down.narrow(0, expert * rank, rank), scale, transposed)
             rows = stack.shape[1] // len(places)
             for index, (target, part) in enumerate(places):
-                yield Edit(pair.key, target, _rows_of(whole, index * rows, rows), part)
+                yield Edit(pair.key, target, whole.of_rows(index * rows, rows), part)
 
 
 def _goes_by_expert(config: LoraConfig, parameter: str, key: str) -> bool:
@@ -79,12 +79,6 @@ def _goes_by_expert(config: LoraConfig, parameter: str, key: str) -> bool:
             f'"{expert_layout.RANK_MAJOR}"'
         )
     return layout == expert_layout.BY_EXPERT
-
-
-def _rows_of(change: LowRank, first: int, count: int) -> LowRank:
-    if change.transposed:
-        return dataclasses.replace(change, down=change.down.narrow(1, first, count))
-    return dataclasses.replace(change, up=change.up.narrow(0, first, count))
 
 
 def _find_stack(base: Checkpoint, names: BaseNames, module: str, name: str, key: str) -> _Stack:

@@ -8,6 +8,7 @@ import functools
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,8 @@ class Rejected(Exception):
     """The module has reported an error, such as a wrong shape."""
 
 
-class Assignment(NamedTuple):
+@dataclass(frozen=True)
+class Assignment:
     """To an attribute, a parameter, a buffer or a child of `module`."""
 
     module: nn.Module

@@ -48,10 +48,10 @@ class FluxComponents(nn.Module):
             for name in _TOKENIZERS
             if name in pipeline.classes
         }
-        self._scheduler, notes = (
-            _scheduler(pipeline) if "scheduler" in pipeline.classes else (None, [])
-        )
-        add_build_notes(self, notes)
+        self._scheduler: Any = None
+        if "scheduler" in pipeline.classes:
+            self._scheduler, notes = _scheduler(pipeline)
+            add_build_notes(self, notes)
         for name, component in pipeline.components().items():
             model = build_model(component, options)
             if type(model).__name__ != FLUX_INDEX[name][1]:

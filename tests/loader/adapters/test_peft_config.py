@@ -346,6 +346,28 @@ def test_many_kinds_of_changes_to_one_tensor_are_applied_in_order(tmp_path):
     assert_close(value.crop((2, 1), (3, 2)).read(), expected[2:5, 1:3])
 
 
+def test_many_adapters_on_stacked_experts(tmp_path):
+    name = "mlp.experts.gate_up_proj"
+    save_file({name: torch.zeros(2, 6, 4)}, base := tmp_path / "model.safetensors")
+    kinds = {
+        "whole": ("mlp.experts", torch.ones(2, 4), torch.ones(6, 2), {"target_parameters": [name]}),
+        "half": ("mlp.experts.0.up_proj", torch.ones(1, 4), torch.ones(3, 1), {}),
+    }
+    for kind, (module, down, up, settings) in kinds.items():
+        (folder := tmp_path / kind).mkdir()
+        save_file(
+            {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}, folder / WEIGHTS
+        )
+        settings |= {"r": 1, "lora_alpha": 1, "peft_version": "0.22.0"}
+        (folder / CONFIG).write_text(json.dumps(settings))
+    whole, half = tmp_path / "whole", tmp_path / "half"
+    for adapters in [whole] * 512, [whole, half] * 256:
+        expected = torch.full((2, 6, 4), float(adapters.count(whole)))
+        expected[0, 3:] += adapters.count(half)
+        value = adapted(base, *adapters)[name]
+        assert torch.equal(value.read(), expected) and value.key() == value.key()
+
+
 @pytest.mark.parametrize("dora", [False, True])
 def test_as_many_adapters_as_the_limit_load_and_reload(dora, tmp_path):
     base, limit = tmp_path / "model.safetensors", 512
