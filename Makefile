@@ -9,7 +9,8 @@ NATIVE := $(wildcard csrc/*) CMakeLists.txt
 INSTALL := $(BIN)/python -m pip install --quiet
 
 .PHONY: install demo test test-unit test-kernels test-sanitizers test-install test-gpu test-vllm \
-	test-sglang test-models test-examples test-gguf test-s3 test-quantized test-deepspeed test-oldest-triton gpu-check lint format bench
+	test-sglang test-models test-examples test-gguf test-s3 test-quantized test-deepspeed \
+	test-oldest-triton gpu-check lint format bench
 
 install: $(VENV)/.installed
 
@@ -46,10 +47,12 @@ demo: install
 
 test: test-unit test-kernels test-sanitizers
 
+# The folders of tests/ that have targets of their own.
+APART := loader/transfer/kernels serving/vllm serving/sglang install llama_cpp minio sweep examples \
+	quantized deepspeed_saves
+
 test-unit: $(DEV)
-	$(BIN)/pytest --ignore tests/loader/transfer/kernels --ignore tests/serving/vllm --ignore tests/install \
-		--ignore tests/llama_cpp --ignore tests/minio --ignore tests/sweep --ignore tests/examples --ignore tests/quantized \
-		--ignore tests/deepspeed_saves
+	$(BIN)/pytest $(addprefix --ignore tests/,$(APART)) $(ARGS)
 
 test-kernels: $(DEV)
 	$(BIN)/pytest tests/loader/transfer/kernels
@@ -108,19 +111,14 @@ test-gguf: $(DEV) build/conda/llama.cpp/.installed
 	LLAMA_CPP_BIN=build/conda/llama.cpp/bin $(BIN)/pytest tests/llama_cpp
 
 # Apart from $(VENV), where peft, diffusers and transformers would find and import them.
-build/quantizers/.installed: $(VENV)/.group-dev
+build/quantizers/.installed build/deepspeed/.installed: build/%/.installed: $(VENV)/.group-dev
 	rm -rf $(@D)
-	$(INSTALL) --prefix $(@D) --no-warn-script-location $(TORCH) --group quantizers
+	$(INSTALL) --prefix $(@D) --no-warn-script-location $(TORCH) --group $*
 	touch $@
 
 test-quantized: $(DEV) build/quantizers/.installed
 	PYTHONPATH="$$(echo build/quantizers/lib/python*/site-packages)" HF_HUB_OFFLINE=1 \
 		$(BIN)/pytest tests/quantized
-
-build/deepspeed/.installed: $(VENV)/.group-dev
-	rm -rf $(@D)
-	$(INSTALL) --prefix $(@D) --no-warn-script-location $(TORCH) --group deepspeed
-	touch $@
 
 test-deepspeed: $(DEV) build/deepspeed/.installed
 	PYTHONPATH="$$(echo build/deepspeed/lib/python*/site-packages)" DS_ACCELERATOR=cpu \
