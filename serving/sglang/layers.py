@@ -12,6 +12,17 @@ from sglang.srt.runtime_context import get_parallel
 from shardload.loader.foreign.checks import Layers
 from shardload.loader.foreign.extents import Extent
 
+NEVER_STORED = {
+    "FalconH1ForCausalLM": ("*.q_norm.weight", "*.k_norm.weight"),
+    "GlmOcrForConditionalGeneration": (
+        "visual.embeddings",
+        "visual.post_conv_layernorm",
+        "model.layers.*.qkv_proj.bias",
+    ),
+    "MllamaForConditionalGeneration": ("vision_model.*.self_attn.*.bias",),
+}
+"""Parameters that SGLang gives a model but that its checkpoints lack: unused, or biases of zero."""
+
 
 class SglangLayers(Layers):
     """With `is_partial`, the load is meant to leave parameters as they are."""

@@ -1,6 +1,7 @@
 """SGLang's default loader, with our choice of files, our reader, adapters and stricter checks."""
 
 import copy
+import dataclasses
 import json
 import logging
 import os
@@ -37,7 +38,7 @@ from shardload.loader.foreign.plugins import (
 from shardload.loader.formats import open_folder
 from shardload.loader.sources import HubOptions, locate
 from shardload.serving.plugins.hooks import LOAD_FORMAT
-from shardload.serving.sglang.layers import SglangLayers
+from shardload.serving.sglang.layers import NEVER_STORED, SglangLayers
 
 logger = logging.getLogger("sglang.shardload")
 
@@ -85,6 +86,7 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
         is_update = self._update is not None
         is_partial = is_update and weights is not self._update  # SGLang has put a filter around it.
         groups = [parallel.tp_group.cpu_group] if is_update and not is_partial else []
+        absent = (*self._options.allow_missing, *NEVER_STORED.get(type(model).__name__, ()))
         try:
             with (
                 failing_together(groups),
@@ -92,7 +94,7 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
                     model,
                     self._options.source_of(config.model_path),
                     SglangLayers(is_draft=config.is_draft_model, is_partial=is_partial),
-                    self._options,
+                    dataclasses.replace(self._options, allow_missing=absent),
                     logger,
                     quantized=config.quantization is not None,
                     neighbours=max(1, parallel.tp_size * parallel.pp_size // parallel.nnodes),

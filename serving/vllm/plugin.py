@@ -56,7 +56,7 @@ def _with_outlines(create_config: Callable[..., Any]) -> Callable[..., Any]:
 def _use_outlines(arguments: Any) -> None:
     from shardload.serving.plugins.outlines import ADDRESSES, fetch_outline, is_in_store
 
-    draft = (arguments.speculative_config or {}).get("model")
+    draft = (arguments.speculative_config or {}).get("model", "")
     names = {arguments.model, arguments.tokenizer, draft}
     if not (outlines := {name: fetch_outline(name) for name in names if is_in_store(name)}):
         return

@@ -68,10 +68,13 @@ class StandIns:
             name: None if form is None else self._parameter(form, live.get(name), layer)
             for name, form in forms.items()
         }
-        buffers = {n: self._like(form, layer) for n, form in built_buffers.items()}
+        buffers = dict(layer._buffers)
         for name, buffer in layer._buffers.items():
-            is_loadable = buffer is not None and name not in layer._non_persistent_buffers_set
-            buffers[name] = self._like(buffer, layer).copy_(buffer) if is_loadable else buffer
+            if buffer is not None and name not in layer._non_persistent_buffers_set:
+                buffers[name] = self._like(buffer, layer).copy_(buffer)
+        buffers |= {
+            n: self._like(form, layer) for n, form in built_buffers.items() if n not in buffers
+        }
         for name in (*parameters, *buffers):
             vars(layer).pop(name, None)
         vars(layer).update(_parameters=parameters, _buffers=buffers)

@@ -25,6 +25,7 @@ MODULES = {
     "deepseek_v3": "deepseek_v2",
     "qwen3_next": "qwen3_next",
     "qwen2_5_vl": "qwen2_5_vl",
+    "mllama": "mllama",
 }
 SCHEMES = ("fp8", "fp8 blocks", "gptq", "awq", "int8")
 SPLITS = {
@@ -47,7 +48,9 @@ def outcomes(tmp_path_factory):
     import_models(*MODULES.values())
     root = tmp_path_factory.mktemp("architectures")
     for name in MODULES:
-        write_shrunk(root / name, name, "image-text" if name.endswith("_vl") else "causal")
+        write_shrunk(
+            root / name, name, "image-text" if name in ("qwen2_5_vl", "mllama") else "causal"
+        )
     for scheme in SCHEMES:
         write_quantized(root / scheme, scheme)
     return {
