@@ -1,14 +1,17 @@
 """GPTQ and AWQ: `qweight`, `qzeros` and `scales`, stored with the inputs along the rows."""
 
-from collections.abc import Collection, Mapping
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from shardload.loader.core.codings import stream
 from shardload.loader.core.dtypes import PLAIN_FLOATS, ElementType
 from shardload.loader.core.errors import quote
 from shardload.loader.core.settings import Fields, Settings
-from shardload.loader.core.values import LazyTensor, Shape
+from shardload.loader.core.values import Computed, LazyTensor, Shape
 from shardload.loader.core.views import transpose
 from shardload.loader.quantized.decoder import Decoder, Groups
 from shardload.loader.quantized.recipe import decoded
@@ -24,6 +27,9 @@ from shardload.loader.quantized.stored import (
     word,
 )
 
+if TYPE_CHECKING:
+    import torch
+
 _PARTS = (".qweight", ".qzeros", ".scales", ".g_idx")
 _ALL_INPUTS = -1
 _AWQ_CODES = stream(4, order=(0, 4, 1, 5, 2, 6, 3, 7))
@@ -35,6 +41,8 @@ _AUTO_ROUND_LAYOUTS = {
     "auto-round:auto-gptq": _V1,
     "auto-round:auto-awq": _AWQ,
 }
+# These take the one off whole words, so a zero point of 0 borrows from its neighbour.
+_BORROWING_WRITERS = re.compile(r"gptqmodel:(0\.9|[1-5])\.")
 _ROTATED = "the weights alone do not define a model whose activations are rotated"
 _FIELDS = Fields(
     honoured=(),
@@ -65,6 +73,8 @@ class Grouped:
     symmetric: bool
     reorders: bool | None
     """`desc_act`, if it is stated and holds for all modules."""
+    borrows: bool
+    """Whether the config names one of `_BORROWING_WRITERS`."""
 
     def weights(self, tensors: Tensors) -> list[StoredWeight]:
         modules = stems(tensors, ".qweight", ".qzeros")
@@ -77,21 +87,21 @@ class Grouped:
         scales = weight.need(".scales", PLAIN_FLOATS)
         width, shape = self._choose(weight, codes, zeros, scales)
         size = shape[1] if width.group_size == _ALL_INPUTS else width.group_size
-        if self.layout == _AWQ:
+        layout = self.layout
+        if layout == _AWQ:
             if ".g_idx" in weight.parts:
                 raise weight.problem("belongs to GPTQ, but the config names AWQ", ".g_idx")
             zero, sources = Decoder(2, _AWQ_CODES), [codes, scales, zeros]
             decoder = Decoder(0, _AWQ_CODES, (size, 1), Decoder(1), zero, transposed=True)
         else:
-            self._check_zeros(weight, zeros, width.bits)
+            layout, zeros, less = self._zero_points(weight, zeros, width.bits)
             sources, groups = [transpose(codes), scales, zeros], None
             if self._is_reordered(weight, shape[1], size):
                 sources, groups = [*sources, weight.parts[".g_idx"]], Groups(3, scales.shape[0])
-            # Version 1 stores each zero point less one.
-            zero = Decoder(2, stream(width.bits, offset=-(self.layout == _V1)), transposed=True)
+            zero = Decoder(2, stream(width.bits, offset=-less), transposed=True)
             scale = Decoder(1, transposed=True)
             decoder = Decoder(0, stream(width.bits), (size,), scale, zero, groups=groups)
-        return Decoded(decoded(decoder, sources, shape, element), f"{self.layout}, {width}")
+        return Decoded(decoded(decoder, sources, shape, element), f"{layout}, {width}")
 
     def _choose(
         self, weight: StoredWeight, codes: LazyTensor, zeros: LazyTensor, scales: LazyTensor
@@ -136,18 +146,23 @@ class Grouped:
             )
         return True
 
-    def _check_zeros(self, weight: StoredWeight, zeros: LazyTensor, bits: int) -> None:
-        """The versions differ only in these values. Of a symmetric weight, one row is read."""
+    def _zero_points(
+        self, weight: StoredWeight, zeros: LazyTensor, bits: int
+    ) -> tuple[str, LazyTensor, int]:
+        """The version, the words, and what was taken off each code: the versions differ in that.
+
+        Of a symmetric weight, one row is read.
+        """
         if self.symmetric:
             stored, ones = _as_number(zeros.narrow(0, 0, 1), bits)
             middle = {_V1: (1 << bits - 1) - 1, _V2: 1 << bits - 1}
             version = next((name for name in middle if stored == middle[name] * ones), None)
-            if version == self.layout:
-                return
+            # Releases say "gptq" over version 2's values. As version 1 they would not be symmetric.
+            if version in (self.layout, _V2):
+                return version, zeros, int(version == _V1)
             if version:
-                stated = "gptq_v2" if version == _V2 else "gptq"
                 raise weight.problem(
-                    f"has the symmetric zero points of the checkpoint_format {stated}, which the "
+                    "has the symmetric zero points of the checkpoint_format gptq, which the "
                     "config does not name; correct the config",
                     ".qzeros",
                 )
@@ -155,12 +170,31 @@ class Grouped:
             stored, all_set = _as_number(zeros, bits)
             for shift in range(bits):
                 all_set &= stored >> shift
+            if all_set and self.borrows and bits in (2, 4, 8):
+                return _V1, Computed.whole(_PlusOnes(zeros, bits), zeros.shape, INT32), 0
             if all_set:
                 raise weight.problem(
                     f"holds {(1 << bits) - 1}, which GPTQ's libraries read in different ways; save "
                     "the model with the checkpoint_format gptq_v2",
                     ".qzeros",
                 )
+        return self.layout, zeros, int(self.layout == _V1)
+
+
+@dataclass(frozen=True)
+class _PlusOnes:
+    """Adds 1 to each code of each word, with carries."""
+
+    words: LazyTensor
+    bits: int
+
+    def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
+        return [self.words.crop(start, shape)]
+
+    def compute(
+        self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device
+    ) -> torch.Tensor:
+        return inputs[0] + (2**32 - 1) // (2**self.bits - 1)
 
 
 def _as_number(words: LazyTensor, bits: int) -> tuple[int, int]:
@@ -213,7 +247,11 @@ def _grouped(layout: str, settings: Settings) -> Grouped:
         settings.problems.append(f"it has more different schemes than the limit of {MAX_SCHEMES}")
     orders = {None if e.get("desc_act") is None else e.flag("desc_act") for e in everywhere}
     symmetric = all(each.flag("sym", True) for each in everywhere)
-    return Grouped(layout, widths, symmetric, orders.pop() if len(orders) == 1 else None)
+    reorders = orders.pop() if len(orders) == 1 else None
+    writers = meta.get("quantizer") if isinstance(meta := settings.get("meta"), Mapping) else None
+    return Grouped(
+        layout, widths, symmetric, reorders, bool(_BORROWING_WRITERS.search(word(writers)))
+    )
 
 
 def _width(settings: Settings, layout: str) -> Width:

@@ -180,6 +180,32 @@ def test_the_version_of_gptq_may_be_in_the_other_file_only(model, tmp_path):
         shardload.from_pretrained(tmp_path)
 
 
+def test_symmetric_zero_points_of_version_2_under_the_name_of_version_1():
+    stored, values = random_weight("gptq", 32, 96)
+    stored["qzeros"] += 0x11111111
+    assert_equal(one_weight(FORMATS["gptq"][0], stored).read(), values)
+
+
+@pytest.mark.parametrize(("bits", "ones"), [(2, 0x55555555), (4, 0x11111111), (8, 0x01010101)])
+def test_zero_points_of_0_are_read_as_the_named_writer_stored_them(model, tmp_path, bits, ones):
+    def quantize(layer):
+        stored, values = gptq(*layer.weight.shape, bits, version=2)
+        return stored | {"qzeros": stored["qzeros"] - ones}, values
+
+    torch.manual_seed(0)
+    stated = FORMATS["gptq"][0] | {"bits": bits, "sym": False}
+    reference = save_with(model, folder := tmp_path / "q", stated, quantize)
+    for meta in (None, {"quantizer": ["gptqmodel:9.0.0"]}):
+        edit_json(folder / "config.json", quantization_config=stated | {"meta": meta})
+        with pytest.raises(CheckpointError, match="libraries read in different ways"):
+            shardload.from_pretrained(folder, device="cpu")
+    meta = {"quantizer": ["optimum:1.24.0", "gptqmodel:2.2.0"]}
+    edit_json(folder / "config.json", quantization_config=stated | {"meta": meta})
+    assert_holds_slices_of(reference, folder, sizes=(3,))
+    packed = shardload.from_pretrained(folder, device="cpu", quantized="packed")
+    assert_close(packed(torch.tensor(TOKENS)), reference_logits(reference))
+
+
 def test_modules_may_have_widths_of_their_own(model, tmp_path):
     stated = FORMATS["gptq"][0] | {"dynamic": {"+:.*down.*": {"bits": 8}, "-:.*head": {}}}
 
@@ -252,7 +278,6 @@ def test_f4_tensors_are_read_as_safetensors_reads_them(tmp_path):
         ("gptq", "qweight", lambda t: t.long(), "is int64, not int32"),
         ("gptq", "scales", lambda t: t[:1], r"scales \[1, 32\], which fits none"),
         ("gptq", "g_idx", lambda t: t.flip(0), "desc_act is false"),
-        ("gptq", "qzeros", lambda t: t + 0x11111111, "checkpoint_format gptq_v2, which"),
         ("gptq-3", "qzeros", lambda t: t | 7, "holds 7, which GPTQ's libraries read in different"),
         ("gptq-reordered", "g_idx", lambda t: t + 1, "names a group that has no scale"),
         ("gptq-reordered", "g_idx", lambda t: t - 1, "names a group that has no scale"),
