@@ -35,6 +35,10 @@ def holds_quantized(names: Iterable[str]) -> bool:
     return any(name.endswith(_OF_QUANTIZED_LAYERS) for name in names)
 
 
+def is_activation_scale(name: str) -> bool:
+    return bool(_ACTIVATION_SCALE.fullmatch(name.rpartition(".")[2]))
+
+
 def is_blank_bias(tensors: Tensors, name: str) -> bool:
     """AutoGPTQ saves zeros as the bias of a layer that has none. This reads them."""
     module, _, last = name.rpartition(".")
@@ -61,7 +65,7 @@ def dequantized(checkpoint: Checkpoint) -> Checkpoint:
     is_turned = method.replaces_layers and config.get("model_type") in _WITH_CONV1D
     tensors, problems = {}, []
     for name, value in rest.items():
-        if _ACTIVATION_SCALE.fullmatch(name.rpartition(".")[2]):
+        if is_activation_scale(name):
             notes.append(Note("skipped", name, "activations and the KV cache are not quantized"))
         else:
             tensors[name] = value

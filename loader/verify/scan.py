@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from shardload.loader.core.codings import Coding
+from shardload.loader.core.dtypes import BY_CODE, ElementType
 from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.values import Computed, LazyTensor, Stored, blocks
 from shardload.loader.quantized.decoder import Decoder
@@ -42,12 +44,18 @@ def stored_values(value: LazyTensor) -> Iterator[Stored]:
 def _floats_within(rows: Stored, decoder: Decoder) -> Iterator[Stored]:
     """`rows` has the bytes of whole blocks."""
     if (coding := decoder.coding) and (element := coding.floats):
-        offset = rows.offset + coding.fields[0].positions[0] // 8
-        shape = (*rows.shape[:-1], rows.shape[-1] // coding.nbytes)
-        strides = tuple(step // element.size for step in (*rows.strides[:-1], coding.nbytes))
-        yield Stored(rows.file, offset, shape, strides, element)
+        yield _one_in_each_block(rows, coding, element)
+    elif coding and coding.table and coding.count == 1:  # MXFP4's power of two.
+        yield _one_in_each_block(rows, coding, BY_CODE["F8_E8M0"])
     for grid in filter(None, decoder.grids):
         yield from _floats_within(rows, grid)
+
+
+def _one_in_each_block(rows: Stored, coding: Coding, element: ElementType) -> Stored:
+    offset = rows.offset + coding.fields[0].positions[0] // 8
+    shape = (*rows.shape[:-1], rows.shape[-1] // coding.nbytes)
+    strides = tuple(step // element.size for step in (*rows.strides[:-1], coding.nbytes))
+    return Stored(rows.file, offset, shape, strides, element)
 
 
 def chunks(value: Stored) -> Iterator[Stored]:

@@ -25,14 +25,14 @@ def command(
     """
     if not output.is_first_rank():
         return
-    from shardload.loader.verify.check import verify
+    from shardload.loader.verify.quantization import verify_with_schemes
 
     options = flags.given(
         revision=revision, config=config, variant=variant, key=key, prefix=prefix, ignore=ignore
     )
     checkpoint = open_checkpoint(source, **options)
     with output.progress_bar("Verifying") as progress:
-        verdict = verify(checkpoint, progress)
+        verdict = verify_with_schemes(checkpoint, progress)
     verdict.warnings[:0] = warning_lines(checkpoint.notes)
     for text in verdict.warnings:
         output.log(printable(f"warning: {text}"))
