@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from shardload.loader.core.errors import UsageError
+from shardload.loader.packed import is_packed
 from shardload.loader.planning.regions import Destination, Weight, expect_shape, plannable, write
 from shardload.parallel.layer import Placement, ShardedLayer
 from shardload.parallel.splits import TooManyRanks
@@ -101,7 +102,11 @@ class ParallelExperts(ShardedLayer):
 
         `hidden` is (tokens, hidden size); `chosen` and `weights` are (tokens, experts per token).
         """
-        run = _run_as_one_operator if torch.compiler.is_compiling() else _run_experts
+        # An operator would get packed stacks expanded.
+        is_traced = torch.compiler.is_compiling() and not (
+            is_packed(self.gate_up_proj) or is_packed(self.down_proj)
+        )
+        run = _run_as_one_operator if is_traced else _run_experts
         own = self.gate_up_proj, self.down_proj, self.local_experts.start
         return self.parallel_group.all_reduce(run(hidden, chosen, weights, *own))
 

@@ -56,19 +56,18 @@ class Packing:
     _held: dict[Target, list[HeldPart]] = field(default_factory=dict)
 
     @classmethod
-    def of(
-        cls, targets: Iterable[Target], keep_equal: bool = True, partial: bool = False
-    ) -> "Packing":
-        """With `keep_equal`, a parameter that is packed already keeps the parts that stay.
+    def of(cls, targets: Iterable[Target], keep_equal: bool = True) -> "Packing":
+        """A parameter that is packed already keeps the parts that the steps do not reach.
 
-        With `partial`, it also keeps those that the steps do not reach.
+        With `keep_equal`, it also keeps those that stay the same.
         """
         packing = cls()
         for target in targets:
             current = target.entries[0].tensor
             old = current.matrices.by_key() if keep_equal and is_packed(current) else {}
             wanted, held = packing._wanted[target], packing._held[target] = [], []
-            if partial and is_packed(current):
+            written = sum(step.source.numel() for step in target.steps)
+            if is_packed(current) and written < current.numel():
                 held += [h for h in current.matrices.parts() if _is_beside(h.part, target.steps)]
             for part in parts_of(target):
                 if old and (same := old.get(part.key())):
@@ -102,9 +101,10 @@ class Packing:
                 assert device is not None
                 looked_up = any(is_table(entry.module) for entry in target.entries)
                 matrices = Matrices(tuple(weight.shape), weight.dtype, device, looked_up)
-                is_parameter, weight = isinstance(weight, nn.Parameter), PackedWeight(matrices)
+                old, weight = weight, PackedWeight(matrices)
                 # A subclass becomes a parameter by this mark, which is all that nn.Parameter adds.
-                vars(weight)["_is_param"] = is_parameter
+                mark = {"_is_param": isinstance(old, nn.Parameter)}
+                vars(weight).update(vars(old) | vars(weight) | mark)  # Such as a weight_loader.
                 for entry in target.entries:
                     entry.install(weight)
             weight.matrices.hold(parts)

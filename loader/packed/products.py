@@ -14,6 +14,8 @@ _INT4_GROUPS = (256, 128, 64, 32)
 _INT4_GROWTH = 9 / 8  # Its scale and offset take 4 bytes for a group, and GGUF's may take 2.
 _ROWS = 16  # All three kernels want a multiple of this many rows.
 _FP8_LIMIT = 448
+_ALIGNMENT = 32  # The CPU's int8 kernel reads its inputs with aligned loads.
+_TRIED_ROWS = 104  # Whole tiles and a part of one, be they of 32 rows (AVX2) or 64 (AVX-512).
 
 
 class Product(ABC):
@@ -74,6 +76,8 @@ class Int8(Product):
         return plain.codes, plain.scale
 
     def _multiply(self, inputs: torch.Tensor) -> torch.Tensor:
+        if inputs.data_ptr() % _ALIGNMENT:
+            inputs = inputs.clone()
         return torch._weight_int8pack_mm(inputs, self.codes, self.scales[:, 0].to(inputs.dtype))
 
 
@@ -137,11 +141,12 @@ def arranged(block: Codes, first: int, count: int, kind: type[Product], group: i
 def works(kind: type[Product], device: torch.device) -> bool:
     """These kernels are private to torch, and some GPUs lack them. So each is tried before use."""
     generator = torch.Generator().manual_seed(0)
-    codes = torch.randint(16, (40, 256), generator=generator, device="cpu").to(device)
-    scale = torch.rand(40, 2 if kind is Int4 else 1, generator=generator, device="cpu").to(device)
+    codes = torch.randint(16, (_TRIED_ROWS, 256), generator=generator, device="cpu").to(device)
+    groups = 2 if kind is Int4 else 1
+    scale = torch.rand(_TRIED_ROWS, groups, generator=generator, device="cpu").to(device)
     inputs = torch.randn(3, 256, generator=generator, device="cpu").to(device, torch.bfloat16)
     stored = {Int4: torch.uint8, Int8: torch.int8, Fp8: torch.float8_e4m3fn}[kind]
-    group = 256 // scale.shape[1]
+    group = 256 // groups
     expected = inputs.float() @ (codes * scale.repeat_interleave(group, dim=1)).T
     try:
         found = kind(Plain(codes.float().to(stored), scale, None, None), group).linear(inputs)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import functools
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeGuard
 
@@ -56,7 +58,7 @@ class PackedWeight(Packed):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> PackedWeight:
         twin = PackedWeight(copy.copy(self.matrices), self._chosen, self._transposed)
-        vars(twin)["_is_param"] = isinstance(self, torch.nn.Parameter)
+        vars(twin).update(vars(self) | vars(twin))
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -66,12 +68,9 @@ class PackedWeight(Packed):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            if shortcut := _SHORTCUTS.get(func):
-                result = shortcut(*args, **kwargs or {})
-                if result is not NotImplemented:
-                    return result
-            return func(*args, **kwargs or {})
+        # torch.compile cannot follow the kernels. Saying so would import it, which takes seconds.
+        call = _call_uncompiled if "torch._dynamo" in sys.modules else _call
+        return call(func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -92,6 +91,16 @@ def is_packed(tensor: torch.Tensor) -> TypeGuard[PackedWeight]:
     return type(tensor) is PackedWeight
 
 
+def _call(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        if shortcut := _SHORTCUTS.get(func):
+            result = shortcut(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        return func(*args, **kwargs)
+
+
+_call_uncompiled = torch._disable_dynamo(_call)
 _CURE = 'load the model with quantized="dequantize"'
 
 
@@ -115,6 +124,18 @@ def _linear(input: Any, weight: Any, bias: torch.Tensor | None = None) -> Any:
 
 def _matmul(input: Any, other: Any, **others: Any) -> Any:
     return NotImplemented if others else _product(input, other, transposed=True)
+
+
+def _bmm(input: Any, mat2: Any, **others: Any) -> Any:
+    if others or is_packed(input) or not input.dim() == mat2.dim() == 3 or len(input) != len(mat2):
+        return NotImplemented
+    results = [_matmul(rows, _choose(mat2, index)) for index, rows in enumerate(input)]
+    return NotImplemented if results[0] is NotImplemented else torch.stack(results)
+
+
+def _new(method: Callable[..., Any], weight: Any, *args: Any, **kwargs: Any) -> Any:
+    """These want only its dtype and device."""
+    return method(torch.empty(0, dtype=weight.dtype, device=weight.device), *args, **kwargs)
 
 
 def _addmm(input: Any, mat1: Any, mat2: Any, **others: Any) -> Any:
@@ -168,6 +189,11 @@ _SHORTCUTS: dict[Callable[..., Any], Callable[..., Any]] = {
     functional.linear: _linear,
     functional.embedding: _embedding,
     torch.addmm: _addmm,
+    **dict.fromkeys([torch.bmm, _Tensor.bmm], _bmm),
+    **{
+        method: functools.partial(_new, method)
+        for method in (_Tensor.new_empty, _Tensor.new_zeros, _Tensor.new_ones, _Tensor.new_full)
+    },
     **dict.fromkeys([torch.matmul, torch.mm, _Tensor.matmul, _Tensor.__matmul__], _matmul),
     **dict.fromkeys([_Tensor.transpose, torch.transpose, _Tensor.mT.__get__], _transpose),
     **dict.fromkeys([_Tensor.t, _Tensor.T.__get__], _reverse),

@@ -129,7 +129,7 @@ def _stage_reload(
         check = value_check(module, entries, new)
         in_place = InPlace()
         others = in_place.take(rewrites, may_borrow=commits_at_once) if in_memory else rewrites
-        copies, packing = _stage(load, others, check, force, partial)
+        copies, packing = _stage(load, others, check, force)
         with load.report.timing("check"):
             in_place.check(load, check)
         reserves = reserve_for(block for block, _ in copies)
@@ -218,7 +218,7 @@ def _reloadable_entries(model: nn.Module) -> StateEntries:
 
 
 def _stage(
-    load: Load, rewrites: list[Rewrite], check: ValueCheck, force: bool, partial: bool
+    load: Load, rewrites: list[Rewrite], check: ValueCheck, force: bool
 ) -> tuple[list[tuple[torch.Tensor, torch.Tensor]], Packing]:
     """Read each step into a tensor of its own: one expert costs one expert's memory.
 
@@ -233,7 +233,7 @@ def _stage(
             else:
                 blocks.append(Piece(step.name, step.source, entry.tensor, step.start).view())
                 plain.append(Target([entry], {}, [step._replace(start=(0,) * blocks[-1].dim())]))
-        packing = Packing.of(packed.values(), keep_equal=not force, partial=partial)
+        packing = Packing.of(packed.values(), keep_equal=not force)
         device = next((entry.tensor.device for entry in packed), _HOST)
         beside = [t.entries[0].tensor for t in packing.operands] if device == _HOST else []
         require_host_memory(sum(t.nbytes for t in (*blocks, *beside)), load.agreement)

@@ -158,6 +158,13 @@ def test_torch_s_kernels_take_the_layouts_that_fit(make, columns, kind):
     assert_near(weight.clone(), values)
 
 
+def test_the_int8_product_takes_inputs_at_any_address():
+    value, values = by_row(torch.int8, (20, 64))
+    inputs = torch.linspace(-1, 1, 65).bfloat16()[1:]
+    weight = pack(value, torch.bfloat16).weight
+    assert_near(functional.linear(inputs, weight), values @ inputs.float())
+
+
 def test_the_fp8_product_keeps_the_precision_of_its_inputs():
     assert products.works(products.Fp8, torch.device("cpu"))
     value, values = by_row(torch.float8_e4m3fn, (40, 256))

@@ -114,9 +114,10 @@ def test_every_weight_equals_that_of_mlx(tmp_path, bits):
     assert_same_weights(weights_of(loaded), expected, atol=1e-6)
 
 
-def test_the_image_on_three_ranks_whose_cuts_fall_inside_groups(ranks, exported):
+@pytest.mark.parametrize("mode", ["dequantize", "packed"])
+def test_the_image_on_three_ranks_whose_cuts_fall_inside_groups(ranks, exported, mode):
     folder, reference = exported
-    for image in ranks.run(3, our_image, folder, dtype="float32"):
+    for image in ranks.run(3, our_image, folder, dtype="float32", quantized=mode):
         assert_close(image, draw(reference))
 
 
