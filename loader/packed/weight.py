@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeGuard
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
@@ -100,7 +101,7 @@ def _call(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return func(*args, **kwargs)
 
 
-_call_uncompiled = torch._disable_dynamo(_call)
+_call_uncompiled = _disable_dynamo(_call)
 _CURE = 'load the model with quantized="dequantize"'
 
 

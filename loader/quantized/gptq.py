@@ -194,7 +194,7 @@ class _PlusOnes:
     def compute(
         self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device
     ) -> torch.Tensor:
-        return inputs[0] + (2**32 - 1) // (2**self.bits - 1)
+        return inputs[0].add(0xFFFF_FFFF // ((1 << self.bits) - 1))
 
 
 def _as_number(words: LazyTensor, bits: int) -> tuple[int, int]:
