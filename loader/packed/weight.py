@@ -53,7 +53,7 @@ class PackedWeight(Packed):
     def data_ptr(self) -> NoReturn:
         raise UsageError(f"a packed weight has no address of its own; {_CURE}")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         shape, nbytes = list(self.shape), self.matrices.nbytes
         return f"<packed {self.dtype} tensor of shape {shape}, in {nbytes:,} bytes>"
 
