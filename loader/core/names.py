@@ -1,6 +1,7 @@
 """What the name of a tensor tells: whether it has a row for each token, and what wrapped it."""
 
 import re
+from collections.abc import Collection
 
 EMBEDDINGS = ("embed_tokens", "wte", "shared", "word_embeddings", "embed_in", "backbone.embeddings")
 HEADS = ("lm_head", "embed_out")
@@ -19,6 +20,7 @@ _OF_TABLES = _OF_EMBEDDINGS + _OF_HEADS
 _OF_POSSIBLE_TABLES = tuple(
     f".{module}.{kind}" for module in EMBEDDINGS + HEADS + _AMBIGUOUS for kind in ("weight", "bias")
 )
+_WRAPPER = re.compile(rf"(?<![^.])({'|'.join(WRAPPERS)})\.")
 _WRAPPER_PREFIX = re.compile(rf"^(?:(?:{'|'.join(sorted(OUTER_WRAPPERS))})\.)+")
 
 
@@ -38,6 +40,12 @@ def is_table(name: str) -> bool:
 def may_be_table(name: str) -> bool:
     """Wider than `is_table`, for callers that go on to compare the numbers of rows."""
     return f".{name}".endswith(_OF_POSSIBLE_TABLES)
+
+
+def without_wrappers(names: Collection[str]) -> dict[str, str]:
+    if not any(wrapper in "\n".join(names) for wrapper in WRAPPERS):
+        return dict(zip(names, names, strict=True))
+    return {name: _WRAPPER.sub("", name) for name in names}
 
 
 def unwrapped(name: str) -> str:

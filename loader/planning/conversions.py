@@ -17,12 +17,13 @@ import torch
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, quote, quote_some, refuse_if
+from shardload.loader.core.names import without_wrappers
 from shardload.loader.core.report import Note
 from shardload.loader.core.surgery import derived
 from shardload.loader.core.values import LazyTensor, Shape
 from shardload.loader.planning import declarations
 from shardload.loader.planning.entries import StateEntries
-from shardload.loader.planning.prefixes import respelled, shared_prefixes, without_wrappers
+from shardload.loader.planning.prefixes import respelled, shared_prefixes
 from shardload.loader.planning.tracing import Traced, Untraceable, lazy_of, traced
 
 _NUMBER = re.compile(r"(\d+)")

@@ -1,20 +1,12 @@
 """What wrappers and task heads put around the names of a model."""
 
 import itertools
-import re
 from collections.abc import Collection
 
 from shardload.loader.core.errors import quote_some
-from shardload.loader.core.names import WRAPPERS
+from shardload.loader.core.names import without_wrappers
 
-_WRAPPER = re.compile(rf"(?<![^.])({'|'.join(WRAPPERS)})\.")
 _MAX_PREFIX_PARTS = 8
-
-
-def without_wrappers(names: Collection[str]) -> dict[str, str]:
-    if not any(wrapper in "\n".join(names) for wrapper in WRAPPERS):
-        return dict(zip(names, names, strict=True))
-    return {name: _WRAPPER.sub("", name) for name in names}
 
 
 def shared_prefixes(names: Collection[str]) -> list[str]:

@@ -17,15 +17,15 @@ from shardload.loader.adapters.source import OpenAdapter
 from shardload.loader.context.provenance import Provenance
 from shardload.loader.core.dtypes import element_of
 from shardload.loader.core.errors import CheckpointError
-from shardload.loader.core.names import unwrapped
+from shardload.loader.core.names import unwrapped, without_wrappers
 from shardload.loader.core.values import Joined, LazyTensor, Shape, Stored, row_major_strides
 from shardload.loader.planning.entries import StateEntries
 from shardload.loader.planning.model import in_layout_of, with_defaults
 from shardload.loader.planning.plan import make_plan
-from shardload.loader.planning.prefixes import without_wrappers
 from shardload.loader.prepare import prepare
 from shardload.loader.quantized import holds_quantized
 from shardload.loader.received.memory import Absent, outline
+from shardload.loader.system.collector import collector_paused
 
 Box = tuple[range, ...]
 """A block of a tensor."""
@@ -42,16 +42,19 @@ class Forecast:
         adapters: Sequence[OpenAdapter],
     ) -> None:
         self._model, self._entries, self._last, self._adapters = model, entries, last, adapters
-        self._routes = entries.routes()
+        self._routes, self._has_foreign = entries.routes(), entries.has_foreign
 
     def boxes(self, name: str, tensor: torch.Tensor) -> list[Box]:
         """The blocks that this rank will need. All of the tensor, where nothing tells."""
         value = Absent.tensor(name, tuple(tensor.shape), element_of(tensor.dtype))
-        if tensor.nbytes <= _SMALL_BYTES or self._entries.has_foreign:
+        if tensor.nbytes <= _SMALL_BYTES or self._has_foreign:
             return [_whole(value.shape)]
         name = without_wrappers([name])[name]
         name = name if name in self._routes else unwrapped(name)
-        known = self._as_last_time.get((name, value.shape)), self._by_loader(name, value)
+        last = self._as_last_time.get((name, value.shape))
+        if last and _whole(value.shape) in last:
+            return last
+        known = last, self._by_loader(name, value)
         if known == (None, None):
             return [_whole(value.shape)]
         return [box for boxes in known for box in boxes or ()]
@@ -69,6 +72,7 @@ class Forecast:
         return [_box_of(part, value) for part in parts if part.numel()]
 
     @functools.cached_property
+    @collector_paused()
     def _as_last_time(self) -> dict[tuple[str, Shape], list[Box]]:
         """It knows conversions, quantization and adapters, which involve several tensors."""
         if self._last is None:
@@ -102,6 +106,8 @@ def _box_of(part: Stored, whole: Stored) -> Box:
     """A block of `whole` that holds all of `part`, which may be any view of it."""
     if part.element.bits != whole.element.bits:
         return _whole(whole.shape)
+    if part.shape == whole.shape:
+        return _whole(whole.shape)
     first = _index(part.offset // part.element.size, whole.shape)
     last = first
     for size, stride in zip(part.shape, part.strides, strict=True):
@@ -125,6 +131,8 @@ def kept(
     name: str, tensor: torch.Tensor, boxes: Sequence[Box], copy: Callable[[torch.Tensor], Stored]
 ) -> LazyTensor:
     """With the shape of `tensor`, and copies of at least the `boxes`."""
+    if not tensor.numel() or _whole(tuple(tensor.shape)) in boxes:
+        return copy(tensor)
     element = element_of(tensor.dtype)
 
     def from_dim(dim: int, block: torch.Tensor) -> LazyTensor:
@@ -137,7 +145,7 @@ def kept(
             parts.append(from_dim(dim + 1, part) if is_needed else absent())
         return parts[0] if len(parts) == 1 else Joined(tuple(parts), dim, (*block.shape,), element)
 
-    return from_dim(0, tensor) if tensor.numel() else copy(tensor)
+    return from_dim(0, tensor)
 
 
 def _runs(needed: Iterable[range], size: int) -> list[tuple[range, bool]]:

@@ -23,11 +23,13 @@ def save_zero(model, root, stage, ranks, frozen=(), paddings=False):
             return padded.view(ranks, -1)[rank].clone()
 
         state = {"zero_stage": stage, "optimizer_state_dict": {"exp_avg": torch.ones(5000)}}
-        module = {name: value.bfloat16() for name, value in every.items()}
+        state_dict = model.state_dict(keep_vars=True)
+        held = {name: value.detach() for name, value in state_dict.items() if id(value) in names}
+        module = {name: value.bfloat16() for name, value in held.items()}
         if stage == 3:
             flats = [torch.cat([share(value) for value in group.values()]) for group in groups]
             state |= {"partition_count": ranks, "fp32_flat_groups": flats}
-            module = {name: torch.empty(0) for name in every}
+            module = {name: torch.empty(0) for name in held}
         else:
             gaps = [[-v.numel() % 8 * paddings for v in group.values()] for group in groups]
             flats = []

@@ -6,7 +6,7 @@ without the last rank's file the tensors only seem smaller, which the config has
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from shardload.loader.core.errors import CheckpointError, UsageError, quote, refuse_if
 from shardload.loader.core.files import ByteSource, Folder, refuse_placeholder
@@ -50,7 +50,7 @@ def read(folder: Folder, key: str | None, config: JsonObject | None) -> Merged |
         )
     ranks = _count_ranks(folder, list(numbers.values()), next(iter(found), ""))
     tensors = joined({name: Pieces(_extent(own), own) for name, own in found.items()}, folder)
-    return Merged(tensors, tuple(files), _check_last_rank(folder, tensors, config, ranks))
+    return Merged(tensors, tuple(files), _check_last_rank(folder, tensors, found, config, ranks))
 
 
 def _pieces_in(file: ByteSource) -> dict[str, Piece] | None:
@@ -90,9 +90,13 @@ def _count_ranks(folder: Folder, numbers: Sequence[tuple[int, ...]], example: st
 
 
 def _check_last_rank(
-    folder: Folder, tensors: Mapping[str, LazyTensor], config: JsonObject | None, ranks: int
+    folder: Folder,
+    tensors: Mapping[str, LazyTensor],
+    pieces: Mapping[str, Sequence[Piece]],
+    config: JsonObject | None,
+    ranks: int,
 ) -> list[Note]:
-    """The embedding is split like the other tensors, and the config knows its size."""
+    """The config knows the size of the embedding. A load compares the other shapes too."""
     text = (config or {}).get("text_config")
     settings = text if isinstance(text, dict) else config or {}
     rows, width = settings.get("vocab_size"), settings.get("hidden_size")
@@ -105,14 +109,20 @@ def _check_last_rank(
                 f"{lacks_files(folder)}: {quote(name)} has {found:,} of the config's {rows:,} "
                 f"rows, as if {following} were missing"
             )
-        if tables[name].shape[1] == (width or tables[name].shape[1]):
+        is_wide = tables[name].shape[1] == (width or tables[name].shape[1])
+        if is_wide and _speaks_for_all(len(pieces[name]), pieces.values(), ranks):
             return []
     cure = "give the model's config with --config (config= in Python)"
-    if ranks == 1:
-        raise CheckpointError(
-            f"{folder} has the files of only the first rank, and nothing shows that they hold "
-            f"whole tensors; copy {following} and the rest. If one process saved them, {cure}, "
-            "or take shard-00001- off their names"
-        )
-    reason = "these files do not say how many ranks saved them, so this one may be missing"
+    reason = (
+        "these files do not say how many ranks saved them, so this one may be missing, "
+        "and the tensors may be only parts"
+    )
     return [Note("warning", following, reason if config else f"{reason}; to check, {cure}")]
+
+
+def _speaks_for_all(count: int, others: Iterable[Sequence[Piece]], ranks: int) -> bool:
+    """Whether a whole embedding of `count` pieces shows that the other tensors are whole.
+
+    Ranks with copies of a piece take turns to save them, so the last may have none of this one's.
+    """
+    return count == ranks or (count > 1 and not any(len(own) % count for own in others))

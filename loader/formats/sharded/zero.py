@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from shardload.loader.core.errors import CheckpointError, UsageError, quote, quote_some
 from shardload.loader.core.files import Folder
 from shardload.loader.core.jsonfile import JsonObject
+from shardload.loader.core.names import without_wrappers
 from shardload.loader.core.report import Note
 from shardload.loader.core.values import LazyTensor, Shape
 from shardload.loader.core.views import concatenate, reshape
@@ -166,13 +167,16 @@ def _untrained(
     model: Saved, state: dict[Any, Any], known: Collection[str], partitioned: bool
 ) -> tuple[dict[str, LazyTensor], list[Note]]:
     """The rest of the module's state. Stage 3 keeps only buffers there, and empty parameters."""
-    buffers = set(map(safe_key, list_of(state.get("buffer_names"), "buffer_names")))
+    listed = map(safe_key, list_of(state.get("buffer_names"), "buffer_names"))
     module = named(state.get("module") or {}, "module")
-    rest = [name for name, value in module.items() if is_tensor(value) and name not in known]
+    # Activation checkpointing hides its wrapper from the state_dict, but not from the optimizer.
+    bare, taken = without_wrappers(module), set(without_wrappers(known).values())
+    buffers = set(without_wrappers([n for n in listed if isinstance(n, str)]).values())
+    rest = [name for name, value in module.items() if is_tensor(value) and bare[name] not in taken]
     tensors: dict[str, LazyTensor] = {
         name: model.tensor(module[name], name)
         for name in rest
-        if name in buffers or not partitioned
+        if bare[name] in buffers or not partitioned
     }
     reason = "the model has it, but it was not saved, as with exclude_frozen_parameters"
     return tensors, [Note("warning", name, reason) for name in rest if name not in tensors]

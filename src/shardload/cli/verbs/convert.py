@@ -7,6 +7,7 @@ import typer
 from shardload.cli import flags, output
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import UsageError, quote
+from shardload.loader.core.names import without_wrappers
 from shardload.loader.core.patterns import dotted, matches
 from shardload.loader.formats import open_checkpoint
 
@@ -59,6 +60,8 @@ def command(
     checkpoint = open_checkpoint(source, config=None if base else config, **options)
     _warn_of_idle_patterns(checkpoint, ignore or [], prefix or "")
     checkpoint = checkpoint.rename(renaming)
+    if checkpoint.sharded_as:  # transformers would find none of the names that have a wrapper.
+        checkpoint = checkpoint.rename(without_wrappers(checkpoint.tensors).get)
     result = checkpoint if base is None else open_checkpoint(base)
     result = open_checkpoint(result, config=config)  # As it is, whatever opening made of it.
     if vocab_size is not None:

@@ -191,3 +191,10 @@ def test_a_slice_in_a_bucket_costs_its_own_chunk_and_the_heads_of_the_model(stor
     assert len(store.requests) < len(model) + 10
     assert torch.equal(checkpoint["w7"].narrow(0, 100, 50).read(), model["w7"][100:150])
     assert store.bytes_sent(".distcp") < 3 * model["w7"].nbytes
+
+
+def test_a_merge_drops_the_names_of_torch_s_wrappers(tmp_path):
+    weight = torch.randn(2, 3)
+    save_state(tmp_path / "dcp", {"model": {"_orig_mod.a._checkpoint_wrapped_module.w": weight}})
+    assert cli("convert", tmp_path / "dcp", "--output", tmp_path / "merged").returncode == 0
+    assert_same_tensors(shardload.open_checkpoint(tmp_path / "merged"), {"a.w": weight})

@@ -2,15 +2,19 @@
 
 import dataclasses
 import itertools
+import json
 import os
 import pickle
 import random
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
 from torch.distributed.checkpoint.metadata import MetadataIndex
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from shardload import CheckpointError, open_checkpoint
+from shardload import CheckpointError, load_model, open_checkpoint
 from shardload.loader.core.dtypes import FLOAT32
 from shardload.loader.core.files import InMemory
 from shardload.loader.core.values import Stored
@@ -145,14 +149,40 @@ def test_verify_checks_every_chunk_against_its_checksum(saved):
     assert done.returncode == 1 and "CRC-32" in done.stderr and "__0_0.distcp" in done.stderr
 
 
-@pytest.mark.parametrize("config", [True, False])
-def test_one_safetensors_shard_is_no_whole_model(saved, config):
+def test_one_safetensors_shard_is_no_whole_model(saved):
     folder = saved("safetensors")
-    for name in [SHARD.format(3)] + ["config.json"] * (not config):
-        (folder / name).unlink()
+    (folder / SHARD.format(3)).unlink()
     (folder / SHARD.format(2)).rename(folder.parent / "model.safetensors")
     refused(folder / SHARD.format(1), "shard-00002-model")
     refused(folder.parent / "model.safetensors", "only one rank's piece of")
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    (folder / "config.json").unlink()
+    with pytest.raises(CheckpointError, match="has the shape"):
+        load_model(model, folder)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("name", ["", SHARD.format(1)])
+def test_the_safetensors_shard_of_a_lone_process_loads_without_a_config(tmp_path, name):
+    trained, model = torch.nn.Linear(4, 5), torch.nn.Linear(4, 5)
+    writer = dcp.HuggingFaceStorageWriter(str(tmp_path), save_distributed=True)
+    dcp.save(trained.state_dict(), storage_writer=writer, no_dist=True)
+    with pytest.warns(Warning, match="shard-00002"):
+        load_model(model, tmp_path / name)
+    assert torch.equal(model.weight, trained.weight)
+
+
+def test_a_whole_embedding_does_not_hide_that_a_replica_s_file_is_missing(tmp_path):
+    """As HSDP shares the saving: the fourth rank has the second half of the other tensor."""
+    table = "embed_tokens.weight"
+    (tmp_path / "config.json").write_text('{"vocab_size": 4}')
+    for rank, (name, start) in enumerate([(table, 0), (table, 2), ("w", 0), ("w", 2)], 1):
+        info = {"DCP_SHARDING_INFO": json.dumps({name: {"saved_offsets": [start, 0]}})}
+        save_file({name: torch.ones(2, 3)}, tmp_path / SHARD.format(rank), info)
+    assert not open_checkpoint(tmp_path).notes
+    (tmp_path / SHARD.format(4)).unlink()
+    [note] = open_checkpoint(tmp_path).notes
+    assert note.kind == "warning" and note.name.startswith("shard-00004")
 
 
 def test_safetensors_shards_without_a_config_are_in_doubt(saved):

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from shardload import CheckpointError, open_checkpoint
+from shardload import CheckpointError, load_model, open_checkpoint
 from shardload.loader.core.values import Stored
 from support import assert_close, our_logits, reference_logits, tiny_model
 from trainer_saves import assert_same_tensors
@@ -42,6 +43,16 @@ def test_seams_inside_rows_cost_a_few_parts_and_no_arithmetic(tmp_path):
     assert_same_tensors(checkpoint, layer.state_dict())
     parts = list(checkpoint["weight"].stored_parts())
     assert len(parts) <= 11 and sum(map(Stored.numel, parts)) == layer.weight.numel()
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_activation_checkpointing_doubles_and_loses_no_name(tmp_path, stage):
+    model = torch.nn.Sequential(checkpoint_wrapper(torch.nn.BatchNorm1d(5)), torch.nn.Linear(5, 2))
+    checkpoint = open_checkpoint(save_zero(model, tmp_path, stage, 2))
+    assert len(checkpoint) == len(model.state_dict()) and not checkpoint.notes
+    model[0].weight.data.zero_()
+    load_model(model, checkpoint)
+    assert model[0].weight.all()
 
 
 def test_the_model_file_of_stage_2_alone_is_an_ordinary_torch_file(model, tmp_path):
