@@ -30,7 +30,7 @@ from shardload.loader.planning.ties import find_differences, settle_ties
 from shardload.loader.prepare import Adapters, open_adapters
 from shardload.loader.quantized import holds_quantized
 from shardload.loader.ranks.agreement import Ranks
-from shardload.loader.received import Tensors, is_in_memory, receive, was_received
+from shardload.loader.received import Sender, Tensors, receive, sender_or_files, was_received
 from shardload.loader.system.collector import collector_paused
 from shardload.loader.system.devices import Device, FittingSize, choose_device
 from shardload.loader.transfer import Piece, move
@@ -59,15 +59,16 @@ def load_model(
     """
     model = with_defaults(model).loaded_module
     with start_load(group or ranks_of(model), progress) as load:
+        given = sender_or_files(load, source, options)
         entries = find_entries(model)
         with load.report.timing("open"):
-            if is_in_memory(source):
+            if isinstance(given, Sender):
                 adapters = open_adapters(adapters, options)
-                source = receive(load, source, model, entries, adapters, options)
+                given = receive(load, given, model, entries, adapters, options)
             dequantize = not entries.has_foreign and not holds_quantized(entries.by_name)
             layout = functools.partial(in_layout_of, model)
             origin = Provenance.of(
-                source, adapters, options, allow_missing, allow_values, dequantize, layout
+                given, adapters, options, allow_missing, allow_values, dequantize, layout
             )
         place = choose_device(device) if device else device_of(model)
         load.prepare(place, origin)

@@ -22,14 +22,21 @@ class Gathering(ExitStack):
         self._own = agreement
         self._of_meshes: dict[object, Agreement] = {}
 
+    def meet(self, tensor: Any) -> Agreement | None:
+        """From now on, the ranks of its mesh learn of a failure. None if they do already."""
+        mesh, has_all = tensor.device_mesh, self._own.size >= dist.get_world_size()
+        if has_all or mesh in self._of_meshes or not _is_gathered(tensor):
+            return None
+        self._of_meshes[mesh] = self.enter_context(Agreement(ranks_in(mesh)))
+        return self._of_meshes[mesh]
+
     def whole(self, name: str, tensor: Any) -> Any:
         """On the meta device, or outside its mesh, the result has no values."""
-        if (mesh := tensor.device_mesh).get_coordinate() is None or tensor.is_meta:
+        if not _is_gathered(tensor):
             return torch.empty(0, device="meta") if tensor.is_meta else tensor
         what = f"{name} {tensor.dtype} {list(tensor.shape)} {list(tensor.placements)}"
         self.require_next(what)
-        if self._own.size < dist.get_world_size() and mesh not in self._of_meshes:
-            agreement = self._of_meshes[mesh] = self.enter_context(Agreement(ranks_in(mesh)))
+        if agreement := self.meet(tensor):
             agreement.require_same({"the next DTensor": what})
         with torch.no_grad():
             whole = tensor.full_tensor()
@@ -39,3 +46,7 @@ class Gathering(ExitStack):
         """None is the end."""
         for agreement in (self._own, *self._of_meshes.values()):
             agreement.require_same({"the next DTensor": what})
+
+
+def _is_gathered(tensor: Any) -> bool:
+    return tensor.device_mesh.get_coordinate() is not None and not tensor.is_meta

@@ -6,8 +6,9 @@ import bisect
 import hashlib
 import itertools
 import os
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, ItemsView, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,12 +22,13 @@ from shardload.loader.core.dtypes import BY_NAME, element_of
 from shardload.loader.core.errors import CheckpointError, UsageError, quote, refuse_if
 from shardload.loader.core.jsonfile import JsonObject
 from shardload.loader.core.values import LazyTensor, Stored
-from shardload.loader.formats import OpenOptions, open_checkpoint
+from shardload.loader.formats import OpenOptions, Source, open_checkpoint
 from shardload.loader.packed import is_packed
 from shardload.loader.planning.dtensors import is_dtensor
 from shardload.loader.planning.entries import StateEntries
 from shardload.loader.planning.fillable import has_values
 from shardload.loader.ranks.memory_check import require_host_memory
+from shardload.loader.received.copies import Copies
 from shardload.loader.received.gathering import Gathering
 from shardload.loader.received.memory import (
     SOURCE,
@@ -37,7 +39,6 @@ from shardload.loader.received.memory import (
     span_of,
 )
 from shardload.loader.received.slices import Forecast, kept
-from shardload.loader.transfer.memory import allocate_like
 
 if TYPE_CHECKING:
     from typing_extensions import TypeIs
@@ -48,7 +49,25 @@ _LEFT_OUT = Absent.tensor("a tensor that is left out", (), element_of(torch.uint
 _DTYPES = {getattr(torch, name) for name in BY_NAME if hasattr(torch, name)}
 
 
-def is_in_memory(source: object) -> TypeIs[Tensors]:
+@dataclass(frozen=True)
+class Sender:
+    tensors: Tensors
+    gathering: Gathering
+
+
+def sender_or_files(load: Load, source: Source | Tensors, options: OpenOptions) -> Sender | Source:
+    """Call it before anything that can fail: the trainer's other ranks would wait for this one."""
+    if not _is_in_memory(source):
+        return source
+    gathering = load.resources.enter_context(Gathering(load.agreement))
+    if isinstance(source, dict | list | tuple | ItemsView):  # Others may run the sender's code.
+        for name, tensor in filter(_is_pair, _items_of(source)):
+            if is_dtensor(tensor) and _selected_name(name, options) is not None:
+                gathering.meet(tensor)
+    return Sender(source, gathering)
+
+
+def _is_in_memory(source: object) -> TypeIs[Tensors]:
     if isinstance(source, str | os.PathLike | Checkpoint):
         return False
     if not isinstance(source, Iterable) or isinstance(source, bytes | torch.Tensor | nn.Module):
@@ -61,7 +80,7 @@ def is_in_memory(source: object) -> TypeIs[Tensors]:
 
 def receive(
     load: Load,
-    source: Tensors,
+    sender: Sender,
     model: nn.Module,
     entries: StateEntries,
     adapters: Sequence[OpenAdapter],
@@ -69,21 +88,30 @@ def receive(
     partial: bool = False,
 ) -> Checkpoint:
     """All ranks make this call. The checkpoint can be read until the load ends."""
+    source = sender.tensors
     needed = 0 if partial or not _is_copied(source) else _plain_bytes(entries)
     require_host_memory(needed, load.agreement, "receiving the tensors", lambda *_: "free some")
-    receiver = _Receiver(load, entries, Forecast(model, entries, PROVENANCES.get(model), adapters))
-    items: Iterable[Any] = source
-    if isinstance(source, Mapping):  # The ranks must gather in one order.
-        items = sorted(source.items(), key=lambda item: str(item[0]))
-    with receiver.gathering:
+    forecast = Forecast(model, entries, PROVENANCES.get(model), adapters)
+    receiver = _Receiver(load, entries, forecast, sender.gathering)
+    with sender.gathering:
         # Nothing is refused before the end: the other ranks may be in the sender's collectives.
-        for item in items:
-            receiver.take(item, options, stays=items is not source)
+        for item in _items_of(source):
+            receiver.take(item, options, stays=isinstance(source, Mapping))
             del item  # The sender may free it before it makes the next.
-        receiver.gathering.require_next(None)
+        sender.gathering.require_next(None)
     refuse_if(receiver.problems, f"{SOURCE} cannot be read")
     load.agreement.require_same(receiver.samples)
     return _checkpoint(receiver.tensors, _config_of(model))
+
+
+def _items_of(source: Tensors) -> Iterable[Any]:
+    if isinstance(source, Mapping):  # The ranks must gather in one order.
+        return sorted(source.items(), key=lambda item: str(item[0]))
+    return source
+
+
+def _is_pair(item: Any) -> bool:
+    return isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str)
 
 
 def _is_copied(source: Tensors) -> bool:
@@ -113,19 +141,22 @@ def _config_of(model: nn.Module) -> JsonObject | None:
 
 
 class _Receiver:
-    def __init__(self, load: Load, entries: StateEntries, forecast: Forecast) -> None:
+    def __init__(
+        self, load: Load, entries: StateEntries, forecast: Forecast, gathering: Gathering
+    ) -> None:
         self._load, self._forecast, self._model_memory = load, forecast, _Addresses(entries)
         self._lent: dict[Hashable, Stored] = {}
         self.tensors: dict[str, LazyTensor] = {}
         self.samples: dict[str, str] = {}
         self.problems: list[str] = []
-        self.gathering = Gathering(load.agreement)
+        self._gathering, self._copies = gathering, Copies()
         self._held: list[TensorMemory] = []
         load.resources.callback(_release, self._held)
+        load.resources.callback(self._copies.close)
 
     def take(self, item: Any, options: OpenOptions, stays: bool) -> None:
         """With `stays`, the tensor keeps its values until the load ends."""
-        if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str)):
+        if not _is_pair(item):
             self.problems.append(f"a {type(item).__name__} is not a pair of a name and a tensor")
             return
         name, tensor = item
@@ -135,7 +166,7 @@ class _Receiver:
         if (selected := _selected_name(name, options)) is None:
             return
         if is_dtensor(tensor):
-            tensor, stays = self.gathering.whole(name, tensor), False
+            tensor, stays = self._gathering.whole(name, tensor), False
         if problem := _problem(tensor):
             self.problems.append(f"{quote(name)} {problem}")
             return
@@ -152,8 +183,7 @@ class _Receiver:
             self.tensors[name] = kept(name, tensor, boxes, self._copy)
 
     def _copy(self, block: torch.Tensor) -> Stored:
-        [copy] = allocate_like([block], _HOST)
-        return self._holding(copy.copy_(block.detach()), is_own=True)
+        return self._holding(self._copies.of(block), is_own=True)
 
     def _holding(self, tensor: torch.Tensor, is_own: bool) -> Stored:
         memory = TensorMemory(tensor.untyped_storage(), tensor.data_ptr(), span_of(tensor), is_own)

@@ -16,7 +16,7 @@ from shardload.loader.planning.entries import StateEntries
 from shardload.loader.planning.model import in_layout_of
 from shardload.loader.prepare import Adapters, open_adapters, prepare
 from shardload.loader.quantized import holds_quantized
-from shardload.loader.received import Tensors, is_in_memory, receive
+from shardload.loader.received import Sender, receive
 from shardload.loader.reload.partial import among_the_rest, standing_adapters
 from shardload.loader.sources.fallback import refusing_fallbacks
 
@@ -24,7 +24,7 @@ from shardload.loader.sources.fallback import refusing_fallbacks
 @refusing_fallbacks()
 def open_origin(
     load: Load,
-    source: Source | Tensors,
+    source: Source | Sender,
     adapters: Adapters,
     options: OpenOptions,
     model: nn.Module,
@@ -35,7 +35,7 @@ def open_origin(
     opened = open_adapters(adapters, options)
     if partial:
         opened = list(standing_adapters(opened, old))
-    if is_in_memory(source):
+    if isinstance(source, Sender):
         source = receive(load, source, model, entries, opened, options, partial)
     opening: Opening | None
     if old and old.opening and old.opening.repeats(source, options, old.base):

@@ -28,7 +28,7 @@ from shardload.loader.planning.plan import Target
 from shardload.loader.prepare import Adapters
 from shardload.loader.ranks.agreement import Ranks
 from shardload.loader.ranks.memory_check import require_host_memory
-from shardload.loader.received import Tensors, is_in_memory
+from shardload.loader.received import Sender, Tensors, sender_or_files
 from shardload.loader.reload.commit import Reserves, reserve_for, write_block
 from shardload.loader.reload.config import attributes_to_follow
 from shardload.loader.reload.in_place import InPlace
@@ -104,12 +104,13 @@ def _stage_reload(
     if not isinstance(module, nn.Module):
         raise UsageError(f"a {type(model).__name__} is not a model that can be reloaded")
     with start_load(group or ranks_of(module), progress) as load:
+        given = sender_or_files(load, source, options)
         entries, old = _reloadable_entries(module), PROVENANCES.get(module)
-        in_memory = is_in_memory(source)
+        in_memory = isinstance(given, Sender)
         with load.report.timing("check"):
             load.require_same_arguments(arguments | {"a source in memory": in_memory})
         with load.report.timing("open"):
-            new = open_origin(load, source, adapters, options, module, entries, old, partial)
+            new = open_origin(load, given, adapters, options, module, entries, old, partial)
         if allow_values is not None:
             new = dataclasses.replace(new, allow_values=as_patterns(allow_values))
         with load.report.timing("check"):

@@ -197,6 +197,23 @@ def test_no_rank_enters_a_gather_alone(ranks, trouble, is_shared):
     assert ranks.run(2, send_out_of_step, trouble, is_shared) == [2, 2]
 
 
+def fail_before_the_first_gather(group, fill, send, adapter):
+    tensors = {"a": distribute_tensor(torch.ones(3), line(group), [Shard(0)])}
+    model = nn.ParameterDict({"a": torch.zeros(3)})
+    with pytest.raises(CheckpointError) as failure:
+        fill(model, send(tensors.items()), adapters=[adapter] * group.rank)
+    assert not model["a"].any()
+    fill(model, iter(tensors.items()) if group.rank else tensors)
+    assert model["a"].all()
+    return str(failure.value)
+
+
+@pytest.mark.parametrize(("fill", "send"), [(reload, dict), (load_model, list)])
+def test_ranks_with_a_model_each_learn_of_an_early_failure(ranks, tmp_path, fill, send):
+    for failure in ranks.run(2, fail_before_the_first_gather, fill, send, tmp_path / "absent"):
+        assert failure.startswith("rank 1: ") and "absent" in failure
+
+
 def load_uneven_widths(group):
     for width in 3, 7:
         plain = randomise(mlp(width))

@@ -15,7 +15,7 @@ from packed_models import packable_model, save_packed
 from sent_tensors import SENDERS, assert_holds, in_one_buffer, loaded, weights_of
 from shardload import CheckpointError, load_model, reload
 from shardload.loader.ranks import memory_check
-from shardload.loader.received import receiving, slices
+from shardload.loader.received import copies, slices
 from shardload.loader.reload import stage_reload
 from support import TOKENS, assert_close, reference_logits, tiny_model
 
@@ -36,13 +36,13 @@ def slice_small_tensors(monkeypatch):
 @pytest.fixture
 def copied(monkeypatch):
     """The sizes of the copies that are made of a sender's tensors."""
-    sizes, allocate = [], receiving.allocate_like
+    sizes, copy = [], copies.Copies.of
 
-    def counting(blocks, device):
-        sizes.extend(block.nbytes for block in blocks)
-        return allocate(blocks, device)
+    def counting(self, block):
+        sizes.append(block.nbytes)
+        return copy(self, block)
 
-    monkeypatch.setattr(receiving, "allocate_like", counting)
+    monkeypatch.setattr(copies.Copies, "of", counting)
     return sizes
 
 
@@ -76,6 +76,17 @@ def test_only_the_rank_s_slices_of_an_iterable_are_kept(tmp_path, kind, copied):
     model = loaded(folder, 1, 3)
     report = reload(model, in_one_buffer(stored_in(folder)))
     assert sum(copied) == report.bytes_held < sum(t.nbytes for t in stored_in(folder).values()) / 2
+
+
+def test_small_copies_share_slabs_and_keep_their_values(monkeypatch):
+    monkeypatch.setattr(copies, "_SMALL_BYTES", 200)
+    monkeypatch.setattr(copies, "_SLAB_BYTES", 256)
+    blocks = [torch.arange(3).char(), torch.tensor(2.5).double(), torch.randn(9, 5)[:, 1:4]]
+    blocks += [torch.randn(60)[10:], torch.randn(100), torch.empty(0, 2)]
+    made = list(map(copies.Copies().of, blocks))
+    torch.testing.assert_close(made, blocks, rtol=0, atol=0)
+    storages = [copy.untyped_storage().data_ptr() for copy in made]
+    assert len(set(storages[:3])) == 1 and len(set(storages[:5])) == 3
 
 
 def test_a_first_load_keeps_only_slices_too(llama, copied):
