@@ -43,7 +43,7 @@ class Backing:
     spent: int = 0
     """What reading its views one by one has cost so far, in bytes."""
     tensors: list[weakref.ref[Any]] = field(default_factory=list)
-    """The deferred tensors that have no address yet."""
+    """Its deferred tensors. They have no address until it is loaded."""
 
     @property
     def memory(self) -> torch.Tensor:
@@ -65,7 +65,6 @@ class Backing:
         for reference in self.tensors:
             if (tensor := reference()) is not None:
                 tensor.bind()
-        self.tensors.clear()
 
     def part(self, view: Layout, into: torch.dtype) -> LazyTensor | None:
         """The source of a step that puts a view in memory of that dtype, if a step can."""

@@ -22,7 +22,7 @@ ESCAPES = [
     for name in (
         *("data_ptr", "const_data_ptr", "untyped_storage", "storage", "share_memory_"),
         *("numpy", "tolist", "__array__", "__dlpack__", "apply_", "map_", "map2_"),
-        *("__reduce_ex__", "__deepcopy__", "__repr__", "__format__"),
+        *("__reduce_ex__", "__deepcopy__", "__repr__", "__format__", "as_subclass"),
     )
     if hasattr(torch.Tensor, name)
 ]
@@ -38,7 +38,6 @@ class Deferred(torch.Tensor):
     Until its backing is loaded it has no address, so native code cannot read garbage from it.
     """
 
-    __slots__ = ("place",)
     place: Layout
     backing: Backing
 
@@ -150,9 +149,17 @@ def deferred(place: Layout, backing: Backing) -> Deferred:
         Deferred, place.shape, place.strides, place.offset, None, place.dtype, device=place.device
     )
     tensor.place, tensor.backing = place, backing
-    if not backing.is_loaded:
-        backing.tensors.append(weakref.ref(tensor))
+    backing.tensors.append(weakref.ref(tensor))
     return tensor
+
+
+def make_ordinary(tensor: Deferred, reason: str) -> None:
+    """Read it, and turn this very object into a `torch.Tensor`."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        torch._C._swap_tensor_impl(tensor, tensor.loaded(reason).detach())
+    tensor.__class__ = torch.Tensor  # type: ignore[assignment]
+    for name in ("place", "backing", "plain"):
+        delattr(tensor, name)
 
 
 def _views_of(result: Any, backing: Backing) -> Any:

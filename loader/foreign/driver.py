@@ -31,7 +31,7 @@ class Driver:
 
     After the block every copy has arrived, `report` has the account, and `reading` has the
     findings for the caller to judge. With `quantized`, packed values may go into floats, because
-    the model will apply their scales itself.
+    the model will apply their scales itself. `samples` is for the `Lookout`.
     """
 
     def __init__(
@@ -43,12 +43,15 @@ class Driver:
         *,
         ring: "Ring | None" = None,
         quantized: bool = False,
+        samples: bool = False,
     ) -> None:
         self._model, self._reading, self.report = model, reading, report
         tensors = dict(model.named_parameters()) | dict(model.named_buffers())
         self.writes = Writes(tensors)
         self._resources = ExitStack()
-        self._operations = Operations(self.writes, self._resources, reading, poll, ring, quantized)
+        self._operations = Operations(
+            self.writes, self._resources, reading, poll, ring, quantized, samples
+        )
         self.history = self._operations.history
         """The tensors that were handed out so far."""
         # First touch is most of a warm load, and the engine sees only one expert of a stack.
@@ -93,7 +96,8 @@ class Driver:
         Several threads may each have one. A copy on a thread without one is waited for at once.
         """
         try:
-            with _without_compiling(), torch.no_grad(), CallWatcher(self._operations):
+            watcher, lookout = CallWatcher(self._operations), self._operations.lookout
+            with _without_compiling(), torch.no_grad(), watcher, lookout.posted():
                 yield
         except torch.OutOfMemoryError:
             raise
@@ -109,11 +113,10 @@ class Driver:
 
     def _read_what_is_kept(self) -> None:
         """A tensor that is still held gets its values, and one in the model becomes ordinary."""
-        if any(reference() for reference in self._operations.backings):
+        if self._operations.held():
             gc.collect()  # Garbage is not worth reading.
-        for reference in self._operations.backings:
-            if (backing := reference()) is not None:
-                self._operations.load(backing, "a loader keeps its tensor")
+        for backing in self._operations.held():
+            self._operations.load(backing, "a loader keeps its tensor")
         for module in self._model.modules():
             holders: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
             for holder in holders:
@@ -121,14 +124,13 @@ class Driver:
         for name, tensor in (*self._model.named_parameters(), *self._model.named_buffers()):
             if has_memory(tensor) and _has_no_address(tensor.untyped_storage()):
                 raise CheckpointError(
-                    f"the data of {quote(name)} was set on another thread, to a tensor that was "
+                    f"the data of {quote(name)} was set by native code, to a tensor that was "
                     "not read yet; have the loader call the tensor's data_ptr() first"
                 )
 
     def _let_go(self) -> None:
-        for reference in self._operations.backings:
-            if (backing := reference()) is not None:
-                backing.owner = None
+        for backing in self._operations.held():
+            backing.owner = None
 
     def _account(self) -> None:
         operations, report = self._operations, self.report
@@ -155,7 +157,7 @@ def _ordinary(tensor: Deferred) -> torch.Tensor:
     tensor.backing.fed.computed_on = True
     attributes = dict(vars(tensor))
     plain: torch.Tensor = attributes.pop("plain")
-    del attributes["backing"]
+    del attributes["backing"], attributes["place"]
     if attributes.pop("_is_param", False):
         plain = nn.Parameter(plain, tensor.requires_grad)
     vars(plain).update(attributes)

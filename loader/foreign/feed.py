@@ -3,7 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import torch
+
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.dtypes import PLAIN_FLOATS, cast_problem, element_of
+from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.values import LazyTensor
 from shardload.loader.foreign.extents import Extent
 
@@ -22,6 +26,18 @@ class FedTensor:
     @property
     def used(self) -> bool:
         return self.computed_on or bool(self.copies)
+
+    def require_exact(self, source: torch.Tensor, target: torch.Tensor, quantized: bool) -> None:
+        """Refuse a copy of its view `source` that would change the model."""
+        if source.numel() < target.numel():
+            raise CheckpointError(
+                f"{quote(self.name)} has the shape {list(self.value.shape)}, and its loader would "
+                f"repeat it over {list(target.shape)}; the config and the weights disagree"
+            )
+        if source.dtype != target.dtype and not quantized:
+            stored, held = element_of(source.dtype), element_of(target.dtype)
+            if held in PLAIN_FLOATS and (problem := cast_problem(stored, held)):
+                raise CheckpointError(f"{quote(self.name)} {problem}")
 
 
 def in_file_order(checkpoint: Checkpoint, names: Iterable[str]) -> list[str]:

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from shardload.loader.core.dtypes import PLAIN_FLOATS, ElementType, cast_problem, element_of
-from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.dtypes import ElementType
 from shardload.loader.core.values import LazyTensor, Shape
 from shardload.loader.core.views import permute
 from shardload.loader.engine.reading import Reading
@@ -22,6 +21,8 @@ from shardload.loader.foreign.effects import Operation
 from shardload.loader.foreign.extents import Extent
 from shardload.loader.foreign.feed import FedTensor
 from shardload.loader.foreign.layouts import Layout
+from shardload.loader.foreign.lookout import ON_A_THREAD, Lookout
+from shardload.loader.foreign.read_ahead import ReadAhead
 from shardload.loader.foreign.stream import Stream
 from shardload.loader.foreign.watching import OperationWatcher
 from shardload.loader.foreign.writes import Writes, Written, has_memory
@@ -44,9 +45,11 @@ class Operations:
         poll: Callable[[], None],
         ring: "Ring | None",
         quantized: bool,
+        samples: bool,
     ) -> None:
         self.history: list[FedTensor] = []
-        self.backings: list[weakref.ref[Backing]] = []
+        self.lookout = Lookout(self, samples)
+        self._backings: list[weakref.ref[Backing]] = []
         self.planned = 0
         self.forced: Counter[str] = Counter()
         """The bytes that a loader had to wait for, by the reason."""
@@ -55,9 +58,12 @@ class Operations:
         self._writes, self._quantized = writes, quantized
         self._unsettled: set[Written] = set()
         self._layouts: dict[tuple[Shape, ElementType], Layout] = {}
-        self._lock = threading.RLock()
+        self._lock: Any = threading.RLock()
+        self._ahead = ReadAhead(resources)
+        self._why_at_once: str | None = None
 
     def feed(self, name: str, value: LazyTensor) -> Deferred:
+        self.lookout.turn_to(name)
         self.history.append(fed := FedTensor(name, value))
         if (layout := self._layouts.get(key := (value.shape, value.element))) is None:
             with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
@@ -67,10 +73,26 @@ class Operations:
 
     def settle(self) -> None:
         """Wait for every deferred write."""
-        with self._lock:
+        with self._lock, torch._C.DisableTorchFunction():
             self.stream.wait()
             while self._unsettled:
                 self._unsettled.pop().pending.clear()
+
+    def stop_deferring(self, reason: str) -> None:
+        """From now on, any parameter may be read or written unseen."""
+        self._why_at_once = self._why_at_once or reason
+        self.settle()
+
+    def is_at_work(self) -> bool:
+        """Whether this thread is running our code, and not a loader's."""
+        return bool(self._lock._is_owned())
+
+    def held(self, *, newest_only: bool = False) -> list[Backing]:
+        """The backings that are still in use: all, or those of the last tensor handed out."""
+        with self._lock:
+            held = [backing for ref in self._backings if (backing := ref()) is not None]
+            self._backings = list(map(weakref.ref, held))
+        return [b for b in held if b.fed is self.history[-1]] if newest_only else held
 
     def load(self, backing: Backing, reason: str) -> None:
         with self._lock, torch._C.DisableTorchFunction():
@@ -114,11 +136,13 @@ class Operations:
             written.defer(place)
             self._unsettled.add(written)
             self.stream.add(piece, view.numel * place.element_size)
-            if is_watched and not written.is_exposed:
+            if not is_watched:
+                self._why_at_once = self._why_at_once or ON_A_THREAD
+            if not (self._why_at_once or written.is_exposed):
                 self.planned += value.stored_bytes()
+                self.lookout.turn_to(backing.fed.name)
                 return True
-            reason = "has the parameter's address" if is_watched else "runs on another thread"
-            self.forced[f"a loader {reason}"] += value.stored_bytes()
+            self._note_forced(value, self._why_at_once or "a loader has the parameter's address")
             self.settle()
             return True
 
@@ -182,7 +206,7 @@ class Operations:
     def _copy_now(self, target: torch.Tensor, source: Deferred) -> None:
         view, backing, written = source.plain, source.backing, self._writes.of(target)
         if written and not backing.is_copy and written.name.endswith(("weight", "bias")):
-            self._require_exact(backing.fed, view, target)  # Scales are rightly broadcast.
+            backing.fed.require_exact(view, target, self._quantized)  # Scales may be broadcast.
         self._note_copy(backing, Extent.of(view), written, Extent.of(target))
         if not target.is_meta:
             self._read_view(source, "a loader's copy repeats, converts or scatters values")
@@ -193,17 +217,6 @@ class Operations:
             store(backing.fed.name, target, view)
         else:
             effects.COPY(target, view)
-
-    def _require_exact(self, fed: FedTensor, source: torch.Tensor, target: torch.Tensor) -> None:
-        if source.numel() < target.numel():
-            raise CheckpointError(
-                f"{quote(fed.name)} has the shape {list(fed.value.shape)}, and its loader would "
-                f"repeat it over {list(target.shape)}; the config and the weights disagree"
-            )
-        if source.dtype != target.dtype and not self._quantized:
-            stored, held = element_of(source.dtype), element_of(target.dtype)
-            if held in PLAIN_FLOATS and (problem := cast_problem(stored, held)):
-                raise CheckpointError(f"{quote(fed.name)} {problem}")
 
     def _deferred_copy(self, source: Deferred, options: Mapping[str, Any]) -> Deferred | None:
         """The result of `clone`, `contiguous` or `to`, if it can be had without the values."""
@@ -222,7 +235,8 @@ class Operations:
         return self._defer(Layout.of(result), copy)
 
     def _defer(self, view: Layout, backing: Backing) -> Deferred:
-        self.backings.append(weakref.ref(backing))
+        with self._lock:
+            self._backings.append(weakref.ref(backing))
         return deferred(view, backing)
 
     def _read_view(self, tensor: Deferred, reason: str) -> None:
@@ -240,8 +254,13 @@ class Operations:
     def _read(self, piece: Piece[LazyTensor], reason: str) -> None:
         stream = self._urgent if piece.tensor.is_cpu else self.stream
         stream.add(piece, 0)
+        self._note_forced(piece.source, reason)
         stream.wait()
-        self.forced[reason] += piece.source.stored_bytes()
+
+    def _note_forced(self, value: LazyTensor, reason: str) -> None:
+        """Reading ahead fetches other ranks' slices too, so it is for loads that mostly wait."""
+        self.forced[reason] += value.stored_bytes()
+        self._ahead.follow(value, self.forced.total() - self.planned)
 
     def _note_copy(
         self, backing: Backing, part: Extent, written: Written | None, place: Extent

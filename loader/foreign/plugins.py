@@ -81,7 +81,7 @@ def driven_load(
     check = ValueCheck(lambda: uses_of(model, driver), options.allow_values)
     reading = reading_beside(neighbours, check)
     report = LoadReport(source)
-    driver: Driver = Driver(model, reading, report, quantized=quantized)
+    driver: Driver = Driver(model, reading, report, quantized=quantized, samples=True)
     with report.timing("move"), driver, driver.watching():
         yield driver
     with report.timing("check"):

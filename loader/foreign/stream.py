@@ -1,8 +1,8 @@
 """Steps that arrive one by one, moved in batches while their maker goes on."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -39,6 +39,7 @@ class Stream:
         self._bytes = 0
         self._remote: list[Piece[LazyTensor]] = []
         """They wait until they are needed: requests are planned best when all are known."""
+        self._failure: BaseException | None = None
 
     @property
     def backends(self) -> dict[str, str]:
@@ -52,10 +53,26 @@ class Stream:
         self._batch.append(piece)
         self._bytes += nbytes
         if self._bytes >= BATCH_BYTES:
-            self._start()
+            with self._failing_for_good():
+                self._start()
 
     def wait(self) -> None:
         """What is done on the device afterwards sees every piece."""
+        with self._failing_for_good():
+            self._finish()
+
+    @contextmanager
+    def _failing_for_good(self) -> Iterator[None]:
+        """A failure loses other loaders' steps, so one that catches it must not hide it."""
+        if self._failure is not None:
+            raise self._failure
+        try:
+            yield
+        except BaseException as error:
+            self._failure = error
+            raise
+
+    def _finish(self) -> None:
         self._start()
         if remote := self._remote:
             self._remote = []

@@ -318,7 +318,7 @@ def on_a_thread(param, weight):
         (lambda p, w: copy(p, right_half(w) * 1), "computes on its tensor with mul", 0.5),
         (through_a_buffer, "copies to a tensor that is not the model's", 0.5),
         (with_the_address, "has the parameter's address", 0.5),
-        (on_a_thread, "runs on another thread", 0.5),
+        (on_a_thread, "runs on another thread", 1),
         (lambda p, w: copy(p, right_half(w).mul_(1)), "changes its tensor with mul_", 1),
         (lambda p, w: copy(p, torch.tensor(right_half(w).numpy())), "calls numpy", 1),
     ],
@@ -422,11 +422,10 @@ def test_a_tensor_that_a_loader_installs_is_ordinary_afterwards(save):
 
 def test_a_parameter_that_takes_its_tensor_unseen_is_refused(save):
     def loader(param, weight):
-        thread = threading.Thread(target=adopt, args=(param, weight))
-        thread.start()
-        thread.join()
+        with torch._C.DisableTorchFunction():
+            adopt(param, weight)
 
-    with pytest.raises(CheckpointError, match="'weight' was set on another thread"):
+    with pytest.raises(CheckpointError, match="'weight' was set by native code"):
         load_model(holder(loader, 4), save({"weight": torch.ones(4)}))
 
 

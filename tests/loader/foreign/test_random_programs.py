@@ -4,6 +4,7 @@ import copy
 import ctypes
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
@@ -69,23 +70,35 @@ def weight(rng):
     return stored(values), values
 
 
-def on_a_thread(step):
+@pytest.fixture(scope="module")
+def pool():
+    """Its thread is there before any load."""
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        yield pool
+
+
+def on_a_thread(step, pool):
     results, inference = [], torch.is_inference_mode_enabled()
 
     def run():
         with torch.inference_mode(inference), torch.no_grad():
             results.append(step())
 
-    thread = threading.Thread(target=run)
-    thread.start()
-    thread.join()
+    if pool:
+        pool.submit(run).result()
+    else:
+        thread = threading.Thread(target=run)
+        thread.start()
+        thread.join()
     return results[0]
 
 
 class Program:
     """Its choices depend only on the seed and on shapes."""
 
-    def __init__(self, seed, model):
+    def __init__(self, seed, model, pool):
+        self.pool, self.has_threads = pool, seed % 3 == 0  # A thread ends the deferring.
         self.rng, self.model = random.Random(seed), model
         self.kept, self.addresses, self.seen = [], [], []
 
@@ -93,11 +106,16 @@ class Program:
         steps = [self.copy] * 8 + [self.derive] * 4
         steps += [self.compute, self.change, self.escape, self.read_back, self.overwrite]
         for tensor in tensors:
-            self.given = tensor
             self.kept = [*self.rng.sample(self.kept, min(len(self.kept), 2)), tensor]
             for _ in range(self.rng.randrange(8)):
-                self.rng.choice(steps)()
+                self.anywhere(self.rng.choice(steps))
                 self.seen += [ctypes.string_at(*address) for address in self.addresses]
+
+    def anywhere(self, step):
+        if self.has_threads and self.rng.random() < 0.15:
+            on_a_thread(step, self.rng.choice([self.pool, None]))
+        else:
+            step()
 
     def own(self):
         return self.rng.choice([self.kept[-1], *self.kept])
@@ -149,12 +167,7 @@ class Program:
         for _ in range(self.rng.randrange(3)):
             source = self.view(source)
         place = self.place_for(source.shape)
-        if (
-            self.rng.random() < 0.05
-        ):  # Another thread's copy is seen only if it is of a given tensor.
-            place = self.place_for(self.given[1:3].shape)
-            on_a_thread(lambda: place.copy_(self.given[1:3]))
-        elif self.rng.random() < 0.8:
+        if self.rng.random() < 0.8:
             place.copy_(source)
         elif self.rng.random() < 0.5:
             place[...] = source
@@ -175,7 +188,7 @@ class Program:
         tensor = self.view(self.own())
         ways = [
             lambda: tensor * 2,
-            lambda: on_a_thread(lambda: -tensor),
+            lambda: nn.Parameter(tensor, requires_grad=False).data,
             lambda: torch.stack([tensor, tensor]).amax(0),
             lambda: torch.zeros_like(tensor),
             lambda: torch.empty(tensor.shape).copy_(tensor),
@@ -189,7 +202,7 @@ class Program:
         tensor, other = self.view(self.own()), self.own()
         ways = [
             lambda: tensor.mul_(2),
-            lambda: on_a_thread(tensor.zero_),
+            tensor.zero_,
             lambda: tensor.copy_(other.flatten()[0].clone()),
             lambda: torch._foreach_neg_([tensor]),
             lambda: self.kept.append(tensor.clone().unsqueeze_(0).transpose_(0, -1)),
@@ -199,7 +212,10 @@ class Program:
 
     def escape(self):
         tensor = self.rng.choice([self.own, self.param])()
-        match self.rng.randrange(4):
+        match self.rng.randrange(5):
+            case 4:
+                capsule = torch.utils.dlpack.to_dlpack(tensor)
+                self.seen.append(torch.from_dlpack(capsule).tolist())
             case 0:
                 self.seen.append(tensor.tolist())
             case 1:
@@ -230,12 +246,12 @@ def new_model():
     return nn.ParameterList(params)
 
 
-def compare(seed):
+def compare(seed, pool):
     """Returns the report of the deferred run."""
     torch.manual_seed(seed)
     rng = random.Random(seed)
     weights = [weight(rng) for _ in range(4)]
-    at_once, deferred = Program(seed, new_model()), Program(seed, new_model())
+    at_once, deferred = Program(seed, new_model(), pool), Program(seed, new_model(), pool)
     with torch.no_grad():
         at_once.run(values for _, values in weights)
     with Driver(deferred.model, Reading(), LoadReport()) as driver, driver.watching():
@@ -249,11 +265,13 @@ def compare(seed):
 
 @pytest.mark.parametrize("inference", [False, True])
 @pytest.mark.parametrize("batch_bytes", [1, 1 << 30], ids=["racing", "held back"])
-def test_random_programs_give_the_same_deferred_as_at_once(monkeypatch, batch_bytes, inference):
+def test_random_programs_give_the_same_deferred_as_at_once(
+    monkeypatch, pool, batch_bytes, inference
+):
     monkeypatch.setattr(stream, "BATCH_BYTES", batch_bytes)
     monkeypatch.setattr(operations, "_READ_COST", 1)  # So that small tensors are read in parts.
     first = 1000 * inference + 2000 * (batch_bytes == 1)
     with torch.inference_mode(inference):
-        reports = [compare(seed) for seed in range(first, first + 60)]
+        reports = [compare(seed, pool) for seed in range(first, first + 60)]
     assert sum(report.planned_share > 0.1 for report in reports) > 15
     assert len({reason for report in reports for reason in report.bytes_unplanned}) > 10
