@@ -14,6 +14,7 @@ import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import TCPServer
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 from xml.sax.saxutils import escape, unescape
 
@@ -21,6 +22,7 @@ BUCKET = "models"
 ACCOUNT = "dummyaccount"
 KEY, SECRET = "dummyuser", "dummysecret123"
 CLOUD_VARIABLES = ("AWS_", "GOOGLE_", "GCE_", "AZURE_", "IDENTITY_", "STORAGE_EMULATOR_")
+CLOUD_VARIABLES += ("SERVICE_ACCOUNT",)  # obstore takes it for a Google key file.
 _DATE = "Mon, 01 Jan 2024 00:00:00 GMT"
 
 
@@ -33,6 +35,7 @@ def s3_environment(endpoint):
         "AWS_ENDPOINT_URL": endpoint,
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "BOTO_CONFIG": os.devnull,
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_EC2_METADATA_SERVICE_ENDPOINT": endpoint,
         "AWS_METADATA_ENDPOINT": endpoint,
@@ -82,9 +85,9 @@ class Fault:
 class MockStore(ThreadingHTTPServer):
     request_queue_size = 256
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+    def __init__(self, host="127.0.0.1"):
+        super().__init__((host, 0), _Handler)
+        self.url = f"http://{host}:{self.server_port}"
         self.objects, self.etags, self.uploads = {}, {}, {}
         self.requests = []
         self.changes = []
@@ -95,6 +98,11 @@ class MockStore(ThreadingHTTPServer):
         """Called on the request's own thread, so it may also wait or replace objects."""
         self.release = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def server_bind(self):
+        """Without asking a name server what this host is called."""
+        TCPServer.server_bind(self)
+        self.server_port = self.server_address[1]
 
     def close(self):
         self.release.set()
@@ -183,7 +191,7 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self._refuse(404, "NoSuchKey")
 
-    do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
+    do_CONNECT = do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
 
     def _send(self, data, etag, span):
         headers = {"Last-Modified": _DATE} | ({"ETag": etag} if self.server.gives_etags else {})
@@ -252,8 +260,8 @@ class _Handler(BaseHTTPRequestHandler):
             blocks = store.uploads.pop(key)
             names = re.findall(r"<Uncommitted>([^<]*)<", self.body.decode())
             store.put(key, b"".join(blocks[name] for name in names))
-        elif source := self.headers["x-amz-copy-source"]:
-            store.put(key, store.objects[unquote(source).lstrip("/").partition("/")[2]])
+        elif sources := [v for n, v in self.asked.headers.items() if n.endswith("-copy-source")]:
+            store.put(key, store.objects[unquote(sources[0]).partition(f"{BUCKET}/")[2]])
         else:
             store.put(key, self.body)
         return self._answer(200, f"<Result>{answer}</Result>".encode(), {"ETag": '"written"'})

@@ -14,6 +14,7 @@ from obstore.store import ObjectStore
 
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.waiting import stoppable
+from shardload.loader.sources.remote.fence import was_stopped
 from shardload.loader.sources.remote.link import (
     CHUNK_BYTES,
     Denied,
@@ -93,6 +94,11 @@ class Bucket:
         account, text = self._account, str(error).partition("\n\nDebug source")[0]
         status = int(found[1]) if (found := _STATUS.search(text)) else None
         code, message = _element(text, "Code"), _element(text, "Message")
+        if status is None and was_stopped(str(error)):
+            return CheckpointError(
+                f"the server of {name}{account.at} redirects to another host, which would get "
+                "your credentials; set the endpoint to that host if you trust it"
+            )
         if _NO_TOKEN.search(text) and not is_busy(status):
             return account.without_credentials()
         if code in ("NoSuchBucket", "ContainerNotFound"):
@@ -125,7 +131,8 @@ class Bucket:
             return Trouble(f"the server answered {status} {code}".strip())
         if status is None and (cause := _broken_connection(str(error))):
             return Trouble(cause + account.at, connected="kind: Connect" not in str(error))
-        cause = f"the server answered {status} {code} {quote(message)}" if status else quote(text)
+        answer = f"the server answered {status} {code} {message and quote(message)}".strip()
+        cause = answer if status else quote(text)
         return CheckpointError(f"the request for {name} failed: {cause}")
 
 

@@ -1,6 +1,7 @@
 """The credentials, region and endpoint of a bucket, from where its provider's tools take them."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
@@ -14,6 +15,7 @@ from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.redaction import keep_secret, redacting_logs
 from shardload.loader.sources import retry
 from shardload.loader.sources.remote import link
+from shardload.loader.sources.remote.fence import fence_around
 
 if TYPE_CHECKING:
     from obstore.store import S3Credential
@@ -40,9 +42,19 @@ _SECRET_VARIABLES = (
     "AWS_SSE_CUSTOMER_KEY_BASE64",
     "GOOGLE_BEARER_TOKEN",
     "AZURE_STORAGE_ACCOUNT_KEY",
+    "AZURE_STORAGE_SAS_KEY",
     "AZURE_STORAGE_TOKEN",
     "AZURE_CLIENT_SECRET",
+    "AZURE_STORAGE_CLIENT_SECRET",
 )
+# Where obstore gets its tokens, and the variables that name other places for that.
+_MACHINE_IDENTITY = "http://169.254.169.254"
+_GOOGLE_LOGINS = (
+    *("https://accounts.google.com", "https://oauth2.googleapis.com"),
+    *("http://metadata.google.internal", _MACHINE_IDENTITY),
+)
+_AZURE_LOGINS = ("https://login.microsoftonline.com", _MACHINE_IDENTITY)
+_LOGIN_VARIABLE = re.compile(r"GCE_METADATA_\w+|(AZURE_\w+|IDENTITY|MSI)_(HOST|ENDPOINT|URL)")
 # botocore renews credentials ten minutes before they expire, and obstore asks five minutes early.
 _CREDENTIAL_LIFE = timedelta(minutes=9)
 _UPLOAD_TIME = timedelta(minutes=5)
@@ -114,7 +126,7 @@ def _amazon(url: str) -> Account:
         options = _options(endpoint, endpoint=endpoint, aws_endpoint_url_s3=endpoint, region=region)
         if bundle := session.get_config_variable("ca_bundle"):
             options["client_options"]["root_certificate"] = Path(bundle).read_bytes()
-        if _variable("AWS_SKIP_SIGNATURE").lower() in ("1", "true", "yes", "on"):
+        if _is_public("AWS"):
             options["config"]["skip_signature"] = True
         else:
             with redacting_logs("botocore", "urllib3"):
@@ -123,6 +135,7 @@ def _amazon(url: str) -> Account:
                 raise _without_credentials(url, _AWS_CURE)
             options["credential_provider"] = lambda: _current(credentials)
             _current(credentials)  # A role or a login that fails does so here, in its own words.
+        _confine(options, "AWS", endpoint)
     except (BotoCoreError, ClientError) as error:
         raise CheckpointError(
             f"the credentials for {url} cannot be used: {quote(str(error))}; {_AWS_CURE}"
@@ -146,7 +159,9 @@ def _current(credentials: Any) -> "S3Credential":
 def _google(url: str) -> Account:
     endpoint = _with_scheme(_variable("GOOGLE_BASE_URL"), "https")
     endpoint = endpoint or _with_scheme(_variable("STORAGE_EMULATOR_HOST"), "http")
-    return Account(url, GCSStore, _options(endpoint, base_url=endpoint), _GOOGLE_CURE, endpoint)
+    options = _options(endpoint, base_url=endpoint)
+    _confine(options, "GOOGLE", endpoint, *_GOOGLE_LOGINS)
+    return Account(url, GCSStore, options, _GOOGLE_CURE, endpoint)
 
 
 def _azure(url: str) -> Account:
@@ -156,13 +171,17 @@ def _azure(url: str) -> Account:
         name: stated.get(field) or _variable(variable)
         for name, (field, variable) in _AZURE_SETTINGS.items()
     }
+    if not config["endpoint"] and (suffix := stated.get("EndpointSuffix")):  # Another cloud's.
+        config["endpoint"] = f"https://{config['account_name']}.blob.{suffix.strip()}"
     config["msi_endpoint"] = _variable("AZURE_MSI_ENDPOINT")
     keep_secret(config["account_key"])
     keep_secret(config["sas_key"])
     if not (config["account_name"] or _variable("AZURE_STORAGE_ACCOUNT_NAME")):
         raise CheckpointError(f"{url} names only a container; set AZURE_STORAGE_ACCOUNT")
     endpoint = config["endpoint"] or _variable("AZURE_STORAGE_ENDPOINT") or None
-    return Account(url, AzureStore, _options(endpoint, **config), _AZURE_CURE, endpoint)
+    options = _options(endpoint, **config)
+    _confine(options, "AZURE", endpoint, *_AZURE_LOGINS)
+    return Account(url, AzureStore, options, _AZURE_CURE, endpoint)
 
 
 _PROVIDERS: dict[str, Callable[[str], Account]] = {"s3": _amazon, "gs": _google, "az": _azure}
@@ -180,6 +199,18 @@ def _options(address: str | None, /, **config: str | None) -> dict[str, Any]:
         },
         "retry_config": {"max_retries": 0},  # retry.py does that, for every source.
     }
+
+
+def _confine(options: dict[str, Any], provider: str, endpoint: str | None, *logins: str) -> None:
+    """A provider's own endpoint redirects only to the provider. Another may lead anywhere."""
+    if endpoint and not _is_public(provider):
+        names = filter(_LOGIN_VARIABLE.fullmatch, os.environ) if logins else ()
+        stated = filter(None, (_with_scheme(_variable(name), "http") for name in names))
+        options["client_options"] |= fence_around([endpoint, *logins, *stated])
+
+
+def _is_public(provider: str) -> bool:
+    return _variable(f"{provider}_SKIP_SIGNATURE").lower() in ("1", "true", "yes", "on")
 
 
 def _without_credentials(url: str, cure: str) -> CheckpointError:

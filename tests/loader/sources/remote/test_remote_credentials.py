@@ -1,10 +1,11 @@
 """Where the settings of a bucket come from. The fixture leads every look-up to the mock."""
 
 import json
+from contextlib import closing
 
 import pytest
 
-from mock_store import ACCOUNT, BUCKET, Fault
+from mock_store import ACCOUNT, BUCKET, KEY, Fault, MockStore, use_environment
 from shardload import CheckpointError
 from shardload.loader.sources import locate
 from shardload.loader.sources.remote.providers import connect
@@ -81,3 +82,42 @@ def test_the_identity_of_a_machine_or_none(store, keyless, monkeypatch, tmp_path
     answer = Fault(body=json.dumps(token).encode())
     store.fault = lambda request: None if "prefix" in request.query else answer
     assert signature(store, scheme) == "Bearer dummymachine"
+
+
+def test_a_connection_string_may_name_another_cloud(store, monkeypatch):
+    monkeypatch.delenv("AZURE_STORAGE_SERVICE_ENDPOINT")
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", "AccountName=me;EndpointSuffix=x.invalid")
+    assert connect(f"az://{BUCKET}").endpoint == "https://me.blob.x.invalid"  # It asks nobody.
+
+
+def test_a_developers_own_settings_do_not_reach_the_tests(store, monkeypatch, tmp_path):
+    with closing(MockStore()) as trap:
+        keys = "aws_access_key_id = own\naws_secret_access_key = own\n"
+        login = {
+            "type": "authorized_user",
+            "client_id": "",
+            "client_secret": "",
+            "refresh_token": "",
+        }
+        for name, text in {
+            ".aws/config": f"[default]\nendpoint_url = {trap.url}\n{keys}",
+            ".aws/credentials": f"[default]\n{keys}",
+            ".boto": f"[Credentials]\n{keys}",
+            ".config/gcloud/application_default_credentials.json": json.dumps(login),
+        }.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        monkeypatch.setenv("HOME", str(tmp_path))
+        for name in "http_proxy", "https_proxy", "all_proxy", "aws_endpoint_url_s3":
+            monkeypatch.setenv(name, trap.url)
+            monkeypatch.setenv(name.upper(), trap.url)
+        use_environment(store.environment(), monkeypatch)
+        store.put("run/config.json", b"{}")
+        assert f"Credential={KEY}/" in signature(store)
+        assert signature(store, "gs") == "Bearer dummy-google-token"
+        assert signature(store, "az").startswith(f"SharedKey {ACCOUNT}:")
+        assert locate(store.address("http", "run"), {})[0].names() == ["config.json"]
+        monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+        with pytest.raises(CheckpointError, match="no credentials were found"):
+            signature(store)
+    assert not trap.requests

@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import os
 import random
 import signal
 import socket
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import threading
 import traceback
+from contextlib import closing
 
 import pytest
 import torch
@@ -196,12 +198,61 @@ def test_secrets_are_neither_shown_nor_forwarded(store, llama, tmp_path, caplog)
         assert secret not in "".join(shown) + caplog.text
 
 
-def test_the_signature_does_not_follow_a_buckets_redirect(store, llama):
-    elsewhere = MockStore()
-    elsewhere.push("run", llama)
-    store.fault = lambda r: (
-        r.key and Fault(307, headers={"Location": elsewhere.address("http", r.key)})
-    )
-    shardload.open_checkpoint(store.push("run", llama))
-    elsewhere.close()
-    assert elsewhere.requests and "dummy" not in repr(elsewhere.requests)
+@pytest.fixture
+def another_host(monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    with closing(MockStore("127.0.0.2")) as server:
+        yield server
+
+
+@pytest.mark.parametrize("redirected", ["listings", "reads", "writes"])
+@pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
+def test_a_buckets_credentials_go_to_no_other_host(
+    store, another_host, llama, monkeypatch, redirected, scheme
+):
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "dummytoken")
+    monkeypatch.setenv("AZURE_STORAGE_SAS_TOKEN", "sig=dummysignature")
+    monkeypatch.delenv("AZURE_STORAGE_KEY")
+    store.push("run", llama)
+
+    def redirect(request):
+        kind = "writes" if request.method == "PUT" else "reads" if request.key else "listings"
+        location = {"Location": another_host.address("http", request.key)}
+        return Fault(303, headers=location) if kind == redirected else None
+
+    store.fault = redirect
+    with pytest.raises(CheckpointError, match="redirects to another host"):
+        shardload.open_checkpoint(store.address(scheme, "run")).save(store.address(scheme, "out"))
+    assert not another_host.requests
+
+
+@pytest.mark.parametrize("is_public", [False, True])
+def test_a_redirect_is_followed_within_a_host_or_without_credentials(
+    store, another_host, monkeypatch, is_public
+):
+    monkeypatch.setenv("AWS_SKIP_SIGNATURE", str(is_public))
+    holder = another_host if is_public else store
+    store.put("run/data.bin", b"")
+    holder.put("moved", DATA)
+    moved = Fault(307, headers={"Location": holder.address("http", "moved")})
+    store.fault = lambda request: request.key == "run/data.bin" and moved
+    assert filled(file_at(f"s3://{BUCKET}/run/data.bin")) == DATA[7:]
+    assert "dummy" not in repr(another_host.requests)
+
+
+def test_a_token_is_still_got_from_another_host(store, another_host, monkeypatch):
+    monkeypatch.delenv("AZURE_STORAGE_KEY")
+    monkeypatch.setenv("AZURE_MSI_ENDPOINT", f"{another_host.url}/identity")
+    token = {"access_token": "dummymachine", "expires_on": "32000000000"}
+    another_host.fault = lambda request: Fault(body=json.dumps(token).encode())
+    store.put("run/data.bin", DATA)
+    assert filled(file_at(f"az://{BUCKET}/run/data.bin")) == DATA[7:]
+    assert store.requests[-1].headers["authorization"] == "Bearer dummymachine"
+
+
+def test_the_users_proxy_is_still_used(store, another_host, monkeypatch):
+    another_host.put("run/data.bin", DATA)  # A proxy is asked with whole addresses, which it takes.
+    monkeypatch.setenv("http_proxy", another_host.url)
+    assert filled(file_at(f"s3://{BUCKET}/run/data.bin")) == DATA[7:]
+    assert not store.requests
