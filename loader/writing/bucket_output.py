@@ -1,17 +1,19 @@
 """An output in a bucket, where nothing can be renamed.
 
 Weights go up as they are written. The indexes and configs, which make them a model, are held back
-until all else is there. An earlier model stays whole until the new one has been written beside it.
+until all else is there. An earlier model stays whole until the new one has been written beside it,
+and that copy stays whole until the new one is in place. So there is always one that loads.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import io
 import posixpath
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import IO, cast
@@ -37,6 +39,7 @@ class Draft:
 
     bucket: Bucket
     prefix: str
+    require_alone: Callable[[], None]
     inside: str = ""
     files: dict[str, io.BytesIO | None] = field(default_factory=dict, compare=False)
     """All that the output has, with the content of those that are held back."""
@@ -63,7 +66,9 @@ class Draft:
 
     def open(self, mode: str) -> IO[bytes]:
         held = self.files[self.inside] = _Held() if _stage(self.inside) > _WEIGHTS else None
-        return held or cast(IO[bytes], uploads.Upload(self.bucket, self.prefix + self.inside))
+        # A writer that was taken for dead must not put a file among those of its successor.
+        key = self.prefix + self.inside
+        return held or cast(IO[bytes], uploads.Upload(self.bucket, key, self.require_alone))
 
     def names(self) -> list[str]:
         places = map(posixpath.split, self.files)
@@ -93,39 +98,52 @@ def bucket_folder(
     replaced = _replaced(target, before, overwrite, inputs)
     # The mark keeps a second writer out. With `overwrite`, it is taken for a killed writer's.
     own = f".partial-{secrets.token_hex(8)}/"
-    draft, mark = Draft(bucket, prefix + own if replaced else prefix), prefix + own + _MARK
+    mark, require_alone = prefix + own + _MARK, functools.partial(_require_alone, target, own)
+    draft = Draft(bucket, prefix + own if replaced else prefix, require_alone)
+    # These go only after a success: they may be all that a failed overwrite has left of a model.
+    leftovers = [name for name in before if _DRAFT.match(name)]
     uploads.put(bucket, mark, b"")
     try:
-        uploads.delete(bucket, [prefix + name for name in before if _DRAFT.match(name)])
-        _require_alone(target, own)
+        uploads.delete(bucket, [prefix + n for n in leftovers if _DRAFT.sub("", n, 1) == _MARK])
+        require_alone()
         yield draft
-        _require_alone(target, own)
+        require_alone()
+        _fill(draft, draft.prefix)
     except BaseException:
         with suppress(CheckpointError):  # The first error says more.
-            if uploads.keys_under(bucket, prefix + own):  # Else the files are another writer's.
-                sent = [draft.prefix + name for name, held in draft.files.items() if not held]
-                uploads.delete(bucket, [*sent, mark])
+            # Without the mark, the files in the folder itself are another writer's.
+            if replaced or _has_mark(target, own):
+                _delete(bucket, draft.prefix, draft.files)
+                uploads.delete(bucket, [mark])
         raise
     try:
-        _commit(draft, prefix, replaced)
+        if replaced:
+            _delete(bucket, prefix, replaced)
+            _fill(draft, prefix)
     except CheckpointError as error:
         raise CheckpointError(
-            f"{error}. {target} is incomplete, and the new weights are in {draft}; "
-            "write it again with --overwrite"
+            f"{error}. {target} may be incomplete, but the whole new model is in {draft}; "
+            "load it from there, or write it again with --overwrite"
         ) from None
-    uploads.delete(
-        bucket, [prefix + own + name for name in uploads.keys_under(bucket, prefix + own)]
-    )
+    _delete(bucket, prefix + own, uploads.keys_under(bucket, prefix + own))
+    _delete(bucket, prefix, leftovers)
 
 
-def _commit(draft: Draft, prefix: str, replaced: list[str]) -> None:
-    bucket = draft.bucket
-    uploads.delete(bucket, [prefix + name for name in sorted(replaced, key=_stage, reverse=True)])
-    for name in sorted(draft.files, key=lambda name: (_stage(name), -name.count("/"))):
+def _fill(draft: Draft, prefix: str) -> None:
+    """Put the files under `prefix` that are not there yet."""
+    for name in _in_order(draft.files):
         if held := draft.files[name]:
-            uploads.put(bucket, prefix + name, held.getvalue())
+            uploads.put(draft.bucket, prefix + name, held.getvalue())
         elif draft.prefix != prefix:
-            uploads.copy(bucket, draft.prefix + name, prefix + name)
+            uploads.copy(draft.bucket, draft.prefix + name, prefix + name)
+
+
+def _delete(bucket: Bucket, prefix: str, names: Iterable[str]) -> None:
+    uploads.delete(bucket, [prefix + name for name in reversed(_in_order(names))])
+
+
+def _in_order(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: (_stage(name), -name.count("/")))
 
 
 def _stage(path: str) -> int:
@@ -144,10 +162,10 @@ def _replaced(
     """The files of the earlier model. Others stay."""
     if present and not overwrite:
         raise UsageError(f"{target} exists; give a new folder, or replace it with --overwrite")
-    if not (present := [name for name in present if not _DRAFT.match(name)]):
-        return []
     if held := next((file for file in inputs if str(file).startswith(f"{target}/")), None):
         raise UsageError(f"{target} holds the input {held}; give another output")
+    if all(map(_DRAFT.match, present)):
+        return []
     inner = sorted(own_folders(target).intersection(target.subfolders()))
     folders = {"": target} | {f"{name}/": target.subfolder(name) for name in inner}
     own, rivals = [], []
@@ -169,5 +187,9 @@ def _replaced(
 
 def _require_alone(target: RemoteFolder, own: str) -> None:
     entries = target.site.listing(target.prefix) or ()
-    if [name for name in entries if _DRAFT.match(name)] != [own]:
+    if [name for name in entries if _DRAFT.match(name) and _has_mark(target, name)] != [own]:
         raise CheckpointError(f"another process is writing to {target}; give another output")
+
+
+def _has_mark(target: RemoteFolder, draft: str) -> bool:
+    return _MARK in (target.site.listing(target.prefix + draft) or ())

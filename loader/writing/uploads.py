@@ -4,14 +4,14 @@ import functools
 import io
 import queue
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import obstore
 
 from shardload.loader.core.errors import CheckpointError
-from shardload.loader.core.waiting import stoppable
+from shardload.loader.core.waiting import stoppable, wait_until
 from shardload.loader.sources.remote.bucket import Bucket
 from shardload.loader.sources.remote.file import RemoteFile
 from shardload.loader.sources.retry import Trouble
@@ -24,6 +24,7 @@ _SMALL_BYTES = 1 << 20
 _PARTS_AT_ONCE = 8
 _POLL_SECONDS = 0.1
 _ABORT_SECONDS = 3.0
+_COPY_SECONDS = 600.0
 
 
 def keys_under(bucket: Bucket, prefix: str) -> list[str]:
@@ -52,6 +53,12 @@ def copy(bucket: Bucket, source: str, key: str) -> None:
     file = RemoteFile(bucket.link(source))
     if file.size <= MAX_COPY_BYTES:
         bucket.ask(key, lambda: obstore.copy(bucket.upload_store, source, key))
+
+        def is_whole() -> bool:  # Azure answers before it has copied, and shows an empty object.
+            return bucket.ask(key, lambda: obstore.head(bucket.store, key))["size"] == file.size
+
+        if not wait_until(is_whole, _COPY_SECONDS):
+            raise CheckpointError(f"the store did not finish copying to {bucket.name_of(key)}")
         return
     with Upload(bucket, key) as upload:
         for offset in range(0, file.size, PART_BYTES):
@@ -61,8 +68,10 @@ def copy(bucket: Bucket, source: str, key: str) -> None:
 class Upload(io.RawIOBase):
     """A `with` block. The object appears when it ends, unless that is by an exception."""
 
-    def __init__(self, bucket: Bucket, key: str) -> None:
-        self._bucket, self._key = bucket, key
+    def __init__(
+        self, bucket: Bucket, key: str, last_check: Callable[[], None] = lambda: None
+    ) -> None:
+        self._bucket, self._key, self._last_check = bucket, key, last_check
         self._pending, self._position = bytearray(), 0
         self._parts: queue.Queue[bytearray | None] = queue.Queue(1)
         self._sender = threading.Thread(target=self._send, daemon=True)
@@ -96,6 +105,7 @@ class Upload(io.RawIOBase):
                 self._sender.join(_ABORT_SECONDS)
 
     def _finish(self) -> None:
+        self._last_check()
         if self._sender.ident is None:
             put(self._bucket, self._key, bytes(self._pending))
             return
