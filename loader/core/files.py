@@ -33,7 +33,8 @@ class ByteSource(Protocol):
 
     If it has a method `key`, a reload skips what comes from a source with an equal one. So that
     must include the version of the bytes. If it has a method `buffer`, which gives the address and
-    size of its bytes in memory, the engine may use that in place of `opened`.
+    size of its bytes in memory, the engine may use that in place of `opened`. The engine keeps
+    few open at once of those that have a `memory_when_open`, in bytes.
     """
 
     @property

@@ -27,6 +27,7 @@ Buffer = tuple[int, int]
 """The address and size in bytes of memory, which the caller keeps alive."""
 
 MAX_OPEN_FILES = 64  # Large models have more shards than some systems allow descriptors.
+MAX_OPEN_BYTES = 64 << 20
 _POLL_SECONDS = 0.02
 
 
@@ -90,9 +91,7 @@ class Job:
         numbers = sorted(set(rows[:, 0].tolist()))
         # A trainer's tensors are thousands of sources, which need no descriptors.
         are_buffers = all(hasattr(self._files[number], "buffer") for number in numbers)
-        limit = len(numbers) + 1 if are_buffers else MAX_OPEN_FILES
-        for first in range(0, len(numbers), limit):
-            some = numbers[first : first + limit]
+        for some in [numbers] if numbers and are_buffers else self._groups(numbers):
             (self._open_buffers if are_buffers else self._open_files)(some)
             theirs = rows if some == numbers else rows[np.isin(rows[:, 0], some)]
             with self._blaming_the_file():
@@ -139,8 +138,20 @@ class Job:
                 self._open[number] = None
                 self._native.open_memory(number, cast(Any, self._files[number]).buffer())
 
+    def _groups(self, numbers: Sequence[int]) -> list[list[int]]:
+        groups: list[list[int]] = []
+        for number in numbers:
+            if not groups or not self._can_be_open([*groups[-1], number]):
+                groups.append([])
+            groups[-1].append(number)
+        return groups
+
+    def _can_be_open(self, numbers: Collection[int]) -> bool:
+        memory = sum(getattr(self._files[number], "memory_when_open", 0) for number in numbers)
+        return len(numbers) <= MAX_OPEN_FILES and memory <= MAX_OPEN_BYTES
+
     def _open_files(self, numbers: Collection[int]) -> None:
-        if len(self._open.keys() | numbers) > MAX_OPEN_FILES:
+        if (new := {*numbers} - self._open.keys()) and not self._can_be_open(new | {*self._open}):
             self.wait()
             self._close_files()
         for number in numbers:

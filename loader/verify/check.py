@@ -23,6 +23,7 @@ from shardload.loader.sources.local import LocalFile
 from shardload.loader.system.host_cores import usable_cores
 from shardload.loader.verify import scan, zip_checksums
 from shardload.loader.verify.digests import SUMS_NAME, Digest, hub_digest, path_key, read_sums
+from shardload.loader.verify.passing import Named, Onlooker
 from shardload.loader.verify.tree import Tree
 
 _MAX_THREADS = 16
@@ -81,7 +82,6 @@ def require_whole(
         warnings.warn(printable(text), stacklevel=2)
 
 
-_Named = tuple[str, Stored]
 _Counts = Generator[int, None, None]
 _Task = Callable[[ReadRanges], _Counts]
 """Yields the bytes that it has read since it last did, and can be stopped there."""
@@ -94,8 +94,10 @@ class _Check:
         self._hashes: list[tuple[int, _Task]] = []
         self._scans: list[tuple[int, _Task]] = []
         self._not_finite: list[tuple[str, int]] = []
+        self._chunks: dict[ByteSource, list[Named]] = {}
+        self._find_values(checkpoint)
         self._plan_hashes(checkpoint)
-        self._plan_scans(checkpoint)
+        self._plan_scans()
 
     def run(self, part: int, parts: int, progress: Callable[[int, int], None]) -> None:
         # A file is hashed from end to end by one thread, so those tasks begin first.
@@ -158,9 +160,7 @@ class _Check:
             if digests := list(dict.fromkeys(filter(None, stated))):
                 file = files.get(path) or tree.file(path)
                 entry = FileVerdict(str(file), file.size, [digest.origin for digest in digests])
-                self._hashes.append(
-                    (file.size, functools.partial(self._hash, file, digests, entry))
-                )
+                self._add_hash(file, file.size, functools.partial(self._hash, file, digests, entry))
                 verdict.files.append(entry)
             elif path in files and (members := zip_checksums.checked_members(files[path])):
                 self._plan_checksums(files[path], members)
@@ -190,7 +190,19 @@ class _Check:
             entry.matches = not problems
             self.verdict.problems += problems
 
-        self._hashes.append((sum(member.size for member in members), compare))
+        self._add_hash(file, sum(member.size for member in members), compare)
+
+    def _add_hash(self, file: ByteSource, size: int, task: _Task) -> None:
+        """The values of a remote file are scanned on the way, or it would be fetched twice."""
+        chunks = [] if self._is_local else self._chunks.pop(file, [])
+
+        def with_scan(read: ReadRanges) -> _Counts:
+            onlooker = Onlooker(file, chunks, read, self._look)
+            yield from task(onlooker.read)
+            if unseen := onlooker.unseen():
+                yield from (0 for _ in self._scan(unseen, read))
+
+        self._hashes.append((size, with_scan if chunks else task))
 
     def _look_at_tail(self, file: ByteSource) -> None:
         if file.read(max(file.size - _SUSPECT_ZEROS, 0), _SUSPECT_ZEROS) == bytes(_SUSPECT_ZEROS):
@@ -215,8 +227,8 @@ class _Check:
             for digest in differing
         ]
 
-    def _plan_scans(self, checkpoint: Checkpoint) -> None:
-        views: dict[tuple[object, ...], _Named] = {}
+    def _find_values(self, checkpoint: Checkpoint) -> None:
+        views: dict[tuple[object, ...], Named] = {}
         scanned, unscanned = set(), {}
         for name, value in checkpoint.items():
             for part in scan.stored_values(value):
@@ -231,21 +243,25 @@ class _Check:
                 f"the values of {len(unscanned):,} tensors of "
                 f"{', '.join(sorted(set(unscanned.values())))}, in which NaN is not looked for"
             )
-        by_file: dict[ByteSource, list[_Named]] = {}
         for name, view in sorted(views.values(), key=lambda named: named[1].offset):
-            by_file.setdefault(view.file, []).extend((name, chunk) for chunk in scan.chunks(view))
+            self._chunks.setdefault(view.file, []).extend((name, c) for c in scan.chunks(view))
+
+    def _plan_scans(self) -> None:
         task_bytes = _TASK_BYTES if self._is_local else _REMOTE_TASK_BYTES
-        for file in sorted(by_file, key=str):
-            for size, batch in _batches(by_file[file], task_bytes):
+        for file in sorted(self._chunks, key=str):
+            for size, batch in _batches(self._chunks[file], task_bytes):
                 self._scans.append((size, functools.partial(self._scan, batch)))
 
-    def _scan(self, chunks: Sequence[_Named], read: ReadRanges) -> _Counts:
+    def _scan(self, chunks: Sequence[Named], read: ReadRanges) -> _Counts:
         ranges = [(chunk.offset, chunk.span) for _, chunk in chunks]
         with closing(read(chunks[0][1].file, ranges)) as arrivals:
             for (name, chunk), data in zip(chunks, arrivals, strict=True):
-                if count := scan.count_not_finite(chunk, data):
-                    self._not_finite.append((name, count))
+                self._look(name, chunk, data)
                 yield chunk.span
+
+    def _look(self, name: str, chunk: Stored, data: bytes) -> None:
+        if count := scan.count_not_finite(chunk, data):
+            self._not_finite.append((name, count))
 
 
 def _sums_of_its_pipeline(tree: Tree) -> dict[str, Digest]:
@@ -262,7 +278,7 @@ def _sums_of_its_pipeline(tree: Tree) -> dict[str, Digest]:
     }
 
 
-def _batches(chunks: Sequence[_Named], task_bytes: int) -> Iterator[tuple[int, list[_Named]]]:
+def _batches(chunks: Sequence[Named], task_bytes: int) -> Iterator[tuple[int, list[Named]]]:
     """Runs of chunks that are each worth a task, with their sizes."""
     size, batch = 0, []
     for name, chunk in chunks:

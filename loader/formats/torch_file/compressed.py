@@ -14,6 +14,7 @@ from typing import IO, Any
 
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.files import ByteSource
+from shardload.loader.sources.remote.file import RemoteFile
 
 METHODS = (zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 
@@ -37,6 +38,11 @@ class CompressedMember:
     def size(self) -> int:
         return self.entry.file_size
 
+    @property
+    def memory_when_open(self) -> int:
+        """A load from a server needs no disk, so there the scratch file is in memory."""
+        return self.size if isinstance(self.container, RemoteFile) else 0
+
     def read(self, offset: int, length: int) -> bytes:
         parts, position = [], 0
         for chunk in self._chunks():  # To the end, where the checksum is compared.
@@ -55,7 +61,7 @@ class CompressedMember:
 
     def _unpacked(self) -> IO[bytes]:
         try:
-            with tempfile.TemporaryFile() as scratch:
+            with self._scratch() as scratch:
                 scratch.writelines(self._chunks())
                 return open(os.dup(scratch.fileno()), "rb")
         except OSError as error:
@@ -63,6 +69,11 @@ class CompressedMember:
                 f"{self} is compressed, and cannot be unpacked to a temporary file: "
                 f"{error.strerror}; set TMPDIR to a folder with room"
             ) from None
+
+    def _scratch(self) -> IO[bytes]:
+        if self.memory_when_open:
+            return open(os.memfd_create("shardload-unpacked"), "w+b")
+        return tempfile.TemporaryFile()
 
     def _chunks(self) -> Iterator[bytes]:
         count = checksum = 0

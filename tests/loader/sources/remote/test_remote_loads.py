@@ -6,6 +6,8 @@ import json
 import os
 import tempfile
 import threading
+import zipfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -20,7 +22,9 @@ from server_support import TextModel
 from shardload import CheckpointError
 from shardload.loader.adapters.dialects import config_names
 from shardload.loader.adapters.filenames import PEFT_FILES
+from shardload.loader.engine import job
 from shardload.loader.formats.tokenizer_files import TOKENIZER_FILES
+from shardload.loader.formats.torch_file.compressed import CompressedMember
 from shardload.loader.quantized.methods import SETTINGS_FILES
 from shardload.loader.sources.remote.file import BLOCK_BYTES
 from shardload.loader.sources.remote.probing import USUAL_NAMES
@@ -155,6 +159,78 @@ def test_verify_compares_digests(store, llama):
     assert "matches SHA256SUMS" in done.stdout
     store.put("run/model.safetensors", data[:-4] + b"\1\0\0\0")
     assert f"{address}/model.safetensors does not have the digest" in cli("verify", address).stderr
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model.pt"])
+def test_verify_fetches_once_and_still_sees_every_value(store, tmp_path, name):
+    tensors, path = {"a": torch.ones(5), "b": torch.ones(3 << 20)}, tmp_path / name
+    tensors["a"][4] = tensors["b"][:: (1 << 20) - 1] = torch.nan
+    if name == "model.pt":
+        torch.save(tensors | {"view": tensors["b"][1:]}, path)
+    else:
+        save_file(tensors, path)
+        digest = hashlib.sha256(path.read_bytes()).hexdigest()
+        (tmp_path / "SHA256SUMS").write_text(f"{digest}  {name}\n")
+    problems = cli("verify", store.push("run", tmp_path)).stderr
+    assert "'a' is NaN or infinite in 1 of" in problems
+    assert "'b' is NaN or infinite in 4 of" in problems
+    assert ("'view' is NaN or infinite in 3 of" in problems) == (name == "model.pt")
+    assert store.bytes_sent(name) < 1.1 * path.stat().st_size
+
+
+def test_a_compressed_torch_file_needs_no_disk_and_little_memory(
+    store, llama_reference, tmp_path, monkeypatch
+):
+    llama_reference.config.save_pretrained(tmp_path / "run")
+    torch.save(llama_reference.state_dict(), tmp_path / "plain.pt")
+    with (
+        zipfile.ZipFile(tmp_path / "plain.pt") as plain,
+        zipfile.ZipFile(tmp_path / "run/model.pt", "w", zipfile.ZIP_DEFLATED) as packed,
+    ):
+        for name in plain.namelist():
+            packed.writestr(name, plain.read(name))
+    opened, now, counts = CompressedMember.opened, set(), []
+
+    @contextmanager
+    def counted(member):
+        now.add(member)
+        counts.append(len(now))
+        with opened(member) as descriptor:
+            yield descriptor
+        now.remove(member)
+
+    monkeypatch.setattr(CompressedMember, "opened", counted)
+    monkeypatch.setattr(job, "MAX_OPEN_BYTES", 1)
+    monkeypatch.setattr(tempfile, "TemporaryFile", None)
+    logits = our_logits(None, store.push("run", tmp_path / "run"))
+    assert_close(logits, reference_logits(llama_reference))
+    assert max(counts) == 1
+
+
+def test_no_verb_shows_or_saves_the_secrets_of_an_address(store, llama, llama_reference, tmp_path):
+    train(llama_reference, tmp_path / "lora")
+    store.push("run", llama)
+    store.push("lora", tmp_path / "lora")
+    base, lora = (
+        store.address("http", key).replace("//", "//me:PASSWORD@") + "?sig=SIGNATURE"
+        for key in ("run", "lora")
+    )
+    out, shown = tmp_path / "out", ""
+    for arguments in [
+        ("inspect", base),
+        ("inspect", lora, "--json"),
+        ("verify", base, "--json"),
+        ("plan", base, "--adapter", lora),
+        ("load", base, "--adapter", lora, "--json", "--trace", tmp_path / "out.json"),
+        ("convert", base, "--output", out / "a", "--json"),
+        ("merge", base, "--adapter", lora, "--output", out / "b", "--json"),
+    ]:
+        done = cli(*arguments)
+        assert done.returncode == 0, done.stderr
+        shown += done.stdout + done.stderr
+    saved = [tmp_path / "out.json", *(path for path in out.rglob("*") if path.is_file())]
+    shown += "".join(path.read_text("latin-1") for path in saved)
+    assert "PASSWORD" not in shown and "SIGNATURE" not in shown
 
 
 def test_the_right_to_read_is_enough(store, sharded, llama_reference):
