@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 
 from adapter_support import train
 from mock_hub import MockHub
+from mock_store import SECRET, Fault, MockStore, use_environment
 from server_support import (
     ADMIN_KEY,
     API_KEY,
@@ -57,7 +58,16 @@ def hub():
 
 
 @pytest.fixture(scope="module")
-def server(first, hub, tmp_path_factory):
+def bucket():
+    store = MockStore()
+    with pytest.MonkeyPatch.context() as patch:
+        use_environment(store.environment(), patch)
+        yield store
+    store.close()
+
+
+@pytest.fixture(scope="module")
+def server(first, hub, bucket, tmp_path_factory):
     arguments = [
         *("-m", "shardload", "serve", first.folder, "--tp", 2, "--port", 0, "--json"),
         *("--device", "cpu", "--cache-tokens", 2 * CONTEXT, "--max-context", CONTEXT),
@@ -400,6 +410,28 @@ def test_a_revision_stays_with_its_repository(server, hub, first, second, restor
     ]:
         assert server.reload(**body)[0] == status, body
         assert server.text("Hello", 8) == served.greedy("Hello", 8), body
+
+
+def test_a_reload_takes_an_address_and_shows_none_of_its_secrets(
+    server, bucket, first, second, restored, monkeypatch
+):
+    assert server.reload(source=bucket.push("run", second.folder))[0] == 200
+    reply = chat(server, "Hi", max_tokens=8).choices[0].message.content
+    assert reply == second.greedy("new<user>Hi<assistant>", 8)
+
+    bucket.push("run", first.folder)
+    with monkeypatch.context() as patch:  # The headers can be read, and the weights cannot.
+        patch.setattr(bucket, "fault", lambda r: r.range and r.range[0] and Fault(403))
+        status, refusal = server.reload()
+    assert status == 422 and "is denied" in refusal["error"]["message"]
+    assert server.text("Hello", 8) == second.greedy("Hello", 8)
+
+    signed = bucket.address("http", "run").replace("//", "//me:PASSWORD@") + "?sig=SIGNATURE"
+    status, answer = server.reload(source=signed)
+    assert status == 200 and server.text("Hello", 8) == first.greedy("Hello", 8)
+    shown = [refusal, answer, server.client.models.retrieve(server.name), server.http("/metrics")]
+    for secret in "PASSWORD", "SIGNATURE", SECRET:
+        assert secret not in repr(shown) + server.log.read_text()
 
 
 def test_serving_goes_on_while_a_reload_stages(server, hub, first, second, restored, monkeypatch):
