@@ -57,6 +57,9 @@ def dequantized(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     method, notes = read_method(stated, checkpoint.source)
     weights = method.weights(checkpoint.tensors)
+    if not weights:
+        reason = "it has a quantization_config, but none of its tensors is quantized in that way"
+        notes.append(Note("warning", checkpoint.source, reason))
     taken = {weight.stem + part for weight in weights for part in weight.parts}
     rest = {name: value for name, value in checkpoint.tensors.items() if name not in taken}
     # The model's own dtype is that of the tensors that were left alone, such as embeddings.

@@ -392,3 +392,9 @@ def test_mutated_weights_are_read_or_refused(name):
         with contextlib.suppress(CheckpointError):
             value = one_weight(stated, stored)
             assert read_tensor(value, reading=Reading(1)).shape == value.shape
+
+
+def test_a_config_that_names_a_scheme_for_plain_weights_warns(llama):
+    edit_json(llama / "config.json", quantization_config={"quant_method": "bitsandbytes"})
+    with pytest.warns(UserWarning, match="none of its tensors is quantized"):
+        shardload.from_pretrained(llama, device="cpu")

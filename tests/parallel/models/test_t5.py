@@ -170,7 +170,7 @@ def test_input_tables_that_differ_are_refused(saved):
         ({"num_heads": 0, "d_ff": "wide"}, "(?s)d_ff.*num_heads"),
         ({"num_heads": 4, "d_kv": 7}, "relative_attention_bias"),
         ({"num_decoder_layers": 10**8}, "num_decoder_layers"),
-        ({"d_model": 2**30, "vocab_size": 2**30}, "shared.weight"),
+        ({"d_model": 2**30, "vocab_size": 2**30}, "past the limit"),
         ({"relative_attention_max_distance": 16}, "relative_attention_max_distance"),
         ({"dense_act_fn": "unheard"}, "unheard"),
         ({"feed_forward_proj": 3}, "feed_forward_proj"),

@@ -170,7 +170,7 @@ def test_half_precision_equals_that_of_diffusers(flux_original):
         ("transformer/config.json", {"guidance_embeds": "false"}, "true or false"),
         ("transformer/config.json", {"axes_dims_rope": [4, 4, 4]}, "axes_dims_rope"),
         ("vae/config.json", {"norm_num_groups": 7}, "config of .*vae"),
-        ("vae/config.json", {"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsand"),
+        ("vae/config.json", {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ("scheduler/scheduler_config.json", {"shift": "three"}, "'shift' is 'three'"),
     ],
 )
