@@ -44,11 +44,13 @@ def _relay(
     with suppress(OSError):
         fcntl.fcntl(fill, fcntl.F_SETPIPE_SZ, _STEP_BYTES)
     with suppress(OSError), client, socket.create_connection(("127.0.0.1", port)) as server:
+        ready = select.poll()  # `select` takes no descriptor past 1,023.
         for side in client, server:
+            ready.register(side, select.POLLIN)
             side.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         due = 0.0
         while True:
-            if client in select.select([client, server], [], [])[0]:
+            if client.fileno() in dict(ready.poll()):
                 if not (request := client.recv(1 << 16)):
                     break
                 due = time.monotonic() + latency
