@@ -35,7 +35,7 @@ def copy(transfer, pieces):
 class Filled:
     """A source with no descriptor, as a client of an object store is."""
 
-    def __init__(self, path, before_read=lambda: None):
+    def __init__(self, path, before_read=lambda offset: None):
         self._data, self._before_read = path.read_bytes(), before_read
         self.size = len(self._data)
 
@@ -49,7 +49,7 @@ class Filled:
         return nullcontext(self._fill)
 
     def _fill(self, offset, target):
-        self._before_read()
+        self._before_read(offset)
         target[:] = self.read(offset, len(target))
 
 

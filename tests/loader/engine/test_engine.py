@@ -155,7 +155,7 @@ def test_a_source_needs_no_descriptor(tmp_path, kind, device):
     ],
 )
 def test_a_filler_that_fails_ends_the_load(tmp_path, error, seen):
-    def fail():
+    def fail(offset):
         raise error
 
     pieces = Cases(tmp_path / "data").add(torch.ones(3 << 20)).pieces(lambda p: Filled(p, fail))

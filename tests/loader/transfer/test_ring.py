@@ -124,19 +124,24 @@ def test_every_wait_is_needed(tmp_path):
 
 
 def test_reading_copying_and_unpacking_overlap(tmp_path):
-    """Kernel 1, copy 2 and read 5 meet at a barrier, which a serial pipeline would never pass."""
+    """Kernel 1, copy 2 and a later read meet at a barrier, which a serial pipeline never passes."""
     meeting, calls = threading.Barrier(3, timeout=TIMEOUT_SECONDS), Counter()
     lock = threading.Lock()
 
     def arrive(job):
         with lock:
             calls[job] += 1
-            is_due = calls[job] == {"kernels": 1, "copies": 2, "reads": 5}.get(job)
+            is_due = calls[job] == {"kernels": 1, "copies": 2, "later reads": 1}.get(job)
         if is_due:
             meeting.wait()
 
+    def reading(offset):
+        # By its place: the thread that reads the first slot may be the fifth to get here.
+        if offset >= RING // 2:
+            arrive("later reads")
+
     cases = many_slots(tmp_path / "data")
-    pieces = cases.pieces(lambda path: Filled(path, lambda: arrive("reads")))
+    pieces = cases.pieces(lambda path: Filled(path, reading))
     with LateRuntime() as runtime:
         runtime.before_work = arrive
         with runtime.transfer(RING) as transfer:
@@ -190,7 +195,7 @@ def test_a_slow_slot_holds_up_no_read_for_the_next(tmp_path):
     """The first read ends only once four later ones have."""
     cases, reads, others_done = many_slots(tmp_path / "data"), iter(range(99)), threading.Event()
 
-    def before_read():
+    def before_read(offset):
         if (number := next(reads)) == 4:
             others_done.set()
         assert number or others_done.wait(TIMEOUT_SECONDS)
