@@ -47,12 +47,8 @@ demo: install
 
 test: test-unit test-kernels test-sanitizers
 
-# The folders of tests/ that have targets of their own.
-APART := loader/transfer/kernels serving/vllm serving/sglang install llama_cpp minio sweep examples \
-	quantized deepspeed_saves
-
 test-unit: $(DEV)
-	$(BIN)/pytest $(addprefix --ignore tests/,$(APART)) $(ARGS)
+	$(BIN)/pytest --ignore tests/integration --ignore tests/loader/transfer/kernels $(ARGS)
 
 test-kernels: $(DEV)
 	$(BIN)/pytest tests/loader/transfer/kernels
@@ -79,14 +75,14 @@ test-sanitizers: install build/sanitized/.built
 
 # Every architecture of transformers. ARGS may name some, as in ARGS="gemma3 gpt_oss".
 test-models: $(DEV)
-	PYTHONPATH=tests/support $(BIN)/python tests/sweep/sweep.py $(ARGS)
-	$(if $(ARGS),,$(BIN)/pytest tests/sweep)
+	PYTHONPATH=tests/support $(BIN)/python tests/integration/sweep/sweep.py $(ARGS)
+	$(if $(ARGS),,$(BIN)/pytest tests/integration/sweep)
 
 test-examples: $(DEV)
-	$(BIN)/pytest tests/examples
+	$(BIN)/pytest tests/integration/examples
 
 test-install: $(DEV)
-	$(BIN)/pytest tests/install
+	$(BIN)/pytest tests/integration/install
 
 test-gpu: $(DEV)
 	$(BIN)/pytest -m gpu tests/gpu
@@ -96,19 +92,19 @@ gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 test-vllm: $(DEV)
-	tests/serving/vllm/run $(BIN)/python $(ARGS)
+	tests/integration/vllm/run $(BIN)/python $(ARGS)
 
 # Only what SGLang needs to build and load models. It goes in front of the packages in $(VENV).
-build/sglang/.installed: $(VENV)/.created tests/serving/sglang/requirements.txt
+build/sglang/.installed: $(VENV)/.created tests/integration/sglang/requirements.txt
 	rm -rf $(@D)
-	$(INSTALL) --no-deps --no-compile --target $(@D) -r tests/serving/sglang/requirements.txt
+	$(INSTALL) --no-deps --no-compile --target $(@D) -r tests/integration/sglang/requirements.txt
 	touch $@
 
 test-sglang: $(DEV) build/sglang/.installed
-	SHARDLOAD_TEST_SGLANG=1 $(BIN)/pytest --confcutdir tests/serving/sglang tests/serving/sglang $(ARGS)
+	SHARDLOAD_TEST_SGLANG=1 $(BIN)/pytest --confcutdir tests/integration/sglang tests/integration/sglang $(ARGS)
 
 test-gguf: $(DEV) build/conda/llama.cpp/.installed
-	LLAMA_CPP_BIN=build/conda/llama.cpp/bin $(BIN)/pytest tests/llama_cpp
+	LLAMA_CPP_BIN=build/conda/llama.cpp/bin $(BIN)/pytest tests/integration/llama_cpp
 
 # Apart from $(VENV), where peft, diffusers and transformers would find and import them.
 build/quantizers/.installed build/deepspeed/.installed: build/%/.installed: $(VENV)/.group-dev
@@ -118,14 +114,14 @@ build/quantizers/.installed build/deepspeed/.installed: build/%/.installed: $(VE
 
 test-quantized: $(DEV) build/quantizers/.installed
 	PYTHONPATH="$$(echo build/quantizers/lib/python*/site-packages)" HF_HUB_OFFLINE=1 \
-		$(BIN)/pytest tests/quantized
+		$(BIN)/pytest tests/integration/quantized
 
 test-deepspeed: $(DEV) build/deepspeed/.installed
 	PYTHONPATH="$$(echo build/deepspeed/lib/python*/site-packages)" DS_ACCELERATOR=cpu \
-		TORCHDYNAMO_DISABLE=1 $(BIN)/pytest tests/deepspeed_saves
+		TORCHDYNAMO_DISABLE=1 $(BIN)/pytest tests/integration/deepspeed_saves
 
 test-s3: $(DEV) build/conda/minio-server/.installed
-	$(BIN)/pytest tests/minio
+	$(BIN)/pytest tests/integration/minio
 
 lint: $(DEV)
 	$(BIN)/ruff check .

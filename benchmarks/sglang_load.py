@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-sys.path.append(str(Path(__file__).parent.parent / "tests/serving/sglang"))
+sys.path.append(str(Path(__file__).parent.parent / "tests/integration/sglang"))
 
 import sglang_on_cpu
 

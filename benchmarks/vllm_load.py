@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-sys.path.append(str(Path(__file__).parent.parent / "tests/serving/vllm"))
+sys.path.append(str(Path(__file__).parent.parent / "tests/integration/vllm"))
 
 import vllm_on_cpu
 

@@ -1,7 +1,7 @@
 """Everything in `released_names.py` still works.
 
 Two kinds of names are held where their set-up is: the keys of vLLM's extra config in
-tests/serving/vllm, and huggingface_hub's variables in tests/loader/sources.
+tests/integration/vllm, and huggingface_hub's variables in tests/loader/sources.
 """
 
 import functools

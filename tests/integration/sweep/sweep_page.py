@@ -8,7 +8,7 @@ import transformers
 
 from shrunk_models import CLASS_NAMES
 
-PAGE = Path(__file__).parents[2] / "docs/reference/models.md"
+PAGE = Path(__file__).parents[3] / "docs/reference/models.md"
 MARK = "<!-- The rest is written by: make test-models ARGS=--write -->"
 PASSES, WITH_IMAGE = "passes", "passes, with an image"
 NOT_SHRUNK, REFUSED, RAISES, WRONG = "not shrunk", "refused", "raises", "WRONG"

@@ -11,7 +11,7 @@ import pytest
 
 from support import DEMO_MODEL
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 def wheel_from_sdist(folder):

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from server_support import ADMIN_KEY, Server, kill_tree, launch
 from stepped_models import reference_tokens
 
-EXAMPLE = Path(__file__).parents[2] / "examples/train_and_serve.py"
+EXAMPLE = Path(__file__).parents[3] / "examples/train_and_serve.py"
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
 SERVE = ["-m", "shardload", "serve", MODEL, "--device", "cpu", "--dtype", "float32"]
 
