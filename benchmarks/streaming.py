@@ -12,12 +12,13 @@ import torch
 import shardload
 from benchmarks import checkpoints, machine
 from benchmarks.loading.slices import Layout
+from shardload.loader.core.copies import Copy
 from shardload.loader.engine.reading import Reading
 from shardload.loader.planning.entries import find_entries
 from shardload.loader.planning.plan import make_plan
 from shardload.loader.system.collector import collector_paused
 from shardload.loader.system.devices import ring_bytes
-from shardload.loader.transfer import Piece, move
+from shardload.loader.transfer import move
 from shardload.loader.transfer.cuda.launcher import Kernel, Launcher
 from shardload.loader.transfer.cuda.ring import Ring
 from shardload.loader.transfer.memory import allocate_like
@@ -48,13 +49,13 @@ class Discarding(Launcher):
     submit = record = wait = synchronize = _nothing
 
 
-def planned_pieces(folder: Path, size: int, device: torch.device) -> list[Piece[Any]]:
+def planned_pieces(folder: Path, size: int, device: torch.device) -> list[Copy[Any]]:
     checkpoint = shardload.open_checkpoint(folder)
     model = build_model(checkpoint, BuildOptions(shardload.ParallelGroup(0, size), torch.bfloat16))
     targets = make_plan(model, find_entries(model), checkpoint).targets
     tensors = allocate_like([target.entries[0].tensor for target in targets], device)
     return [
-        Piece(name, source, tensor, start)
+        Copy(name, source, tensor, start)
         for target, tensor in zip(targets, tensors, strict=True)
         for name, source, start in target.steps
     ]

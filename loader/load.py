@@ -14,6 +14,7 @@ from shardload.loader.context.provenance import PROVENANCES, Provenance
 from shardload.loader.context.room import require_room_on_host
 from shardload.loader.context.value_check import value_check
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.report import LoadReport
 from shardload.loader.damage import ValueCheck
 from shardload.loader.foreign.loaders import ForeignLoaders, with_stand_ins
@@ -33,7 +34,7 @@ from shardload.loader.ranks.agreement import Ranks
 from shardload.loader.received import Sender, Tensors, receive, sender_or_files, was_received
 from shardload.loader.system.collector import collector_paused
 from shardload.loader.system.devices import Device, FittingSize, choose_device
-from shardload.loader.transfer import Piece, move
+from shardload.loader.transfer import move
 
 
 def load_model(
@@ -177,7 +178,7 @@ def move_steps(load: Load, tensors: dict[Target, torch.Tensor], check: ValueChec
     report = load.report
     with report.timing("move"):
         pieces = [
-            Piece(name, source, tensor, start)
+            Copy(name, source, tensor, start)
             for target, tensor in tensors.items()
             for name, source, start in target.steps
         ]

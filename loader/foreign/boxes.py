@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import torch
 
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.values import LazyTensor, Shape, row_major_strides
 from shardload.loader.core.views import permute, reshape, select
 from shardload.loader.foreign.extents import Extent
-from shardload.loader.transfer import Piece
 
 
 class _Box(NamedTuple):
@@ -58,10 +58,10 @@ def lazy_view(value: LazyTensor, view: Extent) -> LazyTensor | None:
     return permute(in_order, [box.order.index(dim) for dim in range(len(view.shape))])
 
 
-def piece_for(name: str, value: LazyTensor, target: torch.Tensor) -> Piece[LazyTensor] | None:
+def piece_for(name: str, value: LazyTensor, target: torch.Tensor) -> Copy[LazyTensor] | None:
     """`target.copy_(value)`, for as many elements. None for a target that is no block."""
     if target.is_contiguous():
-        return Piece(name, value, target, (0,) * target.dim())
+        return Copy(name, value, target, (0,) * target.dim())
     place = Extent.of(target)
     numel = target.untyped_storage().nbytes() // place.element_size
     box = _box_of(numel, place.start // place.element_size, place.shape, place.strides)
@@ -69,4 +69,4 @@ def piece_for(name: str, value: LazyTensor, target: torch.Tensor) -> Piece[LazyT
         return None
     whole = target.detach().as_strided(box.whole, row_major_strides(box.whole), 0)
     block = reshape(permute(reshape(value, place.shape), box.order), box.shape)
-    return Piece(name, block, whole, box.start)
+    return Copy(name, block, whole, box.start)

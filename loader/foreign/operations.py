@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import ElementType
 from shardload.loader.core.values import LazyTensor, Shape
 from shardload.loader.core.views import permute
@@ -26,7 +27,6 @@ from shardload.loader.foreign.read_ahead import ReadAhead
 from shardload.loader.foreign.stream import Stream
 from shardload.loader.foreign.watching import OperationWatcher
 from shardload.loader.foreign.writes import Writes, Written, has_memory
-from shardload.loader.transfer import Piece
 from shardload.loader.transfer.overflow import store
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ class Operations:
     def load(self, backing: Backing, reason: str) -> None:
         with self._lock, torch._C.DisableTorchFunction():
             if not backing.is_loaded:
-                self._read(Piece.whole(backing.fed.name, backing.value, backing.memory), reason)
+                self._read(Copy.whole(backing.fed.name, backing.value, backing.memory), reason)
                 backing.mark_loaded()
 
     def expose(self, tensor: torch.Tensor) -> None:
@@ -251,7 +251,7 @@ class Operations:
                 return self._read(piece, reason)
         backing.load(reason)
 
-    def _read(self, piece: Piece[LazyTensor], reason: str) -> None:
+    def _read(self, piece: Copy[LazyTensor], reason: str) -> None:
         stream = self._urgent if piece.tensor.is_cpu else self.stream
         stream.add(piece, 0)
         self._note_forced(piece.source, reason)

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, cast
 
 import torch
 
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.values import LazyTensor, Stored
 from shardload.loader.engine.reading import Reading
-from shardload.loader.transfer import Piece, open_transfer
+from shardload.loader.transfer import open_transfer
 from shardload.loader.transfer.compute import run_in_blocks
 from shardload.loader.transfer.moving import has_remote_source, move_in_waves, sort_out
 from shardload.loader.transfer.pieces import Transfer
@@ -35,9 +36,9 @@ class Stream:
         self._resources, self._reading, self._poll, self._ring = resources, reading, poll, ring
         self._transfers: dict[torch.device, Transfer] = {}
         self._tickets: dict[torch.device, deque[int]] = defaultdict(deque)
-        self._batch: list[Piece[LazyTensor]] = []
+        self._batch: list[Copy[LazyTensor]] = []
         self._bytes = 0
-        self._remote: list[Piece[LazyTensor]] = []
+        self._remote: list[Copy[LazyTensor]] = []
         """They wait until they are needed: requests are planned best when all are known."""
         self._failure: BaseException | None = None
 
@@ -45,7 +46,7 @@ class Stream:
     def backends(self) -> dict[str, str]:
         return {job: how for t in self._transfers.values() for job, how in t.backends.items()}
 
-    def add(self, piece: Piece[LazyTensor], nbytes: int) -> None:
+    def add(self, piece: Copy[LazyTensor], nbytes: int) -> None:
         """It must overlap no piece that was added since the last `wait`."""
         if has_remote_source(piece):
             self._remote.append(piece)
@@ -91,7 +92,7 @@ class Stream:
         with torch.no_grad(), torch._C._DisableTorchDispatch():  # Hidden from an engine's modes.
             for device, (copies, computed) in sort_out(batch).items():
                 transfer, tickets = self._transfer_to(device), self._tickets[device]
-                tickets.append(transfer.start(cast(list[Piece[Stored]], copies)))
+                tickets.append(transfer.start(cast(list[Copy[Stored]], copies)))
                 run_in_blocks(computed, transfer)
                 if len(tickets) > _BATCHES_AHEAD[device.type]:
                     transfer.wait(tickets.popleft())

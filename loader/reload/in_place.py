@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from shardload.loader.context.lifetime import Load
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import element_of
 from shardload.loader.core.values import Stored
 from shardload.loader.damage import ValueCheck
@@ -14,7 +15,7 @@ from shardload.loader.engine.table import KINDS, CopyTable
 from shardload.loader.packed import is_packed
 from shardload.loader.received import TensorMemory
 from shardload.loader.reload.plan import Rewrite
-from shardload.loader.transfer import Piece, move
+from shardload.loader.transfer import move
 from shardload.loader.transfer.compute import is_transposed
 
 _PIECES_IN_A_TABLE = 64  # The engine looks at one table while Python writes the next.
@@ -24,7 +25,7 @@ class InPlace:
     """The rewrites that are plain copies from a received tensor into host memory."""
 
     def __init__(self) -> None:
-        self._pieces: list[Piece[Stored]] = []
+        self._pieces: list[Copy[Stored]] = []
         self._threads = 1
 
     def take(self, rewrites: Sequence[Rewrite], may_borrow: bool) -> list[Rewrite]:
@@ -35,7 +36,7 @@ class InPlace:
             suits = not is_packed(tensor) and tensor.is_cpu and tensor.is_contiguous()
             parts = list(step.unjoined()) if suits else []
             pieces = [
-                Piece(name, source, tensor, start)
+                Copy(name, source, tensor, start)
                 for name, source, start in parts
                 if isinstance(source, Stored) and _stays(source, may_borrow)
                 if not is_transposed(source)

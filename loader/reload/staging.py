@@ -12,6 +12,7 @@ from shardload.loader.context.changes import take_stamps
 from shardload.loader.context.lifetime import Load, Progress, ranks_of, start_load
 from shardload.loader.context.provenance import PROVENANCES, Provenance
 from shardload.loader.context.value_check import value_check
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.errors import UsageError, quote
 from shardload.loader.core.patterns import as_patterns
 from shardload.loader.core.report import LoadReport
@@ -35,7 +36,6 @@ from shardload.loader.reload.in_place import InPlace
 from shardload.loader.reload.origin import open_origin
 from shardload.loader.reload.partial import plan_partial
 from shardload.loader.reload.plan import Rewrite, plan_rewrites
-from shardload.loader.transfer import Piece
 from shardload.loader.transfer.memory import allocate_like
 
 _HOST = torch.device("cpu")
@@ -232,7 +232,7 @@ def _stage(
             if is_packed(entry.tensor):
                 packed.setdefault(entry, Target([entry], {}, [])).steps.append(step)
             else:
-                blocks.append(Piece(step.name, step.source, entry.tensor, step.start).view())
+                blocks.append(Copy(step.name, step.source, entry.tensor, step.start).view())
                 plain.append(Target([entry], {}, [step._replace(start=(0,) * blocks[-1].dim())]))
         packing = Packing.of(packed.values(), keep_equal=not force)
         device = next((entry.tensor.device for entry in packed), _HOST)

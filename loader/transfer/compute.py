@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 import torch
 
 from shardload.loader.core import trace
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import PLAIN_FLOATS
 from shardload.loader.core.formulas import FORMULA_TARGETS, Formula, formula_of
 from shardload.loader.core.values import Computed, Joined, LazyTensor, Shape, Stored, blocks
 from shardload.loader.core.view_recipes import Permuted
 from shardload.loader.transfer.magnitudes import Magnitudes
-from shardload.loader.transfer.pieces import Piece, Transfer
+from shardload.loader.transfer.pieces import Transfer
 
 _FORMULA_ELEMENTS = 16 << 20  # A formula has no temporaries, so its blocks can be large.
 _FORMULA_DTYPES = [element.dtype for element in FORMULA_TARGETS]
@@ -36,7 +37,7 @@ def _is_transposed(shape: Shape, strides: Shape) -> bool:
     return steps != sorted(steps, reverse=True)
 
 
-def run_in_blocks(pieces: Sequence[Piece[LazyTensor]], transfer: Transfer) -> None:
+def run_in_blocks(pieces: Sequence[Copy[LazyTensor]], transfer: Transfer) -> None:
     """Queue all the work. What the results hold is added to the job's findings."""
     if not pieces:
         return
@@ -68,8 +69,8 @@ def run_in_blocks(pieces: Sequence[Piece[LazyTensor]], transfer: Transfer) -> No
 
 
 def _blocks(
-    pieces: Sequence[Piece[LazyTensor]], transfer: Transfer, elements: int
-) -> Iterator[tuple[Piece[LazyTensor], Formula | None, Sequence[LazyTensor | None]]]:
+    pieces: Sequence[Copy[LazyTensor]], transfer: Transfer, elements: int
+) -> Iterator[tuple[Copy[LazyTensor], Formula | None, Sequence[LazyTensor | None]]]:
     """In file order. Those that the device computes in one pass have a formula and its operands."""
     for piece in sorted(pieces, key=_place_in_files):
         suits = piece.tensor.dtype in _FORMULA_DTYPES and piece.tensor.is_contiguous()
@@ -83,19 +84,19 @@ def _blocks(
                 yield from ((block, None, ()) for block in _cut(large, elements))
 
 
-def _place_in_files(piece: Piece[LazyTensor]) -> tuple[str, int]:
+def _place_in_files(piece: Copy[LazyTensor]) -> tuple[str, int]:
     first = next(piece.source.stored_parts(), None)
     return (str(first.file), first.offset) if first else ("", 0)
 
 
-def _cut(piece: Piece[LazyTensor], elements: int) -> Iterator[Piece[LazyTensor]]:
+def _cut(piece: Copy[LazyTensor], elements: int) -> Iterator[Copy[LazyTensor]]:
     if piece.source.numel() <= elements:
         yield piece
         return
     selected = (0,) * (len(piece.start) - len(piece.source.shape))
     for start, shape in blocks(piece.source.shape, elements):
         place = tuple(map(operator.add, piece.start, selected + start))
-        yield Piece(piece.name, piece.source.crop(start, shape), piece.tensor, place)
+        yield Copy(piece.name, piece.source.crop(start, shape), piece.tensor, place)
 
 
 @dataclass
@@ -104,13 +105,13 @@ class _Batch:
 
     transfer: Transfer
     magnitudes: Magnitudes
-    reads: list[Piece[Stored]] = field(default_factory=list)
+    reads: list[Copy[Stored]] = field(default_factory=list)
     steps: list[Callable[[], None]] = field(default_factory=list)
     nbytes: int = 0
     shared: tuple[LazyTensor, _Result] | None = None
     """The codes of the formula that is being added. Its scales may lie between them."""
 
-    def add(self, block: Piece[LazyTensor]) -> None:
+    def add(self, block: Copy[LazyTensor]) -> None:
         result, magnitudes = self._request(block.name, block.source), self.magnitudes
 
         def step() -> None:
@@ -120,7 +121,7 @@ class _Batch:
         self.steps.append(step)
 
     def add_formula(
-        self, block: Piece[LazyTensor], formula: Formula, operands: Sequence[LazyTensor | None]
+        self, block: Copy[LazyTensor], formula: Formula, operands: Sequence[LazyTensor | None]
     ) -> None:
         transfer, magnitudes = self.transfer, self.magnitudes
         results: list[Callable[[], torch.Tensor | None]] = []
@@ -170,7 +171,7 @@ class _Batch:
     def _read(self, name: str, value: LazyTensor, dtype: torch.dtype) -> _Result:
         scratch = torch.empty(value.shape, dtype=dtype, device=self.transfer.device)
         if isinstance(value, Stored) and value.numel():
-            self.reads.append(Piece(name, value, scratch, (0,) * scratch.dim()))
+            self.reads.append(Copy(name, value, scratch, (0,) * scratch.dim()))
             self.nbytes += scratch.nbytes
         return lambda: scratch
 

@@ -7,6 +7,7 @@ from typing import Self
 import torch
 
 from shardload import _engine
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import element_of
 from shardload.loader.core.formulas import Formula
 from shardload.loader.core.values import BLOCK_ELEMENTS, LazyTensor, Stored
@@ -14,7 +15,7 @@ from shardload.loader.engine.formulas import memory_of, native_formula, run_now
 from shardload.loader.engine.job import Advance, Job
 from shardload.loader.engine.reading import Reading
 from shardload.loader.engine.table import CopyTable
-from shardload.loader.transfer.pieces import BlockSizes, Piece, tables_of
+from shardload.loader.transfer.pieces import BlockSizes, tables_of
 
 _BATCH_BYTES = 8 << 20
 _LONGEST_ROW = 1 << 20  # The rows of a formula are not divided among the engine's tasks.
@@ -35,7 +36,7 @@ class CpuTransfer:
             if kind is None:
                 self.job.wait()
 
-    def start(self, pieces: Sequence[Piece[Stored]]) -> int:
+    def start(self, pieces: Sequence[Copy[Stored]]) -> int:
         ticket = 0
         for table, tensors in tables_of(pieces, self.job):
             ticket = self._submit(table, tensors)
@@ -56,7 +57,7 @@ class CpuTransfer:
         return [None if _streams(formula) else formula.codes, *formula.operands()]
 
     def apply(
-        self, formula: Formula, operands: Sequence[torch.Tensor | None], block: Piece[LazyTensor]
+        self, formula: Formula, operands: Sequence[torch.Tensor | None], block: Copy[LazyTensor]
     ) -> torch.Tensor | None:
         codes, grids, factors = operands[0], operands[1:5], list(map(memory_of, operands[5:]))
         native = native_formula(formula.decoding, block.source.shape, grids)

@@ -5,12 +5,12 @@ import math
 import torch
 
 from shardload import _engine
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import PLAIN_FLOATS, element_of
 from shardload.loader.core.values import LazyTensor
 from shardload.loader.engine.findings import Extreme
 from shardload.loader.engine.reading import Reading
 from shardload.loader.transfer.overflow import can_overflow, lie_within
-from shardload.loader.transfer.pieces import Piece
 
 
 class Magnitudes:
@@ -20,7 +20,7 @@ class Magnitudes:
         self._reading = reading
         self._found: list[tuple[str, torch.dtype, torch.Tensor]] = []
 
-    def measure(self, block: Piece[LazyTensor], values: torch.Tensor) -> None:
+    def measure(self, block: Copy[LazyTensor], values: torch.Tensor) -> None:
         """`values` are those of `block`, before they were rounded."""
         matters = self._reading.check or can_overflow(values.dtype, block.tensor.dtype)
         if not matters or element_of(values.dtype) not in PLAIN_FLOATS:
@@ -29,7 +29,7 @@ class Magnitudes:
             sides = values, values.nan_to_num(0, 0, 0)
             self.add(block, torch.stack([torch.linalg.vector_norm(v, math.inf) for v in sides]))
 
-    def add(self, block: Piece[LazyTensor], magnitudes: torch.Tensor) -> None:
+    def add(self, block: Copy[LazyTensor], magnitudes: torch.Tensor) -> None:
         """The largest of all, with NaN on top, and the largest finite one. 0 may mean ordinary."""
         self._found.append((block.name, block.tensor.dtype, magnitudes))
 

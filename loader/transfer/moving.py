@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, cast
 
 import torch
 
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.errors import UsageError
-from shardload.loader.core.values import Joined, LazyTensor, Stored, replaced
+from shardload.loader.core.values import LazyTensor, Stored
 from shardload.loader.engine.ahead import fetching
 from shardload.loader.engine.job import Advance
 from shardload.loader.engine.reading import Reading
@@ -19,13 +20,13 @@ from shardload.loader.engine.remote.fetcher import is_remote
 from shardload.loader.engine.remote.host import Peers, meet
 from shardload.loader.transfer.compute import is_transposed, run_in_blocks
 from shardload.loader.transfer.cpu import CpuTransfer
-from shardload.loader.transfer.pieces import Piece, Transfer
+from shardload.loader.transfer.pieces import Transfer
 from shardload.loader.transfer.waves import in_waves
 
 if TYPE_CHECKING:
     from shardload.loader.transfer.cuda.ring import Ring
 
-_Pieces = list[Piece[LazyTensor]]
+_Pieces = list[Copy[LazyTensor]]
 
 
 def prepare_ring(
@@ -63,7 +64,7 @@ def open_transfer(
 
 
 def move(
-    pieces: Iterable[Piece[LazyTensor]],
+    pieces: Iterable[Copy[LazyTensor]],
     advance: Advance = lambda _: None,
     reading: Reading | None = None,
     ring: Ring | None = None,
@@ -97,12 +98,12 @@ def move(
 
 def _start(copies: _Pieces, computed: _Pieces, transfer: Transfer) -> int:
     with torch.no_grad():
-        ticket = transfer.start(cast(list[Piece[Stored]], copies))
+        ticket = transfer.start(cast(list[Copy[Stored]], copies))
         run_in_blocks(computed, transfer)
     return ticket
 
 
-def has_remote_source(piece: Piece[LazyTensor]) -> bool:
+def has_remote_source(piece: Copy[LazyTensor]) -> bool:
     if isinstance(piece.source, Stored):
         return is_remote(piece.source.file)
     return any(is_remote(part.file) for part in piece.source.stored_parts())
@@ -137,11 +138,11 @@ def read_tensor(
     value: LazyTensor, name: str = "a tensor", reading: Reading | None = None
 ) -> torch.Tensor:
     tensor = torch.empty(value.shape, dtype=value.dtype, device="cpu")
-    move([Piece.whole(name, value, tensor)], reading=reading)
+    move([Copy.whole(name, value, tensor)], reading=reading)
     return tensor
 
 
-def sort_out(pieces: Iterable[Piece[LazyTensor]]) -> dict[torch.device, tuple[_Pieces, _Pieces]]:
+def sort_out(pieces: Iterable[Copy[LazyTensor]]) -> dict[torch.device, tuple[_Pieces, _Pieces]]:
     """For each device, the plain copies and the compute steps."""
     by_device: dict[torch.device, tuple[_Pieces, _Pieces]]
     by_device, tensor = defaultdict(lambda: ([], [])), None
@@ -149,19 +150,8 @@ def sort_out(pieces: Iterable[Piece[LazyTensor]]) -> dict[torch.device, tuple[_P
         if whole.tensor is not tensor:  # The pieces of a tensor follow each other.
             tensor = whole.tensor
             (copies, computed), is_contiguous = by_device[tensor.device], tensor.is_contiguous()
-        for piece in _unjoined(whole):
+        for piece in whole.unjoined():
             source = piece.source
             is_plain = is_contiguous and isinstance(source, Stored) and not is_transposed(source)
             (copies if is_plain else computed).append(piece)
     return by_device
-
-
-def _unjoined(piece: Piece[LazyTensor]) -> Iterator[Piece[LazyTensor]]:
-    source = piece.source
-    if isinstance(source, Joined):
-        dim = source.dim + len(piece.start) - len(source.shape)
-        for position, part in source.placed_parts():
-            start = replaced(piece.start, dim, piece.start[dim] + position)
-            yield from _unjoined(Piece(piece.name, part, piece.tensor, start))
-    elif all(source.shape):
-        yield piece

@@ -3,55 +3,23 @@
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import torch
 
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import element_of
 from shardload.loader.core.formulas import Formula
-from shardload.loader.core.values import LazyTensor, Shape, Stored
+from shardload.loader.core.values import LazyTensor, Stored
 from shardload.loader.engine.job import Job
 from shardload.loader.engine.table import CopyTable
-
-Value = TypeVar("Value", bound=LazyTensor, covariant=True)
 
 # The engine works on one table while Python writes the next, and waits for the first.
 _PIECES_IN_THE_FIRST_TABLE, _PIECES_IN_A_TABLE = 16, 256
 
 
-@dataclass(slots=True)
-class Piece(Generic[Value]):
-    """`source` goes to the block of `tensor` that begins at index `start`.
-
-    A source with fewer dimensions than the tensor fills the last ones, as one expert does.
-    """
-
-    name: str
-    """The checkpoint's name for the source, for messages."""
-    source: Value
-    tensor: torch.Tensor
-    start: Shape
-
-    @classmethod
-    def whole(cls, name: str, source: LazyTensor, tensor: torch.Tensor) -> "Piece[LazyTensor]":
-        return Piece(name, source, tensor, (0,) * tensor.dim())
-
-    def offset(self) -> int:
-        """Elements from the tensor's first to the block's first."""
-        return sum(map(operator.mul, self.start, self.tensor.stride()))
-
-    def strides(self) -> Shape:
-        """The tensor's strides along the source's dimensions."""
-        return self.tensor.stride()[len(self.start) - len(self.source.shape) :]
-
-    def view(self) -> torch.Tensor:
-        offset = int(self.tensor.storage_offset()) + self.offset()
-        return self.tensor.detach().as_strided(self.source.shape, self.strides(), offset)
-
-
 def tables_of(
-    pieces: Sequence[Piece[Stored]], job: Job
+    pieces: Sequence[Copy[Stored]], job: Job
 ) -> Iterator[tuple[CopyTable, list[torch.Tensor]]]:
     """The copies in file order. Each table comes with the tensors that are its buffers."""
     number_of = job.number_of
@@ -96,7 +64,7 @@ class Transfer(Protocol):
     def backends(self) -> dict[str, str]:
         """For the report."""
 
-    def start(self, pieces: Sequence[Piece[Stored]]) -> int:
+    def start(self, pieces: Sequence[Copy[Stored]]) -> int:
         """Begin to fill the pieces, casting floats. Returns a ticket for `wait`.
 
         Every tensor is contiguous, and no source is empty or transposed.
@@ -111,6 +79,6 @@ class Transfer(Protocol):
         """What `apply` needs on the device. None if it cannot do this formula, or not yet."""
 
     def apply(
-        self, formula: Formula, operands: Sequence[torch.Tensor | None], block: Piece[LazyTensor]
+        self, formula: Formula, operands: Sequence[torch.Tensor | None], block: Copy[LazyTensor]
     ) -> torch.Tensor | None:
         """Begin to fill `block`. Returns its `magnitudes`, unless the job reports on them."""

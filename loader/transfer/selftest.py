@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from safetensors.torch import save
 
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.files import InMemory
 from shardload.loader.core.values import Stored
 from shardload.loader.engine.reading import Reading
 from shardload.loader.formats.safetensors import read_header
 from shardload.loader.transfer import open_transfer, prepare_ring
-from shardload.loader.transfer.pieces import Piece
 
 _RING_BYTES = 1 << 20  # So small that every slot is used several times.
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -40,11 +40,11 @@ class _Case:
         shape = (rows + 2, columns - self.skip + 2 * self.margin)
         return torch.full(shape, 7, dtype=self.dtype, device=device)
 
-    def piece(self, name: str, stored: Stored, device: torch.device) -> Piece[Stored]:
+    def piece(self, name: str, stored: Stored, device: torch.device) -> Copy[Stored]:
         shape = (stored.shape[0], stored.shape[1] - self.skip)
         offset = stored.offset + self.skip * stored.element.size
         source = Stored(stored.file, offset, shape, stored.strides, stored.element)
-        return Piece(name, source, self.blank(device), (1, self.margin))
+        return Copy(name, source, self.blank(device), (1, self.margin))
 
     def plain_copy(self) -> torch.Tensor:
         tensor = self.blank("cpu")

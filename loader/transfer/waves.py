@@ -4,27 +4,27 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.files import ByteSource
-from shardload.loader.core.values import LazyTensor, replaced
+from shardload.loader.core.values import LazyTensor
 from shardload.loader.engine.ahead import remote_needs
 from shardload.loader.engine.remote.budget import Budget
 from shardload.loader.engine.remote.fetcher import Need, shared_name
 from shardload.loader.engine.remote.schedule import Wave
-from shardload.loader.transfer.pieces import Piece
 
 _LOCAL: Wave = ("", 0)  # The first: it runs while the first requests are on their way.
 _NO_OVERLAP, _TOO_MUCH_OVERLAP = 1.1, 1.5
 
-_Part = tuple[Piece[LazyTensor], list[Need]]
+_Part = tuple[Copy[LazyTensor], list[Need]]
 
 
 @dataclass
 class Work:
-    pieces: list[Piece[LazyTensor]] = field(default_factory=list)
+    pieces: list[Copy[LazyTensor]] = field(default_factory=list)
     needs: list[Need] = field(default_factory=list)
 
 
-def in_waves(pieces: Iterable[Piece[LazyTensor]], budget: Budget) -> dict[Wave, Work]:
+def in_waves(pieces: Iterable[Copy[LazyTensor]], budget: Budget) -> dict[Wave, Work]:
     """A wave is named after a stretch of a file, so ranks that need it need it at the same time."""
     waves: dict[Wave, Work] = defaultdict(Work)
     names: dict[ByteSource, str] = {}
@@ -59,15 +59,12 @@ def _cut(part: _Part, limit: int) -> Iterator[_Part]:
             yield from _cut(half, limit)
 
 
-def _halves(piece: Piece[LazyTensor], dim: int) -> list[_Part]:
+def _halves(piece: Copy[LazyTensor], dim: int) -> list[_Part]:
     """Cut at a power of two, which splits no block of quantized values."""
-    size, along = piece.source.shape[dim], dim + len(piece.start) - len(piece.source.shape)
-    middle, halves = 1 << ((size - 1).bit_length() - 1), []
-    for first, length in (0, middle), (middle, size - middle):
-        source = piece.source.narrow(dim, first, length)
-        start = replaced(piece.start, along, piece.start[along] + first)
-        halves.append((Piece(piece.name, source, piece.tensor, start), remote_needs(source)))
-    return halves
+    size = piece.source.shape[dim]
+    middle = 1 << ((size - 1).bit_length() - 1)
+    halves = piece.narrow(dim, 0, middle), piece.narrow(dim, middle, size - middle)
+    return [(half, remote_needs(half.source)) for half in halves]
 
 
 def _nbytes(parts: Iterable[_Part]) -> int:

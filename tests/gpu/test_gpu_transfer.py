@@ -10,13 +10,14 @@ from formula_cases import CODES, Matrix, in_memory, quantized_matrices
 from scheme_cases import SCHEMES, assert_equal, computed, some_block, weight_in
 from shardload import CheckpointError
 from shardload.loader.core import trace
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import FLOAT32
 from shardload.loader.core.files import READ_PATH_VARIABLE
 from shardload.loader.engine.reading import Reading
 from shardload.loader.quantized.recipe import affine
 from shardload.loader.system.devices import require_room
 from shardload.loader.system.nvml import find_gpu
-from shardload.loader.transfer import Piece, move, open_transfer
+from shardload.loader.transfer import move, open_transfer
 from shardload.loader.transfer.cuda.launcher import launcher_for
 from shardload.loader.transfer.cuda.runtime import CudaRuntime
 from support import cli
@@ -109,7 +110,7 @@ def test_every_scheme_in_a_load_and_from_packed_tensors(unpacker, scheme):
     whole = weight_in(scheme, 64, 352)
     for value, expected in (whole, some_block(*whole)):
         target = torch.empty(value.shape, device=GPU)
-        move([Piece.whole(scheme, value, target)], reading=Reading())
+        move([Copy.whole(scheme, value, target)], reading=Reading())
         assert_equal(target, expected)
         assert_equal(computed(value, GPU, torch.bfloat16), expected.bfloat16())
 
@@ -118,7 +119,7 @@ def test_compute_steps_of_many_batches(unpacker, monkeypatch):
     monkeypatch.setenv("SHARDLOAD_RING_MIB", "4")
     matrices = [Matrix("float8_e4m3fn", (1500, 2000), (128, 128), seed) for seed in range(8)]
     matrices[::3] = [matrix.with_lora(16) for matrix in matrices[::3]]
-    pieces = [Piece.whole("w", m.value, torch.empty(1500, 2000, device=GPU)) for m in matrices]
+    pieces = [Copy.whole("w", m.value, torch.empty(1500, 2000, device=GPU)) for m in matrices]
     move(pieces)
     for piece, matrix in zip(pieces, matrices, strict=True):
         torch.testing.assert_close(piece.tensor.cpu(), matrix.expected, atol=1e-6, rtol=1e-6)
@@ -129,7 +130,7 @@ def test_results_are_looked_at(unpacker):
     for name, scale in (("fine", 500.0), ("large", 520.0), ("nan", torch.nan)):
         value = affine(in_memory(codes), in_memory(torch.tensor([1, scale, 1])), (1, 16), FLOAT32)
         target = torch.empty(3, 16, dtype=torch.float16, device=GPU)
-        move([Piece.whole(name, value, target)], reading=reading)
+        move([Copy.whole(name, value, target)], reading=reading)
     results = [(e.name, e.overflowed, e.has_nan) for e in reading.findings.extremes if not e.file]
     assert results == [("large", True, False), ("nan", False, True)]
 
@@ -153,7 +154,7 @@ def test_offsets_past_32_bits(tmp_path, unpacker):
     cases = Cases(tmp_path / "data")
     values = cases.values((5, 33), torch.uint8)
     target = torch.zeros(6, 1 << 30, dtype=torch.uint8, device=GPU)
-    move([Piece("wide", cases.add(values).pieces()[0].source, target, (1, 3))])
+    move([Copy("wide", cases.add(values).pieces()[0].source, target, (1, 3))])
     assert torch.equal(target[1:, 3:36].cpu(), values)
 
 

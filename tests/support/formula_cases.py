@@ -7,11 +7,11 @@ import torch
 from shardload.loader.adapters.edits import LowRank
 from shardload.loader.adapters.recipes import changed
 from shardload.loader.core.codings import stream
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import FLOAT32, element_of
 from shardload.loader.core.files import InMemory
 from shardload.loader.core.values import Stored, row_major_strides
 from shardload.loader.quantized.recipe import affine
-from shardload.loader.transfer import Piece
 from transfer_cases import bits, blank
 
 CODES = ("float8_e4m3fn", "float8_e5m2", "int8", "uint8", "packed 4", "packed 8", "unsigned 4")
@@ -68,7 +68,7 @@ class Matrix:
         shape = [size + 3 for size in expected.shape]
         whole = blank(shape, dtype)
         whole[tuple(slice(1, -2) for _ in shape)] = expected
-        return Piece("matrix", value, blank(shape, dtype, device), (1,) * len(shape)), whole
+        return Copy("matrix", value, blank(shape, dtype, device), (1,) * len(shape)), whole
 
     def _floats(self, shape):
         return torch.randn(shape, generator=self._generator) / 8

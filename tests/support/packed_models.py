@@ -1,6 +1,6 @@
 """Tiny models in the packed formats, written in plain torch: random codes, and their values.
 
-tests/integration/quantized/ checks the same formats on files from their own, much heavier, libraries.
+tests/integration/quantized/ checks the same formats on files from their own libraries.
 """
 
 import copy

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 import torch
 
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import element_of
 from shardload.loader.core.values import Stored, row_major_strides
 from shardload.loader.sources.local import LocalFile
-from shardload.loader.transfer import Piece
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 OTHERS = (torch.uint8, torch.bool, torch.int64, torch.float8_e4m3fn, torch.complex64)
@@ -109,7 +109,7 @@ class Cases:
         self.path.write_bytes(self._data)
         file = source(self.path)
         return [
-            Piece(f"t{n}", Stored(file, *view), blank(e.shape, e.dtype, self.device), start)
+            Copy(f"t{n}", Stored(file, *view), blank(e.shape, e.dtype, self.device), start)
             for n, ((view, start), e) in enumerate(zip(self._pieces, self.expected, strict=True))
         ]
 

@@ -18,6 +18,7 @@ import torch
 
 from shardload import _engine
 from shardload.loader.core import trace
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.formulas import Formula
 from shardload.loader.core.values import BLOCK_ELEMENTS, LazyTensor, Stored
@@ -29,7 +30,7 @@ from shardload.loader.transfer.cuda.launcher import CAST, COPY, DEQUANTIZE
 from shardload.loader.transfer.cuda.ring import SLOTS, Ring
 from shardload.loader.transfer.cuda.runtime import Event, Stream
 from shardload.loader.transfer.cuda.unpacking import unpack_with_torch
-from shardload.loader.transfer.pieces import BlockSizes, Piece, tables_of
+from shardload.loader.transfer.pieces import BlockSizes, tables_of
 
 FILLING = SLOTS - 3
 """Slots that the engine has. The others are queued on the link, which so never runs dry."""
@@ -118,7 +119,7 @@ class RingTransfer:
             "link": f"{rate / 1e9:.1f} GB/s to {self.device}{link}",
         }
 
-    def start(self, pieces: Sequence[Piece[Stored]]) -> int:
+    def start(self, pieces: Sequence[Copy[Stored]]) -> int:
         self._tickets += 1
         after = self._runtime.current_stream().record()
         self._waiting.append(self._pack(pieces, self._tickets, after))
@@ -142,7 +143,7 @@ class RingTransfer:
         return [formula.codes, *formula.operands()] if is_ready else None
 
     def apply(
-        self, formula: Formula, operands: Sequence[torch.Tensor | None], block: Piece[LazyTensor]
+        self, formula: Formula, operands: Sequence[torch.Tensor | None], block: Copy[LazyTensor]
     ) -> torch.Tensor:
         magnitudes = torch.zeros(2, dtype=torch.float32, device=self.device)
         self._runtime.current_stream().submit(
@@ -153,7 +154,7 @@ class RingTransfer:
         return magnitudes
 
     def _pack(
-        self, pieces: Sequence[Piece[Stored]], ticket: int, after: Event | None
+        self, pieces: Sequence[Copy[Stored]], ticket: int, after: Event | None
     ) -> Iterator[_Shipment]:
         size = self._ring.slot_bytes
         layout = size, size // DIRECT_SHARE, self.job.reading.may_read_directly

@@ -13,12 +13,13 @@ from hypothesis import strategies as st
 
 from late_streams import through_the_ring
 from shardload import CheckpointError, _engine
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import element_of
 from shardload.loader.core.files import READ_PATH_VARIABLE, InMemory
 from shardload.loader.core.values import Stored
 from shardload.loader.engine.reading import Reading
 from shardload.loader.sources.local import LocalFile
-from shardload.loader.transfer import Piece, move
+from shardload.loader.transfer import move
 from transfer_cases import FLOAT_PAIRS, SAME_PAIRS, Cases, Filled
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -70,7 +71,7 @@ def test_any_block_lands_where_torch_slicing_puts_it(tmp_path, monkeypatch, data
         target = target.permute(order).contiguous().permute(np.argsort(order).tolist())
     wanted = target.clone()
     wanted[tuple(slice(a, a + n) for a, n in zip(start, value.shape, strict=True))] = expected
-    move([Piece("x", value, target, start)])
+    move([Copy("x", value, target, start)])
     assert_same_bits(target, wanted)
 
 
@@ -88,7 +89,7 @@ def test_tensors_larger_than_a_task(tmp_path, monkeypatch, path):
     ]
     for (lazy, expected), dtype in itertools.product(pairs, [torch.float32, torch.bfloat16]):
         target = torch.empty(lazy.shape, dtype=dtype)
-        move([Piece.whole("x", lazy, target)])
+        move([Copy.whole("x", lazy, target)])
         assert torch.equal(target, expected.to(dtype))
 
 
@@ -104,7 +105,7 @@ def test_casts_round_as_torch_does(tmp_path, dtype, target_dtype):
         source = torch.cat([*exact, ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2)])
     source = source[source.to(target_dtype).isinf() == source.isinf()]
     target = torch.empty(source.shape, dtype=target_dtype)
-    move([Piece.whole("x", stored(tmp_path / "data", source, misalignment=1), target)])
+    move([Copy.whole("x", stored(tmp_path / "data", source, misalignment=1), target)])
     assert_same_bits(target, source.to(target_dtype))
 
 
@@ -113,7 +114,7 @@ def test_a_cast_that_overflows_names_its_tensor(tmp_path, order):
     fine = stored(tmp_path / "fine", torch.tensor([[65519.0, torch.inf], [0, 1]]))
     large = stored(tmp_path / "large", torch.tensor([[1.0, -65520.0], [0, torch.nan]]))
     pieces = [
-        Piece.whole(name, value.permute(order), torch.empty(2, 2, dtype=torch.float16))
+        Copy.whole(name, value.permute(order), torch.empty(2, 2, dtype=torch.float16))
         for name, value in [("fine", fine), ("large", large)]
     ]
     with pytest.raises(CheckpointError, match=r"'large'.*bfloat16") as caught:
@@ -124,7 +125,7 @@ def test_a_cast_that_overflows_names_its_tensor(tmp_path, order):
 def test_more_files_than_are_opened_at_once(tmp_path):
     values = [stored(tmp_path / str(n), torch.tensor([float(n)])) for n in range(150)]
     target = torch.empty(150)
-    move([Piece("x", value, target, (n,)) for n, value in enumerate(values)])
+    move([Copy("x", value, target, (n,)) for n, value in enumerate(values)])
     assert target.tolist() == list(range(150))
 
 
@@ -139,7 +140,7 @@ SOURCES = {
 def test_a_source_needs_no_descriptor(tmp_path, kind, device):
     cases, reading = Cases(tmp_path / "data").add_random(60, FLOAT_PAIRS + SAME_PAIRS), Reading()
     pieces = cases.add(cases.values((300, 200), torch.float32)).pieces(SOURCES[kind])
-    turned = Piece.whole("turned", pieces[-1].source.permute((1, 0)), torch.empty(200, 300))
+    turned = Copy.whole("turned", pieces[-1].source.permute((1, 0)), torch.empty(200, 300))
     with device():
         move([*pieces, turned], reading=reading)
     assert not cases.wrong(piece.tensor for piece in pieces)
@@ -239,7 +240,7 @@ def test_ctrl_c_stops_a_long_run(tmp_path):
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         sources = [value, value.narrow(0, 1, len(target) - 1)] * (repeats // 2)
-        pieces = [Piece("x", source, target, (0,)) for source in sources]
+        pieces = [Copy("x", source, target, (0,)) for source in sources]
         move(pieces, lambda _: os.kill(os.getpid(), signal.SIGINT), reading)
     signal.signal(signal.SIGINT, previous)
     assert reading.bytes_by_path.total() < size * repeats / 2

@@ -17,12 +17,13 @@ import shardload
 from foreign_engine import Engine, expected_shard
 from late_streams import through_the_ring
 from mock_store import BUCKET, Fault, with_environment
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import FLOAT32
 from shardload.loader.core.values import Stored
 from shardload.loader.engine.remote import budget, host
 from shardload.loader.engine.remote.budget import FETCH_VARIABLE, Budget
 from shardload.loader.sources.remote.file import BLOCK_BYTES
-from shardload.loader.transfer import Piece, move
+from shardload.loader.transfer import move
 from support import cli, tiny_model
 
 CONFIG = checkpoints.DENSE | {"vocab_size": 2048, "hidden_size": 512, "intermediate_size": 1024}
@@ -226,7 +227,7 @@ def test_what_no_slot_can_take_is_fetched_by_the_engine(store, matrix, monkeypat
     rows = [Stored(lazy.file, lazy.offset + 4 * n, (256,), (2048,), FLOAT32) for n in range(3)]
     target = torch.empty(3, 256)
     monkeypatch.setattr("shardload.loader.transfer.waves._cut", lambda part, _: [part])
-    move([Piece("m", row, target, (n, 0)) for n, row in enumerate(rows)])
+    move([Copy("m", row, target, (n, 0)) for n, row in enumerate(rows)])
     assert torch.equal(target, values[:256, :3].T)
 
 

@@ -7,9 +7,10 @@ import torch
 
 from formula_cases import CODES, Matrix, in_memory, quantized_matrices
 from shardload import CheckpointError, _engine
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import FLOAT32
 from shardload.loader.quantized.recipe import affine
-from shardload.loader.transfer import Piece, move
+from shardload.loader.transfer import move
 from shardload.loader.transfer.cpu import CpuTransfer
 from transfer_cases import FLOATS, bits
 
@@ -37,7 +38,7 @@ def test_torch_computes_what_the_engine_cannot(kind):
     """Other floats, and float64."""
     matrix = Matrix(kind, (9, 64), (2, 16))
     target = torch.empty(9, 61, dtype=torch.float64 if kind == "int8" else torch.float32)
-    assert native_blocks(Piece.whole("matrix", matrix.value.narrow(1, 3, 61), target)) == 0
+    assert native_blocks(Copy.whole("matrix", matrix.value.narrow(1, 3, 61), target)) == 0
     assert torch.equal(target.float(), matrix.expected[:, 3:])
 
 
@@ -46,14 +47,14 @@ def test_every_fp8_code(dtype):
     codes = torch.arange(256, dtype=torch.uint8).view(dtype).view(2, 128)
     value = affine(in_memory(codes), in_memory(torch.ones(())), (2, 128), FLOAT32)
     target = torch.empty(2, 128)
-    assert native_blocks(Piece.whole("codes", value, target)) == 1
+    assert native_blocks(Copy.whole("codes", value, target)) == 1
     torch.testing.assert_close(target, codes.float(), atol=0, rtol=0, equal_nan=True)
 
 
 def test_a_stack_is_computed_matrix_by_matrix():
     matrix = Matrix("float8_e4m3fn", (3, 256, 300), (1, 128, 128))
     target = torch.empty(3, 256, 300)
-    assert native_blocks(Piece.whole("stack", matrix.value, target)) == 3
+    assert native_blocks(Copy.whole("stack", matrix.value, target)) == 3
     assert torch.equal(target, matrix.expected)
 
 
@@ -82,9 +83,9 @@ def test_a_slice_has_the_bits_of_the_whole():
 def test_a_result_that_overflows_is_named():
     codes, scale = torch.full((2, 16), 127, dtype=torch.int8), torch.tensor([[1.0], [520.0]])
     value = affine(in_memory(codes), in_memory(scale), (1, 16), FLOAT32)
-    move([Piece.whole("fine", value, torch.empty(2, 16, dtype=torch.bfloat16))])
+    move([Copy.whole("fine", value, torch.empty(2, 16, dtype=torch.bfloat16))])
     with pytest.raises(CheckpointError, match="'large' has values too large for float16"):
-        move([Piece.whole("large", value, torch.empty(2, 16, dtype=torch.float16))])
+        move([Copy.whole("large", value, torch.empty(2, 16, dtype=torch.float16))])
 
 
 def test_operands_that_do_not_fit_are_refused():

@@ -12,6 +12,7 @@ from torch.nn import functional
 from gguf_files import random_blocks
 from shardload import CheckpointError
 from shardload.loader.core import views
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import element_of
 from shardload.loader.core.files import InMemory
 from shardload.loader.core.values import Stored, row_major_strides
@@ -20,7 +21,7 @@ from shardload.loader.planning.entries import find_entries
 from shardload.loader.planning.plan import Step, Target
 from shardload.loader.quantized.gguf_blocks import BLOCK_TYPES
 from shardload.loader.quantized.recipe import affine, decoded
-from shardload.loader.transfer import Piece, move
+from shardload.loader.transfer import move
 
 
 def lazy(tensor):
@@ -35,7 +36,7 @@ def pack(value, dtype=torch.float32):
     entry = find_entries(layer).by_name["weight"]
     packing = Packing.of([Target([entry], {}, [Step("weight", value, (0,) * len(value.shape))])])
     tensors = {t: torch.empty_like(t.entries[0].tensor, device="cpu") for t in packing.operands}
-    move(Piece.whole("weight", t.steps[0].source, tensor) for t, tensor in tensors.items())
+    move(Copy.whole("weight", t.steps[0].source, tensor) for t, tensor in tensors.items())
     packing.take(tensors, ())
     packing.install(torch.device("cpu"))
     return layer

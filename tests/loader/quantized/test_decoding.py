@@ -21,11 +21,12 @@ from shardload import CheckpointError
 from shardload.loader.adapters.edits import LowRank
 from shardload.loader.adapters.recipes import changed
 from shardload.loader.core.codings import BitField, Coding
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import FLOAT32
 from shardload.loader.engine.reading import Reading
 from shardload.loader.quantized.decoder import Decoder
 from shardload.loader.quantized.recipe import Dequantize, decoded
-from shardload.loader.transfer import Piece, move, read_tensor
+from shardload.loader.transfer import move, read_tensor
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -117,7 +118,7 @@ def test_threads_share_the_rows_of_a_large_block(scheme):
     value, expected = weight_in(scheme, 800, 1056)
     for dtype in (torch.float32, torch.bfloat16):
         target = torch.empty(value.shape, dtype=dtype)
-        move([Piece.whole(scheme, value, target)], reading=Reading(3))
+        move([Copy.whole(scheme, value, target)], reading=Reading(3))
         assert_equal(target, expected.to(dtype))
 
 

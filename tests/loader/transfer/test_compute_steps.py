@@ -10,9 +10,10 @@ from adapter_support import adapted, train
 from meta_device import OneDevice
 from quantized_models import ASYMMETRIC, FP8, INT4, groups_of, save_quantized, scheme
 from shardload import CheckpointError
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.values import BLOCK_ELEMENTS, Computed
 from shardload.loader.engine.reading import Reading
-from shardload.loader.transfer import Piece, move
+from shardload.loader.transfer import move
 from shardload.loader.transfer.compute import run_in_blocks
 from shardload.loader.transfer.cpu import CpuTransfer
 from shardload.loader.transfer.overflow import store
@@ -29,7 +30,7 @@ def test_only_the_steps_that_overflow_are_named(tmp_path):
         cases.add(values)
     turned = {piece.name: piece.source.permute((1, 0)) for piece in cases.pieces()}
     with pytest.raises(CheckpointError, match="too large for float16") as raised:
-        move(Piece.whole(n, v, torch.empty(v.shape, dtype=torch.half)) for n, v in turned.items())
+        move(Copy.whole(n, v, torch.empty(v.shape, dtype=torch.half)) for n, v in turned.items())
     assert [problem.split()[0] for problem in raised.value.problems] == ["'t0'", "'t4'"]
 
 
@@ -54,7 +55,7 @@ def test_steps_stay_on_the_device_and_wait_for_it_once(tmp_path):
     train(model, tmp_path / "dora", use_dora=True)
     checkpoint = adapted(tmp_path / "base", tmp_path / "dora")
     pieces = [
-        Piece.whole(name, value, torch.empty(value.shape, dtype=torch.half, device="meta"))
+        Copy.whole(name, value, torch.empty(value.shape, dtype=torch.half, device="meta"))
         for name, value in checkpoint.items()
         if isinstance(value, Computed)
     ]
@@ -80,7 +81,7 @@ def test_reads_run_ahead_of_the_arithmetic_in_file_order(tmp_path):
     cases = Cases(tmp_path / "data")
     for _ in range(6):
         cases.add(cases.values((16, 16), torch.float32))
-    pieces = [Piece.whole(p.name, p.source.permute((1, 0)), p.tensor) for p in cases.pieces()]
+    pieces = [Copy.whole(p.name, p.source.permute((1, 0)), p.tensor) for p in cases.pieces()]
     with CpuTransfer(Reading(), lambda _: None) as transfer:
         transfer.block_sizes = lambda: BlockSizes(256, 1024, 1)
         spy = mock.Mock(wraps=transfer, device=transfer.device, job=transfer.job)

@@ -16,12 +16,13 @@ from formula_cases import Matrix
 from late_streams import STREAMS, TIMEOUT_SECONDS, LateRuntime, through_the_ring
 from shardload import CheckpointError, _engine
 from shardload.loader.core import trace
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.files import READ_PATH_VARIABLE
 from shardload.loader.engine.job import Job
 from shardload.loader.engine.reading import Reading
 from shardload.loader.engine.table import Field
 from shardload.loader.sources.local import LocalFile
-from shardload.loader.transfer import Piece, move
+from shardload.loader.transfer import move
 from shardload.loader.transfer.cuda import launcher
 from shardload.loader.transfer.pieces import tables_of
 from shardload.loader.transfer.selftest import run_self_test
@@ -183,7 +184,7 @@ def test_slots_are_full_and_in_file_order(tmp_path):
 def test_one_job_serves_all_slots_and_compute_steps(tmp_path):
     cases = many_slots(tmp_path / "data")
     pieces = cases.pieces()
-    turned = Piece.whole("turned", pieces[0].source.permute((1, 0)), torch.empty(32, 20))
+    turned = Copy.whole("turned", pieces[0].source.permute((1, 0)), torch.empty(32, 20))
     opened = mock.patch.object(LocalFile, "opened", autospec=True, side_effect=LocalFile.opened)
     with through_the_ring(), opened as spy, trace.recording() as events:
         move([*pieces, turned], reading=Reading(threads=2))
@@ -319,7 +320,7 @@ def test_targets_may_be_parameters_views_or_inference_tensors(tmp_path):
         made_for_inference = torch.zeros(8, 8)
     targets = [torch.nn.Parameter(torch.zeros(8, 8)), torch.zeros(3, 8, 8)[1], made_for_inference]
     with through_the_ring():
-        move([Piece.whole("weight", source, target) for target in [*targets, torch.zeros(8, 8)]])
+        move([Copy.whole("weight", source, target) for target in [*targets, torch.zeros(8, 8)]])
     assert all(torch.equal(target, values) for target in targets)
 
 
@@ -328,7 +329,7 @@ def test_compute_steps_read_through_the_ring(tmp_path):
     values = cases.values((90, 70), torch.float32)
     target = torch.zeros(70, 90)
     with through_the_ring():
-        move([Piece.whole("weight", cases.add(values).pieces()[0].source.permute((1, 0)), target)])
+        move([Copy.whole("weight", cases.add(values).pieces()[0].source.permute((1, 0)), target)])
     assert torch.equal(target, values.T)
 
 

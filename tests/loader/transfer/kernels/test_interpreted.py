@@ -17,12 +17,13 @@ from formula_cases import CODES, in_memory, quantized_matrices
 from late_streams import through_the_ring
 from scheme_cases import SCHEMES, assert_equal, computed, some_block, weight_in
 from shardload import CheckpointError, _engine
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import FLOAT32
 from shardload.loader.engine.job import Job
 from shardload.loader.engine.reading import Reading
 from shardload.loader.quantized import arithmetic
 from shardload.loader.quantized.recipe import affine
-from shardload.loader.transfer import Piece, move
+from shardload.loader.transfer import move
 from shardload.loader.transfer.cuda import dequantizing, launcher, ring_transfer
 from shardload.loader.transfer.pieces import tables_of
 from transfer_cases import FLOAT_PAIRS, SAME_PAIRS, Cases, bits
@@ -104,7 +105,7 @@ def test_three_tensors_fuse_in_one_launch(tmp_path):
         cases.add(part)
     fused = torch.full((24, 24), torch.nan, dtype=torch.bfloat16)
     places = zip(cases.pieces(), (0, 16, 20), strict=True)
-    assert scatter([Piece(p.name, p.source, fused, (row, 0)) for p, row in places]) == 1
+    assert scatter([Copy(p.name, p.source, fused, (row, 0)) for p, row in places]) == 1
     assert torch.equal(fused, torch.cat(parts).bfloat16())
 
 
@@ -117,7 +118,7 @@ def test_offsets_past_32_bits(tmp_path, column, dtype):
     no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Only the pages written cost memory.
     pages = mmap.mmap(-1, (5 << 30) * dtype.itemsize, mmap.MAP_PRIVATE | no_reserve)
     target = torch.frombuffer(pages, dtype=dtype).view(5, 1 << 30)
-    scatter([Piece("wide", source, target, (1, column))])
+    scatter([Copy("wide", source, target, (1, column))])
     assert torch.equal(target[1:, column : column + 16], values.to(dtype))
     assert not target[0, :32].any()
 
@@ -170,7 +171,7 @@ def test_every_scheme_from_tensors_on_the_device(scheme, monkeypatch):
 @pytest.mark.parametrize("scheme", ["gptq-reordered", "nvfp4", "Q4_K"])
 def test_a_load_dequantizes_straight_into_the_parameter(scheme):
     value, expected = some_block(*weight_in(scheme), seed=4)
-    piece = Piece.whole(scheme, value, torch.empty(value.shape))
+    piece = Copy.whole(scheme, value, torch.empty(value.shape))
     assert launches([piece], reading=Reading()).count(launcher.DEQUANTIZE) == 1
     assert_equal(piece.tensor, expected)
 
@@ -180,7 +181,7 @@ def test_a_load_dequantizes_straight_into_the_parameter(scheme):
 def test_every_fp8_code(dtype, target):
     codes, reading = torch.arange(256, dtype=torch.uint8).view(dtype).view(2, 128), Reading()
     value = affine(in_memory(codes), in_memory(torch.ones(())), (2, 128), FLOAT32)
-    piece = Piece.whole("codes", value, torch.empty(2, 128, dtype=target))
+    piece = Copy.whole("codes", value, torch.empty(2, 128, dtype=target))
     assert launcher.DEQUANTIZE in launches([piece], reading=reading)
     torch.testing.assert_close(piece.tensor.float(), codes.float(), atol=0, rtol=0, equal_nan=True)
     (extreme,) = reading.findings.extremes
@@ -191,4 +192,4 @@ def test_a_dequantized_value_that_overflows_is_named():
     codes, scale = torch.full((2, 16), 127, dtype=torch.int8), torch.tensor([[1.0], [520.0]])
     value = affine(in_memory(codes), in_memory(scale), (1, 16), FLOAT32)
     with pytest.raises(CheckpointError, match="'large' has values too large for float16"):
-        launches([Piece.whole("large", value, torch.empty(2, 16, dtype=torch.float16))])
+        launches([Copy.whole("large", value, torch.empty(2, 16, dtype=torch.float16))])
