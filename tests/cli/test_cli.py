@@ -20,7 +20,16 @@ from safetensors.torch import load_file, save_file
 from adapter_support import train
 from server_support import TextModel
 from shardload.cli import flags, output, verbs
-from support import DEMO_MODEL, TOKENS, cli, cli_process, edit_json
+from support import (
+    DEMO_MODEL,
+    REPORT_KEYS,
+    TOKENS,
+    assert_has_keys,
+    below,
+    cli,
+    cli_process,
+    edit_json,
+)
 
 IDS = ",".join(map(str, TOKENS))
 
@@ -68,6 +77,41 @@ def test_load_reports_and_traces_every_rank_and_plan_foretells_it(llama, tmp_pat
         own = {event["name"].split()[0]: event for event in spans if event["pid"] == pid}
         move, read = own["move"], own["read"]
         assert move["ts"] <= read["ts"] <= read["ts"] + read["dur"] <= move["ts"] + move["dur"]
+
+
+NOTES = below("notes", "kind name reason")
+JSON_KEYS = {
+    "convert": f"output files {NOTES}",
+    "doctor": "versions devices device backends.transfer backends.attention "
+    + below("self_test", "passed tensors wrong"),
+    "generate": "token_ids logprobs text finish_reason",
+    "inspect": f"source model_type quantization parameters bytes metadata {NOTES} "
+    "files.path files.bytes tensors.*.dtype tensors.*.shape",
+    "load": f"source ranks.seconds.start {below('ranks', f'{REPORT_KEYS} {NOTES}')}",
+    "merge": f"output files untouched {NOTES} "
+    + below("changes", "name shape changed largest relative"),
+    "plan": "source dtype tp tp_sizes smallest_fitting_tp missing unexpected problems undecided "
+    f"{NOTES} {below('ranks', 'rank bytes_read bytes_held')}",
+    "verify": "ok source tensors_scanned problems warnings unchecked "
+    + below("files", "path bytes digests matches"),
+}
+
+
+@pytest.mark.parametrize("verb", JSON_KEYS)
+def test_verbs_have_the_json_keys_that_scripts_read(verb, llama, llama_reference, tmp_path):
+    (llama / "pytorch_model.bin").touch()  # It is ignored, so there is a note.
+    if verb == "merge":
+        train(llama_reference, tmp_path / "lora")
+    arguments = {
+        "convert": [llama, "--output", tmp_path / "out"],
+        "doctor": ["--device=cpu"],
+        "generate": [llama, "--device=cpu", "--token-ids=1,2", "--max-tokens=1"],
+        "load": [llama, "--device=cpu"],
+        "merge": [llama, "--adapter", tmp_path / "lora", "--output", tmp_path / "out"],
+    }
+    done = cli(verb, *arguments.get(verb, [llama]), "--json")
+    assert done.returncode == 0, done.stderr
+    assert_has_keys(json.loads(done.stdout), JSON_KEYS[verb])
 
 
 def test_bad_input_gives_one_message_from_all_ranks(llama):

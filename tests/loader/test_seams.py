@@ -1,8 +1,10 @@
 """A format, a dialect or a family is one module and one entry, and loads only when needed."""
 
 import json
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy
 import pytest
@@ -152,3 +154,9 @@ print(json.dumps([name for name in sys.modules if name.startswith("shardload.loa
 """
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, timeout=300)
     assert json.loads(printed) == ["shardload.loader.families.registry"]
+
+
+@pytest.mark.parametrize("name", ["loader", "parallel", "serving"])
+def test_a_folder_of_the_clone_is_not_imported_a_second_time(name):
+    with pytest.raises(ImportError, match=f"import shardload.{name}"):
+        runpy.run_path(str(Path(shardload.__file__).parent / name / "__init__.py"), run_name=name)

@@ -14,6 +14,8 @@ import shardload
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = [1, 5, 17, 3, 32, 9, 0, 21, 11, 2, 30, 7]
 
+REPORT_KEYS = "source rank ranks device bytes_read bytes_held seconds backends notes"
+
 # Nothing here divides evenly by 2, 3 or 4 ranks.
 TINY = {
     "vocab_size": 37,
@@ -64,6 +66,20 @@ def our_logits(group, source, tokens=TOKENS, **options):
 
 def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+def assert_has_keys(value, paths):
+    """A path such as `a.b` leads through every item of a list, and `*` through every value."""
+    for path in paths.split():
+        found = [value]
+        for key in path.split("."):
+            items = [i for each in found for i in (each if isinstance(each, list) else [each])]
+            assert items and all(key == "*" or key in item for item in items), path
+            found = [v for item in items for v in (item.values() if key == "*" else [item[key]])]
+
+
+def below(path, keys):
+    return " ".join(f"{path}.{key}" for key in keys.split())
 
 
 def edit_json(path, **changes):

@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 import openai
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
 
 from adapter_support import train
@@ -33,7 +34,7 @@ from server_support import (
     refuses_connections,
     wait_until,
 )
-from support import cli, edit_json
+from support import REPORT_KEYS, assert_has_keys, below, cli, edit_json
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai, on its completions route.
 
@@ -309,6 +310,51 @@ def test_each_key_opens_its_own_routes(server):
     for key in (None, "wrong", API_KEY):
         assert server.http("/admin/reload", {}, key)[0] == 401
     wait_until(lambda: server.http("/health") == (200, {"status": "ok"}))
+
+
+def test_routes_take_and_give_the_fields_that_clients_know(server):
+    sampling = {"model": server.name, "max_tokens": 2, "temperature": 1, "top_p": 1, "seed": 0}
+    sampling |= {"stop": ["never"], "stream": False, "stream_options": {"include_usage": True}}
+    sampling |= {"user": "someone", "n": 1}
+    roles = ("system", "developer", "assistant", "user")
+    messages = [{"role": role, "content": "a"} for role in roles]
+    common = "id object created model choices.index choices.finish_reason "
+    common += below("usage", "prompt_tokens completion_tokens total_tokens")
+    routes = {
+        "/v1/models": (None, "object data.id"),
+        "/v1/completions": ({**sampling, "prompt": "a"}, f"{common} choices.text"),
+        "/v1/chat/completions": (
+            {**sampling, "messages": messages, "max_completion_tokens": 2},
+            f"{common} choices.message.role choices.message.content",
+        ),
+        "/admin/reload": (
+            {"source": None, "adapters": [], "revision": None},
+            f"source adapters {below('report', REPORT_KEYS)}",
+        ),
+    }
+    for route, (body, paths) in routes.items():
+        status, answer = server.http(route, body, ADMIN_KEY if "admin" in route else API_KEY)
+        assert status == 200, answer
+        assert_has_keys(answer, paths)
+        assert server.http(route, body)[0] == 401
+
+
+def test_metrics_have_the_names_and_labels_that_dashboards_know(server):
+    expected = {
+        "load_seconds": ["phase"],
+        "load_bytes": [],
+        "requests_total": ["outcome"],
+        "http_errors_total": ["status"],
+        "prompt_tokens_total": [],
+        "generated_tokens_total": [],
+        "reloads_total": ["outcome"],
+        "open_requests": [],
+        "free_cache_tokens": [],
+    }
+    assert server.http("/v1/models")[0] == 401  # An error has no sample before it has happened.
+    families = text_string_to_metric_families(server.http("/metrics")[1])
+    labels = {sample.name: list(sample.labels) for family in families for sample in family.samples}
+    assert {name: labels.get(f"shardload_{name}") for name in expected} == expected
 
 
 def test_a_full_queue_refuses_and_leaving_frees_a_place(server):

@@ -1,6 +1,6 @@
 """Writes `folders/` with the release's own `convert` and `merge`. The tests do not run it.
 
-    python tests/released/write_folders.py PATH/TO/THE/RELEASE/bin/shardload
+    python tests/loader/writing/released/write_folders.py PATH/TO/THE/RELEASE/bin/shardload
 
 `expected.safetensors` has what transformers, peft and diffusers compute from the inputs.
 """
