@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from shardload.loader.core.errors import CheckpointError
+from shardload.loader.core.keys import ByIdentity
 
 READ_PATH_VARIABLE = "SHARDLOAD_READ_PATH"
 
@@ -28,23 +30,44 @@ Access = int | memoryview | Filler
 """A file descriptor, the bytes themselves, or a way to ask for them."""
 
 
-class ByteSource(Protocol):
-    """Where stored tensors lie. It is hashable, and `str` names it in messages.
+class ByteSource(ABC):
+    """Where stored tensors lie. It is hashable, and `str` names it in messages."""
 
-    If it has a method `key`, a reload skips what comes from a source with an equal one. So that
-    must include the version of the bytes. If it has a method `buffer`, which gives the address and
-    size of its bytes in memory, the engine may use that in place of `opened`. The engine keeps
-    few open at once of those that have a `memory_when_open`, in bytes.
-    """
+    __slots__ = ()
 
-    @property
-    def size(self) -> int: ...
+    if TYPE_CHECKING:  # A field or a property.
 
+        @property
+        def size(self) -> int: ...
+
+    @abstractmethod
     def read(self, offset: int, length: int) -> bytes:
         """Exactly that range, or as much of it as lies within `size`."""
 
+    @abstractmethod
     def opened(self) -> AbstractContextManager[Access]:
         """How the engine gets the bytes. Raises if they changed, on entry or exit."""
+
+    def key(self) -> Hashable:
+        """A reload skips what comes from a source with an equal key, so it includes the version."""
+        return ByIdentity(self)
+
+    def read_ahead(self, ranges: Iterable[range]) -> None:  # noqa: B027
+        """Hear of short reads to come, where each would be a round trip."""
+
+    def buffer(self) -> tuple[int, int] | None:
+        """The address and size of its bytes, if the engine may use those in place of `opened`."""
+        return None
+
+    @property
+    def memory_when_open(self) -> int:
+        """In bytes. The engine keeps few sources open at once that take any."""
+        return 0
+
+    @property
+    def whole_file(self) -> ByteSource:
+        """For a member of an archive, the archive."""
+        return self
 
 
 class Folder(Protocol):
@@ -67,8 +90,8 @@ class Folder(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class InMemory:
-    """A `ByteSource` over contiguous memory."""
+class InMemory(ByteSource):
+    """Contiguous memory."""
 
     name: str
     memory: memoryview
@@ -91,12 +114,6 @@ def read_whole(file: ByteSource, max_bytes: int) -> bytes:
     if file.size > max_bytes:
         raise CheckpointError(f"{file} has {file.size:,} bytes; the limit is {max_bytes:,}")
     return file.read(0, file.size)
-
-
-def read_ahead(file: ByteSource, ranges: Iterable[range]) -> None:
-    """Announce short reads to a source that has this method, since each would be a round trip."""
-    if announce := getattr(file, "read_ahead", None):
-        announce(ranges)
 
 
 @contextmanager

@@ -17,13 +17,6 @@ def key_of(item: object) -> Hashable:
     return _maker_for(item.__class__)(item)  # type: ignore[arg-type]
 
 
-def key_of_source(source: object) -> Hashable:
-    """Never by its fields: those name a place, whose bytes may have changed."""
-    own = getattr(source, "key", None)
-    key: Hashable = own() if callable(own) else _Itself(source)
-    return key
-
-
 def floats_in(key: Key) -> Iterator[float]:
     """The scales of a tensor's recipes. Unlike its files' keys, they are equal on all machines."""
     for item in key:
@@ -46,10 +39,10 @@ def _maker_for(kind: type[Any]) -> Callable[[Any], Hashable]:
     if dataclasses.is_dataclass(kind):
         names = [field.name for field in dataclasses.fields(kind)]
         return lambda item: (kind, *[key_of(getattr(item, name)) for name in names])
-    return _Itself
+    return ByIdentity
 
 
-class _Itself:
+class ByIdentity:
     """Holds on to its object, whose id could otherwise pass to another."""
 
     __slots__ = ("_item",)
@@ -58,7 +51,7 @@ class _Itself:
         self._item = item
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Itself) and other._item is self._item
+        return isinstance(other, ByIdentity) and other._item is self._item
 
     def __hash__(self) -> int:
         return id(self._item)

@@ -271,6 +271,5 @@ def join(checkpoint: _Checkpoint, name: str, parts: Sequence[str | LazyTensor]) 
     tensors = {other: value for other, value in checkpoint.items() if other not in consumed}
     tensors[name] = concatenate(values)
     notes = [Note("renamed", part, f"joined into {name}") for part in consumed]
-    sources = (stored.file for stored in tensors[name].stored_parts())
-    files = (getattr(source, "container", source) for source in sources)  # Not a zip's members.
+    files = (stored.file.whole_file for stored in tensors[name].stored_parts())
     return derived(checkpoint, tensors, notes, files)

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from shardload.loader.core.dtypes import FLOAT32, PLAIN_FLOATS, ElementType
 from shardload.loader.core.files import ByteSource
-from shardload.loader.core.keys import Key, key_of, key_of_source
+from shardload.loader.core.keys import Key, key_of
 
 if TYPE_CHECKING:
     import torch
@@ -121,7 +121,7 @@ class Stored(LazyTensor):
         return self.file, self.offset, self.shape, self.strides, self.element
 
     def key(self) -> Key:
-        return Stored, key_of_source(self.file), self.offset, self.shape, self.strides, self.element
+        return Stored, self.file.key(), self.offset, self.shape, self.strides, self.element
 
     @property
     def span(self) -> int:

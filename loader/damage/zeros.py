@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 
-from shardload.loader.core.files import ByteSource, range_reader, read_ahead
+from shardload.loader.core.files import ByteSource, range_reader
 from shardload.loader.core.values import Stored
 
 _SHORTEST_RUN = 512  # A sector.
@@ -28,7 +28,7 @@ def damaged_runs(
     file: ByteSource, suspects: Collection[int], layout: Callable[[], Layout]
 ) -> Iterator[tuple[range, list[str]]]:
     """Among the runs at the `suspects` offsets. Each comes with the tensors in it, in order."""
-    read_ahead(file, (range(at - _SHORTEST_RUN, at + _SHORTEST_RUN) for at in suspects))
+    file.read_ahead(range(at - _SHORTEST_RUN, at + _SHORTEST_RUN) for at in suspects)
     with range_reader(file) as read:
         runs = [run for run in _runs_at(read, sorted(suspects)) if len(run) >= _SHORTEST_RUN]
         views = sorted(layout() if runs else (), key=lambda named: named[1].offset)

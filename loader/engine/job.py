@@ -4,7 +4,7 @@ import functools
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, Self, cast
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -90,7 +90,7 @@ class Job:
         """Queue a table behind the earlier ones. Returns a ticket for `wait`."""
         numbers = sorted(set(rows[:, 0].tolist()))
         # A trainer's tensors are thousands of sources, which need no descriptors.
-        are_buffers = all(hasattr(self._files[number], "buffer") for number in numbers)
+        are_buffers = all(self._files[number].buffer() for number in numbers)
         for some in [numbers] if numbers and are_buffers else self._groups(numbers):
             (self._open_buffers if are_buffers else self._open_files)(some)
             theirs = rows if some == numbers else rows[np.isin(rows[:, 0], some)]
@@ -134,9 +134,9 @@ class Job:
 
     def _open_buffers(self, numbers: Collection[int]) -> None:
         for number in numbers:
-            if number not in self._open:
+            if number not in self._open and (buffer := self._files[number].buffer()):
                 self._open[number] = None
-                self._native.open_memory(number, cast(Any, self._files[number]).buffer())
+                self._native.open_memory(number, buffer)
 
     def _groups(self, numbers: Sequence[int]) -> list[list[int]]:
         groups: list[list[int]] = []
@@ -147,7 +147,7 @@ class Job:
         return groups
 
     def _can_be_open(self, numbers: Collection[int]) -> bool:
-        memory = sum(getattr(self._files[number], "memory_when_open", 0) for number in numbers)
+        memory = sum(self._files[number].memory_when_open for number in numbers)
         return len(numbers) <= MAX_OPEN_FILES and memory <= MAX_OPEN_BYTES
 
     def _open_files(self, numbers: Collection[int]) -> None:

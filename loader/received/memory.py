@@ -14,6 +14,7 @@ import torch
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.dtypes import ElementType
 from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.files import ByteSource
 from shardload.loader.core.values import Shape, Stored, row_major_strides
 
 Tensors = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
@@ -30,8 +31,8 @@ def span_of(tensor: torch.Tensor) -> int:
 
 
 @dataclass(eq=False, slots=True, repr=False)
-class TensorMemory:
-    """A `ByteSource` over one CPU tensor. It has no `key`, so each one counts as changed."""
+class TensorMemory(ByteSource):
+    """One CPU tensor. Each one counts as changed."""
 
     storage: torch.UntypedStorage | None
     """None once the load has ended: its record must not keep the sender's tensors alive."""
@@ -63,8 +64,8 @@ class TensorMemory:
 
 
 @dataclass(frozen=True, eq=False)
-class Absent:
-    """A `ByteSource` for a tensor of which only the shape is at hand."""
+class Absent(ByteSource):
+    """A tensor of which only the shape is at hand."""
 
     name: str
     size: int

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardload.loader.core.errors import CheckpointError
-from shardload.loader.core.files import read_range
+from shardload.loader.core.files import ByteSource, read_range
 from shardload.loader.sources.options import HubOptions
 from shardload.loader.sources.paths import is_address, spellings
 from shardload.loader.system.birth_time import birth_ns
@@ -34,7 +34,7 @@ class Identity(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class LocalFile:
+class LocalFile(ByteSource):
     """A file as it was when its header was read."""
 
     path: Path

@@ -17,6 +17,7 @@ from shardload.loader.core.errors import CheckpointError, UsageError
 from shardload.loader.core.files import ByteSource
 from shardload.loader.core.report import Note
 from shardload.loader.formats import open_checkpoint, open_folder
+from shardload.loader.sources.local import LocalFile
 from shardload.loader.sources.paths import is_in_bucket, path_to_write
 from shardload.loader.sources.remote.addresses import open_bucket
 from shardload.loader.writing.replacing import is_model_folder, plan_replacement, replace_files
@@ -98,7 +99,7 @@ def check_output(target: Path, *, overwrite: bool, inputs: Iterable[ByteSource] 
         return
     if not overwrite:
         raise UsageError(f"{target} exists; give a new folder, or replace it with --overwrite")
-    for path in (Path(file.path) for file in inputs if hasattr(file, "path")):
+    for path in (file.path for file in inputs if isinstance(file, LocalFile)):
         places = (path.parent.resolve(), path.resolve())  # It may be a link, as in the Hub cache.
         if any(place.is_relative_to(target) for place in places):
             raise UsageError(f"{target} holds the input {path.name}; give another output")

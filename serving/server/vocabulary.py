@@ -10,7 +10,6 @@ from shardload.loader.context.changes import identities_in
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import UsageError
 from shardload.loader.core.files import Folder
-from shardload.loader.core.keys import key_of_source
 from shardload.loader.formats.tokenizer_files import TOKENIZER_FILES, has_tokenizer
 from shardload.loader.sources import locate
 from shardload.serving.server.settings import ServerSettings
@@ -49,5 +48,5 @@ class Vocabulary:
 def _identities(folder: Folder) -> Mapping[str, Hashable]:
     folder.fetch(TOKENIZER_FILES)
     if folder.path is None:
-        return {n: key_of_source(folder.file(n)) for n in folder.names() if n in TOKENIZER_FILES}
+        return {n: folder.file(n).key() for n in folder.names() if n in TOKENIZER_FILES}
     return {n: file for n, file in identities_in(folder.path).items() if n in TOKENIZER_FILES}

@@ -9,6 +9,7 @@ import torch
 
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import element_of
+from shardload.loader.core.files import ByteSource
 from shardload.loader.core.values import Stored, row_major_strides
 from shardload.loader.sources.local import LocalFile
 
@@ -32,7 +33,7 @@ def copy(transfer, pieces):
     transfer.wait(transfer.start(pieces))
 
 
-class Filled:
+class Filled(ByteSource):
     """A source with no descriptor, as a client of an object store is."""
 
     def __init__(self, path, before_read=lambda offset: None):

@@ -21,7 +21,7 @@ class Range(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Window:
+class Window(ByteSource):
     """A range as a file of its own, for parsing. Tensors must be views of the real file."""
 
     range: Range

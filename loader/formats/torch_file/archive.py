@@ -5,7 +5,7 @@ import struct
 import zipfile
 
 from shardload.loader.core.errors import CheckpointError, quote
-from shardload.loader.core.files import ByteSource, read_ahead
+from shardload.loader.core.files import ByteSource
 from shardload.loader.core.limits import MAX_HEADER_BYTES
 from shardload.loader.formats.torch_file.compressed import METHODS, CompressedMember
 from shardload.loader.formats.torch_file.pickles import Damaged
@@ -36,7 +36,7 @@ class Archive:
         self.start = max(min(starts, default=0), 0)
         """Something else may come before it in the file."""
         self._next_start = dict(zip(starts, [*starts[1:], self._end], strict=False))
-        read_ahead(file, (range(start, start + _LOCAL_HEADER.size) for start in starts))
+        file.read_ahead(range(start, start + _LOCAL_HEADER.size) for start in starts)
 
     def locate(self, name: str) -> tuple[ByteSource, int]:
         """Where the content of a member starts: in the file itself, unless it is compressed."""

@@ -24,8 +24,8 @@ _LINGER_SECONDS = 2.0
 
 
 @dataclass(frozen=True, eq=False)
-class CompressedMember:
-    """A `ByteSource` of the member's content. The engine reads it from a nameless scratch file."""
+class CompressedMember(ByteSource):
+    """The member's content. The engine reads it from a nameless scratch file."""
 
     container: ByteSource
     start: int
@@ -37,6 +37,10 @@ class CompressedMember:
     @property
     def size(self) -> int:
         return self.entry.file_size
+
+    @property
+    def whole_file(self) -> ByteSource:
+        return self.container
 
     @property
     def memory_when_open(self) -> int:

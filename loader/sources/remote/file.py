@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from shardload.loader.core.errors import CheckpointError
+from shardload.loader.core.files import ByteSource
 from shardload.loader.core.report import Note
 from shardload.loader.core.waiting import REQUESTS_AT_ONCE, in_parallel, stoppable
 from shardload.loader.sources import retry
@@ -23,8 +24,8 @@ _JOINED_GAP_BYTES = 16 << 10
 _PROGRESS_BYTES = 256 << 10  # A request that brought this much does not count as a failure.
 
 
-class RemoteFile:
-    """A `ByteSource`. Any number of threads may use it at once."""
+class RemoteFile(ByteSource):
+    """Any number of threads may use it at once."""
 
     def __init__(self, link: Link, patience: float | None = None) -> None:
         """`patience` is the seconds without progress after which a read fails."""

@@ -11,7 +11,6 @@ from shardload.loader.core.limits import MAX_INDEX_BYTES
 from shardload.loader.core.values import LazyTensor
 from shardload.loader.formats import safetensors, torch_file
 from shardload.loader.formats.shard import SNIFFED_BYTES
-from shardload.loader.formats.torch_file.compressed import CompressedMember
 from shardload.loader.sources.folder import name_within, open_file
 from shardload.loader.writing.companions import copy_companions, copy_subfolders
 from shardload.loader.writing.safetensors import Advance, write_file, write_json, write_shards
@@ -63,8 +62,7 @@ def write_weights(base: Checkpoint, merged: Checkpoint, target: Target, advance:
 
 
 def _file_of(value: LazyTensor) -> ByteSource:
-    file = next(value.stored_parts()).file
-    return file.container if isinstance(file, CompressedMember) else file
+    return next(value.stored_parts()).file.whole_file
 
 
 def _index_of(folder: Folder, files: set[str]) -> tuple[str | None, JsonObject]:

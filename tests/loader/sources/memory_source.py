@@ -4,12 +4,13 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from shardload import CheckpointError
+from shardload.loader.core.files import ByteSource
 
 STORE: dict[str, bytes] = {}
 
 
 @dataclass(frozen=True)
-class MemoryFile:
+class MemoryFile(ByteSource):
     """Equal to any other of its URL, whatever the bytes are by then."""
 
     url: str
