@@ -5,16 +5,17 @@ from contextlib import closing
 
 import torch
 
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import BY_CODE, ElementType
 from shardload.loader.core.values import LazyTensor, Stored, blocks
 from shardload.loader.engine.ahead import fetched_ahead, remote_needs
 from shardload.loader.engine.reading import Reading
-from shardload.loader.transfer import Piece, move
+from shardload.loader.transfer import move
 
 BUFFER_BYTES = 16 << 20
 
 _Entry = tuple[str, LazyTensor, ElementType]
-_Batch = tuple[list[Piece[LazyTensor]], int]
+_Batch = tuple[list[Copy[LazyTensor]], int]
 
 
 def stream_bytes(tensors: Iterable[_Entry], streams: int = 1) -> Iterator[memoryview]:
@@ -30,15 +31,15 @@ def stream_bytes(tensors: Iterable[_Entry], streams: int = 1) -> Iterator[memory
         streams=streams,
     )
     with closing(batches):
-        for pieces, used in batches:
-            move(pieces, reading=reading)
+        for copies, used in batches:
+            move(copies, reading=reading)
             reading.judge()
             yield buffer[:used].numpy().data
 
 
 def _batches(tensors: Iterable[_Entry], buffer: torch.Tensor) -> Iterator[_Batch]:
     """Pieces that fill the buffer, with the bytes that they use of it."""
-    pieces: list[Piece[LazyTensor]] = []
+    copies: list[Copy[LazyTensor]] = []
     used = 0
     for name, value, element in tensors:
         if element.bits % 8 and isinstance(value, Stored):  # Packed types pass through as bytes.
@@ -48,9 +49,9 @@ def _batches(tensors: Iterable[_Entry], buffer: torch.Tensor) -> Iterator[_Batch
             block = value.crop(start, shape)
             size = block.numel() * element.size
             if used + size > BUFFER_BYTES or used % element.size:
-                yield pieces, used
-                pieces, used = [], 0
+                yield copies, used
+                copies, used = [], 0
             target = buffer[used : used + size].view(element.dtype).view(shape)
-            pieces.append(Piece.whole(name, block, target))
+            copies.append(Copy.whole(name, block, target))
             used += size
-    yield pieces, used
+    yield copies, used

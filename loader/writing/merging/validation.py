@@ -11,11 +11,12 @@ import torch
 
 from shardload.loader.adapters.vocabulary import find_tie
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.errors import CheckpointError, quote, refuse_if
 from shardload.loader.core.values import BLOCK_ELEMENTS, LazyTensor, blocks
 from shardload.loader.engine.ahead import fetched_ahead, remote_needs
 from shardload.loader.engine.reading import Reading
-from shardload.loader.transfer import Piece, move, read_tensor
+from shardload.loader.transfer import move, read_tensor
 from shardload.loader.writing.stream import stream_bytes
 
 Tensors = Mapping[str, LazyTensor]
@@ -97,7 +98,7 @@ def _measure(
             before, after = (read_tensor(value, name, reading).double() for value in pair)
         else:
             targets = zip(pair, (before, after), strict=True)
-            move([Piece.whole(name, v, into.view(v.shape)) for v, into in targets], reading=reading)
+            move([Copy.whole(name, v, into.view(v.shape)) for v, into in targets], reading=reading)
         reading.judge()
         if not math.isfinite(before.sum() + after.sum()):
             if (before.isfinite() & ~after.isfinite()).any():
