@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -66,7 +66,7 @@ def timed_move(folder: Path, size: int, device: torch.device, checked: bool = Tr
     """Bytes per second, to the ring if the device is META."""
     pieces, discarding = planned_pieces(folder, size, device), Discarding(META)
     reading = Reading(alone=size == 1, check=(lambda _: None) if checked else None)
-    with Ring(discarding, discarding, ring_bytes()) as ring:
+    with Ring(cast(Any, discarding), discarding, ring_bytes()) as ring:
         ring.slots()
         if device != META:
             machine.touched_memory(sum(piece.source.nbytes for piece in pieces))

@@ -27,19 +27,20 @@ if TYPE_CHECKING:
     from shardload.loader.transfer.cuda.ring import Ring
 
 _Pieces = list[Copy[LazyTensor]]
+RING_DEVICE = "cuda"
 
 
 def prepare_ring(
     device: torch.device, nbytes: int | None = None
 ) -> AbstractContextManager[Ring | None]:
     """Get a GPU ready, in the background, for a move of about `nbytes`. A CPU needs no ring."""
-    if device.type == "cpu":
-        return nullcontext()
-    if device.type != "cuda":
-        raise UsageError(f"weights cannot be loaded to {device}; use cpu or cuda")
-    from shardload.loader.transfer.cuda.ring import ring_for
+    if device.type == RING_DEVICE:
+        from shardload.loader.transfer.cuda.ring import ring_for
 
-    return ring_for(device, nbytes)
+        return ring_for(device, nbytes)
+    if device.type != "cpu":
+        raise UsageError(f"weights cannot be loaded to {device}; use cpu or cuda")
+    return nullcontext()
 
 
 @contextmanager

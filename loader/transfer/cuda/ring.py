@@ -10,7 +10,7 @@ import torch
 from shardload import _engine
 from shardload.loader.system.devices import ring_bytes
 from shardload.loader.transfer.cuda.launcher import COPY, Launcher, launcher_for
-from shardload.loader.transfer.cuda.runtime import CudaRuntime, Runtime, Stream
+from shardload.loader.transfer.cuda.runtime import CudaRuntime, CudaStream
 
 SLOTS = 8
 _SMALLEST_RING = 1 << 20
@@ -18,7 +18,7 @@ _SMALLEST_RING = 1 << 20
 
 def ring_for(device: torch.device, nbytes: int | None) -> "Ring":
     """Pinning costs by the page, so a small load gets a small ring."""
-    if device.index is None:
+    if device == torch.device("cuda"):
         device = torch.device("cuda", torch.cuda.current_device())
     size = ring_bytes()
     if nbytes is not None:
@@ -29,7 +29,7 @@ def ring_for(device: torch.device, nbytes: int | None) -> "Ring":
 class Ring:
     """Pinned memory and two streams, for a `with` block. No copy may be under way at its end."""
 
-    def __init__(self, runtime: Runtime, launcher: Launcher, size: int) -> None:
+    def __init__(self, runtime: CudaRuntime, launcher: Launcher, size: int) -> None:
         self.runtime, self.launcher, self.slot_bytes = runtime, launcher, size // SLOTS
         self.is_pinned = False
         self._pin = ExitStack()
@@ -46,7 +46,7 @@ class Ring:
             self._threads.shutdown()
         del self._memory
 
-    def streams(self) -> tuple[Stream, Stream]:
+    def streams(self) -> tuple[CudaStream, CudaStream]:
         """For copies, and for kernels. Like `slots`, it waits until they are there."""
         return self._streams.result()
 
@@ -54,7 +54,7 @@ class Ring:
         """A row of bytes for each."""
         return self._memory.result().view(SLOTS, -1)
 
-    def _start_device(self) -> tuple[Stream, Stream]:
+    def _start_device(self) -> tuple[CudaStream, CudaStream]:
         self.runtime.adopt_thread()
         return self.runtime.new_stream(), self.runtime.new_stream()
 

@@ -28,7 +28,7 @@ from shardload.loader.system.devices import RING_VARIABLE
 from shardload.loader.transfer.cuda import dequantizing
 from shardload.loader.transfer.cuda.launcher import CAST, COPY, DEQUANTIZE
 from shardload.loader.transfer.cuda.ring import SLOTS, Ring
-from shardload.loader.transfer.cuda.runtime import Event, Stream
+from shardload.loader.transfer.cuda.runtime import CudaStream
 from shardload.loader.transfer.cuda.unpacking import unpack_with_torch
 from shardload.loader.transfer.pieces import BlockSizes, tables_of
 
@@ -47,7 +47,7 @@ class _Buffer:
     """A slot or a stage."""
 
     memory: torch.Tensor
-    emptied: Event | None = None
+    emptied: torch.cuda.Event | None = None
 
 
 @dataclass
@@ -57,7 +57,7 @@ class _Shipment:
     ticket: int
     packed: _engine.PackedSlot
     bytes_of: Callable[[int], torch.Tensor]
-    after: Event | None
+    after: torch.cuda.Event | None
     """The caller may have work pending on the tensors, or on what their memory held before."""
 
 
@@ -85,7 +85,7 @@ class RingTransfer:
         self._waiting: deque[Iterator[_Shipment]] = deque()
         self._filling: deque[tuple[_Shipment, _Buffer, int]] = deque()
         self._unpacked_by: Counter[str] = Counter()
-        self._timed: list[tuple[str, str, Event, Event]] = []
+        self._timed: list[tuple[str, str, torch.cuda.Event, torch.cuda.Event]] = []
         self._sent_bytes, self._seconds = 0, 0.0
 
     def __enter__(self) -> Self:
@@ -154,7 +154,7 @@ class RingTransfer:
         return magnitudes
 
     def _pack(
-        self, pieces: Sequence[Copy[Stored]], ticket: int, after: Event | None
+        self, pieces: Sequence[Copy[Stored]], ticket: int, after: torch.cuda.Event | None
     ) -> Iterator[_Shipment]:
         size = self._ring.slot_bytes
         layout = size, size // DIRECT_SHARE, self.job.reading.may_read_directly
@@ -231,7 +231,9 @@ class RingTransfer:
         arguments = address, address + packed.end, len(descriptors) // _engine.DESCRIPTOR_BYTES
         return lambda: self._launcher.launch(kernel, packed.tiles, *arguments)
 
-    def _submit(self, track: str, stream: Stream, nbytes: int, work: Callable[[], object]) -> None:
+    def _submit(
+        self, track: str, stream: CudaStream, nbytes: int, work: Callable[[], object]
+    ) -> None:
         start = stream.record(timed=True) if trace.active() else None
         stream.submit(work)
         if start is not None:

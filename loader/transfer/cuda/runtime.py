@@ -1,10 +1,9 @@
-"""The little that the pipeline needs of CUDA. Tests put threads behind the same interface."""
+"""The little that the pipeline needs of CUDA."""
 
 import functools
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any, Protocol
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -15,59 +14,10 @@ from shardload.loader.system.nvml import find_gpu
 _PORTABLE = 1  # cudaHostRegisterPortable
 
 
-class Event(Protocol):
-    """The point that a stream's queue had reached when the event was recorded."""
-
-    def synchronize(self) -> None:
-        """Block the calling thread until the stream has passed it."""
-
-    def elapsed_time(self, end_event: Any) -> float:
-        """Milliseconds from this timed event to another. Both must have passed."""
-
-
-class Stream(Protocol):
-    """A queue of work that runs in order, some time after it is queued."""
-
-    def submit(self, work: Callable[[], object]) -> None:
-        """Queue the device operations that `work` makes. They may write to any tensor."""
-
-    def record(self, timed: bool = False) -> Event: ...
-
-    def wait(self, event: Any) -> None:
-        """Hold back what is queued from now on until `event` has passed."""
-
-
-class Runtime(Protocol):
-    device: torch.device
-
-    @property
-    def link(self) -> str | None:
-        """The connection to the host, for the report."""
-
-    def new_stream(self) -> Stream: ...
-
-    def current_stream(self) -> Stream: ...
-
-    def free_bytes(self) -> int: ...
-
-    def near_cpus(self, threads: int) -> set[int]:
-        """Where that many readers should run. Empty for anywhere."""
-
-    def move_thread_near(self) -> None:
-        """Let the calling thread, a new one, run where the readers do."""
-
-    def adopt_thread(self) -> None:
-        """Prepare the calling thread, a new one, to call the device. It may start the device."""
-
-    def pinned(self, memory: torch.Tensor) -> AbstractContextManager[bool]:
-        """Lock host memory for asynchronous copies. Gives whether the system allowed it."""
-
-
 def use_device(device: torch.device) -> None:
     """For a new thread, whose first CUDA call would otherwise make a context on GPU 0."""
-    if device.type == "cuda":
-        torch.cuda.mem_get_info(device)  # Makes the context, and unlike the next, without the GIL.
-        torch.cuda.set_device(device)
+    torch.cuda.mem_get_info(device)  # Makes the context, and unlike the next, without the GIL.
+    torch.cuda.set_device(device)
 
 
 class CudaStream:
@@ -75,13 +25,14 @@ class CudaStream:
         self._stream = stream
 
     def submit(self, work: Callable[[], object]) -> None:
+        """Queue the device operations that `work` makes."""
         # Triton launches on the current device and stream, wherever its arguments live.
         # Only in inference mode may torch write to tensors that were made in it.
         stream = self._stream
         with torch.cuda.device(stream.device), torch.cuda.stream(stream), torch.inference_mode():
             work()
 
-    def record(self, timed: bool = False) -> Event:
+    def record(self, timed: bool = False) -> torch.cuda.Event:
         # A thread that waits for a blocking event sleeps, which leaves its core to the readers.
         event = torch.cuda.Event(enable_timing=timed, blocking=True)
         event.record(self._stream)
@@ -105,21 +56,23 @@ class CudaRuntime:
     def link(self) -> str | None:
         return self._place[0]
 
-    def new_stream(self) -> Stream:
+    def new_stream(self) -> CudaStream:
         return CudaStream(torch.cuda.Stream(self.device))
 
-    def current_stream(self) -> Stream:
+    def current_stream(self) -> CudaStream:
         return CudaStream(torch.cuda.current_stream(self.device))
 
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0] + kept_for_reuse(self.device)
 
     def near_cpus(self, threads: int) -> set[int]:
+        """Where that many readers should run. Empty for anywhere."""
         # A container may hold only a core or two of the GPU's node. Far cores beat too few.
         cpus = self._place[1]
         return cpus if 2 * len(cpus) >= threads else set()
 
     def move_thread_near(self) -> None:
+        """Let the calling thread, a new one, run where the readers do."""
         if cpus := self.near_cpus(reader_threads()):
             with suppress(OSError):
                 os.sched_setaffinity(0, cpus)  # On Linux, 0 is the calling thread.
@@ -129,6 +82,7 @@ class CudaRuntime:
 
     @contextmanager
     def pinned(self, memory: torch.Tensor) -> Iterator[bool]:
+        """Lock host memory for asynchronous copies. Gives whether the system allowed it."""
         # Not `pin_memory=True`: torch rounds the size up, and keeps the block after the load.
         cudart = torch.cuda.cudart()
         if int(cudart.cudaHostRegister(memory.data_ptr(), memory.nbytes, _PORTABLE)):

@@ -12,7 +12,7 @@ from torch import nn
 
 import shardload
 from adapter_support import train
-from late_streams import through_the_ring
+from fake_cuda import FakeCuda
 from shardload import CheckpointError
 from shardload.loader.core.files import READ_PATH_VARIABLE
 from support import TOKENS, cli, tiny_model
@@ -61,7 +61,7 @@ def test_what_is_not_finite_is_refused_with_file_and_tensor(weights, name, value
     assert raised.value.problems == (f"'{name}' gets {word} from {weights}",)
 
 
-@pytest.mark.parametrize("device", [contextlib.nullcontext, through_the_ring], ids=["cpu", "ring"])
+@pytest.mark.parametrize("device", [contextlib.nullcontext, FakeCuda], ids=["cpu", "ring"])
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("path", ["auto", "read", "direct"])
 def test_a_flipped_exponent_bit_on_every_path(weights, monkeypatch, path, dtype, device):

@@ -11,7 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from late_streams import through_the_ring
+from fake_cuda import FakeCuda
 from shardload import CheckpointError, _engine
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import element_of
@@ -135,7 +135,7 @@ SOURCES = {
 }
 
 
-@pytest.mark.parametrize("device", [contextlib.nullcontext, through_the_ring], ids=["cpu", "ring"])
+@pytest.mark.parametrize("device", [contextlib.nullcontext, FakeCuda], ids=["cpu", "ring"])
 @pytest.mark.parametrize("kind", SOURCES)
 def test_a_source_needs_no_descriptor(tmp_path, kind, device):
     cases, reading = Cases(tmp_path / "data").add_random(60, FLOAT_PAIRS + SAME_PAIRS), Reading()
@@ -164,7 +164,7 @@ def test_a_filler_that_fails_ends_the_load(tmp_path, error, seen):
         move(pieces)
 
 
-@pytest.mark.parametrize("device", [contextlib.nullcontext, through_the_ring], ids=["cpu", "ring"])
+@pytest.mark.parametrize("device", [contextlib.nullcontext, FakeCuda], ids=["cpu", "ring"])
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 def test_a_nan_is_found_wherever_it_lies(tmp_path, dtype, device):
     """In each lane of a vector, and before and after the aligned part of a row."""

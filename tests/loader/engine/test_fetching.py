@@ -14,8 +14,8 @@ import torch
 from benchmarks import checkpoints
 
 import shardload
+from fake_cuda import FakeCuda
 from foreign_engine import Engine, expected_shard
-from late_streams import through_the_ring
 from mock_store import BUCKET, Fault, with_environment
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import FLOAT32
@@ -199,7 +199,7 @@ def test_a_rank_that_needs_nothing_remote_holds_nobody_up(ranks, store, folders,
 @pytest.mark.parametrize("name", ["dense", "fp8"])
 def test_through_the_ring(store, folders, push, name):
     options = {"device": "cpu", "dtype": torch.float32}
-    with through_the_ring(1 << 20):
+    with FakeCuda(1 << 20):
         model = shardload.from_pretrained(push(name), **options)
     assert "ring" in model.load_report.backends["transfer"] and times_fetched(store) < 1.1
     assert_same(model, shardload.from_pretrained(folders / name, **options))

@@ -15,8 +15,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardload
+from fake_cuda import FakeCuda
 from foreign_engine import Engine, Sharded, expected_shard
-from late_streams import through_the_ring
 from shardload import CheckpointError, load_model
 from shardload.loader.foreign import stream
 from shardload.loader.foreign.extents import Extent, union_bytes
@@ -377,7 +377,7 @@ def test_copies_arrive_while_later_loaders_run(save, monkeypatch):
 def test_small_slices_go_through_the_ring(qwen, save, monkeypatch, batch_bytes):
     monkeypatch.setattr(stream, "BATCH_BYTES", batch_bytes)
     model = Engine(qwen.config, 1, 2)
-    with through_the_ring():
+    with FakeCuda():
         report = load_model(model, save(qwen.state_dict()))
     assert "ring" in report.backends["transfer"] and report.planned_share == 1
     assert_holds(model, expected_shard(qwen.state_dict(), 1, 2))

@@ -15,7 +15,7 @@ import pynvml
 import pytest
 import torch
 
-from late_streams import without_triton
+from fake_cuda import without_triton
 from shardload import CheckpointError
 from shardload.loader.engine.reading import Reading
 from shardload.loader.ranks.gpu_check import require_own_gpus

@@ -1,10 +1,11 @@
-"""The CUDA pipeline, driven by streams made of threads."""
+"""The CUDA pipeline, over a `torch.cuda` whose streams are threads."""
 
 import os
 import re
 import signal
 import threading
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -12,8 +13,8 @@ import pytest
 import torch
 
 import shardload
+from fake_cuda import CPU, STREAMS, TIMEOUT_SECONDS, FakeCuda
 from formula_cases import Matrix
-from late_streams import STREAMS, TIMEOUT_SECONDS, LateRuntime, through_the_ring
 from shardload import CheckpointError, _engine
 from shardload.loader.core import trace
 from shardload.loader.core.copies import Copy
@@ -22,7 +23,7 @@ from shardload.loader.engine.job import Job
 from shardload.loader.engine.reading import Reading
 from shardload.loader.engine.table import Field
 from shardload.loader.sources.local import LocalFile
-from shardload.loader.transfer import move
+from shardload.loader.transfer import move, open_transfer, prepare_ring
 from shardload.loader.transfer.cuda import launcher
 from shardload.loader.transfer.pieces import tables_of
 from shardload.loader.transfer.selftest import run_self_test
@@ -30,6 +31,14 @@ from support import TOKENS, assert_close, reference_logits
 from transfer_cases import FLOAT_PAIRS, SAME_PAIRS, UNTOUCHED, Cases, Filled, copy
 
 RING = 32 << 10
+
+
+@contextmanager
+def transferring(advance=lambda _: None):
+    reading = Reading()
+    with open_transfer(CPU, reading, advance) as transfer:
+        yield transfer
+    reading.judge()
 
 
 def tensors_of(pieces):
@@ -51,40 +60,39 @@ def test_random_pieces_arrive_bit_for_bit(tmp_path, seed, stalled):
     cases.add(cases.values((100, 100), torch.float16))
     pieces, counts = cases.pieces(), []
     with (
-        LateRuntime(seed, stalled) as runtime,
-        runtime.transfer(RING, advance=counts.append) as transfer,
+        FakeCuda(seed=seed, stalled=stalled, late_caller=True) as cuda,
+        transferring(counts.append) as transfer,
     ):
         transfer.start(pieces[:3])
         copy(transfer, pieces[:2:-1])
-        assert not cases.wrong(runtime.as_the_caller_sees(tensors_of(pieces)))
+        assert not cases.wrong(cuda.streams["caller"].sees(tensors_of(pieces)))
     assert sum(counts) == sum(piece.source.nbytes for piece in pieces)
-    assert runtime.most_pinned == RING
-    assert runtime.pinned_bytes == 0
+    assert cuda.most_pinned == RING
 
 
-def sees_finished_weights(path, runtime):
+def sees_finished_weights(path, cuda):
     cases = many_slots(path)
     pieces = cases.pieces()
     for piece in pieces:  # As a fresh parameter may have a fill pending.
-        runtime.current_stream().submit(lambda p=piece: p.tensor.view(torch.uint8).fill_(UNTOUCHED))
-    with runtime.transfer(RING) as transfer:
+        cuda.current_stream().submit(lambda p=piece: p.tensor.view(torch.uint8).fill_(UNTOUCHED))
+    with transferring() as transfer:
         copy(transfer, pieces)
-        assert not cases.wrong(runtime.as_the_caller_sees(tensors_of(pieces)))
+        assert not cases.wrong(cuda.streams["caller"].sees(tensors_of(pieces)))
 
 
-def outlives_the_ring(path, runtime):
+def outlives_the_ring(path, cuda):
     cases = many_slots(path, 5)
     pieces = cases.pieces()
-    with runtime.transfer(RING) as transfer:
+    with transferring() as transfer:
         copy(transfer, pieces)
-    assert not cases.wrong(runtime.as_the_caller_sees(tensors_of(pieces)))
+    assert not cases.wrong(cuda.streams["caller"].sees(tensors_of(pieces)))
 
 
-def refuses_an_overflow(path, runtime):
+def refuses_an_overflow(path, cuda):
     cases = many_slots(path, 5).add(torch.tensor([1.0, 1e5]), torch.float16)
     refusal = ""
     try:
-        with runtime.transfer(RING) as transfer:
+        with transferring() as transfer:
             copy(transfer, cases.pieces())
     except CheckpointError as error:
         refusal = str(error)
@@ -92,11 +100,11 @@ def refuses_an_overflow(path, runtime):
     assert refusal.count("too large") == 1
 
 
-def traces_each_slot(path, runtime):
-    with trace.recording() as events, runtime.transfer(RING) as transfer:
+def traces_each_slot(path, cuda):
+    with trace.recording() as events, transferring() as transfer:
         copy(transfer, many_slots(path, 9).pieces())
     copies, kernels = ([e for e in events if e[1] == track] for track in ("copies", "kernels"))
-    assert len(copies) == len(kernels) == runtime.streams["copies"].submitted > 2
+    assert len(copies) == len(kernels) == cuda.streams["copies"].blocks > 2
     for sent, kernel in zip(copies, kernels, strict=True):
         assert sent[2] < sent[3] <= kernel[2] < kernel[3]
 
@@ -108,15 +116,15 @@ def test_every_wait_is_needed(tmp_path):
     runs = [(scenario, stalled) for scenario in SCENARIOS for stalled in STREAMS]
     waits = set()
     for scenario, stalled in runs:
-        with LateRuntime(stalled=stalled) as runtime:
-            scenario(tmp_path / "data", runtime)
-        waits |= runtime.waits
+        with FakeCuda(late_caller=True, stalled=stalled) as cuda:
+            scenario(tmp_path / "data", cuda)
+        waits |= cuda.waits
     assert len(waits) == 7  # The six that the docs list, and the trace's.
 
     def fails_without(wait, scenario, stalled):
         try:
-            with LateRuntime(stalled=stalled, without=wait) as runtime:
-                scenario(tmp_path / "data", runtime)
+            with FakeCuda(late_caller=True, stalled=stalled, without=wait) as cuda:
+                scenario(tmp_path / "data", cuda)
         except AssertionError:
             return True
         return False
@@ -143,9 +151,9 @@ def test_reading_copying_and_unpacking_overlap(tmp_path):
 
     cases = many_slots(tmp_path / "data")
     pieces = cases.pieces(lambda path: Filled(path, reading))
-    with LateRuntime() as runtime:
-        runtime.before_work = arrive
-        with runtime.transfer(RING) as transfer:
+    with FakeCuda() as cuda:
+        cuda.before_work = arrive
+        with transferring() as transfer:
             copy(transfer, pieces)
     assert min(calls.values()) >= 5 and not meeting.broken
     assert not cases.wrong(tensors_of(pieces))
@@ -156,18 +164,18 @@ def test_small_tensors_share_one_copy_and_one_launch(tmp_path):
     for _ in range(270):
         cases.add(cases.values((4, 32), torch.bfloat16))
     pieces = cases.pieces()
-    with LateRuntime() as runtime, runtime.transfer(256 << 10) as transfer:
+    with FakeCuda(256 << 10) as cuda, transferring() as transfer:
         copy(transfer, pieces)
-    assert runtime.streams["copies"].submitted == runtime.streams["kernels"].submitted == 4
+    assert cuda.streams["copies"].blocks == cuda.streams["kernels"].blocks == 4
     assert not cases.wrong(tensors_of(pieces))
 
 
 def test_a_large_piece_without_a_cast_needs_no_kernel(tmp_path):
     cases = Cases(tmp_path / "data")
     pieces = cases.add(cases.values((300, 100), torch.bfloat16)).pieces()
-    with LateRuntime() as runtime, runtime.transfer(RING) as transfer:
+    with FakeCuda() as cuda, transferring() as transfer:
         copy(transfer, pieces)
-    assert runtime.streams["kernels"].submitted == 0
+    assert cuda.streams["kernels"].blocks == 0
     assert not cases.wrong(tensors_of(pieces))
 
 
@@ -186,7 +194,7 @@ def test_one_job_serves_all_slots_and_compute_steps(tmp_path):
     pieces = cases.pieces()
     turned = Copy.whole("turned", pieces[0].source.permute((1, 0)), torch.empty(32, 20))
     opened = mock.patch.object(LocalFile, "opened", autospec=True, side_effect=LocalFile.opened)
-    with through_the_ring(), opened as spy, trace.recording() as events:
+    with FakeCuda(), opened as spy, trace.recording() as events:
         move([*pieces, turned], reading=Reading(threads=2))
     readers = [track for _, track, _, _ in events if track.startswith("reader")]
     assert spy.call_count == 1 and len(readers) > 10 and len(set(readers)) <= 2
@@ -202,7 +210,7 @@ def test_a_slow_slot_holds_up_no_read_for_the_next(tmp_path):
         assert number or others_done.wait(TIMEOUT_SECONDS)
 
     pieces = cases.pieces(lambda path: Filled(path, before_read))
-    with through_the_ring():
+    with FakeCuda():
         move(pieces)
     assert not cases.wrong(tensors_of(pieces))
 
@@ -221,7 +229,7 @@ def test_cold_reads_go_straight_into_the_ring(tmp_path, monkeypatch, path):
     ] * 2:
         cases.add(cases.values((rows, 333), torch.bfloat16), dtype)
     pieces = cases.pieces()
-    with through_the_ring(16 << 20):
+    with FakeCuda(16 << 20):
         move(pieces, reading=reading)
     assert not cases.wrong(tensors_of(pieces))
     assert reading.bytes_in_place > 0.97 * reading.bytes_by_path.total()
@@ -233,9 +241,11 @@ def test_no_load_waits_for_triton(tmp_path):
     pieces, matrix = cases.pieces(), Matrix("float8_e4m3fn", (40, 64), (8, 8))
     quantized, expected = matrix.piece(torch.bfloat16)
     slow = launcher.Launcher(torch.device("cpu"))
-    with mock.patch.object(launcher, "load_kernels", lambda: ended.wait(TIMEOUT_SECONDS)):
-        with through_the_ring(launcher=slow):
-            backends = move([*pieces, quantized])
+    with (
+        FakeCuda(triton=slow),
+        mock.patch.object(launcher, "load_kernels", lambda: ended.wait(TIMEOUT_SECONDS)),
+    ):
+        backends = move([*pieces, quantized])
         ended.set()
         slow.compile_now()
     assert backends["unpack"] == "Triton; torch for 100%, while it started"
@@ -244,13 +254,12 @@ def test_no_load_waits_for_triton(tmp_path):
 
 def test_the_ring_is_made_ready_in_the_background():
     entered = threading.Event()
-    with LateRuntime() as runtime:
-        adopt = runtime.adopt_thread
-        runtime.adopt_thread = lambda: entered.wait(TIMEOUT_SECONDS) and adopt()
-        with runtime.ring(RING) as ring:
-            assert not runtime.pinned_bytes
+    with FakeCuda() as cuda:
+        torch.cuda.mem_get_info = lambda _: entered.wait(TIMEOUT_SECONDS)
+        with prepare_ring(CPU) as ring:
+            assert not cuda.pinned
             entered.set()
-            assert ring.slots().nbytes == runtime.pinned_bytes == RING
+            assert ring.slots().nbytes == cuda.most_pinned == RING
 
 
 def interrupt(path):
@@ -275,19 +284,28 @@ def test_a_failure_leaves_nothing_running_or_held(tmp_path, mishap, error, stall
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        with LateRuntime(stalled=stalled) as runtime:
-            with pytest.raises(error), runtime.transfer(RING, advance=advance) as transfer:
+        with FakeCuda(late_caller=True, stalled=stalled) as cuda:
+            with pytest.raises(error), transferring(advance) as transfer:
                 copy(transfer, pieces)
-            assert not any(stream.unfinished for stream in runtime.streams.values())
+            assert not any(stream.unfinished for stream in cuda.streams.values())
     finally:
         signal.signal(signal.SIGINT, handler)
-    assert runtime.most_pinned and not runtime.pinned_bytes
-    assert not any(thread.is_alive() for thread in runtime.adopted)
+    assert cuda.most_pinned and not cuda.pinned
+    assert not any(thread.is_alive() for thread in cuda.adopted)
     assert transfer._staging.untyped_storage().nbytes() == 0
 
 
+def test_a_ring_that_may_not_be_pinned_still_works(tmp_path):
+    cases = many_slots(tmp_path / "data")
+    pieces = cases.pieces()
+    with FakeCuda() as cuda:
+        cuda.refuses_to_pin = True
+        assert move(pieces)["transfer"].startswith("pageable ring")
+    assert not cases.wrong(tensors_of(pieces)) and not cuda.bytes_from_pinned
+
+
 def test_a_fork_does_not_share_the_ring():
-    with LateRuntime() as runtime, runtime.ring(RING) as ring:
+    with FakeCuda(), prepare_ring(CPU) as ring:
         address, maps = ring.slots().data_ptr(), Path("/proc/self/smaps").read_text()
     regions = re.findall(r"^([0-9a-f]+)-([0-9a-f]+) .*?^VmFlags:(.*?)$", maps, re.M | re.S)
     (flags,) = (flags for a, b, flags in regions if int(a, 16) <= address < int(b, 16))
@@ -297,7 +315,7 @@ def test_a_fork_does_not_share_the_ring():
 def test_a_full_device_gets_a_message(tmp_path):
     pieces = many_slots(tmp_path / "data").pieces()
     with (
-        through_the_ring(),
+        FakeCuda(),
         mock.patch("torch.empty", side_effect=torch.OutOfMemoryError),
         pytest.raises(CheckpointError, match=r"no room .* SHARDLOAD_RING_MIB"),
     ):
@@ -307,7 +325,7 @@ def test_a_full_device_gets_a_message(tmp_path):
 def test_an_infinity_in_the_file_is_no_overflow(tmp_path):
     cases = Cases(tmp_path / "data").add(torch.tensor([torch.inf, -torch.inf, 1]), torch.float16)
     pieces = cases.pieces()
-    with through_the_ring():
+    with FakeCuda():
         move(pieces)
     assert not cases.wrong(tensors_of(pieces))
 
@@ -319,7 +337,7 @@ def test_targets_may_be_parameters_views_or_inference_tensors(tmp_path):
     with torch.inference_mode():
         made_for_inference = torch.zeros(8, 8)
     targets = [torch.nn.Parameter(torch.zeros(8, 8)), torch.zeros(3, 8, 8)[1], made_for_inference]
-    with through_the_ring():
+    with FakeCuda():
         move([Copy.whole("weight", source, target) for target in [*targets, torch.zeros(8, 8)]])
     assert all(torch.equal(target, values) for target in targets)
 
@@ -328,27 +346,28 @@ def test_compute_steps_read_through_the_ring(tmp_path):
     cases = Cases(tmp_path / "data")
     values = cases.values((90, 70), torch.float32)
     target = torch.zeros(70, 90)
-    with through_the_ring():
+    with FakeCuda():
         move([Copy.whole("weight", cases.add(values).pieces()[0].source.permute((1, 0)), target)])
     assert torch.equal(target, values.T)
 
 
 def test_a_model_loads_as_it_does_on_the_cpu(llama_original, llama_reference):
-    with through_the_ring():
+    with FakeCuda() as cuda:
         whole = shardload.from_pretrained(llama_original, device="cpu")
     assert_close(whole(torch.tensor(TOKENS)), reference_logits(llama_reference))
+    assert cuda.bytes_from_pinned >= sum(weight.nbytes for weight in whole.parameters())
     assert "pinned ring" in whole.load_report.backends["transfer"]
     assert re.fullmatch(r"[\d.]+ GB/s to cpu over threads", whole.load_report.backends["link"])
 
     options = {"group": shardload.ParallelGroup(1, 2), "device": "cpu", "dtype": "bfloat16"}
-    with through_the_ring():
+    with FakeCuda():
         actual = shardload.from_pretrained(llama_original, **options).state_dict()
     expected = shardload.from_pretrained(llama_original, **options).state_dict()
     torch.testing.assert_close(actual, expected, atol=0, rtol=0)
 
 
 def test_the_self_test_passes_through_the_ring():
-    with through_the_ring(1 << 20):
+    with FakeCuda(1 << 20):
         result = run_self_test(torch.device("cpu"))
     assert "pinned ring" in result.backends["transfer"] and not result.wrong
 
@@ -357,8 +376,8 @@ def test_the_self_test_passes_through_the_ring():
 def test_torch_unpacks_where_triton_cannot_launch(tmp_path):
     cases = many_slots(tmp_path / "data")
     pieces = cases.pieces()
-    (failing := launcher.Launcher(torch.device("cpu"))).compile_now()
-    with LateRuntime() as runtime, runtime.transfer(RING, failing) as transfer:
+    with FakeCuda(triton=(failing := launcher.Launcher(CPU))), transferring() as transfer:
+        failing.compile_now()
         copy(transfer, pieces)
     assert not cases.wrong(tensors_of(pieces))
     assert transfer.backends["unpack"].startswith("torch, because Triton cannot launch: Runtime")

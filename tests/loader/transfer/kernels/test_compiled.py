@@ -41,6 +41,7 @@ def compiler(request, tmp_path_factory):
         with (
             mock.patch("triton.runtime.jit.driver", driver),
             mock.patch.object(launcher, "load_kernels", lambda: module),
+            mock.patch.object(launcher, "use_device"),
             mock.patch.dict("os.environ", TRITON_CACHE_DIR=str(folder)),
         ):
             ready.compile_now()

@@ -7,14 +7,13 @@ GPU tests check the rest.
 import importlib.util
 import mmap
 import struct
-import threading
 from unittest import mock
 
 import pytest
 import torch
 
+from fake_cuda import FakeCuda
 from formula_cases import CODES, in_memory, quantized_matrices
-from late_streams import through_the_ring
 from scheme_cases import SCHEMES, assert_equal, computed, some_block, weight_in
 from shardload import CheckpointError, _engine
 from shardload.loader.core.copies import Copy
@@ -40,22 +39,22 @@ def interpreter():
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         patch.setattr(launcher, "load_kernels", lambda: module)
+        patch.setattr(launcher, "use_device", lambda _: None)
         yield
 
 
 def launches(pieces, ring=1 << 20, reading=None):
     """Returns the kernel of each launch."""
-    ready, kernels, one_at_a_time = launcher.Launcher(torch.device("cpu")), [], threading.Lock()
+    ready, kernels = launcher.Launcher(torch.device("cpu")), []
     ready.compile_now()
     launch = ready.launch
 
     def counted(kernel, *arguments):
         kernels.append(kernel)
-        with one_at_a_time:  # The interpreter keeps its state in globals.
-            launch(kernel, *arguments)
+        launch(kernel, *arguments)
 
     ready.launch = counted
-    with mock.patch.object(ring_transfer, "DIRECT_SHARE", 1), through_the_ring(ring, ready):
+    with mock.patch.object(ring_transfer, "DIRECT_SHARE", 1), FakeCuda(ring, ready):
         assert move(pieces, reading=reading)["unpack"] == "Triton"
     return kernels
 
