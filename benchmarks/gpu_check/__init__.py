@@ -1,0 +1,1 @@
+"""The check of a GPU machine. It starts with the standard library alone."""
