@@ -41,9 +41,11 @@ build/conda/%/.installed:
 
 DEV := install $(VENV)/.group-dev
 
+# A rank for each GPU, two at most. With no GPU, two on the CPU.
 demo: install
-	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m shardload \
-		generate $(DEMO_MODEL) --device cpu --prompt 'What is the capital of France?'
+	ranks=$$($(BIN)/python -c 'from torch import cuda; print(min(cuda.device_count(), 2) if cuda.is_available() else 2)') && \
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $$ranks -m shardload \
+		generate $(DEMO_MODEL) --prompt 'What is the capital of France?'
 
 test: test-unit test-kernels test-sanitizers
 
