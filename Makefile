@@ -4,13 +4,15 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 OLDEST_TRITON := triton==3.6.0
+# With the older client of the Hub that it needs.
+OLDEST_TRANSFORMERS := transformers==5.17.0 'tokenizers<0.24' 'huggingface_hub<2' httpx httpcore
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 NATIVE := $(wildcard csrc/*) CMakeLists.txt
 INSTALL := $(BIN)/python -m pip install --quiet
 
 .PHONY: install demo test test-unit test-kernels test-sanitizers test-install test-gpu test-vllm \
 	test-sglang test-models test-examples test-gguf test-s3 test-quantized test-deepspeed \
-	test-oldest-triton gpu-check lint format bench
+	test-oldest-triton test-oldest-transformers gpu-check lint format bench
 
 install: $(VENV)/.installed
 
@@ -61,6 +63,18 @@ build/oldest-triton/.installed: $(VENV)/.created
 
 test-oldest-triton: $(DEV) build/oldest-triton/.installed
 	PYTHONPATH=build/oldest-triton $(BIN)/pytest tests/loader/transfer/kernels/test_compiled.py
+
+build/oldest-transformers/.installed: $(VENV)/.created
+	$(INSTALL) --no-deps --no-compile --upgrade --target $(@D) $(OLDEST_TRANSFORMERS)
+	touch $@
+
+# The newer huggingface_hub in $(VENV) announces a pytest plugin that the older one lacks.
+test-oldest-transformers: $(DEV) build/oldest-transformers/.installed
+	PYTHONPATH=$(abspath build/oldest-transformers) $(BIN)/pytest --disable-plugin-autoload \
+		tests/parallel/models/test_decoder.py tests/parallel/models/test_config_fields.py \
+		tests/parallel/models/general/test_general_models.py tests/loader/planning/test_conversions.py \
+		tests/loader/formats/gguf/test_gguf_models.py tests/serving/test_tokenizer.py \
+		tests/serving/plugins
 
 build/sanitized/.built: $(VENV)/.group-dev $(NATIVE)
 	rm -rf build/sanitized

@@ -1,4 +1,4 @@
-"""What is done with each key of a config.json that transformers 5.27 acts on."""
+"""What is done with each key of a config.json that transformers 5.17 to 5.27 act on."""
 
 from collections.abc import Mapping
 
@@ -12,6 +12,7 @@ _OF_ANY_MODEL = Fields(
         "configuration_files": ANOTHER_CONFIG,
         "is_causal": "the model is always causal",
         "kv_sharing_modes": "every layer has its own KV cache",
+        "num_kv_shared_layers": "every layer has its own KV cache",
     },
     neutral={"is_causal": [True]},
 )
@@ -28,7 +29,8 @@ _HARMLESS = """transformers_version name_or_path _name_or_path initializer_range
     router_aux_loss_coef router_jitter_noise gradient_checkpointing pretraining_tp pad_token_id
     bos_token_id id2label label2id num_labels problem_type is_encoder_decoder use_cache return_dict
     output_hidden_states output_attentions output_router_logits chunk_size_feed_forward
-    attn_implementation _attn_implementation experts_implementation fusion_config"""
+    attn_implementation _attn_implementation experts_implementation fusion_config _commit_hash
+    number_of_conv_states"""
 # Settings of related architectures and of forks.
 _UNSUPPORTED = """quantization_config attn_logit_softcapping final_logit_softcapping clip_qkv
     rope_interleaved alibi use_mrope use_bidirectional_attention"""

@@ -34,6 +34,11 @@ MODELS = {
 }
 
 
+def if_installed(operation, *arguments):
+    """The oldest transformers lacks some operations."""
+    return [getattr(rules, operation)(*arguments)] if hasattr(rules, operation) else []
+
+
 def blank(model):
     """Of the same class, with no right value in it."""
     return randomise(copy.deepcopy(model), seed=99)
@@ -199,7 +204,7 @@ def register(monkeypatch):
 @pytest.mark.parametrize(
     ("shape", "operations"),
     [
-        ((16, 6), [rules.Split(0)]),
+        *(((16, 6), [split]) for split in if_installed("Split", 0)),
         ((16, 6), [rules.Interleave(0), rules.Chunk(0)]),
         ((16, 6), [rules.Interleave(0, inverse=True), rules.Chunk(0)]),
         ((8, 12), [rules.Interleave(1), rules.Chunk(1)]),
@@ -241,7 +246,7 @@ def test_an_operation_that_computes_is_refused(tmp_path, register):
     ("operation", "counts", "targets"),
     [
         (rules.ErnieFuseAndSplitTextVisionExperts(), 4, ["text", "vision"]),
-        (rules.Inkling2LoopMergeMessageQueries(), 1, ["merged"]),
+        *((merge, 1, ["merged"]) for merge in if_installed("Inkling2LoopMergeMessageQueries")),
     ],
 )
 def test_operations_of_single_models_run_on_lazy_tensors(tmp_path, operation, counts, targets):
