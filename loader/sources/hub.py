@@ -22,11 +22,11 @@ from shardload.loader.core.waiting import REQUESTS_AT_ONCE, in_parallel, interru
 from shardload.loader.sources.fallback import fall_back
 from shardload.loader.sources.folder import is_description
 from shardload.loader.sources.hub_errors import ask_hub, cause_of, explained, usable_token
-from shardload.loader.sources.hub_file import HubFile
 from shardload.loader.sources.local import LocalFile, LocalFolder
 from shardload.loader.sources.options import HubOptions
 from shardload.loader.sources.paths import path_to_write
-from shardload.loader.sources.remote.addresses import locate_in, require_packages
+from shardload.loader.sources.remote.addresses import locate_in
+from shardload.loader.sources.remote.file import RemoteFile
 
 _SITE = "https://huggingface.co/"
 _LISTED_FILES = 40
@@ -45,7 +45,7 @@ class HubFolder:
     listing: frozenset[str]
     options: HubOptions = field(repr=False)  # May hold a token.
     prefix: str = ""
-    _remote: dict[str, HubFile] = field(default_factory=dict, repr=False, compare=False)
+    _remote: dict[str, RemoteFile] = field(default_factory=dict, repr=False, compare=False)
 
     def __str__(self) -> str:
         return f"{self.repository}/{self.prefix}".rstrip("/")
@@ -78,16 +78,18 @@ class HubFolder:
         with explained(self.repository, self.options.get("revision")):
             if self.options.get("headers_only"):
                 self._download([name for name in absent if is_description(name)])
-                weights = [name for name in absent if not is_description(name)]
-                in_parallel(self._fetch_header, weights, REQUESTS_AT_ONCE)
+                self._fetch_headers([name for name in absent if not is_description(name)])
             else:
                 self._download(absent)
                 if not all(map(is_description, wanted)):
                     self._record_revision()
 
-    def _fetch_header(self, name: str) -> None:
-        file = HubFile(self.repository, self._commit, name, self.options.get("token"))
-        self._remote.setdefault(name, file).pin()
+    def _fetch_headers(self, names: Sequence[str]) -> None:
+        from shardload.loader.sources.remote.hub_stream import HeaderOnlyFile, HubSite
+
+        site = HubSite(self.repository, self._commit, self.listing, self.options.get("token"))
+        files = [self._remote.setdefault(name, HeaderOnlyFile(site, name)) for name in names]
+        in_parallel(RemoteFile.pin, files, REQUESTS_AT_ONCE)
 
     def _download(self, names: Sequence[str]) -> None:
         if not names:
@@ -165,7 +167,6 @@ def _locate_to_stream(address: str, options: HubOptions) -> tuple[Folder, str | 
     if revision and options.get("revision") not in (None, revision):
         raise UsageError(f"{quote(address)} has a revision already; give one only")
     options = options | {"revision": revision or options.get("revision")}
-    require_packages("hf")
     folder = interruptibly(lambda: _open_repository(repository, options))
     if isinstance(folder, HubFolder):
         from shardload.loader.sources.remote.hub_stream import HubSite

@@ -1,7 +1,7 @@
 """Asking the Hub, and its failures in words that name the cure."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -10,14 +10,29 @@ from huggingface_hub.utils import get_token_to_send  # type: ignore[attr-defined
 
 from shardload.loader.core.errors import CheckpointError, UsageError, quote
 from shardload.loader.core.redaction import keep_secret, redacting_logs
-from shardload.loader.sources.retry import answer_in, retried
+from shardload.loader.sources.retry import HUB, RetryableError, is_busy, retry
 
 _Result = TypeVar("_Result")
 
 
 def ask_hub(request: Callable[[], _Result]) -> _Result:
+    def attempt() -> _Result:
+        try:
+            return request()
+        except Exception as error:  # The HTTP library, and so its errors, varies by release.
+            status, headers = _answer_in(error)
+            if is_busy(status):
+                raise RetryableError(f"it answered {status}", headers) from error
+            raise
+
     with redacting_logs("huggingface_hub", "httpx", "httpx2"):
-        return retried(request, "the Hub")
+        return retry(attempt, "the Hub", HUB)
+
+
+def _answer_in(error: BaseException | None) -> tuple[int | None, Mapping[str, str]]:
+    """The status and the headers of the HTTP answer that `error` is about, if it is about one."""
+    response = getattr(error, "response", None)
+    return getattr(response, "status_code", None), getattr(response, "headers", {})
 
 
 def usable_token(given: str | bool | None) -> str | bool | None:
@@ -35,7 +50,7 @@ def usable_token(given: str | bool | None) -> str | bool | None:
 
 def cause_of(error: BaseException) -> str:
     """Why a request failed, as a clause."""
-    status, headers = answer_in(error)
+    status, headers = _answer_in(error)
     if status is None:
         return f"the request to the Hub failed with {quote(str(error))}"
     if status in (401, 403):
@@ -61,7 +76,7 @@ def explained(repository: str, revision: str | None) -> Iterator[None]:
             "or set HF_TOKEN if it is private"
         ) from None
     except errors.LocalEntryNotFoundError as error:
-        if answer_in(error.__cause__)[0]:  # The library says this of any download that fails.
+        if _answer_in(error.__cause__)[0]:  # The library says this of any download that fails.
             raise _failure(name, error.__cause__ or error) from None
         raise CheckpointError(
             f"{name} is not a local path or in the Hub cache, and the Hub is offline or out of "
@@ -78,7 +93,7 @@ def gated(repository: str) -> CheckpointError:
 
 
 def _failure(name: str, error: BaseException) -> CheckpointError:
-    status = answer_in(error)[0]
+    status = _answer_in(error)[0]
     cause = cause_of(error) if status else quote(str(error))
     cure = "; check HF_TOKEN" if status in (401, 403) else "; try again later" if status else ""
     return CheckpointError(

@@ -14,7 +14,7 @@ from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.waiting import stoppable, wait_until
 from shardload.loader.sources.remote.bucket import Bucket
 from shardload.loader.sources.remote.file import RemoteFile
-from shardload.loader.sources.retry import Trouble
+from shardload.loader.sources.retry import RetryableError
 
 PART_BYTES = 16 << 20
 MAX_COPY_BYTES = 5 << 30
@@ -121,7 +121,7 @@ class Upload(io.RawIOBase):
                 return self._parts.put(part, timeout=_POLL_SECONDS)
 
     def _raise_any_failure(self) -> None:
-        if isinstance(self._failure, Trouble):
+        if isinstance(self._failure, RetryableError):
             name = self._bucket.name_of(self._key)
             raise CheckpointError(f"{name} cannot be written: {self._failure}; try again later")
         if self._failure:

@@ -23,9 +23,8 @@ _LIKE_A_FILE = re.compile(r".*\.[a-z]+")
 def locate(name: str, options: HubOptions) -> tuple[Folder, str | None] | None:
     if name != name.strip().strip("'\""):
         return None  # It is asked again without them.
-    if (scheme := name.partition(":")[0].lower()) not in ("http", "https"):
+    if name.partition(":")[0].lower() not in ("http", "https"):
         return locate_in(*open_bucket(name))
-    require_packages(scheme)
     from shardload.loader.sources.remote.web import WebSite
 
     site = WebSite(name)
@@ -39,18 +38,13 @@ def open_bucket(address: str) -> tuple["Bucket", str]:
     name, _, key = rest.partition("/")
     if not _BUCKET_NAME.fullmatch(name) or {".", ".."}.intersection(key.split("/")):
         raise UsageError(f"{quote(address)} is not of the form {scheme}://bucket/folder")
-    require_packages(scheme)
-    from shardload.loader.sources.remote.bucket import Bucket
-
-    return Bucket(f"{scheme}://{name}"), re.sub("/+", "/", key).lstrip("/")
-
-
-def require_packages(scheme: str) -> None:
-    needed = _PACKAGES.get(scheme, ("urllib3",))
-    if absent := [package for package in needed if not importlib.util.find_spec(package)]:
+    if absent := [name for name in _PACKAGES[scheme] if not importlib.util.find_spec(name)]:
         raise CheckpointError(
             f"{scheme}:// needs {' and '.join(absent)}; install shardload with the extra 'storage'"
         )
+    from shardload.loader.sources.remote.bucket import Bucket
+
+    return Bucket(f"{scheme}://{name}"), re.sub("/+", "/", key).lstrip("/")
 
 
 def locate_in(site: Site, key: str) -> tuple[RemoteFolder, str | None]:

@@ -18,6 +18,7 @@ from shardload.loader.sources.remote.fence import was_stopped
 from shardload.loader.sources.remote.link import (
     CHUNK_BYTES,
     Denied,
+    Link,
     Missing,
     Replaced,
     Reply,
@@ -26,7 +27,7 @@ from shardload.loader.sources.remote.link import (
     no_ranges,
 )
 from shardload.loader.sources.remote.providers import connect
-from shardload.loader.sources.retry import Trouble, is_busy, persistently
+from shardload.loader.sources.retry import RetryableError, is_busy, retry
 
 # obstore has only text for most failures.
 _STATUS = re.compile(r"status code: (\d{3})")
@@ -81,7 +82,7 @@ class Bucket:
             with self.explained(key):
                 return request()
 
-        return stoppable(lambda: persistently(attempt, self.name_of(key)))
+        return stoppable(lambda: retry(attempt, self.name_of(key)))
 
     @contextmanager
     def explained(self, key: str) -> Iterator[None]:
@@ -128,25 +129,21 @@ class Bucket:
         if re.search(r"non-partial|Content-Range|CONTENT_RANGE|Requested \d+\.\.\d+, got", text):
             return no_ranges(name)
         if is_busy(status) or code == "RequestTimeout":
-            return Trouble(f"the server answered {status} {code}".strip())
+            return RetryableError(f"the server answered {status} {code}".strip())
         if status is None and (cause := _broken_connection(str(error))):
-            return Trouble(cause + account.at, connected="kind: Connect" not in str(error))
+            return RetryableError(cause + account.at, connected="kind: Connect" not in str(error))
         answer = f"the server answered {status} {code} {message and quote(message)}".strip()
         cause = answer if status else quote(text)
         return CheckpointError(f"the request for {name} failed: {cause}")
 
 
 @dataclass(frozen=True)
-class _Object:
+class _Object(Link):
     bucket: Bucket
     key: str
 
     def __str__(self) -> str:
         return self.bucket.name_of(self.key)
-
-    @property
-    def identity(self) -> str:
-        return str(self)
 
     @contextmanager
     def get(self, start: int, stop: int, version: Version | None) -> Iterator[Reply]:

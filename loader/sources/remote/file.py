@@ -12,9 +12,8 @@ from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.files import ByteSource
 from shardload.loader.core.report import Note
 from shardload.loader.core.waiting import REQUESTS_AT_ONCE, in_parallel, stoppable
-from shardload.loader.sources import retry
 from shardload.loader.sources.remote.link import Link, Missing, Replaced, Version, no_ranges
-from shardload.loader.sources.retry import Trouble, persistently
+from shardload.loader.sources.retry import STORE, RetryableError, RetryLimits, retry
 
 BLOCK_BYTES = 64 << 10
 """Short reads are fetched and kept in blocks. The first holds the whole header of most shards."""
@@ -27,9 +26,8 @@ _PROGRESS_BYTES = 256 << 10  # A request that brought this much does not count a
 class RemoteFile(ByteSource):
     """Any number of threads may use it at once."""
 
-    def __init__(self, link: Link, patience: float | None = None) -> None:
-        """`patience` is the seconds without progress after which a read fails."""
-        self.link, self._patience = link, patience or retry.STORE_SECONDS
+    def __init__(self, link: Link, limits: RetryLimits = STORE) -> None:
+        self.link, self._limits = link, limits
         self._version: Version | None = None
         self._blocks: dict[int, bytes] = {}
         self._ahead = (0, 1)  # The block after the last request, and that request's blocks.
@@ -127,15 +125,15 @@ class RemoteFile(ByteSource):
     def _transfer(self, sink: "_Sink", stopped: Callable[[], bool]) -> None:
         def work() -> None:
             while self._version is None or sink.position < min(sink.stop, self._version.size):
-                persistently(functools.partial(self._request, sink), self)
+                retry(functools.partial(self._request, sink), self, self._limits)
 
         def watch() -> None:
             if stopped():
                 raise InterruptedError(f"reading {self} was stopped")
-            if time.monotonic() - sink.advanced_at > self._patience:  # A trickle is never silent.
+            seconds = self._limits.seconds
+            if time.monotonic() - sink.advanced_at > seconds:  # A trickle is never silent.
                 raise CheckpointError(
-                    f"{self} cannot be read: next to nothing came in {self._patience:.0f} s; "
-                    "try again later"
+                    f"{self} cannot be read: next to nothing came in {seconds:.0f} s; try again later"
                 )
 
         try:
@@ -162,20 +160,20 @@ class RemoteFile(ByteSource):
                     if sink.position == stop and stop < reply.stop:
                         break  # The server is sending the whole file.
             if sink.position < stop:
-                raise Trouble("the answer was cut short")
+                raise RetryableError("the answer was cut short")
         except Missing:
             if pinned:
                 raise Replaced(self) from None
             raise
-        except Trouble as trouble:
-            trouble.connected |= bool(pinned)  # The address has worked, so this is an outage.
+        except RetryableError as error:
+            error.connected |= bool(pinned)  # The address has worked, so this is an outage.
             if sink.position - start < _PROGRESS_BYTES:
                 raise
 
 
 def version_notes(files: Iterable[object]) -> list[Note]:
     reason = "its server states no version, so it could be replaced during the load unnoticed"
-    unknown = (f for f in files if type(f) is RemoteFile and f.pin() == Version(f.size))
+    unknown = (f for f in files if isinstance(f, RemoteFile) and f.pin() == Version(f.size))
     return [Note("warning", str(file), reason) for file in unknown]
 
 

@@ -1,16 +1,19 @@
 """A repository on the Hub, read where it lies and not through the cache."""
 
 from collections.abc import Collection
+from typing import NoReturn
 from urllib.parse import urlsplit
 
 import huggingface_hub
 import urllib3
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from shardload.loader.core.errors import quote
+from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.sources.hub_errors import gated
+from shardload.loader.sources.remote.file import RemoteFile
 from shardload.loader.sources.remote.link import Denied
-from shardload.loader.sources.remote.web import Connections, WebLink
+from shardload.loader.sources.remote.web import Connections, WebLink, basic_login
+from shardload.loader.sources.retry import HUB
 
 
 class HubSite:
@@ -26,20 +29,31 @@ class HubSite:
         return f"hf://{self.repository}/{key}".rstrip("/")
 
     def link(self, key: str) -> "_HubLink":
-        return _HubLink(self, key)
+        return _HubLink(self, key, self.name_of(key))
 
     def listing(self, prefix: str) -> list[str]:
         inside = (name.removeprefix(prefix) for name in self._files if name.startswith(prefix))
         return list({"".join(name.partition("/")[:2]) for name in inside})
 
 
-class _HubLink(WebLink):
+class HeaderOnlyFile(RemoteFile):
+    """For `headers_only`. It is named as its download would be."""
+
     def __init__(self, site: HubSite, key: str) -> None:
+        super().__init__(_HubLink(site, key, f"{site.repository}/{key}"), HUB)
+
+    def opened(self) -> NoReturn:
+        raise CheckpointError(
+            f"only the header of {self} was fetched; open it without headers_only"
+        )
+
+
+class _HubLink(WebLink):
+    def __init__(self, site: HubSite, key: str, name: str) -> None:
         url = huggingface_hub.hf_hub_url(site.repository, key, revision=site.commit)
-        super().__init__(site.name_of(key), url, site.headers, site.connections)
+        headers = site.headers | basic_login(url, "authorization")  # A mirror may have a login.
+        super().__init__(name, url, headers, site.connections)
         self._repository = site.repository
-        self.digest = ""
-        """As the cache would name the file."""
 
     @property
     def identity(self) -> str:

@@ -1,8 +1,9 @@
 """What a server must offer for one file: a range of it, and which version that is a part of."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from shardload.loader.core.errors import CheckpointError
 
@@ -27,15 +28,20 @@ class Reply(NamedTuple):
     """Each is valid until the next is asked for. They may end early."""
 
 
-class Link(Protocol):
+class Link(ABC):
     """`str` names the file, without secrets."""
+
+    digest = ""
+    """Of the file's bytes, once a reply has stated one."""
 
     @property
     def identity(self) -> str:
         """Files with the same identity and the same ETag have the same bytes. Holds no secret."""
+        return str(self)
 
+    @abstractmethod
     def get(self, start: int, stop: int, version: Version | None) -> AbstractContextManager[Reply]:
-        """One request. It raises `Trouble` if another might succeed, else a `CheckpointError`."""
+        """One request. If another might succeed, it raises a `RetryableError`."""
 
 
 class Missing(CheckpointError):

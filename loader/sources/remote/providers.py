@@ -78,8 +78,8 @@ class Account(NamedTuple):
             options = options | {
                 "client_options": client | {"timeout": _UPLOAD_TIME},
                 "retry_config": {
-                    "max_retries": retry.STORE_ATTEMPTS - 1,
-                    "retry_timeout": timedelta(seconds=retry.STORE_SECONDS),
+                    "max_retries": retry.STORE.attempts - 1,
+                    "retry_timeout": timedelta(seconds=retry.STORE.seconds),
                     "backoff": {"init_backoff": pause, "max_backoff": 30 * pause, "base": 2},
                 },
             }

@@ -15,8 +15,8 @@ from urllib3 import exceptions
 from shardload.loader.core.errors import CheckpointError, UsageError, quote
 from shardload.loader.core.redaction import keep_secret, redacting_logs
 from shardload.loader.sources.remote import link
-from shardload.loader.sources.remote.link import Denied, Missing, Replaced, Reply, Version
-from shardload.loader.sources.retry import Trouble, is_busy
+from shardload.loader.sources.remote.link import Denied, Link, Missing, Replaced, Reply, Version
+from shardload.loader.sources.retry import RetryableError, is_busy
 
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,18})-(\d{1,18})/(\d{1,18})")
 _REDIRECTS = (301, 302, 303, 307, 308)
@@ -56,9 +56,11 @@ class Connections:
                 response.release_conn()
         except _NOT_CONNECTED as error:
             reason = quote(str(error.__cause__ or error))
-            raise Trouble(f"no connection could be made ({reason})", connected=False) from None
+            raise RetryableError(
+                f"no connection could be made ({reason})", connected=False
+            ) from None
         except exceptions.TimeoutError:
-            raise Trouble("the server fell silent") from None
+            raise RetryableError("the server fell silent") from None
         except exceptions.LocationValueError:
             raise CheckpointError(f"{quote(url)} is not a valid address") from None
         except exceptions.HTTPError as error:
@@ -67,24 +69,25 @@ class Connections:
                     f"the certificate of {urlsplit(url).hostname} is not trusted: "
                     f"{quote(str(error))}; name its authority's file in SSL_CERT_FILE"
                 ) from None
-            raise Trouble("the connection broke") from None
+            raise RetryableError("the connection broke") from None
 
     def _pool(self, url: str) -> urllib3.PoolManager:
         scheme, host = origin = _origin(url)
         if origin not in self._pools:
-            proxy = urllib.request.getproxies().get(scheme)
+            proxies = urllib.request.getproxies()
+            proxy = proxies.get(scheme) or proxies.get("all")
             if not proxy or urllib.request.proxy_bypass(host):
                 self._pools[origin] = urllib3.PoolManager(maxsize=_IDLE_CONNECTIONS)
             else:
                 proxy = proxy if "://" in proxy else f"http://{proxy}"
-                login = _login(proxy, "Proxy-Authorization")
+                login = basic_login(proxy, "Proxy-Authorization")
                 self._pools[origin] = urllib3.ProxyManager(
                     proxy, proxy_headers=login, maxsize=_IDLE_CONNECTIONS
                 )
         return self._pools[origin]
 
 
-class WebLink:
+class WebLink(Link):
     """`headers`, which may hold a token, go only to the server of `url`."""
 
     def __init__(
@@ -151,7 +154,7 @@ class WebLink:
         if served:
             start, last, size = map(int, served.groups())
             if _length(response) not in (-1, last + 1 - start):
-                raise Trouble("the answer was not as long as its range")
+                raise RetryableError("the answer was not as long as its range")
             return Reply(_version(size, headers), start, last + 1, chunks)
         if status == 206:
             raise link.no_ranges(self)
@@ -165,7 +168,7 @@ class WebLink:
 
     def _failure(self, status: int, headers: Mapping[str, str]) -> Exception:
         if is_busy(status):
-            return Trouble(f"the server answered {status}", headers)
+            return RetryableError(f"the server answered {status}", headers)
         if status in (404, 410):
             return Missing(self)
         if status in (400, 401, 403):
@@ -189,7 +192,7 @@ class WebSite:
         self.key = unquote(parts.path).lstrip("/")
         self._root, self._query = f"{scheme}://{host}", parts.query and f"?{parts.query}"
         self._path = parts.path
-        self._login, self._connections = _login(address, "Authorization"), Connections()
+        self._login, self._connections = basic_login(address, "Authorization"), Connections()
 
     def name_of(self, key: str) -> str:
         return f"{self._root}/{key}".rstrip("/")
@@ -209,7 +212,7 @@ def _origin(url: str) -> tuple[str, str]:
     return parts.scheme, parts.netloc.rpartition("@")[2].lower()
 
 
-def _login(url: str, header: str) -> dict[str, str]:
+def basic_login(url: str, header: str) -> dict[str, str]:
     parts = urlsplit(url)
     if parts.username is None:
         return {}

@@ -155,8 +155,8 @@ def test_signed_links_and_passwords_stay_out_of_errors_and_logs(hub, push, monke
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
     link = {"Location": f"{hub.url}/cdn/file?Signature=SECRET"}
     hub.outage = lambda method, path: "/resolve/" in path and (302, link)
-    caplog.set_level(logging.INFO)
-    with pytest.raises(CheckpointError, match="the Hub answered 404") as raised:
+    caplog.set_level(logging.DEBUG)
+    with pytest.raises(CheckpointError, match=r"model\.safetensors is missing") as raised:
         shardload.open_checkpoint(NAME, headers_only=True)
     assert "/cdn/file?***" in caplog.text
     assert "SECRET" not in caplog.text + "".join(traceback.format_exception(raised.value))

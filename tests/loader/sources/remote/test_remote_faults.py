@@ -78,12 +78,12 @@ def test_it_gives_up(store, remote, fault):
     store.fault = lambda request: fault
     with pytest.raises(CheckpointError, match=r"run/data\.bin failed: .* try again later"):
         filled(file)
-    assert len(store.requests) == retry.STORE_ATTEMPTS
+    assert len(store.requests) == retry.STORE.attempts
 
 
 def test_it_gives_up_in_time_on_a_connection_that_stays_open(store, remote, monkeypatch):
     file = remote()
-    monkeypatch.setattr(file, "_patience", 0.2)
+    monkeypatch.setattr(file, "_limits", retry.STORE._replace(seconds=0.2))
     store.fault = lambda request: Fault(stall_after=5)
     with pytest.raises(CheckpointError, match="next to nothing came"):
         filled(file)
