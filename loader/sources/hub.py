@@ -85,10 +85,10 @@ class HubFolder:
                     self._record_revision()
 
     def _fetch_headers(self, names: Sequence[str]) -> None:
-        from shardload.loader.sources.remote.hub_stream import HeaderOnlyFile, HubSite
+        from shardload.loader.sources.remote.hub_stream import HeaderOnlyFile, HubStore
 
-        site = HubSite(self.repository, self._commit, self.listing, self.options.get("token"))
-        files = [self._remote.setdefault(name, HeaderOnlyFile(site, name)) for name in names]
+        store = HubStore(self.repository, self._commit, self.listing, self.options.get("token"))
+        files = [self._remote.setdefault(name, HeaderOnlyFile(store, name)) for name in names]
         in_parallel(RemoteFile.pin, files, REQUESTS_AT_ONCE)
 
     def _download(self, names: Sequence[str]) -> None:
@@ -169,10 +169,10 @@ def _locate_to_stream(address: str, options: HubOptions) -> tuple[Folder, str | 
     options = options | {"revision": revision or options.get("revision")}
     folder = interruptibly(lambda: _open_repository(repository, options))
     if isinstance(folder, HubFolder):
-        from shardload.loader.sources.remote.hub_stream import HubSite
+        from shardload.loader.sources.remote.hub_stream import HubStore
 
         token = folder.options.get("token")
-        return locate_in(HubSite(repository, folder.snapshot.name, folder.listing, token), path)
+        return locate_in(HubStore(repository, folder.snapshot.name, folder.listing, token), path)
     for part in filter(None, path.split("/")):  # Without the Hub, the cache stands in.
         if part in folder.names():
             return folder, part

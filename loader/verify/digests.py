@@ -71,7 +71,7 @@ def hub_digest(tree: Tree, path: Path) -> Digest | None:
     """The cache links each file to `models--*/blobs/<digest>`, which may be a link itself."""
     if not tree.is_local:
         file = tree.file(path)
-        stated = file.link.digest if isinstance(file, RemoteFile) else ""
+        stated = file.client.digest if isinstance(file, RemoteFile) else ""
         return Digest(stated, "the Hub", "try again") if _ETAG.fullmatch(stated) else None
     with suppress(OSError):  # At the first path that is not a link.
         for _ in range(_MAX_LINKS):

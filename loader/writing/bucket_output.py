@@ -81,7 +81,7 @@ class Draft:
         place = self / name
         if held := self.files.get(place.inside):
             return InMemory(str(place), memoryview(held.getvalue()))
-        return RemoteFile(self.bucket.link(self.prefix + place.inside))
+        return RemoteFile(self.bucket.client(self.prefix + place.inside))
 
 
 class _Held(io.BytesIO):
@@ -186,10 +186,10 @@ def _replaced(
 
 
 def _require_alone(target: RemoteFolder, own: str) -> None:
-    entries = target.site.listing(target.prefix) or ()
+    entries = target.store.listing(target.prefix) or ()
     if [name for name in entries if _DRAFT.match(name) and _has_mark(target, name)] != [own]:
         raise CheckpointError(f"another process is writing to {target}; give another output")
 
 
 def _has_mark(target: RemoteFolder, draft: str) -> bool:
-    return _MARK in (target.site.listing(target.prefix + draft) or ())
+    return _MARK in (target.store.listing(target.prefix + draft) or ())

@@ -50,7 +50,7 @@ def delete(bucket: Bucket, keys: Sequence[str]) -> None:
 
 
 def copy(bucket: Bucket, source: str, key: str) -> None:
-    file = RemoteFile(bucket.link(source))
+    file = RemoteFile(bucket.client(source))
     if file.size <= MAX_COPY_BYTES:
         bucket.ask(key, lambda: obstore.copy(bucket.upload_store, source, key))
 

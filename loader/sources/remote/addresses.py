@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from shardload.loader.core.errors import CheckpointError, UsageError, quote, quote_some
 from shardload.loader.core.files import Folder
 from shardload.loader.sources.options import HubOptions
-from shardload.loader.sources.remote.folder import RemoteFolder, Site
-from shardload.loader.sources.remote.link import Denied
+from shardload.loader.sources.remote.folder import RemoteFolder, RemoteStore
+from shardload.loader.sources.remote.range_client import Denied
 
 if TYPE_CHECKING:
     from shardload.loader.sources.remote.bucket import Bucket
@@ -25,10 +25,10 @@ def locate(name: str, options: HubOptions) -> tuple[Folder, str | None] | None:
         return None  # It is asked again without them.
     if name.partition(":")[0].lower() not in ("http", "https"):
         return locate_in(*open_bucket(name))
-    from shardload.loader.sources.remote.web import WebSite
+    from shardload.loader.sources.remote.web import WebStore
 
-    site = WebSite(name)
-    return locate_in(site, site.key)
+    store = WebStore(name)
+    return locate_in(store, store.key)
 
 
 def open_bucket(address: str) -> tuple["Bucket", str]:
@@ -47,11 +47,11 @@ def open_bucket(address: str) -> tuple["Bucket", str]:
     return Bucket(f"{scheme}://{name}"), re.sub("/+", "/", key).lstrip("/")
 
 
-def locate_in(site: Site, key: str) -> tuple[RemoteFolder, str | None]:
+def locate_in(store: RemoteStore, key: str) -> tuple[RemoteFolder, str | None]:
     """Servers have no folders, so only asking tells whether `key` is a file."""
     parent, slash, name = key.rpartition("/")
-    around = RemoteFolder(site, parent + slash, name or None)
-    inside = RemoteFolder(site, f"{key}/") if name else around
+    around = RemoteFolder(store, parent + slash, name or None)
+    inside = RemoteFolder(store, f"{key}/") if name else around
     refusal = None
     for folder in (around, inside) if _LIKE_A_FILE.fullmatch(name) else (inside, around):
         try:
@@ -69,4 +69,6 @@ def locate_in(site: Site, key: str) -> tuple[RemoteFolder, str | None]:
     with suppress(Denied):
         if beside := [*around.subfolders(), *around.names()]:
             cure += f": {around} holds {quote_some(beside)}"
-    raise CheckpointError(f"no file and no model's folder was found at {site.name_of(key)}; {cure}")
+    raise CheckpointError(
+        f"no file and no model's folder was found at {store.name_of(key)}; {cure}"
+    )

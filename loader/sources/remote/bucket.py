@@ -14,19 +14,19 @@ from obstore.store import ObjectStore
 
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.waiting import stoppable
-from shardload.loader.sources.remote.fence import was_stopped
-from shardload.loader.sources.remote.link import (
+from shardload.loader.sources.remote.providers import connect
+from shardload.loader.sources.remote.range_client import (
     CHUNK_BYTES,
     Denied,
-    Link,
     Missing,
+    RangeClient,
+    RangeResponse,
     Replaced,
-    Reply,
     Version,
-    empty_reply,
+    empty_response,
     no_ranges,
 )
-from shardload.loader.sources.remote.providers import connect
+from shardload.loader.sources.remote.redirect_guard import was_stopped
 from shardload.loader.sources.retry import RetryableError, is_busy, retry
 
 # obstore has only text for most failures.
@@ -46,7 +46,7 @@ class _PastTheEnd(Replaced):
 
 
 class Bucket:
-    """A `Site`. Its `url` is such as s3://name."""
+    """A `RemoteStore`. Its `url` is such as s3://name."""
 
     def __init__(self, url: str) -> None:
         self.url = url
@@ -60,7 +60,7 @@ class Bucket:
     def name_of(self, key: str) -> str:
         return f"{self.url}/{key}".rstrip("/")
 
-    def link(self, key: str) -> "_Object":
+    def client(self, key: str) -> "_Object":
         return _Object(self, key)
 
     def listing(self, prefix: str) -> list[str]:
@@ -138,7 +138,7 @@ class Bucket:
 
 
 @dataclass(frozen=True)
-class _Object(Link):
+class _Object(RangeClient):
     bucket: Bucket
     key: str
 
@@ -146,7 +146,7 @@ class _Object(Link):
         return self.bucket.name_of(self.key)
 
     @contextmanager
-    def get(self, start: int, stop: int, version: Version | None) -> Iterator[Reply]:
+    def get(self, start: int, stop: int, version: Version | None) -> Iterator[RangeResponse]:
         options: obstore.GetOptions = {"range": (start, stop)}
         if version and version.etag:
             options["if_match"] = version.etag
@@ -154,11 +154,13 @@ class _Object(Link):
             with self.bucket.explained(self.key):
                 result = obstore.get(self.bucket.store, self.key, options=options)
                 found = Version(result.meta["size"], result.meta["e_tag"])
-                yield Reply(found, *result.range, map(memoryview, result.stream(CHUNK_BYTES)))
+                yield RangeResponse(
+                    found, *result.range, map(memoryview, result.stream(CHUNK_BYTES))
+                )
         except _PastTheEnd:
             if version:
                 raise
-            yield empty_reply()
+            yield empty_response()
 
 
 def _element(text: str, name: str) -> str:

@@ -12,7 +12,13 @@ from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.files import ByteSource
 from shardload.loader.core.report import Note
 from shardload.loader.core.waiting import REQUESTS_AT_ONCE, in_parallel, stoppable
-from shardload.loader.sources.remote.link import Link, Missing, Replaced, Version, no_ranges
+from shardload.loader.sources.remote.range_client import (
+    Missing,
+    RangeClient,
+    Replaced,
+    Version,
+    no_ranges,
+)
 from shardload.loader.sources.retry import STORE, RetryableError, RetryLimits, retry
 
 BLOCK_BYTES = 64 << 10
@@ -26,8 +32,8 @@ _PROGRESS_BYTES = 256 << 10  # A request that brought this much does not count a
 class RemoteFile(ByteSource):
     """Any number of threads may use it at once."""
 
-    def __init__(self, link: Link, limits: RetryLimits = STORE) -> None:
-        self.link, self._limits = link, limits
+    def __init__(self, client: RangeClient, limits: RetryLimits = STORE) -> None:
+        self.client, self._limits = client, limits
         self._version: Version | None = None
         self._blocks: dict[int, bytes] = {}
         self._ahead = (0, 1)  # The block after the last request, and that request's blocks.
@@ -35,7 +41,7 @@ class RemoteFile(ByteSource):
         self._lock = threading.Lock()
 
     def __str__(self) -> str:
-        return str(self.link)
+        return str(self.client)
 
     __repr__ = __str__
 
@@ -54,7 +60,7 @@ class RemoteFile(ByteSource):
 
     def key(self) -> Hashable:
         """A date is too coarse to tell versions apart, so without an ETag no two are equal."""
-        return (self.link.identity, self.pin()) if self.pin().etag else self
+        return (self.client.identity, self.pin()) if self.pin().etag else self
 
     def read(self, offset: int, length: int) -> bytes:
         length = min(length, self.size - offset)
@@ -147,7 +153,7 @@ class RemoteFile(ByteSource):
         start, pinned = sink.position, self._version
         stop = min(sink.stop, pinned.size) if pinned else sink.stop
         try:
-            with self.link.get(start, stop, pinned) as reply:
+            with self.client.get(start, stop, pinned) as reply:
                 # Not every server heeds If-Match.
                 if pinned and reply.version != pinned:
                     raise Replaced(self)

@@ -7,16 +7,16 @@ from typing import Protocol
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.waiting import REQUESTS_AT_ONCE, in_parallel
 from shardload.loader.sources.remote.file import RemoteFile
-from shardload.loader.sources.remote.link import Denied, Link, Missing
 from shardload.loader.sources.remote.probing import probe
+from shardload.loader.sources.remote.range_client import Denied, Missing, RangeClient
 
 
-class Site(Protocol):
+class RemoteStore(Protocol):
     """A bucket, a web server or a repository. A key is a file's path, with no leading slash."""
 
     def name_of(self, key: str) -> str: ...
 
-    def link(self, key: str) -> Link: ...
+    def client(self, key: str) -> RangeClient: ...
 
     def listing(self, prefix: str) -> list[str] | None:
         """What lies directly under `prefix`, or None if it cannot tell. Folders end in a slash."""
@@ -27,16 +27,16 @@ class RemoteFolder:
 
     path = None
 
-    def __init__(self, site: Site, prefix: str, named: str | None = None) -> None:
+    def __init__(self, store: RemoteStore, prefix: str, named: str | None = None) -> None:
         """`named` is a file to look for, beside the usual ones, if there is no listing."""
-        self.site, self.prefix, self._named = site, prefix, named
+        self.store, self.prefix, self._named = store, prefix, named
         self._entries: list[str] | None = None
         self._is_inner = False
         self._files: dict[str, RemoteFile] = {}
         self._folders: dict[str, RemoteFolder] = {}
 
     def __str__(self) -> str:
-        return self.site.name_of(self.prefix)
+        return self.store.name_of(self.prefix)
 
     __repr__ = __str__
 
@@ -49,7 +49,7 @@ class RemoteFolder:
     def subfolder(self, name: str) -> "RemoteFolder":
         if not name:
             return self
-        inner = RemoteFolder(self.site, f"{self._key(name)}/")
+        inner = RemoteFolder(self.store, f"{self._key(name)}/")
         inner._is_inner = True
         return self._folders.setdefault(name, inner)
 
@@ -64,7 +64,7 @@ class RemoteFolder:
         in_parallel(begin, [n for n in names if n in listed or "/" in n], REQUESTS_AT_ONCE)
 
     def file(self, name: str) -> RemoteFile:
-        file = self._files.setdefault(name, RemoteFile(self.site.link(self._key(name))))
+        file = self._files.setdefault(name, RemoteFile(self.store.client(self._key(name))))
         file.pin()
         return file
 
@@ -72,7 +72,7 @@ class RemoteFolder:
         if self._entries is None:
             entries, refusal = None, None
             try:
-                entries = self.site.listing(self.prefix)
+                entries = self.store.listing(self.prefix)
             except Denied as denied:  # The right to read may come without the right to list.
                 refusal = denied
             try:

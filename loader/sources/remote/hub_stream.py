@@ -11,13 +11,13 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.sources.hub_errors import gated
 from shardload.loader.sources.remote.file import RemoteFile
-from shardload.loader.sources.remote.link import Denied
-from shardload.loader.sources.remote.web import Connections, WebLink, basic_login
+from shardload.loader.sources.remote.range_client import Denied
+from shardload.loader.sources.remote.web import Connections, WebClient, basic_login
 from shardload.loader.sources.retry import HUB
 
 
-class HubSite:
-    """A `Site` for one commit."""
+class HubStore:
+    """A `RemoteStore` for one commit."""
 
     def __init__(
         self, repository: str, commit: str, files: Collection[str], token: str | bool | None
@@ -28,8 +28,8 @@ class HubSite:
     def name_of(self, key: str) -> str:
         return f"hf://{self.repository}/{key}".rstrip("/")
 
-    def link(self, key: str) -> "_HubLink":
-        return _HubLink(self, key, self.name_of(key))
+    def client(self, key: str) -> "_HubClient":
+        return _HubClient(self, key, self.name_of(key))
 
     def listing(self, prefix: str) -> list[str]:
         inside = (name.removeprefix(prefix) for name in self._files if name.startswith(prefix))
@@ -39,8 +39,8 @@ class HubSite:
 class HeaderOnlyFile(RemoteFile):
     """For `headers_only`. It is named as its download would be."""
 
-    def __init__(self, site: HubSite, key: str) -> None:
-        super().__init__(_HubLink(site, key, f"{site.repository}/{key}"), HUB)
+    def __init__(self, store: HubStore, key: str) -> None:
+        super().__init__(_HubClient(store, key, f"{store.repository}/{key}"), HUB)
 
     def opened(self) -> NoReturn:
         raise CheckpointError(
@@ -48,12 +48,12 @@ class HeaderOnlyFile(RemoteFile):
         )
 
 
-class _HubLink(WebLink):
-    def __init__(self, site: HubSite, key: str, name: str) -> None:
-        url = huggingface_hub.hf_hub_url(site.repository, key, revision=site.commit)
-        headers = site.headers | basic_login(url, "authorization")  # A mirror may have a login.
-        super().__init__(name, url, headers, site.connections)
-        self._repository = site.repository
+class _HubClient(WebClient):
+    def __init__(self, store: HubStore, key: str, name: str) -> None:
+        url = huggingface_hub.hf_hub_url(store.repository, key, revision=store.commit)
+        headers = store.headers | basic_login(url, "authorization")  # A mirror may have a login.
+        super().__init__(name, url, headers, store.connections)
+        self._repository = store.repository
 
     @property
     def identity(self) -> str:

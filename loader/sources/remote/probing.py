@@ -8,7 +8,7 @@ from shardload.loader.core.files import ByteSource, is_web_page
 from shardload.loader.core.jsonfile import read_json
 from shardload.loader.core.limits import MAX_INDEX_BYTES
 from shardload.loader.core.waiting import REQUESTS_AT_ONCE, in_parallel
-from shardload.loader.sources.remote.link import Denied, Missing
+from shardload.loader.sources.remote.range_client import Denied, Missing
 
 USUAL_NAMES = (
     *("config.json", "generation_config.json", "model_index.json", "scheduler_config.json"),

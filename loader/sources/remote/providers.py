@@ -14,8 +14,8 @@ from obstore.store import AzureStore, GCSStore, S3Store
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.redaction import keep_secret, redacting_logs
 from shardload.loader.sources import retry
-from shardload.loader.sources.remote import link
-from shardload.loader.sources.remote.fence import fence_around
+from shardload.loader.sources.remote import range_client
+from shardload.loader.sources.remote.redirect_guard import redirect_guard
 
 if TYPE_CHECKING:
     from obstore.store import S3Credential
@@ -188,7 +188,7 @@ _PROVIDERS: dict[str, Callable[[str], Account]] = {"s3": _amazon, "gs": _google,
 
 
 def _options(address: str | None, /, **config: str | None) -> dict[str, Any]:
-    stall = timedelta(seconds=link.STALL_SECONDS)
+    stall = timedelta(seconds=range_client.STALL_SECONDS)
     return {
         "config": {name: value for name, value in config.items() if value},
         "client_options": {
@@ -206,7 +206,7 @@ def _confine(options: dict[str, Any], provider: str, endpoint: str | None, *logi
     if endpoint and not _is_public(provider):
         names = filter(_LOGIN_VARIABLE.fullmatch, os.environ) if logins else ()
         stated = filter(None, (_with_scheme(_variable(name), "http") for name in names))
-        options["client_options"] |= fence_around([endpoint, *logins, *stated])
+        options["client_options"] |= redirect_guard([endpoint, *logins, *stated])
 
 
 def _is_public(provider: str) -> bool:

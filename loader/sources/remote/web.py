@@ -14,8 +14,15 @@ from urllib3 import exceptions
 
 from shardload.loader.core.errors import CheckpointError, UsageError, quote
 from shardload.loader.core.redaction import keep_secret, redacting_logs
-from shardload.loader.sources.remote import link
-from shardload.loader.sources.remote.link import Denied, Link, Missing, Replaced, Reply, Version
+from shardload.loader.sources.remote import range_client
+from shardload.loader.sources.remote.range_client import (
+    Denied,
+    Missing,
+    RangeClient,
+    RangeResponse,
+    Replaced,
+    Version,
+)
 from shardload.loader.sources.retry import RetryableError, is_busy
 
 _CONTENT_RANGE = re.compile(r"bytes (\d{1,18})-(\d{1,18})/(\d{1,18})")
@@ -41,7 +48,7 @@ class Connections:
                     "GET",
                     url,
                     headers=headers,
-                    timeout=link.STALL_SECONDS,
+                    timeout=range_client.STALL_SECONDS,
                     retries=False,
                     redirect=False,
                     preload_content=False,
@@ -87,7 +94,7 @@ class Connections:
         return self._pools[origin]
 
 
-class WebLink(Link):
+class WebClient(RangeClient):
     """`headers`, which may hold a token, go only to the server of `url`."""
 
     def __init__(
@@ -104,7 +111,7 @@ class WebLink(Link):
         return hashlib.sha256(self._url.encode()).hexdigest()
 
     @contextmanager
-    def get(self, start: int, stop: int, version: Version | None) -> Iterator[Reply]:
+    def get(self, start: int, stop: int, version: Version | None) -> Iterator[RangeResponse]:
         asked = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
         url = self._resolved
         may_have_expired = url != self._url
@@ -139,32 +146,34 @@ class WebLink(Link):
             )
         return target
 
-    def _reply(self, response: urllib3.BaseHTTPResponse, version: Version | None) -> Reply:
+    def _reply(self, response: urllib3.BaseHTTPResponse, version: Version | None) -> RangeResponse:
         status, headers = response.status, response.headers
         if status == 416:
             if version:
                 raise Replaced(self)
-            return link.empty_reply()
+            return range_client.empty_response()
         if status not in (200, 206):
             raise self._failure(status, headers)
         served = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))
-        chunks: Iterator[memoryview] = (memoryview(c) for c in response.stream(link.CHUNK_BYTES))
+        chunks: Iterator[memoryview] = (
+            memoryview(c) for c in response.stream(range_client.CHUNK_BYTES)
+        )
         if headers.get("Content-Encoding", "identity") != "identity":
-            raise link.no_ranges(self)
+            raise range_client.no_ranges(self)
         if served:
             start, last, size = map(int, served.groups())
             if _length(response) not in (-1, last + 1 - start):
                 raise RetryableError("the answer was not as long as its range")
-            return Reply(_version(size, headers), start, last + 1, chunks)
+            return RangeResponse(_version(size, headers), start, last + 1, chunks)
         if status == 206:
-            raise link.no_ranges(self)
+            raise range_client.no_ranges(self)
         # The whole file, which serves for its beginning.
         if (size := _length(response)) < 0:
-            whole = response.read(link.CHUNK_BYTES)
-            if len(whole) == link.CHUNK_BYTES:
-                raise link.no_ranges(self)
+            whole = response.read(range_client.CHUNK_BYTES)
+            if len(whole) == range_client.CHUNK_BYTES:
+                raise range_client.no_ranges(self)
             size, chunks = len(whole), iter([memoryview(whole)])
-        return Reply(_version(size, headers), 0, size, chunks)
+        return RangeResponse(_version(size, headers), 0, size, chunks)
 
     def _failure(self, status: int, headers: Mapping[str, str]) -> Exception:
         if is_busy(status):
@@ -179,8 +188,8 @@ class WebLink(Link):
         return CheckpointError(f"the request for {self} failed: the server answered {status}")
 
 
-class WebSite:
-    """A `Site`. The login and the query of its address go with the request for every file."""
+class WebStore:
+    """A `RemoteStore`. The login and the query of its address go with the request for every file."""
 
     def __init__(self, address: str) -> None:
         try:
@@ -197,11 +206,11 @@ class WebSite:
     def name_of(self, key: str) -> str:
         return f"{self._root}/{key}".rstrip("/")
 
-    def link(self, key: str) -> WebLink:
+    def client(self, key: str) -> WebClient:
         # A signature may cover the path just as it is spelled.
         path = self._path if key == self.key else f"/{percent_encoded(key)}"
         url = self._root + path + self._query
-        return WebLink(self.name_of(key), url, self._login, self._connections)
+        return WebClient(self.name_of(key), url, self._login, self._connections)
 
     def listing(self, prefix: str) -> None:
         return None

@@ -74,7 +74,7 @@ def test_a_local_path_imports_no_other_source(llama):
 
 
 def test_a_pipeline_loads_from_it_with_its_tokenizers(upload):
-    folders = Path(__file__).parents[2] / "released/folders"
+    folders = Path(__file__).parents[1] / "writing/released/folders"
     pipeline = shardload.from_pretrained(upload(folders / "convert-pipeline"), device="cpu")
     assert pipeline.tokenizer.tokenize("ab") == ["a", "b</w>"]
     expected = load_file(next((folders / "convert-pipeline/vae").glob("*.safetensors")))

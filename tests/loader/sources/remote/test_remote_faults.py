@@ -23,7 +23,7 @@ from shardload import CheckpointError
 from shardload.loader.core.waiting import wait_until
 from shardload.loader.sources import retry
 from shardload.loader.sources.registry import file_at
-from shardload.loader.sources.remote import link
+from shardload.loader.sources.remote import range_client
 from support import cli
 
 DATA = random.Random(0).randbytes(3 << 20)
@@ -65,7 +65,7 @@ def test_what_may_pass_is_tried_again(store, remote):
 def test_only_the_missing_part_is_fetched_again(store, remote, monkeypatch, kind):
     file = remote()
     if kind == "stall_after":
-        monkeypatch.setattr(link, "STALL_SECONDS", 0.5)
+        monkeypatch.setattr(range_client, "STALL_SECONDS", 0.5)
         file = remote()
     store.fault = in_turn(Fault(**{kind: 2 * MIB + 100}))
     assert filled(file) == DATA[7:]

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from urllib.parse import urlsplit
 
 
-def fence_around(addresses: Iterable[str]) -> dict[str, str]:
+def redirect_guard(addresses: Iterable[str]) -> dict[str, str]:
     """Options for obstore's client, with which it reaches only the hosts of these addresses."""
     places = [urlsplit(address) for address in addresses]
     if any(_needs_a_proxy(place.scheme, place.netloc) for place in places):

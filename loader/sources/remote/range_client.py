@@ -19,7 +19,7 @@ class Version(NamedTuple):
     """The Last-Modified of a server that gives no ETag."""
 
 
-class Reply(NamedTuple):
+class RangeResponse(NamedTuple):
     version: Version
     start: int
     stop: int
@@ -28,7 +28,7 @@ class Reply(NamedTuple):
     """Each is valid until the next is asked for. They may end early."""
 
 
-class Link(ABC):
+class RangeClient(ABC):
     """`str` names the file, without secrets."""
 
     digest = ""
@@ -40,7 +40,9 @@ class Link(ABC):
         return str(self)
 
     @abstractmethod
-    def get(self, start: int, stop: int, version: Version | None) -> AbstractContextManager[Reply]:
+    def get(
+        self, start: int, stop: int, version: Version | None
+    ) -> AbstractContextManager[RangeResponse]:
         """One request. If another might succeed, it raises a `RetryableError`."""
 
 
@@ -67,6 +69,6 @@ def no_ranges(file: object) -> CheckpointError:
     )
 
 
-def empty_reply() -> Reply:
+def empty_response() -> RangeResponse:
     """For the status 416, with which servers refuse any range of an empty file."""
-    return Reply(Version(0), 0, 0, iter(()))
+    return RangeResponse(Version(0), 0, 0, iter(()))
