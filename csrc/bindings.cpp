@@ -18,6 +18,10 @@ namespace nb = nanobind;
 using namespace nb::literals;
 using namespace shardload;
 
+namespace shardload {
+void bind_paths(nb::module_& module);
+}
+
 namespace {
 
 using Rows =
@@ -205,6 +209,7 @@ NB_MODULE(_engine, module) {
   bind_account(module);
   bind_job(module);
   bind_packing(module);
+  bind_paths(module);
   module.def("is_cached", [](int descriptor, int64_t size, int64_t offset) {
     const Mapping mapping({descriptor, size});
     return mapping.usable() && 0 <= offset && offset < size && mapping.is_cached(offset);

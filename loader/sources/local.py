@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from shardload._engine import birth_ns
 from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.files import ByteSource, read_range
 from shardload.loader.sources.options import HubOptions
 from shardload.loader.sources.paths import is_address, spellings
-from shardload.loader.system.birth_time import birth_ns
 
 
 class Identity(NamedTuple):

@@ -1,6 +1,5 @@
 """An output folder that appears whole or not at all."""
 
-import ctypes
 import errno
 import fcntl
 import os
@@ -12,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
+from shardload._engine import exchange_paths
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, UsageError
 from shardload.loader.core.files import ByteSource
@@ -26,7 +26,6 @@ from shardload.loader.writing.targets import Target
 if TYPE_CHECKING:
     from shardload.loader.writing.bucket_output import Draft
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _MAX_STEM = 48  # In UTF-8, a draft's name then fits the 255 bytes that file systems allow.
 
 
@@ -146,7 +145,7 @@ def _publish(draft: Path, target: Path, overwrite: bool) -> list[Note]:
         for folder in {target / path.parent for path in plan.added}:
             _sync(folder)
         earlier.rename(draft / earlier.name)
-    elif not _exchange(draft, target):
+    elif not exchange_paths(draft, target):
         target.rename(earlier)
         try:
             draft.rename(target)
@@ -155,12 +154,6 @@ def _publish(draft: Path, target: Path, overwrite: bool) -> list[Note]:
             raise
         earlier.rename(draft)
     return plan.notes
-
-
-def _exchange(a: Path, b: Path) -> bool:
-    """Swap two names in one step, if the system can. NFS, for one, cannot."""
-    swap = getattr(ctypes.CDLL(None), "renameat2", None)
-    return swap is not None and not swap(_AT_FDCWD, bytes(a), _AT_FDCWD, bytes(b), _RENAME_EXCHANGE)
 
 
 def _sync(path: Path) -> None:

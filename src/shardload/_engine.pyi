@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -160,3 +161,8 @@ def pack(
 def is_cached(descriptor: int, size: int, offset: int, /) -> bool: ...
 def prefer_huge_pages(address: int, size: int, /) -> None: ...
 def touch(address: int, size: int, /) -> None: ...
+def birth_ns(path: Path, /) -> int | None:
+    """When a file was created. None if the file system cannot tell."""
+
+def exchange_paths(a: Path, b: Path, /) -> bool:
+    """Swap two names in one step, if the file system can. NFS, for one, cannot."""

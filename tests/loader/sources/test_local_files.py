@@ -13,8 +13,8 @@ from torch import nn
 
 import shardload
 from shardload import CheckpointError, open_checkpoint
+from shardload._engine import birth_ns
 from shardload.loader.sources.local import Identity
-from shardload.loader.system.birth_time import birth_ns
 from support import cli, edit_json
 
 

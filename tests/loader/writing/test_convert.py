@@ -93,7 +93,7 @@ def test_a_dtype_dequantizes(tmp_path):
 @pytest.mark.parametrize("can_exchange", [True, False])
 def test_overwriting_must_be_asked_for(can_exchange, llama, tmp_path, monkeypatch):
     if not can_exchange:
-        monkeypatch.setattr(output_module, "_exchange", lambda a, b: False)
+        monkeypatch.setattr(output_module, "exchange_paths", lambda a, b: False)
     output = tmp_path / "out"
     output.mkdir()
     assert cli("convert", llama, "--output", output, "--max-shard-size", "9kb").returncode == 0
