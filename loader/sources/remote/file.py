@@ -139,7 +139,8 @@ class RemoteFile(ByteSource):
             seconds = self._limits.seconds
             if time.monotonic() - sink.advanced_at > seconds:  # A trickle is never silent.
                 raise CheckpointError(
-                    f"{self} cannot be read: next to nothing came in {seconds:.0f} s; try again later"
+                    f"{self} cannot be read: next to nothing came in {seconds:.0f} s; "
+                    "try again later"
                 )
 
         try:

@@ -189,7 +189,7 @@ class WebClient(RangeClient):
 
 
 class WebStore:
-    """A `RemoteStore`. The login and the query of its address go with the request for every file."""
+    """A `RemoteStore`. The login and the query of its address go with every request."""
 
     def __init__(self, address: str) -> None:
         try:

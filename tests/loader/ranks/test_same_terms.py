@@ -111,7 +111,7 @@ def test_prompts_and_sampling_settings(ranks, llama):
 
 
 def test_the_tokenizers_of_a_pipeline(tmp_path):
-    folder = Path(__file__).parents[2] / "released/folders/convert-pipeline"
+    folder = Path(__file__).parents[1] / "writing/released/folders/convert-pipeline"
     copy = shutil.copytree(folder, tmp_path / "copy")
     edit_json(copy / "tokenizer_2/tokenizer_config.json", model_max_length=7)
     opened = map(shardload.open_checkpoint, (folder, copy))

@@ -30,7 +30,7 @@ from shardload.loader.sources.remote.file import BLOCK_BYTES
 from shardload.loader.sources.remote.probing import USUAL_NAMES
 from support import TOKENS, assert_close, cli, our_logits, reference_logits, tiny_model
 
-PIPELINE = Path(__file__).parents[3] / "released/folders/convert-pipeline"
+PIPELINE = Path(__file__).parents[2] / "writing/released/folders/convert-pipeline"
 
 
 @pytest.fixture(scope="module")
