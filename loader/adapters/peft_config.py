@@ -1,7 +1,6 @@
 """A LoRA's settings: from PEFT's JSON, from a YAML file, or from a name such as r_8_alpha_16."""
 
 import dataclasses
-import json
 import math
 import os
 import re
@@ -17,6 +16,7 @@ from shardload.loader.adapters.source import OpenAdapter
 from shardload.loader.adapters.targets import Targets, listed_names, whole_numbers
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.files import ByteSource, read_whole
+from shardload.loader.core.jsonfile import decoded
 from shardload.loader.core.report import Note
 from shardload.loader.core.settings import Settings
 from shardload.loader.sources.paths import is_address
@@ -157,8 +157,7 @@ def _named_or_yaml(given: str) -> LoraConfig:
 def _read_yaml(file: ByteSource) -> dict[str, Any]:
     import yaml
 
-    data = read_whole(file, MAX_YAML_BYTES)
-    text = data.decode(json.detect_encoding(data), errors="replace").strip("\ufeff\0\x1a")
+    text = decoded(read_whole(file, MAX_YAML_BYTES)).strip("\0\x1a")
     text = text.expandtabs(2).replace("\u00a0", " ")
     try:
         if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):

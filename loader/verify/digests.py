@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from shardload.loader.core.errors import quote, refuse_if
 from shardload.loader.core.files import read_whole
+from shardload.loader.core.jsonfile import decoded
 from shardload.loader.core.limits import MAX_CONFIG_BYTES
 from shardload.loader.sources.remote.file import RemoteFile
 from shardload.loader.verify.tree import Tree
@@ -43,11 +44,9 @@ def read_sums(tree: Tree, folder: Path) -> dict[str, Digest]:
     if not tree.has(folder / SUMS_NAME):
         return {}
     file = tree.file(folder / SUMS_NAME)
-    data = read_whole(file, MAX_CONFIG_BYTES)
-    encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
     sums: dict[str, Digest] = {}
     problems = []
-    lines = map(str.strip, data.decode(encoding, errors="replace").splitlines())
+    lines = map(str.strip, decoded(read_whole(file, MAX_CONFIG_BYTES)).splitlines())
     for number, line in enumerate(lines, 1):
         if not line or line.startswith("#"):
             continue
