@@ -39,7 +39,7 @@ def memory_pools(with_swap: bool = True) -> dict[str, int]:
         swap = counts.get("SwapFree:", 0) * 1024 if with_swap else 0
         pools[f"{MACHINE} {machine}"] = counts["MemAvailable:"] * 1024 + swap + _zfs_cache()
     for controller, files in _LIMIT_FILES.items():
-        for group in _cgroups(controller):
+        for group in cgroups(controller):
             with suppress(OSError, KeyError, ValueError):  # Without a limit, the file says "max".
                 room = _room(group, *files)
                 counts = _counts_in(group / "memory.stat")
@@ -61,8 +61,11 @@ def _zfs_cache() -> int:
     return 0
 
 
-def _cgroups(controller: str) -> Iterator[Path]:
-    """A container sees its own as the root. Slurm and systemd put their limits further down."""
+def cgroups(controller: str) -> Iterator[Path]:
+    """The folders from the root to this process's own. cgroup v2 has the controller "".
+
+    A container sees its own as the root. Slurm and systemd put their limits further down.
+    """
     yield (group := _CGROUP / controller)
     with suppress(OSError, ValueError):
         for line in _MEMBERSHIP.read_text().splitlines():

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from shardload.loader.engine.reading import reader_threads
-from shardload.loader.system import host_cores
+from shardload.loader.system import host_cores, host_memory
 
 V1 = {"cpu/cpu.cfs_period_us": "100000\n"}
 
@@ -19,8 +19,8 @@ def machine(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
 
-    monkeypatch.setattr(host_cores, "_CGROUP", tmp_path)
-    monkeypatch.setattr(host_cores, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(host_memory, "_CGROUP", tmp_path)
+    monkeypatch.setattr(host_memory, "_MEMBERSHIP", tmp_path / "own")
     monkeypatch.setattr(host_cores, "_quota", host_cores._quota.__wrapped__)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
     monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
