@@ -12,8 +12,8 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
@@ -99,17 +99,17 @@ def _wait_for_idle_gloo_workers() -> None:
             return
         time.sleep(_LOOK_SECONDS)
         # A thread that slept through all that time, while the GIL was free, does not want it.
-        if _gloo_workers() == before and all(state.startswith("S") for state, _ in before):
+        if _gloo_workers() == before and all(
+            state == psutil.STATUS_SLEEPING for state, _ in before
+        ):
             return
 
 
-def _gloo_workers() -> list[tuple[str, str]]:
+def _gloo_workers() -> list[tuple[str, int]]:
     """The state of each, and how often it has gone to sleep."""
-    workers = []
-    for thread in sorted(Path("/proc/self/task").glob("*")):
-        with suppress(OSError):  # It has ended meanwhile.
-            lines = (thread / "status").read_text(errors="replace").split("\n")
-            status = {key: value for key, _, value in (line.partition(":\t") for line in lines)}
-            if status.get("Name") == _GLOO_WORKER:
-                workers.append((status["State"], status.get("voluntary_ctxt_switches", "")))
+    workers: list[tuple[str, int]] = []
+    for thread in psutil.Process().threads():
+        with suppress(psutil.Error):  # It has ended meanwhile.
+            if (task := psutil.Process(thread.id)).name() == _GLOO_WORKER:
+                workers.append((task.status(), task.num_ctx_switches().voluntary))
     return workers

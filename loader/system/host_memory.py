@@ -1,14 +1,15 @@
 """How much memory this process can still get, on its machine and in its container or job."""
 
-import math
 import socket
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 MACHINE = "machine"
 
-_MEMINFO = Path("/proc/meminfo")
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _ZFS_STATISTICS = Path("/proc/spl/kstat/zfs/arcstats")
 _CGROUP = Path("/sys/fs/cgroup")
@@ -19,6 +20,9 @@ _LIMIT_FILES = {
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes"),
 }
 
+# Sandboxes lack some figures, none of which is used here.
+warnings.filterwarnings("ignore", ".* memory stats couldn't be determined", module="psutil")
+
 
 def machine_id() -> str:
     with suppress(OSError):
@@ -26,18 +30,14 @@ def machine_id() -> str:
     return socket.gethostname()
 
 
-def available_bytes() -> float:
-    """Infinite where the system does not say."""
-    return min(memory_pools(with_swap=False).values(), default=math.inf)
+def available_bytes() -> int:
+    return min(memory_pools(with_swap=False).values())
 
 
 def memory_pools(with_swap: bool = True) -> dict[str, int]:
     """The bytes left under each limit. Processes that share one name it alike."""
-    pools, swap, machine = {}, 0, machine_id()
-    with suppress(OSError, KeyError, ValueError):
-        counts = _counts_in(_MEMINFO)
-        swap = counts.get("SwapFree:", 0) * 1024 if with_swap else 0
-        pools[f"{MACHINE} {machine}"] = counts["MemAvailable:"] * 1024 + swap + _zfs_cache()
+    swap, machine = psutil.swap_memory().free if with_swap else 0, machine_id()
+    pools = {f"{MACHINE} {machine}": psutil.virtual_memory().available + swap + _zfs_cache()}
     for controller, files in _LIMIT_FILES.items():
         for group in cgroups(controller):
             with suppress(OSError, KeyError, ValueError):  # Without a limit, the file says "max".

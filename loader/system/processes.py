@@ -4,9 +4,12 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from shardload.loader.system.host_memory import machine_id
 
 _PROC = Path("/proc")
+_ALIVE = (psutil.STATUS_RUNNING, psutil.STATUS_SLEEPING, psutil.STATUS_DISK_SLEEP)
 
 
 def own_process() -> str:
@@ -21,7 +24,6 @@ def is_running_here(process: str) -> bool:
     """False if it has ended or was stopped, and if it cannot be seen from here."""
     place, _, number = process.rpartition(" ")
     if place and place == own_process().rpartition(" ")[0]:
-        with suppress(OSError, IndexError):
-            state = (_PROC / number / "stat").read_bytes().rpartition(b")")[2].split()[0]
-            return state in (b"R", b"S", b"D")
+        with suppress(psutil.Error):
+            return psutil.Process(int(number)).status() in _ALIVE
     return False

@@ -82,6 +82,15 @@ def below(path, keys):
     return " ".join(f"{path}.{key}" for key in keys.split())
 
 
+def free_memory(available, swap=0):
+    """A `with` block in which the machine has so many bytes left."""
+    return mock.patch.multiple(
+        "psutil",
+        virtual_memory=lambda: mock.Mock(available=available),
+        swap_memory=lambda: mock.Mock(free=swap),
+    )
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
 

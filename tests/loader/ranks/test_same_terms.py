@@ -16,7 +16,7 @@ from shardload.loader.context.sameness import terms_of
 from shardload.loader.ranks.terms import differences, plain
 from shardload.loader.system import host_memory
 from shardload.parallel import RowParallelLinear, pretrained
-from support import edit_json, tiny_model
+from support import edit_json, free_memory, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -153,19 +153,18 @@ def test_values_become_the_same_json_in_every_process():
     ]
 
 
-def load_with_room(group, source, meminfo, **options):
-    with mock.patch.object(host_memory, "_MEMINFO", meminfo):
+def load_with_room(group, source, room, swap=0, **options):
+    with free_memory(room, swap):
         return load_own(group, source, [options] * 2)
 
 
-def test_the_ranks_of_a_machine_share_its_memory(ranks, llama, tmp_path):
+def test_the_ranks_of_a_machine_share_its_memory(ranks, llama):
     needed = sum(report.bytes_held for report in ranks.run(2, load_own, llama))
-    (meminfo := tmp_path / "meminfo").write_text(f"MemAvailable: {needed * 3 // 4096} kB\n")
-    outcomes = ranks.attempt(2, load_with_room, llama, meminfo)
+    room = needed * 3 // 4
+    outcomes = ranks.attempt(2, load_with_room, llama, room)
     assert_refused(outcomes, "the model needs", "use the dtype bfloat16", "over 2 such machines")
-    assert len(ranks.run(2, load_with_room, llama, meminfo, dtype="bfloat16")) == 2
-    meminfo.write_text(f"{meminfo.read_text()}SwapFree: {needed // 1024} kB\n")
-    assert len(ranks.run(2, load_with_room, llama, meminfo)) == 2
+    assert len(ranks.run(2, load_with_room, llama, room, dtype="bfloat16")) == 2
+    assert len(ranks.run(2, load_with_room, llama, room, swap=needed)) == 2
 
 
 def test_the_limit_of_a_slurm_job_counts(llama, tmp_path, monkeypatch):
@@ -184,7 +183,6 @@ def test_the_limit_of_a_slurm_job_counts(llama, tmp_path, monkeypatch):
 
 def test_caches_that_give_way_count_as_free(tmp_path, monkeypatch):
     files = {
-        "meminfo": "MemAvailable: 1 kB",
         "arcstats": "9 1 0x01 123 33456 1 2\nname type data\nc_min 4 1000\nsize 4 6000",
         "memory.max": "900",
         "memory.current": "800",
@@ -192,10 +190,11 @@ def test_caches_that_give_way_count_as_free(tmp_path, monkeypatch):
     }
     for name, content in files.items():
         (tmp_path / name).write_text(f"{content}\n")
-    paths = {"_MEMINFO": "meminfo", "_ZFS_STATISTICS": "arcstats", "_CGROUP": "", "_MEMBERSHIP": ""}
+    paths = {"_ZFS_STATISTICS": "arcstats", "_CGROUP": "", "_MEMBERSHIP": ""}
     for constant, name in paths.items():
         monkeypatch.setattr(host_memory, constant, tmp_path / name)
-    assert sorted(host_memory.memory_pools().values()) == [703, 6024]
+    with free_memory(1024):
+        assert sorted(host_memory.memory_pools().values()) == [703, 6024]
 
 
 def load_unsplit(group, source):

@@ -2,7 +2,6 @@ import copy
 import json
 import os
 import shutil
-from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +13,15 @@ from quantized_models import ASYMMETRIC, CHANNEL, FP8, INT4, groups_of, save_qua
 from shardload import CheckpointError, ParallelGroup
 from shardload.loader.reload import stage_reload
 from shardload.loader.system import host_memory
-from support import TOKENS, assert_close, edit_json, randomise, reference_logits, tiny_model
+from support import (
+    TOKENS,
+    assert_close,
+    edit_json,
+    free_memory,
+    randomise,
+    reference_logits,
+    tiny_model,
+)
 
 NORM = "model.norm.weight"
 
@@ -191,10 +198,10 @@ def test_only_the_rank_whose_copy_was_touched_reads(ranks, llama, tmp_path):
     assert read[0] == 0 < read[1]
 
 
-def refusal_with_room(group, source, other, meminfo):
+def refusal_with_room(group, source, other, room):
     model = load(source, group=group)
     before = snapshot(model)
-    with mock.patch.object(host_memory, "_MEMINFO", meminfo):
+    with free_memory(room):
         assert shardload.reload(model, source).bytes_held == 0
         with pytest.raises(CheckpointError) as refusal:
             shardload.reload(model, other)
@@ -202,10 +209,9 @@ def refusal_with_room(group, source, other, meminfo):
     return str(refusal.value)
 
 
-def test_ranks_that_each_have_room_but_not_together_are_refused(ranks, llama, other, tmp_path):
+def test_ranks_that_each_have_room_but_not_together_are_refused(ranks, llama, other):
     one_rank = load(llama, group=ParallelGroup(0, 2)).load_report.bytes_held
-    (tmp_path / "meminfo").write_text(f"MemTotal: 9999 kB\nMemAvailable: {one_rank // 900} kB\n")
-    for message in ranks.run(2, refusal_with_room, llama, other, tmp_path / "meminfo"):
+    for message in ranks.run(2, refusal_with_room, llama, other, one_rank * 9 // 8):
         assert "host memory on the machine of rank 0" in message
 
 
