@@ -37,12 +37,19 @@ def prepare(
     opened = open_adapters(adapters, hub)
     # An adapter is named after the modules that were trained, which need not be the file's names.
     in_memory = layout(checkpoint) if layout and opened else checkpoint
+    return adapted_under_either_naming(in_memory, checkpoint, opened)[0]
+
+
+def adapted_under_either_naming(
+    in_memory: Checkpoint, stored: Checkpoint, adapters: Sequence[OpenAdapter]
+) -> tuple[Checkpoint, Checkpoint]:
+    """The result, and the first of the two checkpoints that the adapters fit."""
     try:
-        return adapted(in_memory, opened)
+        return adapted(in_memory, adapters), in_memory
     except CheckpointError:
-        if in_memory is not checkpoint:
+        if in_memory is not stored:
             with suppress(CheckpointError):  # Earlier releases of the model had the file's names.
-                return adapted(checkpoint, opened)
+                return adapted(stored, adapters), stored
         raise
 
 

@@ -11,7 +11,7 @@ from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, quote_some
 from shardload.loader.core.surgery import derived
 from shardload.loader.core.values import LazyTensor, blocks
-from shardload.loader.prepare import Layout, adapted
+from shardload.loader.prepare import Layout, adapted, adapted_under_either_naming
 
 
 def adapted_as_stored(
@@ -22,12 +22,9 @@ def adapted_as_stored(
         in_memory = layout(base) if layout else base
     except CheckpointError:  # No model can be built for it, so the files' names are all there is.
         in_memory = base
-    if layout is None or in_memory is base:
-        return adapted(base, adapters)
-    try:
-        expected = adapted(in_memory, adapters)
-    except CheckpointError:  # Earlier releases of the model had the file's names.
-        return adapted(base, adapters)
+    expected, fitting = adapted_under_either_naming(in_memory, base, adapters)
+    if layout is None or fitting is base:
+        return expected
     changed = {name: value for name, value in expected.items() if value is not in_memory.get(name)}
 
     uses = Counter(map(id, base.values()))
