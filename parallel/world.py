@@ -20,7 +20,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from shardload.loader.core.errors import UsageError
 from shardload.loader.ranks.attempt import of_this_attempt
-from shardload.loader.ranks.pulse import is_disconnected
+from shardload.loader.ranks.heartbeat import is_disconnected
 from shardload.loader.system.launch import may_restart
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=10)

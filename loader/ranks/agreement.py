@@ -1,13 +1,14 @@
 """Ranks agree on everything that shapes the result, and learn within seconds that one is gone.
 
 Whatever ranks do together, they do in an `Agreement`. They give `require_same` each input that
-could make their parts disagree, and a `Pulse` watches for a rank that can no longer report.
+could make their parts disagree, and a `Heartbeat` watches for a rank that can no longer report.
 
 All this goes through the c10d store, without collectives. A closing collective would hold one
 rank's failure back until the others had loaded everything, and making a group of our own can
 deadlock inside a caller's subgroup.
 """
 
+import functools
 import json
 import time
 from collections.abc import Mapping, Sequence
@@ -23,7 +24,7 @@ from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.redaction import redacted
 from shardload.loader.core.waiting import polling, wait_until
 from shardload.loader.ranks.attempt import of_this_attempt
-from shardload.loader.ranks.pulse import Pulse
+from shardload.loader.ranks.heartbeat import Heartbeat
 from shardload.loader.ranks.terms import differences, plain
 from shardload.loader.system.launch import may_restart
 
@@ -79,11 +80,11 @@ class Agreement:
             # Ranks enter their agreements in one order, so their counts name the same one.
             number = stores[0].add(f"shardload/count/{self.rank}", 1)
             self._store, beside = (PrefixStore(f"shardload/{number}", store) for store in stores)
-            pulse = Pulse(beside, self.rank, self.size, group, lambda news: _fail(beside, news))
-            pulse.start()
+            on_loss = functools.partial(_fail, beside)
+            heartbeat = Heartbeat(beside, self.rank, self.size, on_loss, group=group)
+            self._watching.enter_context(heartbeat)
         except dist.DistNetworkError as error:
             raise self._cut_off() from error
-        self._watching.callback(pulse.stop)
         self._watching.enter_context(polling(self.poll))
         return self
 
@@ -113,7 +114,7 @@ class Agreement:
         if store.add("left", 1) == self.size:
             for rank in range(self.size):
                 written = json.loads(store.get(f"keys/{rank}"))
-                for key in (*written, *Pulse.keys(rank), f"keys/{rank}"):
+                for key in (*written, *Heartbeat.keys(rank), f"keys/{rank}"):
                     store.delete_key(key)
             store.delete_key("failure")
             store.delete_key("left")
@@ -187,11 +188,11 @@ def refuse_differences(by_rank: Sequence[Mapping[str, Any]]) -> None:
 def _connect(
     store: Store, rank: int, size: int, group: dist.ProcessGroup | None
 ) -> tuple[Store, Store]:
-    """Two connections. A thread that waits in the first must not hold up the pulse."""
+    """Two connections. A thread that waits in the first must not hold up the heartbeat."""
     if may_restart():
         store = of_this_attempt(store, rank, size, group)
     store.check(["shardload"])  # If the store is gone this raises, while `clone` would wait.
     try:
         return store, store.clone()  # type: ignore[attr-defined]
-    except (AttributeError, RuntimeError):  # An older torch, or a store of the caller's making.
+    except RuntimeError:  # A store of the caller's making.
         return store, store

@@ -15,7 +15,7 @@ from torch._C._distributed_c10d import (  # Where their annotations are.
 
 from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.waiting import wait_until
-from shardload.loader.ranks.pulse import ended, is_disconnected
+from shardload.loader.ranks.heartbeat import ended, is_disconnected
 
 _PROBE_SECONDS = 2.0
 

@@ -21,14 +21,13 @@ from shardload.loader.core.waiting import wait_until
 from shardload.loader.families.registry import COSYVOICE_TYPE
 from shardload.loader.formats.pipeline import Pipeline
 from shardload.loader.ranks.agreement import Agreement
-from shardload.loader.ranks.pulse import ended
+from shardload.loader.ranks.heartbeat import Heartbeat, ended
 from shardload.loader.system.launch import is_forked_rank
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models.stepping import as_text_model
 from shardload.parallel.world import lost_ranks
 from shardload.serving.server.app import build_app
 from shardload.serving.server.engine import Engine, Rank
-from shardload.serving.server.liveness import Liveness
 from shardload.serving.server.log import log, log_load
 from shardload.serving.server.runners import runner_for
 from shardload.serving.server.service import Service
@@ -90,8 +89,7 @@ def serve(
             signal.signal(number, lambda *_: setattr(rank, "signalled", True))
 
     abort = leader.abort if leader else functools.partial(_abort, rank)
-    liveness = leader.liveness if leader else Liveness(model.parallel_group, abort)
-    with liveness:
+    with leader.heartbeat if leader else _heartbeat(model.parallel_group, abort):
         try:
             leader.run(on_ready) if leader else rank.follow()
         except Exception as error:  # The ranks are out of step now, so none can go on.
@@ -103,6 +101,11 @@ def serve(
     if rank.is_staging:  # Python would wait for that thread, and a download can take hours.
         os._exit(status)
     return status
+
+
+def _heartbeat(group: ParallelGroup, on_loss: Callable[[str], object]) -> Heartbeat:
+    """It notices a rank that is frozen, even while this one waits for it in a collective."""
+    return Heartbeat(group.store, group.rank, group.size, on_loss, watches_all=True)
 
 
 def _abort(rank: Rank, reason: str) -> NoReturn:
@@ -124,8 +127,8 @@ class _Leader:
         self._service = Service(self._engine, vocabulary, settings)
         self._service.metrics.record_load(rank.model.load_report)
         log_load("loaded", settings.weights, rank.model.load_report)
-        self.liveness = Liveness(rank.model.parallel_group, self.abort)
-        app = build_app(self._service, self.liveness.silent_ranks)
+        self.heartbeat = _heartbeat(rank.model.parallel_group, self.abort)
+        app = build_app(self._service, self.heartbeat.late_ranks)
         self._server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="warning"))
         self._loop = asyncio.new_event_loop()
         self._http = threading.Thread(

@@ -8,13 +8,13 @@ import torch.distributed as dist
 
 import shardload
 from rank_pool import TIMEOUT_SECONDS, forking_context
-from shardload.loader.ranks import agreement, pulse
+from shardload.loader.ranks import agreement, heartbeat
 
 
 def be_rank(variables, pipe, function, arguments):
     os.environ.update(variables)
     torch.set_num_threads(1)
-    pulse.BEAT_SECONDS, agreement._FAREWELL_SECONDS = 0.05, 0  # Rank 0 does not host the store.
+    heartbeat.BEAT_SECONDS, agreement._FAREWELL_SECONDS = 0.05, 0  # Rank 0 does not host the store.
     try:
         result = function(int(variables["RANK"]), *arguments)
     except shardload.CheckpointError as error:

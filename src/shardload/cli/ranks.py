@@ -73,7 +73,7 @@ def _import_for_all_ranks() -> None:
 def exit_if_a_rank_is_gone() -> None:
     """For the error of a collective, whose traceback would only hide that."""
     if lost := _lost_ranks():
-        from shardload.loader.ranks.pulse import ended
+        from shardload.loader.ranks.heartbeat import ended
 
         exit_with(CheckpointError("\n".join(map(ended, lost))))
 

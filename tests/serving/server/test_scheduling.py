@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardload
+from shardload.loader.ranks.heartbeat import Heartbeat
 from shardload.serving.sampling import Sampler
 from shardload.serving.server.engine import Engine, Rank
 from shardload.serving.server.job import Job
-from shardload.serving.server.liveness import Liveness
 from shardload.serving.server.runners import StepFailed, runner_for
 from shardload.serving.server.scheduler import STEP_TOKENS
 from shardload.serving.server.settings import Limits, Weights
@@ -181,7 +181,7 @@ def test_a_rank_notices_that_its_torchrun_has_gone(monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")
     monkeypatch.setattr(os, "getppid", itertools.chain([2], itertools.repeat(1)).__next__)
     reasons = queue.SimpleQueue()
-    with Liveness(shardload.ParallelGroup(), reasons.put):
+    with Heartbeat(None, 0, 1, reasons.put):
         assert reasons.get(timeout=120) == "torchrun has gone"
 
 

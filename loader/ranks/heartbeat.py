@@ -1,9 +1,9 @@
 """Telling a rank that is gone from one that is slow or late.
 
 Two signs are used. The kernel closes gloo's connections to a process that ends, even to one that
-has not come to the load yet. And a thread of each rank in a load counts up in the store, whatever
-the rank itself is doing, which stops when its machine or its network fails. That thread
-needs the GIL, so the rank's neighbours on its machine count for it too, as long as it is running.
+has not come to the load yet. And a thread of each rank in a load or a server counts up in the
+store, whatever the rank itself is doing, which stops when its machine or its network fails. That
+thread needs the GIL, so the ranks next to it on its machine count for it too, while it is running.
 """
 
 import os
@@ -24,6 +24,7 @@ BEAT_SECONDS = 0.5
 
 _SILENCE_SECONDS = "20"
 _BEATS_WITHOUT_CONNECTION = 4
+_LATE_BEATS = 6
 _LEFT = -(2**62)
 _PROBE_TAG = 0x5AD10AD
 _JOIN_SECONDS = 5.0
@@ -45,72 +46,93 @@ def is_disconnected(group: dist.ProcessGroup | None, rank: int) -> bool:
     return False
 
 
-class Pulse:
-    """Beats from `start` to `stop`, and calls `on_loss` with the news of a rank that is gone."""
+class Heartbeat:
+    """Beats within a `with` block, and calls `on_loss` with the news of what is gone.
+
+    It watches the next ranks, up to one that beats and so watches those after it. With
+    `watches_all`, it watches every rank. A lone rank has no store, and watches only its torchrun.
+    """
 
     def __init__(
         self,
-        store: Store,
+        store: Store | None,
         rank: int,
         size: int,
-        group: dist.ProcessGroup | None,
         on_loss: Callable[[str], object],
+        *,
+        group: dist.ProcessGroup | None = None,
+        watches_all: bool = False,
     ) -> None:
         self._store, self._rank, self._size, self._group = store, rank, size, group
-        self._on_loss, self._patience = on_loss, _silence_seconds()
+        self._on_loss, self._patience, self._watches_all = on_loss, _silence_seconds(), watches_all
         self._counts, self._silences = [0] * size, [0] * size
         self._processes: dict[int, str] = {}
+        self._parent = os.getppid()
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="pulse", daemon=True)
-
-    @staticmethod
-    def key(rank: int) -> str:
-        return f"pulse/{rank}"
+        self._thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
 
     @staticmethod
     def keys(rank: int) -> tuple[str, str]:
         """Of its count, and of the name of its process."""
-        return Pulse.key(rank), f"process/{rank}"
+        return f"heartbeat/{rank}", f"process/{rank}"
 
-    def start(self) -> None:
-        self._store.set(self.keys(self._rank)[1], own_process())
-        self._store.add(self.key(self._rank), 1)
+    def __enter__(self) -> None:
+        if self._store is not None:
+            count, name = self.keys(self._rank)
+            self._store.set(name, own_process())
+            self._store.add(count, 1)
         self._thread.start()
 
-    def stop(self) -> None:
+    def __exit__(self, *_: object) -> None:
         self._stopped.set()
         self._thread.join(_JOIN_SECONDS)
         self._group = None  # A traceback that holds this must not keep gloo's threads alive.
-        self._store.add(self.key(self._rank), _LEFT)
+        if self._store is not None:
+            with suppress(dist.DistError):
+                self._store.add(self.keys(self._rank)[0], _LEFT)
+
+    def late_ranks(self) -> list[int]:
+        return [rank for rank, silence in enumerate(self._silences) if silence >= _LATE_BEATS]
 
     def _run(self) -> None:
-        # The rank itself learns of a lost store. ValueError is for a group that was destroyed.
+        # `on_loss` may need the store too. ValueError is for a group that was destroyed.
         with suppress(dist.DistError, ValueError):
             while not self._stopped.wait(BEAT_SECONDS):
-                self._store.add(self.key(self._rank), 1)
-                self._beat_for_neighbours()
-                if news := self._look_ahead():
+                if news := self._beat():
                     self._on_loss(news)
                     return
 
-    def _beat_for_neighbours(self) -> None:
+    def _beat(self) -> str | None:
+        if dist.is_torchelastic_launched() and os.getppid() != self._parent:
+            return "torchrun has gone"  # Only one machine's holds the store.
+        if (store := self._store) is None:
+            return None
+        try:
+            store.add(self.keys(self._rank)[0], 1)
+            self._beat_for_adjacent_ranks(store)
+            return self._look_ahead(store)
+        except dist.DistError:
+            return "torchrun's store has gone"
+
+    def _beat_for_adjacent_ranks(self, store: Store) -> None:
         for other in (self._rank - 1, self._rank + 1):
             count, name = self.keys(other)
-            if other not in self._processes and self._store.check([name]):
-                self._processes[other] = self._store.get(name).decode()
+            if other not in self._processes and store.check([name]):
+                self._processes[other] = store.get(name).decode()
             if is_running_here(self._processes.get(other, "")):
-                self._store.add(count, 1)
+                store.add(count, 1)
 
-    def _look_ahead(self) -> str | None:
-        """Watch the next ranks, up to one that beats and so watches those after it."""
+    def _look_ahead(self, store: Store) -> str | None:
         for step in range(1, self._size):
             other = (self._rank + step) % self._size
-            before, count = self._counts[other], self._store.add(self.key(other), 0)
+            before, count = self._counts[other], store.add(self.keys(other)[0], 0)
             self._counts[other] = count
             if count < 0:
                 continue
             if count != before:
                 self._silences[other] = 0
+                if self._watches_all:
+                    continue
                 return None
             # Counted in our own beats: a machine that was suspended has lost nobody.
             silence = self._silences[other] = self._silences[other] + 1
