@@ -1,1 +1,1 @@
-"""Benchmarks. docs/reference/benchmarks.md has the method and the current figures."""
+"""Benchmarks. docs/reference/benchmarks.md has the method, the figures, and how to add a case."""

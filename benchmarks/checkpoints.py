@@ -1,6 +1,7 @@
 """Random checkpoints with the shapes of real models."""
 
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -86,6 +87,11 @@ def tensor_shapes(config: Config) -> Iterator[tuple[str, tuple[int, ...]]]:
     yield "lm_head.weight", (config["vocab_size"], hidden)
 
 
+def model_bytes(config: Config) -> int:
+    """In bfloat16."""
+    return sum(2 * math.prod(shape) for _, shape in tensor_shapes(config))
+
+
 def write_checkpoint(folder: Path, config: Config, seed: int = 0, device: str = "cpu") -> Path:
     """Indexed safetensors, written by the safetensors library. A finished folder is kept.
 
@@ -107,10 +113,10 @@ def write_checkpoint(folder: Path, config: Config, seed: int = 0, device: str = 
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         tensors = {}
         for name, shape in shapes.items():
-            values = _random(shape, generator)
-            if "quantization_config" in config and _is_linear(name):
+            values = random_weight(shape, generator)
+            if "quantization_config" in config and is_linear(name):
                 grid = tuple(size // _FP8_BLOCK for size in shape)
-                scale = (_random(grid, generator).float() + 1) * (_LARGEST / 448)
+                scale = (random_weight(grid, generator).float() + 1) * (_LARGEST / 448)
                 tensors[f"{name}_scale_inv"] = scale.cpu()
                 values = (values * (440 / _LARGEST)).to(torch.float8_e4m3fn)
             tensors[name] = values.cpu()
@@ -122,27 +128,27 @@ def write_checkpoint(folder: Path, config: Config, seed: int = 0, device: str = 
     return folder
 
 
-def write_lora(folder: Path, config: Config) -> Path:
+def write_lora(folder: Path, config: Config, rank: int = LORA_RANK) -> Path:
     """A PEFT adapter for every linear layer of the model's blocks."""
     folder.mkdir(parents=True, exist_ok=True)
     generator, tensors, modules = torch.Generator().manual_seed(1), {}, set()
     for name, shape in tensor_shapes(config):
-        if _is_linear(name):
+        if is_linear(name):
             module = f"base_model.model.{name.removesuffix('.weight')}"
-            tensors[f"{module}.lora_A.weight"] = _random((LORA_RANK, shape[1]), generator)
-            tensors[f"{module}.lora_B.weight"] = _random((shape[0], LORA_RANK), generator)
+            tensors[f"{module}.lora_A.weight"] = random_weight((rank, shape[1]), generator)
+            tensors[f"{module}.lora_B.weight"] = random_weight((shape[0], rank), generator)
             modules.add(module.rpartition(".")[2])
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
-    settings = {"peft_type": "LORA", "r": LORA_RANK, "lora_alpha": 2 * LORA_RANK}
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank}
     settings["target_modules"] = sorted(modules)
     (folder / "adapter_config.json").write_text(json.dumps(settings))
     return folder
 
 
-def _is_linear(name: str) -> bool:
+def is_linear(name: str) -> bool:
     return name.endswith("_proj.weight")
 
 
-def _random(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
+def random_weight(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
     empty = torch.empty(shape, dtype=torch.bfloat16, device=generator.device)
     return empty.uniform_(-_LARGEST, _LARGEST, generator=generator)

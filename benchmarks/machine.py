@@ -1,13 +1,10 @@
-"""The state of the machine: its page cache, its free memory, and its ceilings."""
+"""The state of the machine: its page cache and its free memory."""
 
 import mmap
 import os
 import platform
 import re
-import statistics
-import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,20 +13,27 @@ BLOCK = 4 << 20
 CORES = len(os.sched_getaffinity(0))
 
 
-def evict(files: Sequence[str]) -> None:
+def files_in(*folders: Path) -> list[Path]:
+    """A checkpoint that has safetensors files is only those."""
+    found = (sorted(f.glob("*.safetensors")) or sorted(f.glob("[!.]*")) for f in folders)
+    return [path for paths in found for path in paths if path.is_file()]
+
+
+def sync(files: Sequence[Path]) -> None:
     for path in files:
         with open(path, "rb") as file:
             os.fsync(file.fileno())
+
+
+def evict(files: Sequence[Path]) -> None:
+    sync(files)
+    for path in files:
+        with open(path, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def fill_cache(files: Sequence[str]) -> None:
-    """By plain reads, so that no contender's way of filling it favours that contender."""
-    evict(files)
-    read_through(files)
-
-
-def read_through(files: Sequence[str]) -> None:
+def read_through(files: Sequence[Path]) -> None:
+    """Plain reads, so that no contender's way of filling the cache favours that contender."""
     block = bytearray(BLOCK)
     for path in files:
         with open(path, "rb", buffering=0) as file:
@@ -59,42 +63,3 @@ def describe() -> dict[str, object]:
         "memory_gb": round(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE / 1e9),
         "kernel": platform.release().split("-")[0],
     }
-
-
-def direct_read_rate(files: Sequence[str], repeats: int) -> float | None:
-    """Bytes per second with eight 4 MiB requests in flight, the data going nowhere."""
-    try:
-        descriptors = [os.open(path, os.O_RDONLY | os.O_DIRECT) for path in files]
-    except OSError:
-        return None
-    blocks = [(fd, at) for fd in descriptors for at in range(0, os.fstat(fd).st_size, BLOCK)]
-    buffers = [touched_memory(BLOCK) for _ in range(8)]
-
-    def read(thread: int) -> int:
-        return sum(os.preadv(fd, [buffers[thread]], at) for fd, at in blocks[thread::8])
-
-    try:
-        return _rate(read, 8, repeats)
-    finally:
-        for descriptor in descriptors:
-            os.close(descriptor)
-
-
-def memcpy_rate(repeats: int) -> float:
-    """Bytes per second on all cores, between pages that are already touched."""
-    pairs = [[touched_memory((1 << 30) // CORES) for _ in range(2)] for _ in range(CORES)]
-
-    def copy(thread: int) -> int:
-        np.copyto(*pairs[thread])
-        return len(pairs[thread][0])
-
-    return _rate(copy, CORES, repeats)
-
-
-def _rate(work: Callable[[int], int], threads: int, repeats: int) -> float:
-    rates = []
-    with ThreadPoolExecutor(threads) as pool:
-        for _ in range(repeats):
-            start = time.perf_counter()
-            rates.append(sum(pool.map(work, range(threads))) / (time.perf_counter() - start))
-    return statistics.median(rates)

@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import torch
 
+import shardload
 from shardload.parallel.splits import scaled, share, split_heads
 
 _FUSED = re.compile(r"(?<=\.)([qkv]|gate|up)_proj")
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+\.")
+_MIXER = 0x2545F4914F6CDD1D
 
 
 class Slice(NamedTuple):
@@ -25,10 +27,9 @@ class Slice(NamedTuple):
 class Layout:
     """The shapes of a Llama-like checkpoint. An engine knows them from its config."""
 
-    def __init__(self, folder: Path) -> None:
-        import shardload
-
-        checkpoint = shardload.open_checkpoint(folder)
+    def __init__(self, source: Path) -> None:
+        checkpoint = shardload.open_checkpoint(source)
+        folder = source if source.is_dir() else source.parent
         self.files = [str(file) for file in checkpoint.files]
         self.config = json.loads((folder / "config.json").read_text())
         self.tensors = {name: (value.shape, value.dtype) for name, value in checkpoint.items()}
@@ -74,10 +75,14 @@ def digest(parameters: list[torch.Tensor]) -> int:
     """A hash of all rows. It is the same however they are grouped into parameters."""
     total = 0
     for parameter in parameters:
-        rows = parameter.detach().reshape(-1, parameter.shape[-1]).view(torch.int16)
-        weights = torch.arange(1, 2 * rows.shape[1], 2, dtype=torch.int32) * 40503
-        for block in rows.split(256) if parameter.dim() > 1 else ():
-            total += int((block * weights).sum(1, dtype=torch.int32).long().square().sum())
-        if parameter.dim() == 1:
-            total += int(rows.long().square().sum())
+        width = parameter.shape[-1] if parameter.dim() > 1 else 1
+        rows = parameter.detach().reshape(-1, width).contiguous().view(torch.uint8)
+        if padding := -rows.shape[1] % 8:
+            rows = torch.nn.functional.pad(rows, (0, padding))
+        words = rows.view(torch.int64)
+        odd = torch.arange(1, 2 * words.shape[1], 2, device=words.device) * _MIXER
+        block_words = 1 << (17 if words.is_cpu else 24)
+        blocks = words.split(max(1, block_words // words.shape[1]))
+        sums = torch.cat([(block * odd).sum(1) for block in blocks])
+        total += int(((sums ^ (sums >> 29)) * _MIXER).sum())
     return total % 2**64

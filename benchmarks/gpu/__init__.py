@@ -1,1 +1,0 @@
-"""First loads to one GPU, beside the pinned-copy rate and the peers."""

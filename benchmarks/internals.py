@@ -1,0 +1,71 @@
+"""All that the cases take from inside `shardload.loader`. Only those cases import this."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+import shardload
+from benchmarks.run import Run
+from shardload.loader.core.copies import Copy
+from shardload.loader.engine.reading import Reading
+from shardload.loader.planning.entries import find_entries
+from shardload.loader.planning.plan import make_plan
+from shardload.loader.system.collector import collector_paused
+from shardload.loader.system.devices import ring_bytes
+from shardload.loader.transfer import move
+from shardload.loader.transfer.cuda.launcher import Kernel, Launcher, launcher_for
+from shardload.loader.transfer.cuda.ring import Ring
+from shardload.loader.transfer.memory import allocate_like
+from shardload.parallel.models import BuildOptions, build_model
+
+META = torch.device("meta")
+
+
+class Discarding(Launcher):
+    """A device that drops all work at once: a runtime, its streams and events, and a launcher."""
+
+    device, link = META, None
+
+    def is_ready(self, kernel: Kernel) -> bool:
+        return True
+
+    def near_cpus(self, threads: int) -> set[int]:
+        return set()
+
+    @contextlib.contextmanager
+    def pinned(self, memory: torch.Tensor) -> Iterator[bool]:
+        yield True
+
+    def _nothing(self, *_: object, **__: object) -> "Discarding":
+        return self
+
+    new_stream = current_stream = adopt_thread = move_thread_near = _nothing
+    submit = record = wait = synchronize = _nothing
+
+
+@collector_paused()  # As it is in a load.
+def time_the_move(run: Run, to_ring: bool, checks: bool) -> None:
+    """The first rank's move alone: the plan is made before the clock starts."""
+    checkpoint, group = shardload.open_checkpoint(run.source), shardload.ParallelGroup(0, run.size)
+    model = build_model(checkpoint, BuildOptions(group, torch.bfloat16))
+    targets = make_plan(model, find_entries(model), checkpoint).targets
+    device = META if to_ring else torch.device("cpu")
+    tensors = allocate_like([target.entries[0].tensor for target in targets], device)
+    copies = [
+        Copy(name, source, tensor, start)
+        for target, tensor in zip(targets, tensors, strict=True)
+        for name, source, start in target.steps
+    ]
+    reading = Reading(alone=run.size == 1, check=(lambda _: None) if checks else None)
+    discarding = Discarding(META)
+    with Ring(discarding, discarding, ring_bytes()) as ring:
+        ring.slots()
+        with run.timed():
+            move(copies, reading=reading, ring=ring)
+    run.figures["bytes"] = reading.bytes_by_path.total()
+    run.figures["weight_bytes"] = 0 if to_ring else sum(tensor.nbytes for tensor in tensors)
+
+
+def wait_for_triton(device: torch.device) -> None:
+    launcher_for(device).compile_now()

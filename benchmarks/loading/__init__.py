@@ -1,1 +1,0 @@
-"""Load time beside other loaders."""
