@@ -88,14 +88,15 @@ class ParallelGroup:
             dist.broadcast(tensor, group=self._connected(), group_src=0)
         return tensor
 
-    def require_same(self, terms: Mapping[str, object]) -> None:
-        """Refuse on all ranks unless each has the same values. For a model that is running.
+    def require_same(self, terms: Mapping[str, object], device: Device) -> None:
+        """Refuse on all ranks unless each has the same values. `device` is the model's.
 
         It uses a collective: a reload may be in an agreement on another thread.
         """
         if self.size == 1:
             return
-        device = "cpu" if "gloo" in str(dist.get_backend_config(self._connected())) else "cuda"
+        if "cpu:" in str(dist.get_backend_config(self._connected())):
+            device = "cpu"
         ours = torch.tensor([[int(digest(v)[:15], 16)] for v in terms.values()], device=device)
         gathered = self.all_gather(ours, [1] * self.size).tolist()
         problems = [

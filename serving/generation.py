@@ -54,6 +54,9 @@ def generate(
     `max_tokens`, or where the model's context is full. With `generation_config=True`, the model's
     own settings replace the defaults.
     """
+    # Not the current GPU, which is the first on every rank unless the caller has set it.
+    weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    device = next((weight.device for weight in weights), torch.device("cuda"))
     model = as_text_model(model)
     limits = model.text_limits
     prompt = checked_prompt(token_ids, limits)
@@ -84,7 +87,8 @@ def generate(
             "the set of stop tokens": limits.stop_tokens,
             "generation_config": bool(generation_config),
             **vars(choices),
-        }
+        },
+        device,
     )
 
     tokens: list[int] = []

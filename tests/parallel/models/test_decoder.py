@@ -1,5 +1,7 @@
 """The decoder against transformers."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -191,3 +193,20 @@ def test_generation_ends_at_a_stop_token_or_a_full_context(llama):
 def test_bad_prompts_are_refused(llama, prompt, cause):
     with pytest.raises(CheckpointError, match=cause):
         generated(None, llama, prompt)
+
+
+@pytest.mark.parametrize(
+    ("backends", "expected"), [("cuda:nccl", "meta"), ("cpu:gloo,cuda:nccl", "cpu")]
+)
+def test_the_ranks_compare_their_calls_on_the_models_device(llama_original, backends, expected):
+    """The meta device stands for a GPU that is not the current one."""
+    group = shardload.ParallelGroup(1, 2)
+    model = shardload.from_pretrained(llama_original, group=group, device="cpu").to("meta")
+    with (
+        mock.patch.object(shardload.ParallelGroup, "_connected"),
+        mock.patch("torch.distributed.get_backend_config", return_value=backends),
+        mock.patch("torch.distributed.all_gather", side_effect=ConnectionError) as gather,
+        pytest.raises(ConnectionError),
+    ):
+        shardload.generate(model, [1, 2])
+    assert gather.call_args.args[1].device == torch.device(expected)
