@@ -11,8 +11,10 @@ from torch.nn import functional
 from shardload.loader.core.values import Shape, replaced
 from shardload.loader.quantized.recipe import Dequantize, Plain
 
-EXPANDED_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 24}
-"""How much of a weight exists as floats at a time. With less, Python costs more than expanding."""
+RUN_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 26}
+"""How much of a weight is expanded, or multiplied, at a time. On a CPU, its temporaries stay under
+the size that malloc maps anew each time. On a GPU, launches cost more than the arithmetic, so a
+matrix of an 8B model is one run."""
 
 
 class Block(Protocol):
@@ -30,10 +32,10 @@ class Block(Protocol):
         """`inputs @ block.T`"""
 
 
-def row_runs(size: Shape, elements: int) -> Iterator[tuple[int, int]]:
-    """The first row and the count of runs with about so many elements."""
+def row_runs(size: Shape, device: torch.device) -> Iterator[tuple[int, int]]:
+    """The first row and the count of the runs that suit the device."""
     rows, columns = size
-    step = max(1, elements // columns)
+    step = max(1, RUN_ELEMENTS[device.type] // columns)
     step -= step % 64 if step > 64 else 0  # Kernels like it, and no word of codes is cut.
     return ((first, min(step, rows - first)) for first in range(0, rows, step))
 
@@ -66,7 +68,7 @@ class Codes:
         return Plain._make(None if p is None else p.reshape(p.shape[-2:]) for p in plain)
 
     def linear(self, inputs: torch.Tensor) -> torch.Tensor:
-        runs = row_runs(self.size, EXPANDED_ELEMENTS[inputs.device.type])
+        runs = row_runs(self.size, inputs.device)
         outputs = [functional.linear(inputs, self.rows(*run, inputs.dtype)) for run in runs]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 

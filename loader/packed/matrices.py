@@ -1,18 +1,16 @@
 """What a packed parameter holds, and the arithmetic on it."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
 from shardload.loader.core.keys import Key
 from shardload.loader.core.values import Shape
-from shardload.loader.packed.blocks import EXPANDED_ELEMENTS, Block, Codes, row_runs
+from shardload.loader.packed.blocks import RUN_ELEMENTS, Block, Codes, row_runs
 from shardload.loader.packed.layout import Part, Place
 from shardload.loader.packed.products import arranged, product_for
-
-_ARRANGED_ELEMENTS = 1 << 22  # Its int32 codes stay under the size that malloc maps anew each time.
 
 
 @dataclass(eq=False, slots=True)
@@ -31,7 +29,7 @@ class HeldPart:
             if for_products and (product := product_for(block, dtype)):
                 self.blocks = [
                     (place.moved(-2, first), arranged(block, first, count, *product))
-                    for first, count in row_runs(block.size, _ARRANGED_ELEMENTS)
+                    for first, count in row_runs(block.size, block.stored[0].device)
                 ]
             else:
                 stored = [tensor.contiguous() for tensor in block.stored]
@@ -88,7 +86,7 @@ class Matrices:
         if listed and not 0 <= listed[0] <= listed[-1] < self.shape[0]:
             raise IndexError("a token id is outside the vocabulary")
         rows = torch.empty(len(listed), self.shape[1], dtype=self.dtype, device=self.device)
-        reach, begin = max(1, EXPANDED_ELEMENTS[self.device.type] // self.shape[1]), 0
+        reach, begin = max(1, RUN_ELEMENTS[self.device.type] // self.shape[1]), 0
         for end in range(1, len(listed) + 1):  # Rows that lie close are expanded together.
             first, last = listed[begin], listed[end - 1]
             if end == len(listed) or listed[end] - first >= reach:
@@ -116,9 +114,6 @@ class Matrices:
     def _times(self, inputs: torch.Tensor, block: Block) -> torch.Tensor:
         """`inputs @ block`"""
         total = inputs.new_zeros(len(inputs), block.size[1], dtype=torch.float32)
-        for first, count in self._runs(block):
+        for first, count in row_runs(block.size, self.device):
             total += inputs.narrow(1, first, count) @ block.rows(first, count, inputs.dtype)
         return total
-
-    def _runs(self, block: Block) -> Iterator[tuple[int, int]]:
-        return row_runs(block.size, EXPANDED_ELEMENTS[self.device.type])

@@ -97,6 +97,11 @@ class Fp8(Product):
         return (sums[: len(inputs)] + sums[len(inputs) :] / 16) * unit * self.scales.T
 
 
+FAST = {"cpu": (Int4, Int8), "cuda": (Int4, Fp8)}
+"""A CPU imitates the FP8 product by expanding all of the weight. CUDA's int8 product gives each
+output one thread, which loops over the inputs."""
+
+
 def product_for(block: Codes, dtype: torch.dtype) -> tuple[type[Product], int] | None:
     """The kernel that suits a block and its inputs' dtype, and the columns that share a scale."""
     form, device = block.recipe.plain_form(), block.stored[0].device
@@ -119,8 +124,7 @@ def product_for(block: Codes, dtype: torch.dtype) -> tuple[type[Product], int] |
         kind, group = Fp8, columns
     else:
         return None
-    # A CPU only imitates the FP8 product, by expanding all of the weight.
-    return (kind, group) if (kind, device.type) != (Fp8, "cpu") and works(kind, device) else None
+    return (kind, group) if kind in FAST[device.type] and works(kind, device) else None
 
 
 def arranged(block: Codes, first: int, count: int, kind: type[Product], group: int) -> Product:

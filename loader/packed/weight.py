@@ -81,6 +81,9 @@ class PackedWeight(Packed):
             given = args[position] if position < len(args) else (kwargs or {}).get(argument.name)
             if argument.alias_info and argument.alias_info.is_write:
                 tree_map_only(cls, _refuse_change, given)
+        # In inference mode `to` comes here whole, though it may have nothing to do.
+        if (result := func.decompose(*args, **(kwargs or {}))) is not NotImplemented:
+            return result
         # Torch wants a view to be an inference tensor only if its base is one.
         inference = args[0].is_inference() if func.is_view else torch.is_inference_mode_enabled()
         with torch.inference_mode(inference), torch.no_grad():

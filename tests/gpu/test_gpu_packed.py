@@ -24,10 +24,16 @@ def test_packed_logits_before_and_after_a_reload(tmp_path, name, dtype, toleranc
         assert (found.cpu() - expected).norm() < tolerance * expected.norm()
 
 
+@torch.inference_mode()
+def test_a_packed_load_in_inference_mode(tmp_path):
+    expected = reference_logits(save_packed(packable_model(), tmp_path, "gptq"))
+    model = shardload.from_pretrained(tmp_path, device=GPU, dtype="float32", quantized="packed")
+    found = model.to(GPU)(torch.tensor(TOKENS, device=GPU))
+    assert (found.cpu() - expected).norm() < 1e-3 * expected.norm()
+
+
 @real_gpu
-@pytest.mark.parametrize(
-    ("kind", "since"), [(products.Int4, (8, 0)), (products.Int8, (8, 0)), (products.Fp8, (8, 9))]
-)
+@pytest.mark.parametrize(("kind", "since"), [(products.Int4, (8, 0)), (products.Fp8, (8, 9))])
 def test_torch_s_products_take_our_layouts(kind, since):
     if torch.cuda.get_device_capability() < since:
         pytest.skip("this GPU lacks the product")

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from types import SimpleNamespace
 
 import gguf
 import pytest
@@ -16,7 +17,7 @@ from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import element_of
 from shardload.loader.core.files import InMemory
 from shardload.loader.core.values import Stored, row_major_strides
-from shardload.loader.packed import Packing, blocks, matrices, products
+from shardload.loader.packed import Packing, blocks, products
 from shardload.loader.planning.entries import find_entries
 from shardload.loader.planning.plan import Step, Target
 from shardload.loader.quantized.gguf_blocks import BLOCK_TYPES
@@ -69,8 +70,7 @@ def assert_near(found, expected):
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setitem(blocks.EXPANDED_ELEMENTS, "cpu", 2000)
-    monkeypatch.setattr(matrices, "_ARRANGED_ELEMENTS", 40_000)
+    monkeypatch.setitem(blocks.RUN_ELEMENTS, "cpu", 2000)
 
 
 USES = {
@@ -105,7 +105,7 @@ def test_a_product_expands_a_bounded_block_at_a_time(monkeypatch):
     rows = blocks.Codes.rows
     monkeypatch.setattr(blocks.Codes, "rows", lambda *a: expanded.append(a[2]) or rows(*a))
     functional.linear(torch.ones(1, 256), weight)
-    assert sum(expanded) == 100 and max(expanded) * 256 <= blocks.EXPANDED_ELEMENTS["cpu"]
+    assert sum(expanded) == 100 and max(expanded) * 256 <= blocks.RUN_ELEMENTS["cpu"]
 
 
 def test_lookups():
@@ -123,13 +123,15 @@ def test_lookups():
         lambda layer: layer.weight.data.zero_(),
         lambda layer: layer.weight.__setitem__(0, 1),
         lambda layer: layer.half(),
+        lambda layer: layer.weight.float().mul_(2),
         lambda layer: layer.weight.data_ptr(),
     ],
 )
-def test_what_would_change_it_is_refused(change):
+@pytest.mark.parametrize("inference", [False, True])
+def test_what_would_change_it_is_refused(change, inference):
     value, values = in_gguf("Q4_1", (8, 64))
     layer = pack(value).to("cpu", torch.float32)
-    with pytest.raises(CheckpointError, match="dequantize"):
+    with pytest.raises(CheckpointError, match="dequantize"), torch.inference_mode(inference):
         change(layer)
     torch.save(layer.state_dict(), file := io.BytesIO())
     assert torch.equal(torch.load(io.BytesIO(file.getvalue()))["weight"], values)
@@ -147,7 +149,8 @@ def test_what_would_change_it_is_refused(change):
         (lambda: in_gguf("Q8_0", (203, 512)), range(512), blocks.Codes),
     ],
 )
-def test_torch_s_kernels_take_the_layouts_that_fit(make, columns, kind):
+def test_torch_s_kernels_take_the_layouts_that_fit(make, columns, kind, monkeypatch):
+    monkeypatch.setitem(blocks.RUN_ELEMENTS, "cpu", 40_000)
     value, values = make()
     values = values[3:, columns.start : columns.stop]
     weight = pack(value.crop((3, columns.start), tuple(values.shape)), torch.bfloat16).weight
@@ -157,6 +160,49 @@ def test_torch_s_kernels_take_the_layouts_that_fit(make, columns, kind):
     assert kinds_in(weight) == {kind}
     assert weight.matrices.nbytes <= 1.15 * loaded * 208 / 200  # Its rows are padded.
     assert_near(weight.clone(), values)
+
+
+@pytest.mark.parametrize(
+    "stay",
+    [
+        lambda layer: layer.to("cpu"),
+        lambda layer: layer.to(torch.empty(0), non_blocking=True),
+        lambda layer: layer.cpu(),
+        lambda layer: layer.float(),
+        lambda layer: layer.type(torch.float32),
+    ],
+)
+@pytest.mark.parametrize("made_in_inference", [False, True])
+def test_a_move_to_where_it_is_does_nothing(stay, made_in_inference, monkeypatch):
+    with torch.inference_mode(made_in_inference):
+        layer = pack(in_gguf("Q4_1", (8, 64))[0])
+    weight = layer.weight
+    monkeypatch.delattr(type(weight), "expanded")
+    for inference in (False, True):
+        with torch.inference_mode(inference):
+            assert stay(layer).weight is weight
+
+
+@pytest.mark.parametrize(
+    ("device", "codes", "kind"),
+    [
+        ("cpu", torch.int8, products.Int8),
+        ("cuda", torch.int8, None),
+        ("cpu", torch.float8_e4m3fn, None),
+        ("cuda", torch.float8_e4m3fn, products.Fp8),
+    ],
+)
+def test_a_kernel_that_works_but_is_slow_is_not_used(monkeypatch, device, codes, kind):
+    monkeypatch.setattr(products, "works", lambda *_: True)
+    [held] = pack(by_row(codes, (32, 64))[0], torch.bfloat16).weight.matrices.parts()
+    block = held.blocks[0][1]
+    block.stored = [SimpleNamespace(device=torch.device(device))]
+    assert products.product_for(block, torch.bfloat16) == (kind and (kind, 64))
+
+
+@pytest.mark.parametrize("size", [(4096, 4096), (14336, 4096), (4096, 14336)])
+def test_a_gpu_takes_a_matrix_of_llama_3_8b_in_one_run(size):
+    assert list(blocks.row_runs(size, torch.device("cuda"))) == [(0, size[0])]
 
 
 def test_the_int8_product_takes_inputs_at_any_address():
