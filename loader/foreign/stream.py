@@ -58,7 +58,7 @@ class Stream:
                 self._start()
 
     def wait(self) -> None:
-        """What is done on the device afterwards sees every piece."""
+        """Until every piece has arrived, since a loader may go on to use it on any stream."""
         with self._failing_for_good():
             self._finish()
 
@@ -75,16 +75,14 @@ class Stream:
 
     def _finish(self) -> None:
         self._start()
-        if remote := self._remote:
-            self._remote = []
-            with torch._C._DisableTorchDispatch():
+        with torch._C._DisableTorchDispatch():  # A ring queues its last copies only now.
+            if remote := self._remote:
+                self._remote = []
                 move_in_waves(
                     remote, lambda d: nullcontext(self._transfer_to(d)), self._reading, self._poll
                 )
-        for device, tickets in self._tickets.items():
-            transfer = self._transfers[device]
-            transfer.wait(max(tickets, default=0))
-            transfer.job.wait()  # Compute steps may have left work with it.
+            for transfer in self._transfers.values():
+                transfer.finish()
         self._tickets.clear()
 
     def _start(self) -> None:

@@ -47,6 +47,10 @@ class CpuTransfer:
         while self._in_use and self._in_use[0][0] <= ticket:
             self._in_use.popleft()
 
+    def finish(self) -> None:
+        self.job.wait()
+        self._in_use.clear()
+
     def block_sizes(self) -> BlockSizes:
         return BlockSizes(BLOCK_ELEMENTS, _BATCH_BYTES, 1)
 

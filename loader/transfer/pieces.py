@@ -73,6 +73,9 @@ class Transfer(Protocol):
     def wait(self, ticket: int) -> None:
         """Work that is queued on the device afterwards sees these pieces, and all earlier ones."""
 
+    def finish(self) -> None:
+        """Block the calling thread until all pieces and their compute steps are done."""
+
     def block_sizes(self) -> BlockSizes: ...
 
     def operands(self, formula: Formula) -> list[LazyTensor | None] | None:

@@ -30,7 +30,10 @@ def expand(
     """On the current stream of the target's device. False while Triton starts, or if it cannot."""
     launcher, codes = launcher_for(target.device), operands[0]
     assert codes is not None
-    if not (_reads(decoding, codes.dtype) and launcher.is_ready(DEQUANTIZE)):
+    if not _reads(decoding, codes.dtype):
+        return False
+    launcher.start(DEQUANTIZE)
+    if not launcher.is_ready(DEQUANTIZE):
         return False
     with torch.cuda.device(target.get_device()):
         launch_of(launcher, decoding, operands, target)()

@@ -49,16 +49,18 @@ class Launcher:
         self._device = device
         self._compiled: dict[Kernel, Future[Any]] = {}
 
-    def is_ready(self, kernel: Kernel) -> bool:
-        """It never waits. The first call starts to compile."""
+    def start(self, kernel: Kernel) -> None:
+        """Have it compiled, without waiting for that."""
         if self.failure is None and kernel not in self._compiled:
             self._compiled[kernel] = _COMPILER.submit(self._compile, kernel)
+
+    def is_ready(self, kernel: Kernel) -> bool:
         return kernel in self._compiled and self._compiled[kernel].done() and self.failure is None
 
     def compile_now(self) -> None:
         """Wait for all kernels, in order to test or to time them."""
         for kernel in (COPY, CAST, DEQUANTIZE):
-            self.is_ready(kernel)
+            self.start(kernel)
         wait(self._compiled.values())
 
     def launch(self, kernel: Kernel, programs: int, *arguments: int) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from shardload import _engine
 from shardload.loader.system.devices import ring_bytes
-from shardload.loader.transfer.cuda.launcher import COPY, Launcher, launcher_for
+from shardload.loader.transfer.cuda.launcher import Launcher, launcher_for
 from shardload.loader.transfer.cuda.runtime import CudaRuntime, CudaStream
 
 SLOTS = 8
@@ -38,7 +38,6 @@ class Ring:
         self._threads = ThreadPoolExecutor(2, "shardload-ring")
         self._streams = self._threads.submit(self._start_device)
         self._memory = self._threads.submit(self._allocate)
-        self.launcher.is_ready(COPY)
         return self
 
     def __exit__(self, *_: object) -> None:

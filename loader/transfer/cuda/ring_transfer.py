@@ -26,7 +26,7 @@ from shardload.loader.engine.job import Advance, Job
 from shardload.loader.engine.reading import Reading
 from shardload.loader.system.devices import RING_VARIABLE
 from shardload.loader.transfer.cuda import dequantizing
-from shardload.loader.transfer.cuda.launcher import CAST, COPY, DEQUANTIZE
+from shardload.loader.transfer.cuda.launcher import CAST, COPY, DEQUANTIZE, Kernel
 from shardload.loader.transfer.cuda.ring import SLOTS, Ring
 from shardload.loader.transfer.cuda.runtime import CudaStream
 from shardload.loader.transfer.cuda.unpacking import unpack_with_torch
@@ -38,6 +38,8 @@ STAGES = 2
 """Copies of a slot on the device."""
 DIRECT_SHARE = 8
 """A plain part of at least this share of a slot goes straight to its place, past the staging."""
+MANY_PARTS = 48
+"""With fewer staged parts in a slot, torch should queue them sooner than the link takes it."""
 _BATCHES_AHEAD = 3
 _FREE_BYTES_FOR_AN_ELEMENT = 128  # Of a block: its inputs, those ahead of it, and its temporaries.
 
@@ -82,9 +84,12 @@ class RingTransfer:
         cpus = self._runtime.near_cpus(reading.threads)
         self.job = Job(reading, advance, cpus=cpus, fills_ring=True)
         self._tickets = 0
+        self._callers: set[CudaStream] = set()
+        """The streams that may have compute steps queued."""
         self._waiting: deque[Iterator[_Shipment]] = deque()
         self._filling: deque[tuple[_Shipment, _Buffer, int]] = deque()
         self._unpacked_by: Counter[str] = Counter()
+        self._has_started_triton = False
         self._timed: list[tuple[str, str, torch.cuda.Event, torch.cuda.Event]] = []
         self._sent_bytes, self._seconds = 0, 0.0
 
@@ -109,10 +114,13 @@ class RingTransfer:
         link = f" over {self._runtime.link}" if self._runtime.link else ""
         if self._launcher.failure:
             unpack = f"torch, because Triton cannot launch: {self._launcher.failure}"
-        elif early := self._unpacked_by["torch"]:
-            unpack = f"Triton; torch for {early / self._unpacked_by.total():.0%}, while it started"
-        else:
+        elif self._has_started_triton:
+            share = self._unpacked_by["torch"] / self._unpacked_by.total()
+            unpack = f"Triton; torch for {share:.0%}, while it started"
+        elif self._unpacked_by["Triton"]:
             unpack = "Triton"
+        else:
+            unpack = "torch, because nothing needed Triton"
         return {
             "transfer": f"{ring}, with a copy stream and an unpack stream",
             "unpack": unpack,
@@ -121,14 +129,18 @@ class RingTransfer:
 
     def start(self, pieces: Sequence[Copy[Stored]]) -> int:
         self._tickets += 1
-        after = self._runtime.current_stream().record()
-        self._waiting.append(self._pack(pieces, self._tickets, after))
+        self._callers.add(caller := self._runtime.current_stream())
+        self._waiting.append(self._pack(pieces, self._tickets, caller.record()))
         self._fill_slots()
         return self._tickets
 
     def wait(self, ticket: int) -> None:
         self._send_up_to(ticket)
         self._runtime.current_stream().wait(self._kernels.record())
+
+    def finish(self) -> None:
+        self._send_up_to(self._tickets)
+        self._drain()
 
     def block_sizes(self) -> BlockSizes:
         room = self._runtime.free_bytes() // _FREE_BYTES_FOR_AN_ELEMENT
@@ -138,8 +150,7 @@ class RingTransfer:
     def operands(self, formula: Formula) -> list[LazyTensor | None] | None:
         if not dequantizing.has_kernel(formula):
             return None
-        is_ready = self._launcher.is_ready(DEQUANTIZE)
-        self._unpacked_by["Triton" if is_ready else "torch"] += formula.codes.nbytes
+        is_ready = self._uses_triton(DEQUANTIZE, formula.codes.nbytes, is_needed=True)
         return [formula.codes, *formula.operands()] if is_ready else None
 
     def apply(
@@ -220,16 +231,23 @@ class RingTransfer:
         """Triton needs descriptors. They go behind the slot's data, and join `sends`."""
         packed = shipment.packed
         kernel = CAST if packed.has_casts else COPY
-        is_ready = self._launcher.is_ready(kernel)
         staged_bytes = sum(size for _, buffer, _, size in sends if buffer == _engine.NONE)
-        self._unpacked_by["Triton" if is_ready else "torch"] += staged_bytes
-        if not is_ready:
+        if not self._uses_triton(kernel, staged_bytes, len(packed.scatters) >= MANY_PARTS):
             return lambda: unpack_with_torch(packed, staged, shipment.bytes_of)
         descriptors, address = packed.descriptors, staged.data_ptr()
         ctypes.memmove(slot.data_ptr() + packed.end, descriptors, len(descriptors))
         sends.append((packed.end, _engine.NONE, packed.end, len(descriptors)))
         arguments = address, address + packed.end, len(descriptors) // _engine.DESCRIPTOR_BYTES
         return lambda: self._launcher.launch(kernel, packed.tiles, *arguments)
+
+    def _uses_triton(self, kernel: Kernel, nbytes: int, is_needed: bool) -> bool:
+        """It starts only if needed: it competes for the GIL, and holds up the process's exit."""
+        is_ready = self._launcher.is_ready(kernel)
+        if is_needed and not is_ready:
+            self._launcher.start(kernel)
+            self._has_started_triton = True
+        self._unpacked_by["Triton" if is_ready else "torch"] += nbytes
+        return is_ready
 
     def _submit(
         self, track: str, stream: CudaStream, nbytes: int, work: Callable[[], object]
@@ -240,9 +258,10 @@ class RingTransfer:
             self._timed.append((f"{nbytes / 1e6:.1f} MB", track, start, stream.record(timed=True)))
 
     def _drain(self) -> None:
-        # Both, since Ctrl-C can come between a copy and the wait for it.
-        for stream in (self._copies, self._kernels):
+        # The copies too, since Ctrl-C can come between a copy and the wait for it.
+        for stream in (self._copies, self._kernels, *self._callers):
             stream.record().synchronize()
+        self._callers.clear()
 
     def _release(self) -> None:
         """Now: a traceback, or whoever reads `backends`, would keep the memory."""

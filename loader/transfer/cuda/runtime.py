@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 import torch
 
@@ -20,9 +21,9 @@ def use_device(device: torch.device) -> None:
     torch.cuda.set_device(device)
 
 
+@dataclass(frozen=True)
 class CudaStream:
-    def __init__(self, stream: torch.cuda.Stream) -> None:
-        self._stream = stream
+    _stream: torch.cuda.Stream
 
     def submit(self, work: Callable[[], object]) -> None:
         """Queue the device operations that `work` makes."""

@@ -383,28 +383,63 @@ def test_small_slices_go_through_the_ring(qwen, save, monkeypatch, batch_bytes):
     assert_holds(model, expected_shard(qwen.state_dict(), 1, 2))
 
 
-def test_an_engines_own_mode_sees_the_copies(save):
-    """As vLLM counts them, first into a stand-in on the meta device."""
-    counts = []
-
-    class Counting(TorchDispatchMode):
-        @classmethod
-        def _should_skip_dynamo(cls):
-            return False
-
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if func is torch.ops.aten.copy_.default:
-                counts.append(args[0].numel())
-            return func(*args, **(kwargs or {}))
+def test_another_stream_may_use_what_a_loader_has_waited_for(save):
+    seen = []
 
     def loader(param, weight):
-        with Counting():
+        copy(param, weight)
+        param.data_ptr()
+        seen.append(param.detach().clone())  # At once, and so not on the current stream.
+
+    model, values = holder(loader, 64, 64), torch.randn(64, 64)
+    with FakeCuda(stalled="copies", late_caller=True):
+        load_model(model, save({"weight": values}))
+    assert torch.equal(seen[0], values)
+
+
+class Counting(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operations, self.copies = [], []
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.operations.append(func)
+        if func is torch.ops.aten.copy_.default:
+            self.copies.append(args[0].numel())
+        return func(*args, **(kwargs or {}))
+
+
+def test_an_engines_own_mode_does_not_see_the_ring(save):
+    counting = Counting()
+
+    def loader(param, weight):
+        copy(param, weight)
+        with counting:
+            param.data_ptr()
+
+    model, values = holder(loader, 64, 64), torch.randn(64, 64)
+    with FakeCuda() as cuda:
+        load_model(model, save({"weight": values}))
+    assert cuda.bytes_from_pinned == values.nbytes and not counting.operations
+    assert_holds(model, {"weight": values})
+
+
+def test_an_engines_own_mode_sees_the_copies(save):
+    """As vLLM counts them, first into a stand-in on the meta device."""
+    counting = Counting()
+
+    def loader(param, weight):
+        with counting:
             copy(torch.empty(LARGE, device="meta"), weight)
             copy(param, right_half(weight))
 
     model, whole = holder(loader, 512, 512), torch.randn(LARGE)
     assert load_model(model, save({"weight": whole})).bytes_read == whole.nbytes // 2
-    assert counts == [whole.numel(), whole.numel() // 2]
+    assert counting.copies == [whole.numel(), whole.numel() // 2]
     assert_holds(model, {"weight": right_half(whole)})
 
 

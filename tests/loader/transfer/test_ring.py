@@ -25,6 +25,7 @@ from shardload.loader.engine.table import Field
 from shardload.loader.sources.local import LocalFile
 from shardload.loader.transfer import move, open_transfer, prepare_ring
 from shardload.loader.transfer.cuda import launcher
+from shardload.loader.transfer.cuda.ring_transfer import MANY_PARTS
 from shardload.loader.transfer.pieces import tables_of
 from shardload.loader.transfer.selftest import run_self_test
 from support import TOKENS, assert_close, reference_logits
@@ -49,6 +50,13 @@ def many_slots(path, count=40):
     cases = Cases(path)
     for _ in range(count):
         cases.add(cases.values((20, 32), torch.bfloat16), after=8)
+    return cases
+
+
+def many_parts(path):
+    cases = Cases(path)
+    for _ in range(2 * MANY_PARTS):
+        cases.add(cases.values((2, 32), torch.bfloat16))
     return cases
 
 
@@ -130,6 +138,19 @@ def test_every_wait_is_needed(tmp_path):
         return False
 
     assert not [wait for wait in waits if not any(fails_without(wait, *run) for run in runs)]
+
+
+@pytest.mark.parametrize("stalled", STREAMS)
+def test_finish_leaves_no_work_on_any_stream(tmp_path, stalled):
+    cases, computed = many_slots(tmp_path / "data"), []
+    pieces = cases.pieces()
+    with FakeCuda(stalled=stalled) as cuda, transferring() as transfer:
+        with torch.cuda.stream(caller := cuda.streams["caller"]):
+            copy(transfer, pieces[:20])
+        caller.submit(lambda: computed.append("a step"))
+        transfer.start(pieces[20:])
+        transfer.finish()
+        assert computed and not cases.wrong(tensors_of(pieces))
 
 
 def test_reading_copying_and_unpacking_overlap(tmp_path):
@@ -237,12 +258,12 @@ def test_cold_reads_go_straight_into_the_ring(tmp_path, monkeypatch, path):
 
 def test_no_load_waits_for_triton(tmp_path):
     """Here Triton does not start before the load has ended."""
-    cases, ended = many_slots(tmp_path / "data"), threading.Event()
+    cases, ended = many_parts(tmp_path / "data"), threading.Event()
     pieces, matrix = cases.pieces(), Matrix("float8_e4m3fn", (40, 64), (8, 8))
     quantized, expected = matrix.piece(torch.bfloat16)
     slow = launcher.Launcher(torch.device("cpu"))
     with (
-        FakeCuda(triton=slow),
+        FakeCuda(1 << 20, slow),
         mock.patch.object(launcher, "load_kernels", lambda: ended.wait(TIMEOUT_SECONDS)),
     ):
         backends = move([*pieces, quantized])
@@ -250,6 +271,17 @@ def test_no_load_waits_for_triton(tmp_path):
         slow.compile_now()
     assert backends["unpack"] == "Triton; torch for 100%, while it started"
     assert not cases.wrong(tensors_of(pieces)) and torch.equal(quantized.tensor, expected)
+
+
+def test_triton_starts_only_for_a_slot_of_many_parts(tmp_path):
+    triton = launcher.Launcher(CPU)
+    with FakeCuda(256 << 10, triton), mock.patch.object(triton, "start") as start:
+        cases = many_slots(tmp_path / "few", 10)
+        pieces = cases.add(cases.values((900, 100), torch.float32), torch.bfloat16).pieces()
+        assert move(pieces)["unpack"] == "torch, because nothing needed Triton"
+        assert not start.called and not cases.wrong(tensors_of(pieces))
+        move(many_parts(tmp_path / "many").pieces())
+        start.assert_called_once_with(launcher.COPY)
 
 
 def test_the_ring_is_made_ready_in_the_background():
