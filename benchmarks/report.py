@@ -97,8 +97,9 @@ def _table(records: Records, cases: str, figures: str, across: str = "", only: s
             rows.append(label | cells | _cells(figures, record, record["targets"]))
         for who, each in {} if across else results.items():
             targets = [target for target in record["targets"] if target["contender"] == who]
-            rows.append(label | {"Contender": who} | _cells(figures, record | each, targets))
-            label, record = dict.fromkeys(label, ""), record | {"file_bytes": None}
+            if any((cells := _cells(figures, record | each, targets)).values()):
+                rows.append(label | {"Contender": who} | cells)
+                label, record = dict.fromkeys(label, ""), record | {"file_bytes": None}
     last = list(_cells(figures, {}, []))
     headings = [h for h in _distinct(h for row in rows for h in row) if h not in last] + last
     headings = [heading for heading in headings if any(row.get(heading) for row in rows)]
@@ -121,7 +122,7 @@ def _shown(figure: str, value: float | None) -> str:
 def _target(target: dict[str, Any]) -> str:
     side = "at_most" if "at_most" in target else "at_least"
     if "reference" in target:
-        value, bound = f"{target['value']:.2f} of {target['reference']}", f"{target[side]:.3g}"
+        value, bound = f"{target['value']:#.3g} of {target['reference']}", f"{target[side]:.3g}"
     else:
         value, bound = (_shown(target["figure"], target[key]) for key in ("value", side))
     return f"{value} ({side.replace('_', ' ')} {bound}{'' if target['met'] else ', missed'})"
