@@ -53,9 +53,9 @@ def time_the_move(run: Run, to_ring: bool, checks: bool) -> None:
     device = META if to_ring else torch.device("cpu")
     tensors = allocate_like([target.entries[0].tensor for target in targets], device)
     copies = [
-        Copy(name, source, tensor, start)
+        Copy(copy.name, copy.source, tensor, copy.start)
         for target, tensor in zip(targets, tensors, strict=True)
-        for name, source, start in target.steps
+        for copy in target.copies
     ]
     reading = Reading(alone=run.size == 1, check=(lambda _: None) if checks else None)
     discarding = Discarding(META)

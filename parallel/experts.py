@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from shardload.loader.core.errors import UsageError
 from shardload.loader.packed import is_packed
-from shardload.loader.planning.regions import Destination, Weight, expect_shape, plannable, write
+from shardload.loader.planning.regions import Param, Weight, expect_shape, plannable, write
 from shardload.parallel.layer import Placement, ShardedLayer
 from shardload.parallel.splits import TooManyRanks
 
@@ -58,7 +58,7 @@ class ParallelExperts(ShardedLayer):
     @plannable
     def weight_loader(
         self,
-        param: Destination,
+        param: Param,
         loaded_weight: Weight,
         shard_id: tuple[int, int] | None = None,
     ) -> None:
@@ -74,7 +74,7 @@ class ParallelExperts(ShardedLayer):
         if expert in self.local_experts:
             self._load_part(param[expert - self.local_experts.start], loaded_weight, part)
 
-    def _load_stack(self, param: Destination, stack: Weight) -> None:
+    def _load_stack(self, param: Param, stack: Weight) -> None:
         hidden, width = self.hidden_size, self.intermediate_size
         is_down = self.name_of(param) == "down_proj"
         expect_shape(
@@ -87,7 +87,7 @@ class ParallelExperts(ShardedLayer):
             for part in (GATE, UP):
                 self._load_part(param, stack.narrow(1, part * width, width), part)
 
-    def _load_part(self, place: Destination, weight: Weight, part: int) -> None:
+    def _load_part(self, place: Param, weight: Weight, part: int) -> None:
         """For one expert or for a stack: only the last two dimensions are cut."""
         start, length = self.width.start, len(self.width)
         if part == DOWN:

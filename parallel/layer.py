@@ -12,7 +12,7 @@ from torch import nn
 
 from shardload.loader.core.errors import UsageError
 from shardload.loader.planning.regions import (
-    Destination,
+    Param,
     Region,
     Weight,
     is_plannable,
@@ -48,9 +48,7 @@ class ShardedLayer(nn.Module):
         self._dtype, self._device = placement.get("dtype"), placement.get("device")
 
     @plannable
-    def weight_loader(
-        self, param: Destination, loaded_weight: Weight, shard_id: Any = None
-    ) -> None:
+    def weight_loader(self, param: Param, loaded_weight: Weight, shard_id: Any = None) -> None:
         """Put this rank's slice of a whole tensor in its place in `param`: by default, all of it.
 
         It is called for every parameter and persistent buffer of the layer. Only a layer that
@@ -58,7 +56,7 @@ class ShardedLayer(nn.Module):
         """
         write(param, loaded_weight)
 
-    def name_of(self, param: Destination) -> str:
+    def name_of(self, param: Param) -> str:
         """Which of the layer's tensors a `weight_loader` was given, such as "weight" or "bias"."""
         if isinstance(param, Region):
             return param.attribute
@@ -120,7 +118,7 @@ class _LayerLoader:
         self._layer = weakref.ref(layer)
         self.plannable = is_plannable(type(layer).weight_loader)
 
-    def __call__(self, param: Destination, loaded_weight: Weight, shard_id: Any = None) -> None:
+    def __call__(self, param: Param, loaded_weight: Weight, shard_id: Any = None) -> None:
         layer = self._layer()
         if layer is None:
             raise ReferenceError("the layer of this parameter no longer exists")

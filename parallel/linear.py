@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from shardload.loader.core.errors import UsageError
-from shardload.loader.planning.regions import Destination, Weight, expect_shape, plannable, write
+from shardload.loader.planning.regions import Param, Weight, expect_shape, plannable, write
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.layer import Placement, ShardedLayer
 from shardload.parallel.splits import checked_part, scaled, split_heads
@@ -55,9 +55,7 @@ class ColumnParallelLinear(_Linear):
         self._create(len(self.rows), input_size, bias)
 
     @plannable
-    def weight_loader(
-        self, param: Destination, loaded_weight: Weight, shard_id: None = None
-    ) -> None:
+    def weight_loader(self, param: Param, loaded_weight: Weight, shard_id: None = None) -> None:
         expect_shape(loaded_weight, (self.output_size, *param.shape[1:]))
         write(param, loaded_weight.narrow(0, self.rows.start, len(self.rows)))
 
@@ -89,7 +87,7 @@ class MergedColumnParallelLinear(_Linear):
 
     @plannable
     def weight_loader(
-        self, param: Destination, loaded_weight: Weight, shard_id: int | str | None = None
+        self, param: Param, loaded_weight: Weight, shard_id: int | str | None = None
     ) -> None:
         """`shard_id` is the position of a part, or None for a tensor that is already fused."""
         parts = range(len(self.rows)) if shard_id is None else [self._position(shard_id)]
@@ -160,9 +158,7 @@ class RowParallelLinear(_Linear):
         self._create(output_size, sum(map(len, self.columns)), bias)
 
     @plannable
-    def weight_loader(
-        self, param: Destination, loaded_weight: Weight, shard_id: None = None
-    ) -> None:
+    def weight_loader(self, param: Param, loaded_weight: Weight, shard_id: None = None) -> None:
         if self.name_of(param) == "bias":  # It is whole on every rank.
             write(param, loaded_weight)
             return

@@ -1,25 +1,49 @@
 """From a source to a model that is ready to run."""
 
-import functools
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any, Unpack
 
 import torch
+from torch import nn
 
-from shardload.loader.context.lifetime import Progress, start_load
-from shardload.loader.context.provenance import Provenance
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.report import Note
 from shardload.loader.formats import OpenOptions, Source
-from shardload.loader.load import fill
-from shardload.loader.packed import quantized_mode
-from shardload.loader.planning.entries import find_entries
+from shardload.loader.pipeline import LoadPipeline, LoadRequest, Progress
 from shardload.loader.planning.model import with_defaults
 from shardload.loader.prepare import Adapters
 from shardload.loader.system.collector import collector_paused
 from shardload.loader.system.devices import Device, choose_device
+from shardload.loader.system.launch import unjoined_slurm_tasks
+from shardload.loader.transfer.destinations import quantized_mode
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models import BuildOptions, build_model, choose_dtype
 from shardload.parallel.models.layout import in_model_layout
 from shardload.parallel.sizing import smallest_fitting_size
+
+
+@dataclass(frozen=True)
+class ModelBuilder:
+    """The pipeline's `Builder` for the registered architectures."""
+
+    group: ParallelGroup
+    dtype: torch.dtype | str
+    expert_parallel: bool
+    also_compared: dict[str, object]
+
+    def options(self, checkpoint: Checkpoint) -> BuildOptions:
+        return BuildOptions(self.group, choose_dtype(checkpoint, self.dtype), self.expert_parallel)
+
+    def layout(self, checkpoint: Checkpoint) -> Checkpoint:
+        return in_model_layout(checkpoint)
+
+    def settings(self, checkpoint: Checkpoint) -> dict[str, object]:
+        own = {k: v for k, v in vars(self.options(checkpoint)).items() if k != "group"}
+        return own | self.also_compared
+
+    def build(self, checkpoint: Checkpoint) -> nn.Module:
+        return build_model(checkpoint, self.options(checkpoint))
 
 
 @collector_paused()
@@ -43,29 +67,35 @@ def from_pretrained(
     which dequantizes if there is room. `allow_values` has the names, prefixes or globs of tensors
     that may hold any value. The other keywords are those of `open_checkpoint`.
     """
-    arguments = dict(locals())
-    group = group or ParallelGroup.from_env(device)
-    with start_load(group, progress) as load:
-        if arguments["group"] is None:
-            load.doubt_lone_slurm_task()
+    ranks = group or ParallelGroup.from_env(device)
+    request = LoadRequest(source, adapters, options, allow_values=allow_values)
+    with LoadPipeline(request, None, ranks, progress) as pipeline:
+        if group is None and ranks.size == 1:
+            pipeline.warnings += _lone_slurm_task()
         place, mode = choose_device(device), quantized_mode(quantized)
-        with load.report.timing("open"):
-            origin = Provenance.of(
-                source, adapters, options, allow_values=allow_values, layout=in_model_layout
-            )
-            prepared = origin.prepared
-            load.prepare(place, origin)
-        with load.report.timing("build"):
-            build = BuildOptions(group, choose_dtype(prepared, dtype), expert_parallel)
-            resolved = vars(build) | {"device": place.type, "quantized": mode}
-            load.require_same_arguments(arguments | resolved)
-            model = build_model(prepared, build)
-            entries = find_entries(model)
-        fitting = functools.partial(smallest_fitting_size, prepared, build)
-        fill(load, model, entries, origin, place, fitting, mode)
+        compared: dict[str, object] = {"device": place.type, "quantized": mode}
+        builder = ModelBuilder(ranks, dtype, expert_parallel, compared)
+        pipeline.open(builder, place)
+        model, prepared = pipeline.model, pipeline.state.prepared
+        pipeline.load(
+            place,
+            mode,
+            lambda room: smallest_fitting_size(prepared, builder.options(prepared), room),
+        )
         if place.type != "cpu":
             model.to(place)  # The buffers that it computed while it was built.
-        load.report.backends |= with_defaults(model).backends
+        pipeline.report.backends |= with_defaults(model).backends
     result = with_defaults(model).assemble()
-    with_defaults(result).load_report = load.report
+    with_defaults(result).load_report = pipeline.report
     return result
+
+
+def _lone_slurm_task() -> list[Note]:
+    if not (tasks := unjoined_slurm_tasks()):
+        return []
+    reason = (
+        f"each of its {tasks} tasks loads a whole model; to split one, have srun start "
+        "torchrun, or set RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT; "
+        "if this is meant, set WORLD_SIZE=1"
+    )
+    return [Note("warning", "srun", reason)]

@@ -12,10 +12,10 @@ from shardload.loader.core.dtypes import cast_problem, element_of
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.values import Computed, LazyTensor, Shape, Stored, row_major_strides
 from shardload.loader.engine.table import KINDS
-from shardload.loader.foreign.boxes import lazy_view
 from shardload.loader.foreign.effects import Operation
 from shardload.loader.foreign.feed import FedTensor
 from shardload.loader.foreign.layouts import Layout
+from shardload.loader.transfer.boxes import lazy_view
 
 _dense_strides = functools.lru_cache(maxsize=1024)(row_major_strides)
 

@@ -13,7 +13,7 @@ from shardload.loader.damage import Uses
 from shardload.loader.damage.roles import holders_by_name
 from shardload.loader.foreign.cropping import cropped
 from shardload.loader.foreign.driver import Driver
-from shardload.loader.foreign.extents import Extent, union_bytes
+from shardload.loader.transfer.extents import Extent, union_bytes
 
 # A quantized layer also has parameters that valid checkpoints leave at their defaults: scales of
 # activations and of the KV cache, zero points, group indices. Only these have no such default.

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 
 from shardload.loader.core.errors import quote
-from shardload.loader.foreign.extents import Extent
 from shardload.loader.foreign.feed import FedTensor
+from shardload.loader.transfer.extents import Extent
 
 Shares = Callable[[str, Extent], int | None]
 """Into how many different shares, at most, the ranks cut what goes to this place of this tensor.

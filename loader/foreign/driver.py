@@ -19,6 +19,7 @@ from shardload.loader.foreign.operations import Operations
 from shardload.loader.foreign.watching import CallWatcher
 from shardload.loader.foreign.writes import Writes, has_memory
 from shardload.loader.system.collector import old_objects_frozen
+from shardload.loader.transfer.moving import mark_written
 
 if TYPE_CHECKING:
     from shardload.loader.transfer.cuda.ring import Ring
@@ -135,10 +136,7 @@ class Driver:
     def _account(self) -> None:
         operations, report = self._operations, self.report
         tensors = (*self._model.parameters(), *self._model.buffers())
-        # The engine writes behind torch's back; autograd must still learn of the change.
-        torch.autograd.graph.increment_version(
-            [t for t in tensors if self.writes.to(t) and not t.is_inference()]
-        )
+        mark_written(tensor for tensor in tensors if self.writes.to(tensor))
         report.bytes_read += operations.planned + operations.forced.total()
         report.bytes_unplanned = dict((+operations.forced).most_common())
         report.backends |= operations.stream.backends

@@ -9,7 +9,7 @@ from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.dtypes import PLAIN_FLOATS, cast_problem, element_of
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.values import LazyTensor
-from shardload.loader.foreign.extents import Extent
+from shardload.loader.transfer.extents import Extent
 
 
 @dataclass(eq=False, slots=True)

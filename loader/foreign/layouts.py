@@ -6,7 +6,7 @@ from typing import Self
 
 import torch
 
-from shardload.loader.foreign.extents import Extent
+from shardload.loader.transfer.extents import Extent
 
 
 @dataclass(eq=False, slots=True)

@@ -1,102 +1,56 @@
 """The part of `load_model` that runs foreign loaders, and checks what they did."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import torch.distributed as dist
 from torch import nn
 
-from shardload.loader.context.lifetime import Load
-from shardload.loader.context.provenance import Provenance
-from shardload.loader.context.value_check import value_check
-from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.errors import quote, refuse_if
+from shardload.loader.core.errors import quote
 from shardload.loader.core.patterns import matches
-from shardload.loader.core.values import Joined, LazyTensor
 from shardload.loader.foreign.cropping import cropped
 from shardload.loader.foreign.driver import Driver
-from shardload.loader.foreign.extents import Extent
 from shardload.loader.foreign.feed import in_file_order
 from shardload.loader.planning.entries import ShardId, StateEntries, StateEntry, find_entries
-from shardload.loader.planning.model import with_defaults
 from shardload.loader.planning.names import absent_names, match_names
-from shardload.loader.planning.regions import Region, plannable
+from shardload.loader.planning.plan import Plan
+from shardload.loader.transfer.extents import Extent
 
 Sources = Mapping[StateEntry, Mapping[ShardId, str]]
 
 
 class ForeignLoaders:
-    """The second half of a load. Make it before the planned half, which `progress` counts too."""
+    """They run once the plan has checked all names, allocated, and filled what it can."""
 
-    def __init__(
-        self, load: Load, model: nn.Module, entries: StateEntries, origin: Provenance
-    ) -> None:
-        self._load, self._model, self._entries, self._origin = load, model, entries, origin
-        self._checkpoint = checkpoint = with_defaults(model).adapt_checkpoint(origin.prepared)
-        self._received = received = match_names(model, entries, checkpoint).received
-        names = {n for entry in received if entry.is_foreign for n in received[entry].values()}
-        self.progress = _Progress(load, sum(checkpoint[name].nbytes for name in names))
+    def __init__(self, model: nn.Module, entries: StateEntries, plan: Plan) -> None:
+        self._model, self._entries, self._checkpoint = model, entries, plan.checkpoint
+        received = match_names(model, entries, plan.checkpoint).received
+        self._sources: Sources = {e: names for e, names in received.items() if e.is_foreign}
+        self._received = received
+        names = {name for names in self._sources.values() for name in names.values()}
+        self.nbytes = sum(plan.checkpoint[name].nbytes for name in names)
+        """A tensor that is given to a loader counts whole."""
+        self.heading = (
+            f"{plan.checkpoint.source} does not fit the model; if that is intended, as with "
+            "padding, name the parameters in allow_missing"
+        )
 
-    def run(self) -> None:
-        load, model, entries, origin = self._load, self._model, self._entries, self._origin
-        sources = _follow_allocation(model, entries, self._received)
-        check = value_check(model, entries, origin)
-        reading = load.reading(check)
-        driver = Driver(model, reading, load.report, load.agreement.poll, ring=load.ring)
-        with load.report.timing("move"), driver:
-            _run_loaders(driver, self._checkpoint, sources, self.progress)
-        self.progress.finish()
-        with load.report.timing("check"):
-            reading.judge()
-            strict = {s: n for s, n in sources.items() if not matches(s.name, origin.allow_missing)}
-            problems = _unwritten(driver, strict, origin.allow_missing)
-            problems += _oversized(load, driver, strict)
-            refuse_if(
-                problems,
-                f"{self._checkpoint.source} does not fit the model; if that is intended, as with "
-                "padding, name the parameters in allow_missing",
-            )
-        load.report.notes += entries.unplanned()
-        load.agree(check)
+    def run(self, driver: Driver, advance: Callable[[int], None]) -> None:
+        checkpoint, left = self._checkpoint, self.nbytes
+        self._sources = sources = _follow_allocation(self._model, self._entries, self._received)
+        routes = {name: (e, shard) for e in sources for shard, name in sources[e].items()}
+        for name in in_file_order(checkpoint, routes):
+            entry, shard_id = routes[name]
+            with driver.watching():
+                entry.load(entry.tensor, driver.feed(name, checkpoint[name]), shard_id)
+            left -= checkpoint[name].nbytes
+            advance(checkpoint[name].nbytes)
+        driver.settle()
+        advance(left)  # The tied tensors that were left out.
 
-
-@dataclasses.dataclass
-class _Progress:
-    """One count over both halves of the load. A tensor that is fed to a loader counts whole."""
-
-    load: Load
-    foreign_total: int
-    planned_total: int = 0
-    fed: int = 0
-
-    def planned(self, done: int, total: int) -> None:
-        self.planned_total = total
-        if self.load.progress:
-            self.load.progress(done + self.fed, total + self.foreign_total)
-
-    def add_fed(self, count: int) -> None:
-        self.fed += count
-        self.load.agreement.poll()
-        self.planned(self.planned_total, self.planned_total)
-
-    def finish(self) -> None:
-        self.add_fed(self.foreign_total - self.fed)  # The tied copies that were left out.
-
-
-def with_stand_ins(entries: StateEntries) -> StateEntries:
-    """For the planner, each foreign loader claims its whole tensor and copies nothing."""
-
-    def stand_in(entry: StateEntry) -> StateEntry:
-        shapes = iter([tuple(entry.tensor.shape)])
-
-        @plannable
-        def claim(param: Region, weight: LazyTensor, shard_id: ShardId = None) -> None:
-            param.writes.append((param.start, Joined((), 0, next(shapes, (0,)), param.element)))
-
-        return dataclasses.replace(entry, loader=claim) if entry.is_foreign else entry
-
-    by_name = {name: stand_in(entry) for name, entry in entries.by_name.items()}
-    return dataclasses.replace(entries, by_name=by_name)
+    def problems(self, allow_missing: Collection[str], ranks: int, driver: Driver) -> list[str]:
+        strict = {e: n for e, n in self._sources.items() if not matches(e.name, allow_missing)}
+        return _unwritten(driver, strict, allow_missing) + _oversized(ranks, driver, strict)
 
 
 def _follow_allocation(model: nn.Module, entries: StateEntries, received: Sources) -> Sources:
@@ -108,17 +62,6 @@ def _follow_allocation(model: nn.Module, entries: StateEntries, received: Source
             tensor = getattr(before.module, before.attribute)
             sources[dataclasses.replace(before, tensor=tensor)] = received[before]
     return sources
-
-
-def _run_loaders(
-    driver: Driver, checkpoint: Checkpoint, sources: Sources, progress: _Progress
-) -> None:
-    routes = {name: (entry, shard) for entry in sources for shard, name in sources[entry].items()}
-    for name in in_file_order(checkpoint, routes):
-        entry, shard_id = routes[name]
-        with driver.watching():
-            entry.load(entry.tensor, driver.feed(name, checkpoint[name]), shard_id)
-        progress.add_fed(checkpoint[name].nbytes)
 
 
 def _unwritten(driver: Driver, sources: Sources, allowed: Collection[str]) -> list[str]:
@@ -145,11 +88,11 @@ def _unwritten(driver: Driver, sources: Sources, allowed: Collection[str]) -> li
     return problems
 
 
-def _oversized(load: Load, driver: Driver, sources: Sources) -> list[str]:
+def _oversized(size: int, driver: Driver, sources: Sources) -> list[str]:
     modules = {entry.name: entry.module for entry in sources}
     ranks = dist.get_world_size() if dist.is_initialized() else None
-    if load.agreement.size > 1:
-        ranks = load.agreement.size
+    if size > 1:
+        ranks = size
 
     def shares(name: str, place: Extent) -> int | None:
         if name not in modules:

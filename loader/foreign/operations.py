@@ -11,15 +11,14 @@ import torch
 
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import ElementType
+from shardload.loader.core.overflow import store
 from shardload.loader.core.values import LazyTensor, Shape
 from shardload.loader.core.views import permute
 from shardload.loader.engine.reading import Reading
 from shardload.loader.foreign import effects
 from shardload.loader.foreign.backing import Backing
-from shardload.loader.foreign.boxes import piece_for
 from shardload.loader.foreign.deferred import Deferred, deferred, run_on_memory, tensors_in
 from shardload.loader.foreign.effects import Operation
-from shardload.loader.foreign.extents import Extent
 from shardload.loader.foreign.feed import FedTensor
 from shardload.loader.foreign.layouts import Layout
 from shardload.loader.foreign.lookout import ON_A_THREAD, Lookout
@@ -27,7 +26,8 @@ from shardload.loader.foreign.read_ahead import ReadAhead
 from shardload.loader.foreign.stream import Stream
 from shardload.loader.foreign.watching import OperationWatcher
 from shardload.loader.foreign.writes import Writes, Written, has_memory
-from shardload.loader.transfer.overflow import store
+from shardload.loader.transfer.boxes import copy_into
+from shardload.loader.transfer.extents import Extent
 
 if TYPE_CHECKING:
     from shardload.loader.transfer.cuda.ring import Ring
@@ -124,7 +124,7 @@ class Operations:
             value = backing.part(view, target.dtype)
             if value is None or not (target.is_cpu or target.is_cuda):
                 return False
-            if (piece := piece_for(backing.fed.name, value, target)) is None:
+            if (piece := copy_into(backing.fed.name, value, target)) is None:
                 return False
             self._note_copy(backing, part, written, place)
             if written is None:
@@ -247,7 +247,7 @@ class Operations:
         backing.spent += max(view.nbytes, _READ_COST)
         if backing.spent < backing.memory.nbytes:
             value = backing.part(tensor.place, view.dtype)
-            if value is not None and (piece := piece_for(backing.fed.name, value, view)):
+            if value is not None and (piece := copy_into(backing.fed.name, value, view)):
                 return self._read(piece, reason)
         backing.load(reason)
 

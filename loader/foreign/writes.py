@@ -8,7 +8,7 @@ from typing import TypeGuard
 
 import torch
 
-from shardload.loader.foreign.extents import Extent, union_bytes
+from shardload.loader.transfer.extents import Extent, union_bytes
 
 
 @dataclass(eq=False, slots=True)

@@ -1,14 +1,14 @@
-"""Dividing the steps of a parameter into parts that can be held as the files store them."""
+"""Dividing the copies of a parameter into parts that can be held as the files store them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from shardload.loader.adapters.recipes import low_rank_apart
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.keys import Key
 from shardload.loader.core.values import Computed, Joined, LazyTensor
 from shardload.loader.core.view_recipes import Permuted, Reshaped
-from shardload.loader.planning.plan import Target
 from shardload.loader.quantized.recipe import Dequantize
 
 
@@ -59,28 +59,11 @@ class Part:
         return list(value.recipe.inputs(value.start, value.shape))
 
 
-def is_quantized(value: LazyTensor) -> bool:
-    """Whether any of it is dequantized on the way."""
-    if isinstance(value, Joined):
-        return any(map(is_quantized, value.parts))
-    if not isinstance(value, Computed) or not value.numel():
-        return False
-    recipe = value.recipe
-    return isinstance(recipe, Dequantize) or any(
-        map(is_quantized, recipe.inputs(value.start, value.shape))
-    )
-
-
-def can_be_packed(target: Target) -> bool:
-    tensor = target.entries[0].tensor
-    return tensor.dim() in (2, 3) and any(is_quantized(step.source) for step in target.steps)
-
-
-def parts_of(target: Target) -> list[Part]:
+def parts_of(copies: Iterable[Copy[LazyTensor]]) -> list[Part]:
     parts: list[Part] = []
-    for name, source, start in target.steps:
-        matrix, row, column = (0, *start)[-3:]
-        parts += _divide(name, source, Place(matrix, row, column))
+    for copy in copies:
+        matrix, row, column = (0, *copy.start)[-3:]
+        parts += _divide(copy.name, copy.source, Place(matrix, row, column))
     return parts
 
 

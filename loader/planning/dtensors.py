@@ -12,12 +12,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch._C._distributed_c10d import PrefixStore, Store
 
 from shardload.loader.core.errors import UsageError, quote
-from shardload.loader.planning.regions import Destination, Weight, expect_shape, plannable, write
+from shardload.loader.planning.regions import Param, Weight, expect_shape, plannable, write
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -65,7 +63,7 @@ def shard_loader(name: str, tensor: DTensor) -> Callable[..., None]:
     shape = tuple(tensor.shape)
 
     @plannable
-    def load(param: Destination, weight: Weight) -> None:
+    def load(param: Param, weight: Weight) -> None:
         expect_shape(weight, shape)
         for block in itertools.product(*map(_placed, runs)):
             place, part = param, weight
@@ -140,32 +138,11 @@ def _placed(runs: _Runs) -> Iterator[tuple[int, range]]:
     return zip(itertools.accumulate(map(len, runs), initial=0), runs, strict=False)
 
 
-@dataclass(frozen=True)
-class MeshRanks:
-    """The ranks of a mesh, for an agreement. Making a process group would involve all others."""
-
-    rank: int
-    size: int
-    store: Store
-    process_group: dist.ProcessGroup | None
-
-
-def mesh_ranks(model: nn.Module) -> MeshRanks | None:
-    """Those of the largest mesh over which this rank shares parameters of `model`."""
+def largest_mesh(model: nn.Module) -> DeviceMesh | None:
+    """Of those over which this rank shares parameters of `model`."""
     meshes: list[DeviceMesh] = []
     for module in model.modules():
         reshard(module)
         meshes += [p.device_mesh for p in module._parameters.values() if is_dtensor(p)]
     own = (mesh for mesh in meshes if mesh.get_coordinate() is not None)
-    largest = max(own, key=lambda mesh: mesh.size(), default=None)
-    return None if largest is None else ranks_in(largest)
-
-
-def ranks_in(mesh: DeviceMesh) -> MeshRanks:
-    world = dist.group.WORLD
-    assert world is not None
-    if group := world if mesh.size() == world.size() else mesh.ndim == 1 and mesh.get_group():
-        return MeshRanks(group.rank(), group.size(), group.get_group_store(), group)
-    members = sorted(mesh.mesh.flatten().tolist())
-    store = PrefixStore(f"mesh {members}", world.get_group_store())
-    return MeshRanks(members.index(world.rank()), len(members), store, None)
+    return max(own, key=lambda mesh: mesh.size(), default=None)

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import element_of
 from shardload.loader.core.errors import CheckpointError, UsageError, quote
 from shardload.loader.core.names import WRAPPERS
 from shardload.loader.core.report import Note
-from shardload.loader.core.values import LazyTensor
+from shardload.loader.core.values import LazyTensor, Shape
 from shardload.loader.planning.dtensors import is_dtensor, local_of, reshard, shard_loader
 from shardload.loader.planning.fillable import Packed, require_fillable
 from shardload.loader.planning.regions import (
-    Destination,
     Misfit,
+    Param,
     Region,
     Weight,
     is_plannable,
@@ -81,17 +82,19 @@ class StateEntry:
             return tensor.untyped_storage(), tensor.storage_offset(), layout
         return tensor.device, tensor.data_ptr(), layout
 
-    def stand_in(self) -> Region:
-        """The whole tensor, as a region that records what is written to it."""
-        shape = tuple(self.tensor.shape)
-        return Region((0,) * len(shape), shape, element_of(self.tensor.dtype), [], self.attribute)
-
-    def load(self, param: Destination, weight: Weight, shard_id: ShardId) -> None:
+    def load(self, param: Param, weight: Weight, shard_id: ShardId) -> None:
         """Run its loader, or copy whole. Loaders of unfused layers may take no shard id."""
         (self.loader or write)(param, weight, *(() if shard_id is None else (shard_id,)))
 
-    def plan(self, region: Region, weight: LazyTensor, shard_id: ShardId) -> None:
-        """`load` into a stand-in. Raises `Misfit` where the tensor is at fault."""
+    def plan(self, name: str, weight: LazyTensor, shard_id: ShardId) -> list[Copy[LazyTensor]]:
+        """The copies that `load` would make. Raises `Misfit` where the tensor is at fault."""
+        tensor, copies = self.tensor, []
+
+        def record(start: Shape, source: LazyTensor) -> None:
+            copies.append(Copy(name, source, tensor, start))
+
+        shape = tuple(tensor.shape)
+        region = Region((0,) * len(shape), shape, element_of(tensor.dtype), record, self.attribute)
         try:
             self.load(region, weight, shard_id)
         except CheckpointError:
@@ -109,6 +112,7 @@ class StateEntry:
                 "use shape, dtype, narrow, expect_shape and write; if it needs more, remove "
                 "@plannable"
             ) from error
+        return copies
 
     def install(self, tensor: torch.Tensor) -> None:
         setattr(self.module, self.attribute, tensor)
@@ -119,8 +123,6 @@ class StateEntries:
     by_name: dict[str, StateEntry] = field(default_factory=dict)
     transient: dict[str, torch.Tensor] = field(default_factory=dict)
     """Buffers that the model computes for itself."""
-    effects: list[Callable[[], None]] = field(default_factory=list)
-    """Those of the checkpoint that was planned for them."""
 
     @property
     def has_foreign(self) -> bool:

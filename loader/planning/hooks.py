@@ -228,10 +228,12 @@ def uncalled_code(model: nn.Module) -> list[Note]:
     return [Note("warning", type(model).__name__, reason)]
 
 
-def run_post_hooks(model: nn.Module, entries: StateEntries, allow_missing: Collection[str]) -> None:
+def run_post_hooks(
+    model: nn.Module, entries: StateEntries, loaded: Checkpoint, allow_missing: Collection[str]
+) -> None:
     """Once the weights are in: what the load code left to do, then the hooks, children first."""
-    while entries.effects:
-        entries.effects.pop(0)()
+    for effect in loaded.effects:
+        effect()
     missing = [name for name in entries.by_name if allow_missing and matches(name, allow_missing)]
     keys = _IncompatibleKeys(missing, [])
 

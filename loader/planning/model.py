@@ -1,18 +1,28 @@
 """The model's side of a load."""
 
+import functools
+import hashlib
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 from torch import nn
 
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import CheckpointError
+from shardload.loader.core.files import Folder, read_whole
+from shardload.loader.core.limits import MAX_INDEX_BYTES
 from shardload.loader.core.report import LoadReport, Note
+from shardload.loader.formats.pipeline import Pipeline, files_in
 from shardload.loader.planning.conversions import converted
 from shardload.loader.planning.declarations import transformers_model
-from shardload.loader.planning.entries import find_entries
+from shardload.loader.planning.entries import StateEntries, find_entries
 from shardload.loader.planning.hooks import hooked_layers, through_hooks, uncalled_code
+from shardload.loader.prepare import Adapters, prepare
+from shardload.loader.quantized import holds_quantized
+from shardload.loader.sources.folder import is_description, open_file, read_optional_json
 
 _BUILD_NOTES = "_shardload_notes"
+_GENERATION_CONFIG = "generation_config.json"
 
 
 class Loadable(Protocol):
@@ -74,6 +84,18 @@ def in_layout_of(model: nn.Module, checkpoint: Checkpoint) -> Checkpoint:
     return converted(pretrained, find_entries(model), checkpoint)
 
 
+def dequantizes_for(entries: StateEntries) -> bool:
+    """Not for a model that holds quantized tensors itself, nor for loaders that may expect them."""
+    return not entries.has_foreign and not holds_quantized(entries.by_name)
+
+
+def prepared_for(
+    model: nn.Module, entries: StateEntries, base: Checkpoint, adapters: Adapters
+) -> Checkpoint:
+    layout = functools.partial(in_layout_of, model)
+    return prepare(base, adapters, dequantize=dequantizes_for(entries), layout=layout)
+
+
 def with_defaults(model: object) -> Loadable:
     """Any model, completed with the defaults for what it does not define."""
     return _WithDefaults(model)
@@ -125,3 +147,47 @@ class _WithDefaults:
     def assemble(self) -> Any:
         assemble = self._own("assemble", None)
         return assemble() if assemble else self._model
+
+
+def terms_of(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Any]:
+    """What the ranks of a load compare beside their tensors."""
+    terms: dict[str, Any] = {
+        "config.json": _settings(checkpoint.config),
+        "the kind of the sharded layers": _layer_kinds(model),
+    }
+    if hasattr(model, "text_limits") or hasattr(model, "generation_config"):
+        try:
+            stated = read_optional_json(checkpoint.folder, _GENERATION_CONFIG)
+            terms[_GENERATION_CONFIG] = _settings(stated)
+        except CheckpointError:  # Whatever uses the file refuses it.
+            terms[_GENERATION_CONFIG] = "unreadable"
+    if isinstance(checkpoint, Pipeline):  # Each rank runs its tokenizers.
+        terms |= {n: _digests(checkpoint.folder.subfolder(n)) for n in checkpoint.weightless}
+    return terms
+
+
+def _settings(config: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Without the keys that say where a copy came from, rather than what it is."""
+    if config is None:
+        return None
+    return {
+        k: v for k, v in config.items() if not k.startswith("_") and k != "transformers_version"
+    }
+
+
+def _layer_kinds(model: nn.Module) -> set[str]:
+    """For a model that the caller built, whose options no load has seen."""
+    return {
+        f"{type(layer).__name__}({parameter.dtype}{', expert_parallel' * by_expert})"
+        for layer in model.modules()
+        if "parallel_group" in vars(layer)
+        for by_expert in [bool(vars(layer).get("expert_parallel"))]
+        for parameter in layer.parameters(recurse=False)
+    }
+
+
+def _digests(folder: Folder) -> dict[str, str]:
+    names = [name for name in files_in(folder) if is_description(name) and name[0] != "."]
+    contents = (read_whole(open_file(folder, name), MAX_INDEX_BYTES) for name in names)
+    digests = (hashlib.sha256(content).hexdigest()[:12] for content in contents)
+    return dict(zip(names, digests, strict=True))

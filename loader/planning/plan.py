@@ -3,63 +3,38 @@
 import math
 import operator
 import posixpath
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
+import torch
 from torch import nn
 
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.errors import quote, refuse_if
+from shardload.loader.core.copies import Copy
+from shardload.loader.core.dtypes import element_of
+from shardload.loader.core.errors import CheckpointError, quote, refuse_if
 from shardload.loader.core.patterns import matches
 from shardload.loader.core.report import Note
 from shardload.loader.core.surgery import derived, names_in
-from shardload.loader.core.values import Joined, LazyTensor, Shape, replaced
+from shardload.loader.core.values import LazyTensor, Shape
 from shardload.loader.planning.declarations import absence_note
 from shardload.loader.planning.entries import ShardId, StateEntries, StateEntry
 from shardload.loader.planning.model import build_notes, with_defaults
 from shardload.loader.planning.names import absent_names, match_names
 from shardload.loader.planning.regions import Misfit
+from shardload.loader.quantized import is_quantized
 
 ALLOWED_MISSING = "missing, as allowed: it keeps its values"
 
 
-class Step(NamedTuple):
-    """`source`, a slice of the checkpoint's tensor `name`, goes to index `start` of a target."""
-
-    name: str
-    source: LazyTensor
-    start: Shape
-
-    @property
-    def stop(self) -> Shape:
-        extent = (1,) * (len(self.start) - len(self.source.shape)) + self.source.shape
-        return tuple(map(operator.add, self.start, extent))
-
-    def narrow(self, dim: int, first: int, length: int) -> "Step":
-        return self._part(self.source.narrow(dim, first, length), dim, first)
-
-    def unjoined(self) -> Iterator["Step"]:
-        """The same writes, from sources that are neither concatenations nor empty."""
-        if isinstance(source := self.source, Joined):
-            for position, part in source.placed_parts():
-                yield from self._part(part, source.dim, position).unjoined()
-        elif source.numel():
-            yield self
-
-    def _part(self, source: LazyTensor, dim: int, first: int) -> "Step":
-        axis = dim + len(self.start) - len(self.source.shape)
-        return Step(self.name, source, replaced(self.start, axis, self.start[axis] + first))
-
-
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Target:
     """A tensor to fill, and the entries that are to hold it."""
 
-    entries: list[StateEntry]
+    entries: Sequence[StateEntry]
     sources: Mapping[ShardId, str]
-    steps: list[Step]
-    tied_copies: list["Target"] = field(default_factory=list)
+    copies: Sequence[Copy[LazyTensor]]
+    tied: Sequence["Target"] = ()
     """Entries tied to these for which the checkpoint has tensors too. Only values can decide."""
     untied: bool = False
     """Whether it needs memory of its own, because its values differ from the tied one's."""
@@ -69,29 +44,58 @@ class Target:
         return self.entries[0].name
 
     @property
+    def tensor(self) -> torch.Tensor:
+        return self.entries[0].tensor
+
+    @property
     def needs_memory(self) -> bool:
-        return self.untied or self.entries[0].tensor.is_meta
+        return self.untied or self.tensor.is_meta
+
+    @property
+    def can_be_packed(self) -> bool:
+        return self.tensor.dim() in (2, 3) and any(is_quantized(c.source) for c in self.copies)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
-    source: str
-    targets: list[Target]
-    notes: list[Note]
-    problems: list[str]
-    missing: list[str]
-    unexpected: list[str]
+    """Made from headers: it takes no reads, no memory and no other rank."""
+
+    checkpoint: Checkpoint
+    targets: Sequence[Target]
+    notes: Sequence[Note] = ()
+    problems: Sequence[str] = ()
+    missing: Sequence[str] = ()
+    unexpected: Sequence[str] = ()
 
     @property
     def bytes_read(self) -> int:
-        return sum(step.source.stored_bytes() for target in self.targets for step in target.steps)
+        return sum(copy.source.stored_bytes() for target in self.targets for copy in target.copies)
 
     @property
     def bytes_held(self) -> int:
-        return sum(target.entries[0].tensor.nbytes for target in self.targets)
+        return sum(target.tensor.nbytes for target in self.targets)
+
+    def bytes_by_split(self) -> dict[str, int]:
+        """A layer has `gathers = True` if it is split, but gathers its output from all ranks."""
+        sizes = dict.fromkeys(("split", "gathered", "whole"), 0)
+        for target in self.targets:
+            stored = sum(self.checkpoint[name].numel() for name in target.sources.values())
+            gathers = getattr(type(target.entries[0].module), "gathers", False)
+            kind = (
+                "whole" if target.tensor.numel() >= stored else "gathered" if gathers else "split"
+            )
+            sizes[kind] += target.tensor.nbytes
+        return sizes
 
     def check(self) -> None:
-        refuse_if(self.problems, f"{self.source} does not fit the model")
+        refuse_if(self.problems, f"{self.checkpoint.source} does not fit the model")
+
+
+@dataclass
+class _Draft:
+    notes: list[Note]
+    problems: list[str]
+    missing: list[str]
 
 
 def make_plan(
@@ -100,14 +104,13 @@ def make_plan(
     checkpoint: Checkpoint,
     allow_missing: Collection[str] = (),
 ) -> Plan:
-    """Run every weight loader on stand-ins. It reads no tensor, and gathers all problems."""
-    entries.effects[:] = checkpoint.effects
-    matching = match_names(model, entries, checkpoint)
+    """Run every weight loader on placeholders. It reads no tensor, and gathers all problems."""
+    given, matching = checkpoint, match_names(model, entries, checkpoint)
     if matching.unexpected and checkpoint.spare_files:
         checkpoint = _without_idle_files(checkpoint, set(matching.unexpected))
         matching = match_names(model, entries, checkpoint)
-    notes = [*checkpoint.notes, *build_notes(model), *matching.notes]
-    plan = Plan(checkpoint.source, [], notes, matching.problems, [], matching.unexpected)
+    plan = _Draft([*checkpoint.notes, *build_notes(model), *matching.notes], matching.problems, [])
+    targets = []
     for tied in entries.ties():
         fed = [entry for entry in tied if entry in matching.received]
         if not fed:
@@ -117,13 +120,14 @@ def make_plan(
             else:
                 _note_absent(plan, tied[0], (), allow_missing)
             continue
-        first, *copies = (
+        first, *others = (
             _plan_entry(plan, entry, matching.received[entry], checkpoint, allow_missing)
             for entry in fed
         )
-        first.entries += [entry for entry in tied if entry not in matching.received]
-        first.tied_copies = copies
-        plan.targets.append(first)
+        if len(tied) > 1:
+            unfed = [entry for entry in tied if entry not in matching.received]
+            first = replace(first, entries=[*first.entries, *unfed], tied=others)
+        targets.append(first)
     plan.problems += [
         f"the buffer {quote(name)} is on the meta device, and no checkpoint fills it; "
         "build the model with only its parameters there"
@@ -132,7 +136,44 @@ def make_plan(
     ]
     if plan.problems:
         plan.problems[:0] = with_defaults(model).explain_misfit(checkpoint)
-    return plan
+    return Plan(given, targets, plan.notes, plan.problems, plan.missing, matching.unexpected)
+
+
+def with_ties_settled(plan: Plan, differing: Collection[tuple[str, str]]) -> Plan:
+    """Each tied tensor joins a target with its values, or becomes a target of its own."""
+    targets, untied, notes = [], [], list(plan.notes)
+    for target in plan.targets:
+        distinct = [replace(target, tied=()) if target.tied else target]
+        for other in target.tied:
+            equal = (i for i, t in enumerate(distinct) if (t.name, other.name) not in differing)
+            if (index := next(equal, None)) is None:
+                notes.append(_untying(other.entries[0], distinct, plan.checkpoint.source))
+                distinct.append(replace(other, untied=True))
+                continue
+            same = distinct[index]
+            distinct[index] = replace(same, entries=[*same.entries, *other.entries])
+            reason = f"equal to {same.name}, to which it is tied"
+            notes += [Note("skipped", name, reason) for name in other.sources.values()]
+        targets.append(distinct[0])
+        untied += distinct[1:]
+    return replace(plan, targets=targets + untied, notes=notes)
+
+
+def _untying(own: StateEntry, distinct: Sequence[Target], source: str) -> Note:
+    first = distinct[0].name
+    if own.dtensor is not None:  # FSDP would tie them again.
+        raise CheckpointError(
+            f"{quote(own.name)} and {quote(first)} differ in {source}, but are one DTensor in "
+            "the model; untie them before you shard it, or drop one tensor"
+        )
+    for entry in (entry for other in distinct for entry in other.entries):
+        if entry.module is own.module and entry.attribute == own.attribute:
+            raise CheckpointError(
+                f"{quote(own.name)} and {quote(entry.name)} differ in {source}, "
+                "but the model uses one module for both; give it two, or drop one tensor"
+            )
+    reason = f"the model ties it to {first}, but the checkpoint's values differ: both are kept"
+    return Note("warning", own.name, reason)
 
 
 def _without_idle_files(checkpoint: Checkpoint, unexpected: set[str]) -> Checkpoint:
@@ -146,39 +187,37 @@ def _without_idle_files(checkpoint: Checkpoint, unexpected: set[str]) -> Checkpo
 
 
 def _plan_entry(
-    plan: Plan,
+    plan: _Draft,
     entry: StateEntry,
     sources: Mapping[ShardId, str],
     checkpoint: Checkpoint,
     allow_missing: Collection[str],
 ) -> Target:
-    whole = entry.stand_in()
-    shape, element = whole.shape, whole.element
-    problems_before = len(plan.problems)
-    steps = []
+    shape, element = tuple(entry.tensor.shape), element_of(entry.tensor.dtype)
+    problems_before, is_foreign = len(plan.problems), entry.is_foreign
+    copies: list[Copy[LazyTensor]] = []
     for shard_id, name in sources.items():
         value = checkpoint[name]
         try:
-            entry.plan(whole, value, shard_id)
+            # What a foreign loader writes is known only once it has run, and is checked then.
+            writes = [] if is_foreign else entry.plan(name, value, shard_id)
         except Misfit as misfit:
             plan.problems.append(f"{quote(name)} {misfit.predicate}")
-        if whole.writes and value.element is not element:
+            continue
+        if (writes or is_foreign) and value.element is not element:
             plan.notes.append(Note("cast", name, f"{value.element.name} to {element.name}"))
-        for start, source in whole.writes:
-            if all(source.shape):
-                steps.append(Step(name, source, start))
-        whole.writes.clear()
+        copies += [copy for copy in writes if all(copy.source.shape)]
     if None in sources and len(sources) > 1:
         part = next(name for shard_id, name in sources.items() if shard_id is not None)
         plan.problems.append(f"{quote(sources[None])} and its part {quote(part)} are both stored")
     complete = not _note_absent(plan, entry, sources, allow_missing)
-    if len(plan.problems) == problems_before:
-        plan.problems += _coverage_problems(entry.name, shape, steps, complete)
-    return Target([entry], sources, steps)
+    if len(plan.problems) == problems_before and not is_foreign:
+        plan.problems += _coverage_problems(entry.name, shape, copies, complete)
+    return Target([entry], sources, copies)
 
 
 def _note_absent(
-    plan: Plan, entry: StateEntry, received: Collection[ShardId], allow_missing: Collection[str]
+    plan: _Draft, entry: StateEntry, received: Collection[ShardId], allow_missing: Collection[str]
 ) -> list[str]:
     absent = absent_names(entry, received)
     for name in absent:
@@ -192,17 +231,19 @@ def _note_absent(
     return absent
 
 
-def _coverage_problems(name: str, shape: Shape, steps: list[Step], complete: bool) -> list[str]:
+def _coverage_problems(
+    name: str, shape: Shape, copies: list[Copy[LazyTensor]], complete: bool
+) -> list[str]:
     """Blocks that lie inside a tensor, do not overlap and have its volume cover it exactly."""
-    reaching: list[tuple[Step, Shape]] = []
-    for step in sorted(steps, key=operator.attrgetter("start")) if len(steps) > 1 else ():
-        stop = step.stop
-        reaching = [(other, end) for other, end in reaching if not shape or end[0] > step.start[0]]
+    reaching: list[tuple[Copy[LazyTensor], Shape]] = []
+    for copy in sorted(copies, key=operator.attrgetter("start")) if len(copies) > 1 else ():
+        stop = copy.stop
+        reaching = [(other, end) for other, end in reaching if not shape or end[0] > copy.start[0]]
         for other, end in reaching:
-            if all(map(operator.lt, step.start, end)) and all(map(operator.lt, other.start, stop)):
-                return [f"{quote(step.name)} and {quote(other.name)} overlap in {quote(name)}"]
-        reaching.append((step, stop))
-    unwritten = math.prod(shape) - sum(step.source.numel() for step in steps)
+            if all(map(operator.lt, copy.start, end)) and all(map(operator.lt, other.start, stop)):
+                return [f"{quote(copy.name)} and {quote(other.name)} overlap in {quote(name)}"]
+        reaching.append((copy, stop))
+    unwritten = math.prod(shape) - sum(copy.source.numel() for copy in copies)
     if unwritten and complete:
         return [
             f"its weight loader leaves {unwritten:,} elements of {quote(name)} unwritten; "

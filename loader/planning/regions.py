@@ -11,8 +11,8 @@ import torch
 
 from shardload.loader.core.dtypes import ElementType, cast_problem, element_of
 from shardload.loader.core.errors import CheckpointError
+from shardload.loader.core.overflow import store
 from shardload.loader.core.values import LazyTensor, Shape, checked_dim, replaced
-from shardload.loader.transfer.overflow import store
 
 Loader = TypeVar("Loader", bound=Callable[..., None])
 
@@ -33,7 +33,7 @@ class Region:
     """The index of the block's first element. It also has the dimensions that were selected."""
     shape: Shape
     element: ElementType
-    writes: list[tuple[Shape, LazyTensor]]
+    record: Callable[[Shape, LazyTensor], None]
     attribute: str
     """What the parameter is called in its layer."""
 
@@ -43,11 +43,11 @@ class Region:
 
     def narrow(self, dim: int, start: int, length: int) -> Region:
         first, shape = _narrowed(self.start, self.shape, dim, start, length)
-        return Region(first, shape, self.element, self.writes, self.attribute)
+        return Region(first, shape, self.element, self.record, self.attribute)
 
     def __getitem__(self, index: int) -> Region:
         first, shape = _narrowed(self.start, self.shape, 0, index, 1)
-        return Region(first, shape[1:], self.element, self.writes, self.attribute)
+        return Region(first, shape[1:], self.element, self.record, self.attribute)
 
 
 @functools.lru_cache(maxsize=4096)  # Every layer of experts is cut in the same places.
@@ -57,7 +57,7 @@ def _narrowed(first: Shape, shape: Shape, dim: int, start: int, length: int) -> 
     return replaced(first, axis, first[axis] + start), replaced(shape, dim, length)
 
 
-Destination = torch.Tensor | Region
+Param = torch.Tensor | Region
 Weight = torch.Tensor | LazyTensor
 
 
@@ -81,8 +81,8 @@ def expect_shape(weight: Weight, shape: Sequence[int]) -> None:
         raise Misfit(f"has the shape {list(weight.shape)}, but the model needs {list(shape)}")
 
 
-def write(destination: Destination, weight: Weight) -> None:
-    """Copy `weight` into `destination`, now or as a step of the plan.
+def write(destination: Param, weight: Weight) -> None:
+    """Copy `weight` into `destination`, now or as a copy of the plan.
 
     The shapes must be equal. It casts only between plain floats.
     """
@@ -97,6 +97,6 @@ def write(destination: Destination, weight: Weight) -> None:
         values = weight if isinstance(weight, torch.Tensor) else weight.read()
         store("the loaded weight", destination, values)
     elif isinstance(weight, LazyTensor):
-        destination.writes.append((destination.start, weight))
+        destination.record(destination.start, weight)
     else:
         raise TypeError("write was given a tensor that is no slice of the loaded weight")

@@ -172,3 +172,15 @@ def decoded(
 ) -> Computed:
     """The caller has checked that the sources have the shapes which `decoder` implies."""
     return Computed.whole(Dequantize(tuple(sources), decoder), shape, element)
+
+
+def is_quantized(value: LazyTensor) -> bool:
+    """Whether any of it is dequantized on the way."""
+    if isinstance(value, Joined):
+        return any(map(is_quantized, value.parts))
+    if not isinstance(value, Computed) or not value.numel():
+        return False
+    recipe = value.recipe
+    return isinstance(recipe, Dequantize) or any(
+        map(is_quantized, recipe.inputs(value.start, value.shape))
+    )

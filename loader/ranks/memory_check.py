@@ -20,12 +20,7 @@ class Shortage(NamedTuple):
     available: int
 
 
-def require_host_memory(
-    needed: int,
-    agreement: Agreement,
-    job: str = "staging the reload",
-    cure: Cure = lambda *_: "free some, or load the model anew",
-) -> None:
+def require_host_memory(needed: int, agreement: Agreement, job: str, cure: Cure) -> None:
     if shortage := host_shortage(needed, agreement, job):
         raise SharedFailure(
             f"{shortage.text}; {cure(shortage.needed, shortage.available)}. "

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardload.loader.planning.dtensors import ranks_in
 from shardload.loader.ranks.agreement import Agreement
+from shardload.loader.ranks.groups import ranks_in
 
 
 class Gathering(ExitStack):

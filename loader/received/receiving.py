@@ -5,43 +5,37 @@ from __future__ import annotations
 import bisect
 import hashlib
 import itertools
-import os
-from collections.abc import Hashable, ItemsView, Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Hashable, ItemsView, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, cast
 
 import torch
 from torch import nn
 
 from shardload.loader.adapters.source import OpenAdapter
-from shardload.loader.context.lifetime import Load
-from shardload.loader.context.provenance import PROVENANCES
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.dtypes import BY_NAME, element_of
 from shardload.loader.core.errors import CheckpointError, UsageError, quote, refuse_if
 from shardload.loader.core.jsonfile import JsonObject
 from shardload.loader.core.values import LazyTensor, Stored
-from shardload.loader.formats import OpenOptions, Source, open_checkpoint
-from shardload.loader.packed import is_packed
+from shardload.loader.formats import OpenOptions, open_checkpoint
 from shardload.loader.planning.dtensors import is_dtensor
 from shardload.loader.planning.entries import StateEntries
-from shardload.loader.planning.fillable import has_values
+from shardload.loader.planning.fillable import Packed, has_values
+from shardload.loader.ranks.agreement import Agreement
 from shardload.loader.ranks.memory_check import require_host_memory
 from shardload.loader.received.copies import Copies
 from shardload.loader.received.gathering import Gathering
-from shardload.loader.received.memory import (
+from shardload.loader.received.slices import Forecast, kept
+from shardload.loader.sources.tensors import (
     SOURCE,
     Absent,
     NoFolder,
     TensorMemory,
     Tensors,
     span_of,
+    stored_in,
 )
-from shardload.loader.received.slices import Forecast, kept
-
-if TYPE_CHECKING:
-    from typing_extensions import TypeIs
 
 _HOST = torch.device("cpu")
 _SAMPLES_PER_DIM = 8
@@ -49,59 +43,54 @@ _LEFT_OUT = Absent.tensor("a tensor that is left out", (), element_of(torch.uint
 _DTYPES = {getattr(torch, name) for name in BY_NAME if hasattr(torch, name)}
 
 
-@dataclass(frozen=True)
+LastLoad = tuple[Checkpoint, JsonObject | None, Collection[str]]
+"""A model's last checkpoint as it was stored, its config as prepared, and its `allow_missing`."""
+
+
 class Sender:
-    tensors: Tensors
-    gathering: Gathering
+    """Make it before anything can fail: the trainer's other ranks would wait for this one."""
 
+    def __init__(
+        self, source: Tensors, options: OpenOptions, agreement: Agreement, resources: ExitStack
+    ) -> None:
+        if not isinstance(source, Iterable) or isinstance(source, bytes | torch.Tensor | nn.Module):
+            raise UsageError(
+                f"a {type(source).__name__} is not a source; give a path, a Hub id, a checkpoint, "
+                "or names with tensors, such as a model's state_dict()"
+            )
+        self._source, self._options = source, options
+        self.agreement, self.resources = agreement, resources
+        self.gathering = resources.enter_context(Gathering(agreement))
+        if isinstance(source, dict | list | tuple | ItemsView):  # Others may run the sender's code.
+            for name, tensor in filter(_is_pair, _items_of(source)):
+                if is_dtensor(tensor) and _selected_name(name, options) is not None:
+                    self.gathering.meet(tensor)
 
-def sender_or_files(load: Load, source: Source | Tensors, options: OpenOptions) -> Sender | Source:
-    """Call it before anything that can fail: the trainer's other ranks would wait for this one."""
-    if not _is_in_memory(source):
-        return source
-    gathering = load.resources.enter_context(Gathering(load.agreement))
-    if isinstance(source, dict | list | tuple | ItemsView):  # Others may run the sender's code.
-        for name, tensor in filter(_is_pair, _items_of(source)):
-            if is_dtensor(tensor) and _selected_name(name, options) is not None:
-                gathering.meet(tensor)
-    return Sender(source, gathering)
-
-
-def _is_in_memory(source: object) -> TypeIs[Tensors]:
-    if isinstance(source, str | os.PathLike | Checkpoint):
-        return False
-    if not isinstance(source, Iterable) or isinstance(source, bytes | torch.Tensor | nn.Module):
-        raise UsageError(
-            f"a {type(source).__name__} is not a source; give a path, a Hub id, a checkpoint, or "
-            "names with tensors, such as a model's state_dict()"
-        )
-    return True
-
-
-def receive(
-    load: Load,
-    sender: Sender,
-    model: nn.Module,
-    entries: StateEntries,
-    adapters: Sequence[OpenAdapter],
-    options: OpenOptions,
-    partial: bool = False,
-) -> Checkpoint:
-    """All ranks make this call. The checkpoint can be read until the load ends."""
-    source = sender.tensors
-    needed = 0 if partial or not _is_copied(source) else _plain_bytes(entries)
-    require_host_memory(needed, load.agreement, "receiving the tensors", lambda *_: "free some")
-    forecast = Forecast(model, entries, PROVENANCES.get(model), adapters)
-    receiver = _Receiver(load, entries, forecast, sender.gathering)
-    with sender.gathering:
-        # Nothing is refused before the end: the other ranks may be in the sender's collectives.
-        for item in _items_of(source):
-            receiver.take(item, options, stays=isinstance(source, Mapping))
-            del item  # The sender may free it before it makes the next.
-        sender.gathering.require_next(None)
-    refuse_if(receiver.problems, f"{SOURCE} cannot be read")
-    load.agreement.require_same(receiver.samples)
-    return _checkpoint(receiver.tensors, _config_of(model))
+    def receive(
+        self,
+        model: nn.Module,
+        entries: StateEntries,
+        adapters: Sequence[OpenAdapter],
+        last: LastLoad | None,
+        partial: bool,
+    ) -> Checkpoint:
+        """All ranks make this call. The checkpoint can be read until `resources` is closed."""
+        source = self._source
+        needed = 0 if partial or not _is_copied(source) else _plain_bytes(entries)
+        require_host_memory(needed, self.agreement, "receiving the tensors", lambda *_: "free some")
+        base, config, allow_missing = last or (None, None, ())
+        receiver = _Receiver(self, entries, Forecast(model, entries, base, allow_missing, adapters))
+        with self.gathering:
+            # Nothing is refused before the end: the other ranks may be in the sender's collectives.
+            for item in _items_of(source):
+                receiver.take(item, self._options, stays=isinstance(source, Mapping))
+                del item  # The sender may free it before it makes the next.
+            self.gathering.require_next(None)
+        refuse_if(receiver.problems, f"{SOURCE} cannot be read")
+        self.agreement.require_same(receiver.samples)
+        # Tensors come without a config, and it says how they are tied and quantized.
+        config = _config_of(model) if base is None else base.config or config
+        return _checkpoint(receiver.tensors, config)
 
 
 def _items_of(source: Tensors) -> Iterable[Any]:
@@ -125,7 +114,7 @@ def _is_copied(source: Tensors) -> bool:
 def _plain_bytes(entries: StateEntries) -> int:
     """About as much as the rank's slices, whose dtypes are not known yet."""
     tensors = (tied[0].tensor for tied in entries.ties())
-    return sum(tensor.nbytes for tensor in tensors if not is_packed(tensor))
+    return sum(tensor.nbytes for tensor in tensors if not isinstance(tensor, Packed))
 
 
 def _checkpoint(tensors: Mapping[str, LazyTensor], config: JsonObject | None) -> Checkpoint:
@@ -133,26 +122,21 @@ def _checkpoint(tensors: Mapping[str, LazyTensor], config: JsonObject | None) ->
 
 
 def _config_of(model: nn.Module) -> JsonObject | None:
-    """Tensors come without one, and it says how they are tied and quantized."""
-    if last := PROVENANCES.get(model):
-        return last.base.config or last.prepared.config
     to_dict = getattr(getattr(model, "config", None), "to_dict", None)
     return to_dict() if to_dict else None
 
 
 class _Receiver:
-    def __init__(
-        self, load: Load, entries: StateEntries, forecast: Forecast, gathering: Gathering
-    ) -> None:
-        self._load, self._forecast, self._model_memory = load, forecast, _Addresses(entries)
+    def __init__(self, sender: Sender, entries: StateEntries, forecast: Forecast) -> None:
+        self._sender, self._forecast, self._model_memory = sender, forecast, _Addresses(entries)
         self._lent: dict[Hashable, Stored] = {}
         self.tensors: dict[str, LazyTensor] = {}
         self.samples: dict[str, str] = {}
         self.problems: list[str] = []
-        self._gathering, self._copies = gathering, Copies()
+        self._gathering, self._copies = sender.gathering, Copies()
         self._held: list[TensorMemory] = []
-        load.resources.callback(_release, self._held)
-        load.resources.callback(self._copies.close)
+        sender.resources.callback(_release, self._held)
+        sender.resources.callback(self._copies.close)
 
     def take(self, item: Any, options: OpenOptions, stays: bool) -> None:
         """With `stays`, the tensor keeps its values until the load ends."""
@@ -171,7 +155,7 @@ class _Receiver:
             self.problems.append(f"{quote(name)} {problem}")
             return
         tensor = tensor.resolve_conj().resolve_neg()
-        if self._load.agreement.connected:
+        if self._sender.agreement.connected:
             self.samples[f"the tensor {quote(name)}"] = _sample(tensor)
         if stays and tensor.is_cpu and not self._model_memory.overlaps(tensor):
             view = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
@@ -186,9 +170,9 @@ class _Receiver:
         return self._holding(self._copies.of(block), is_own=True)
 
     def _holding(self, tensor: torch.Tensor, is_own: bool) -> Stored:
-        memory = TensorMemory(tensor.untyped_storage(), tensor.data_ptr(), span_of(tensor), is_own)
-        self._held.append(memory)
-        return Stored(memory, 0, tuple(tensor.shape), tensor.stride(), element_of(tensor.dtype))
+        value = stored_in(tensor, is_own)
+        self._held.append(cast(TensorMemory, value.file))
+        return value
 
 
 def _release(held: Iterable[TensorMemory]) -> None:
@@ -232,7 +216,7 @@ class _Addresses:
     """The model's own memory, which a load overwrites while it reads."""
 
     def __init__(self, entries: StateEntries) -> None:
-        held = (e.tensor for e in entries.by_name.values() if not is_packed(e.tensor))
+        held = (e.tensor for e in entries.by_name.values() if not isinstance(e.tensor, Packed))
         spans = sorted((t.data_ptr(), t.data_ptr() + span_of(t)) for t in held if t.is_cpu)
         self._starts = [start for start, _ in spans]
         self._reach = list(itertools.accumulate((stop for _, stop in spans), max, initial=0))

@@ -7,24 +7,22 @@ so a wrong forecast ends in a refusal, never in wrong values.
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 
 import torch
 from torch import nn
 
 from shardload.loader.adapters.source import OpenAdapter
-from shardload.loader.context.provenance import Provenance
+from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.dtypes import element_of
 from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.names import unwrapped, without_wrappers
 from shardload.loader.core.values import Joined, LazyTensor, Shape, Stored, row_major_strides
 from shardload.loader.planning.entries import StateEntries
-from shardload.loader.planning.model import in_layout_of, with_defaults
+from shardload.loader.planning.model import prepared_for, with_defaults
 from shardload.loader.planning.plan import make_plan
-from shardload.loader.prepare import prepare
-from shardload.loader.quantized import holds_quantized
-from shardload.loader.received.memory import Absent, outline
+from shardload.loader.sources.tensors import Absent, outline
 from shardload.loader.system.collector import collector_paused
 
 Box = tuple[range, ...]
@@ -38,10 +36,12 @@ class Forecast:
         self,
         model: nn.Module,
         entries: StateEntries,
-        last: Provenance | None,
+        last: Checkpoint | None,
+        allow_missing: Collection[str],
         adapters: Sequence[OpenAdapter],
     ) -> None:
         self._model, self._entries, self._last, self._adapters = model, entries, last, adapters
+        self._allow_missing = allow_missing
         self._routes, self._has_foreign = entries.routes(), entries.has_foreign
 
     def boxes(self, name: str, tensor: torch.Tensor) -> list[Box]:
@@ -63,12 +63,11 @@ class Forecast:
         if self._adapters or name not in self._routes:
             return None
         entry, shard_id = self._routes[name]
-        region = entry.stand_in()
         try:
-            entry.plan(region, value, shard_id)
+            copies = entry.plan(name, value, shard_id)
         except CheckpointError:
             return None
-        parts = (part for _, source in region.writes for part in source.stored_parts())
+        parts = (part for copy in copies for part in copy.source.stored_parts())
         return [_box_of(part, value) for part in parts if part.numel()]
 
     @functools.cached_property
@@ -78,17 +77,16 @@ class Forecast:
         if self._last is None:
             return {}
         model, entries = self._model, self._entries
-        stored, layout = outline(self._last.base), functools.partial(in_layout_of, model)
-        dequantize = not holds_quantized(entries.by_name)
+        stored = outline(self._last)
         parts: dict[object, list[Stored]] = defaultdict(list)
         with suppress(CheckpointError):  # Some schemes need values. The true plan has the errors.
-            prepared = prepare(stored, self._adapters, dequantize=dequantize, layout=layout)
+            prepared = prepared_for(model, entries, stored, self._adapters)
             checkpoint = with_defaults(model).adapt_checkpoint(prepared)
-            plan = make_plan(model, entries, checkpoint, self._last.allow_missing)
+            plan = make_plan(model, entries, checkpoint, self._allow_missing)
             plan.check()
-            targets = (t for first in plan.targets for t in (first, *first.tied_copies))
-            for step in (step for target in targets for step in target.steps):
-                for part in step.source.stored_parts():
+            targets = (t for first in plan.targets for t in (first, *first.tied))
+            for copy in (copy for target in targets for copy in target.copies):
+                for part in copy.source.stored_parts():
                     parts[part.file].append(part)
             return {
                 (name, value.shape): [_box_of(p, value) for p in parts[value.file] if p.numel()]

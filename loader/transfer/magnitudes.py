@@ -7,10 +7,10 @@ import torch
 from shardload import _engine
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import PLAIN_FLOATS, element_of
+from shardload.loader.core.overflow import can_overflow, lie_within
 from shardload.loader.core.values import LazyTensor
 from shardload.loader.engine.findings import Extreme
 from shardload.loader.engine.reading import Reading
-from shardload.loader.transfer.overflow import can_overflow, lie_within
 
 
 class Magnitudes:

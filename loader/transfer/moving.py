@@ -135,6 +135,11 @@ def move_in_waves(
     return used | {"fetched": fetcher.summary()}
 
 
+def mark_written(tensors: Iterable[torch.Tensor]) -> None:
+    """The engine writes behind torch's back; autograd must still learn of the change."""
+    torch.autograd.graph.increment_version([t for t in tensors if not t.is_inference()])
+
+
 def read_tensor(
     value: LazyTensor, name: str = "a tensor", reading: Reading | None = None
 ) -> torch.Tensor:

@@ -10,7 +10,7 @@ from transformers import T5Config, T5EncoderModel, T5ForConditionalGeneration
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.settings import Settings
-from shardload.loader.planning.regions import Destination, Weight, expect_shape, plannable, write
+from shardload.loader.planning.regions import Param, Weight, expect_shape, plannable, write
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.layer import Placement, ShardedLayer
 from shardload.parallel.models import BuildOptions, swap
@@ -86,9 +86,7 @@ class RelativeBias(ShardedLayer):
         self.weight = self.new_parameter(buckets, len(heads))
 
     @plannable
-    def weight_loader(
-        self, param: Destination, loaded_weight: Weight, shard_id: None = None
-    ) -> None:
+    def weight_loader(self, param: Param, loaded_weight: Weight, shard_id: None = None) -> None:
         expect_shape(loaded_weight, (param.shape[0], self.total_heads))
         write(param, loaded_weight.narrow(1, self.heads.start, len(self.heads)))
 

@@ -175,9 +175,9 @@ class Service:
 
     def _after(self, staged: StagedReload) -> tuple[Vocabulary, Admission]:
         """It may still refuse the reload, and runs on a thread of its own."""
-        vocabulary, limits, base = self._vocabulary, self._model.text_limits, staged.origin.base
+        vocabulary, limits, base = self._vocabulary, self._model.text_limits, staged.state.base
         if self.settings.tokenizer is None:
-            vocabulary = vocabulary.after_reload(base, staged.origin.adapters)
+            vocabulary = vocabulary.after_reload(base, staged.state.adapters)
         return vocabulary, self._admission_for(
             vocabulary, staged.attributes.get("text_limits", limits)
         )

@@ -10,7 +10,7 @@ from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from sglang.srt.runtime_context import get_parallel
 
 from shardload.loader.foreign.checks import Layers
-from shardload.loader.foreign.extents import Extent
+from shardload.loader.transfer.extents import Extent
 
 NEVER_STORED = {
     "FalconH1ForCausalLM": ("*.q_norm.weight", "*.k_norm.weight"),

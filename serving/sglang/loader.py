@@ -24,10 +24,14 @@ from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import UsageError
 from shardload.loader.core.values import LazyTensor
 from shardload.loader.foreign.driver import Driver
-from shardload.loader.foreign.plugins import (
+from shardload.loader.formats import open_folder
+from shardload.loader.ranks.groups import ranks_among
+from shardload.loader.sources import HubOptions, locate
+from shardload.serving.plugins.hooks import LOAD_FORMAT
+from shardload.serving.plugins.loading import (
     Options,
     driven_load,
-    failing_together,
+    engine_pipeline,
     log_notes,
     mistral_weights,
     open_files,
@@ -35,9 +39,6 @@ from shardload.loader.foreign.plugins import (
     used_names,
     with_adapters,
 )
-from shardload.loader.formats import open_folder
-from shardload.loader.sources import HubOptions, locate
-from shardload.serving.plugins.hooks import LOAD_FORMAT
 from shardload.serving.sglang.layers import NEVER_STORED, SglangLayers
 
 logger = logging.getLogger("sglang.shardload")
@@ -85,20 +86,23 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
         config, parallel = self._model_config, get_parallel()
         is_update = self._update is not None
         is_partial = is_update and weights is not self._update  # SGLang has put a filter around it.
-        groups = [parallel.tp_group.cpu_group] if is_update and not is_partial else []
+        tp = parallel.tp_group
+        ranks = ranks_among(tp.ranks, tp.cpu_group) if is_update and not is_partial else None
         absent = (*self._options.allow_missing, *NEVER_STORED.get(type(model).__name__, ()))
+        pipeline = engine_pipeline(
+            model,
+            self._options.source_of(config.model_path),
+            dataclasses.replace(self._options, allow_missing=absent),
+            logger,
+            max(1, parallel.tp_size * parallel.pp_size // parallel.nnodes),
+            ranks,
+        )
+        layers = SglangLayers(is_draft=config.is_draft_model, is_partial=is_partial)
+        quantized = config.quantization is not None
         try:
             with (
-                failing_together(groups),
-                driven_load(
-                    model,
-                    self._options.source_of(config.model_path),
-                    SglangLayers(is_draft=config.is_draft_model, is_partial=is_partial),
-                    dataclasses.replace(self._options, allow_missing=absent),
-                    logger,
-                    quantized=config.quantization is not None,
-                    neighbours=max(1, parallel.tp_size * parallel.pp_size // parallel.nnodes),
-                ) as self._driver,
+                pipeline,
+                driven_load(pipeline, layers, logger, quantized=quantized) as self._driver,
             ):
                 self.load_weights_only(
                     model, weights, target_device, validate_complete=not is_partial

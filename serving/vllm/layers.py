@@ -17,7 +17,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from shardload.loader.foreign.checks import Layers
-from shardload.loader.foreign.extents import Extent
+from shardload.loader.transfer.extents import Extent
 
 
 class VllmLayers(Layers):

@@ -22,21 +22,23 @@ from shardload.loader.core.errors import CheckpointError, UsageError
 from shardload.loader.core.report import LoadReport
 from shardload.loader.core.values import LazyTensor
 from shardload.loader.foreign.driver import Driver
-from shardload.loader.foreign.plugins import (
+from shardload.loader.formats import open_folder
+from shardload.loader.pipeline import LoadPipeline
+from shardload.loader.ranks.agreement import Ranks
+from shardload.loader.ranks.groups import ranks_among
+from shardload.loader.sources import HubOptions, locate
+from shardload.loader.sources.paths import is_address
+from shardload.serving.plugins.loading import (
     Options,
     driven_load,
-    failing_together,
+    engine_pipeline,
     log_notes,
     mistral_weights,
     open_files,
-    reading_beside,
     require_true_tie,
     used_names,
     with_adapters,
 )
-from shardload.loader.formats import open_folder
-from shardload.loader.sources import HubOptions, locate
-from shardload.loader.sources.paths import is_address
 from shardload.serving.vllm.layers import VllmLayers
 from shardload.serving.vllm.rehearsal import StandIns
 
@@ -64,7 +66,10 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
     def load_weights(self, model: nn.Module, model_config: Any) -> None:
         layers = VllmLayers(model_config)
         try:
-            with self._driven(model, model_config, layers) as self._driver:
+            with (
+                self._pipeline(model, model_config) as pipeline,
+                _driven(pipeline, model_config, layers) as self._driver,
+            ):
                 super().load_weights(model, model_config)
                 layers.reported = self._reported
         finally:
@@ -85,37 +90,22 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
         if self._is_torchao() or not options.get("is_checkpoint_format", True):
             super().reload_model(vllm_config, model_config, model, **options)
             return
-        groups = [get_tp_group().cpu_group, get_pp_group().cpu_group]
-        with set_current_vllm_config(vllm_config), failing_together(groups):
+        with (
+            set_current_vllm_config(vllm_config),
+            self._pipeline(model, model_config, _ranks_of_the_model()) as pipeline,
+        ):
             values = list(self._values(model_config, model))
-            self._rehearse(model, model_config, values)
-            reading = reading_beside(_ranks_on_this_machine())
+            _rehearse(pipeline, model_config, values)
         # vLLM fills new tensors and repacks them at once, so each copy reads its slice and waits.
-        with Driver(nn.Module(), reading, LoadReport(model_config.model)) as driver:
+        with Driver(nn.Module(), pipeline.reading(), LoadReport(model_config.model)) as driver:
             reload_weights_from_iterator(vllm_config, model, driver.tensors(values), True)
 
-    def _rehearse(
-        self, model: Any, model_config: Any, values: list[tuple[str, LazyTensor]]
-    ) -> None:
-        layers, stand_ins = VllmLayers(model_config, is_reload=True), StandIns()
-        with stand_ins.placed_in(model), self._driven(model, model_config, layers) as driver:
-            for layer in model.modules():
-                layers.absent_parts(layer)  # vLLM then forgets which parts the last reload had.
-            layers.reported = model.load_weights(
-                stand_ins.forgetting(driver, driver.tensors(values))
-            )
-
-    def _driven(
-        self, model: nn.Module, model_config: Any, layers: VllmLayers
-    ) -> AbstractContextManager[Driver]:
-        return driven_load(
-            model,
-            self._options.source_of(model_config.model),
-            layers,
-            self._options,
-            logger,
-            quantized=model_config.quantization is not None,
-            neighbours=_ranks_on_this_machine(),
+    def _pipeline(
+        self, model: nn.Module, model_config: Any, ranks: Ranks | None = None
+    ) -> LoadPipeline:
+        source = self._options.source_of(model_config.model)
+        return engine_pipeline(
+            model, source, self._options, logger, _ranks_on_this_machine(), ranks
         )
 
     def _is_torchao(self) -> bool:
@@ -195,6 +185,30 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
         if name != path:
             files = [f"{name.rstrip('/')}/{os.path.relpath(file, path)}" for file in files]
         return open_files(files, name)
+
+
+def _rehearse(
+    pipeline: LoadPipeline, model_config: Any, values: list[tuple[str, LazyTensor]]
+) -> None:
+    model: Any = pipeline.model
+    layers, stand_ins = VllmLayers(model_config, is_reload=True), StandIns()
+    with stand_ins.placed_in(model), _driven(pipeline, model_config, layers) as driver:
+        for layer in model.modules():
+            layers.absent_parts(layer)  # vLLM then forgets which parts the last reload had.
+        layers.reported = model.load_weights(stand_ins.forgetting(driver, driver.tensors(values)))
+
+
+def _driven(
+    pipeline: LoadPipeline, model_config: Any, layers: VllmLayers
+) -> AbstractContextManager[Driver]:
+    return driven_load(pipeline, layers, logger, quantized=model_config.quantization is not None)
+
+
+def _ranks_of_the_model() -> Ranks:
+    """The tensor-parallel ranks of all its pipeline stages."""
+    tp, pp = get_tp_group(), get_pp_group()
+    members = [rank + stage - tp.rank for stage in pp.ranks for rank in tp.ranks]
+    return ranks_among(members, tp.cpu_group if pp.world_size == 1 else None)
 
 
 def _ranks_on_this_machine() -> int:

@@ -8,11 +8,14 @@ from typing import Self
 import torch
 
 from shardload import _engine
-from shardload.loader.system.devices import ring_bytes
+from shardload.loader.core.errors import CheckpointError
+from shardload.loader.system.devices import RING_VARIABLE, ring_bytes
 from shardload.loader.transfer.cuda.launcher import Launcher, launcher_for
 from shardload.loader.transfer.cuda.runtime import CudaRuntime, CudaStream
 
 SLOTS = 8
+STAGES = 2
+"""Copies of a slot on the device."""
 _SMALLEST_RING = 1 << 20
 
 
@@ -33,6 +36,7 @@ class Ring:
         self.runtime, self.launcher, self.slot_bytes = runtime, launcher, size // SLOTS
         self.is_pinned = False
         self._pin = ExitStack()
+        self._staging: torch.Tensor | None = None
 
     def __enter__(self) -> Self:
         self._threads = ThreadPoolExecutor(2, "shardload-ring")
@@ -44,6 +48,7 @@ class Ring:
         with self._pin:
             self._threads.shutdown()
         del self._memory
+        self._staging = None
 
     def streams(self) -> tuple[CudaStream, CudaStream]:
         """For copies, and for kernels. Like `slots`, it waits until they are there."""
@@ -52,6 +57,24 @@ class Ring:
     def slots(self) -> torch.Tensor:
         """A row of bytes for each."""
         return self._memory.result().view(SLOTS, -1)
+
+    def reserve(self) -> torch.Tensor:
+        """Get all the memory that the next transfer needs. Returns its staging on the device."""
+        self.slots()
+        shape, device = (STAGES, self.slot_bytes), self.runtime.device
+        try:
+            if self._staging is None:
+                self._staging = torch.empty(shape, dtype=torch.uint8, device=device)
+        except torch.OutOfMemoryError:
+            raise CheckpointError(
+                f"{device} has no room for {STAGES * self.slot_bytes / 1e6:,.0f} MB of "
+                f"staging; free some memory, or set {RING_VARIABLE} lower"
+            ) from None
+        return self._staging
+
+    def take_staging(self) -> torch.Tensor:
+        staging, self._staging = self.reserve(), None
+        return staging
 
     def _start_device(self) -> tuple[CudaStream, CudaStream]:
         self.runtime.adopt_thread()

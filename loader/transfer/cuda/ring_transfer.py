@@ -19,12 +19,10 @@ import torch
 from shardload import _engine
 from shardload.loader.core import trace
 from shardload.loader.core.copies import Copy
-from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.formulas import Formula
 from shardload.loader.core.values import BLOCK_ELEMENTS, LazyTensor, Stored
 from shardload.loader.engine.job import Advance, Job
 from shardload.loader.engine.reading import Reading
-from shardload.loader.system.devices import RING_VARIABLE
 from shardload.loader.transfer.cuda import dequantizing
 from shardload.loader.transfer.cuda.launcher import CAST, COPY, DEQUANTIZE, Kernel
 from shardload.loader.transfer.cuda.ring import SLOTS, Ring
@@ -34,8 +32,6 @@ from shardload.loader.transfer.pieces import BlockSizes, tables_of
 
 FILLING = SLOTS - 3
 """Slots that the engine has. The others are queued on the link, which so never runs dry."""
-STAGES = 2
-"""Copies of a slot on the device."""
 DIRECT_SHARE = 8
 """A plain part of at least this share of a slot goes straight to its place, past the staging."""
 MANY_PARTS = 48
@@ -71,15 +67,7 @@ class RingTransfer:
         self.device, self._started = ring.runtime.device, time.perf_counter()
         self._copies, self._kernels = ring.streams()
         self._slots: Iterator[_Buffer] = itertools.cycle(map(_Buffer, ring.slots()))
-        try:
-            self._staging = torch.empty(
-                STAGES, ring.slot_bytes, dtype=torch.uint8, device=self.device
-            )
-        except torch.OutOfMemoryError:
-            raise CheckpointError(
-                f"{self.device} has no room for {STAGES * ring.slot_bytes / 1e6:,.0f} MB of "
-                f"staging; free some memory, or set {RING_VARIABLE} lower"
-            ) from None
+        self._staging = ring.take_staging()
         self._stages = itertools.cycle([_Buffer(row) for row in self._staging])
         cpus = self._runtime.near_cpus(reading.threads)
         self.job = Job(reading, advance, cpus=cpus, fills_ring=True)

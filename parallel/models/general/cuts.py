@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from shardload.loader.planning.regions import Destination, Weight, expect_shape, plannable, write
+from shardload.loader.planning.regions import Param, Weight, expect_shape, plannable, write
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.layer import ShardedLayer
 from shardload.parallel.models.general.whole import WholeWeight
@@ -31,7 +31,7 @@ class Cut(NamedTuple):
         return nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
 
     @plannable
-    def load(self, param: Destination, loaded_weight: Weight) -> None:
+    def load(self, param: Param, loaded_weight: Weight) -> None:
         expect_shape(loaded_weight, self.shape)
         filled = 0
         for part in self.parts:
@@ -53,9 +53,7 @@ class CutLayer(ShardedLayer):
         return {}  # A `qkv_proj` of transformers is one tensor in the files.
 
     @plannable
-    def weight_loader(
-        self, param: Destination, loaded_weight: Weight, shard_id: None = None
-    ) -> None:
+    def weight_loader(self, param: Param, loaded_weight: Weight, shard_id: None = None) -> None:
         cut = self.cuts.get(self.name_of(param))
         (cut.load if cut else write)(param, loaded_weight)
 

@@ -19,8 +19,8 @@ from fake_cuda import FakeCuda
 from foreign_engine import Engine, Sharded, expected_shard
 from shardload import CheckpointError, load_model
 from shardload.loader.foreign import stream
-from shardload.loader.foreign.extents import Extent, union_bytes
 from shardload.loader.prepare import prepare
+from shardload.loader.transfer.extents import Extent, union_bytes
 from support import tiny_model
 
 EVEN = {

@@ -16,7 +16,7 @@ from torch import nn
 from shardload import CheckpointError, load_model, open_checkpoint
 from shardload.loader.foreign import read_ahead, stream
 from shardload.loader.foreign.checks import Layers
-from shardload.loader.foreign.plugins import Options, driven_load
+from shardload.serving.plugins.loading import Options, driven_load, engine_pipeline
 
 NAMES = ("w0", "w1", "w2")
 WHOLE = torch.arange(1024.0).view(32, 32)
@@ -37,7 +37,8 @@ def model_with(loader):
 
 
 def as_a_plugin(model, path):
-    with driven_load(model, "", Layers(), Options(), logging.root, quantized=False) as driver:
+    pipeline = engine_pipeline(model, "", Options(), logging.root)
+    with pipeline, driven_load(pipeline, Layers(), logging.root, quantized=False) as driver:
         for name, weight in driver.tensors(open_checkpoint(path).items()):
             getattr(model, name).weight_loader(getattr(model, name), weight)
     return driver.report

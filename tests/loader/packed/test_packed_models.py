@@ -22,8 +22,9 @@ from quantized_models import (
     to_fp8,
 )
 from shardload import CheckpointError, ParallelGroup
-from shardload.loader.packed import choice, is_packed
+from shardload.loader.packed import is_packed
 from shardload.loader.ranks import memory_check
+from shardload.loader.transfer import destinations
 from support import TOKENS, assert_close, cli, reference_logits, tiny_model
 
 INT4_GROUPS = scheme(INT4 | groups_of(12) | ASYMMETRIC, "pack-quantized")
@@ -216,7 +217,7 @@ def test_auto_packs_on_all_ranks_if_one_lacks_room_to_run(ranks, int4):
     assert [packed for packed, *_ in plenty] == [False, False]
     assert plenty[0][1].startswith("dequantized, since that fits")
 
-    barely = plenty[1][2].bytes_held / choice.SHARE_FOR_WEIGHTS - 8
+    barely = plenty[1][2].bytes_held / destinations.SHARE_FOR_WEIGHTS - 8
     tight = ranks.run(2, choice_with_free_bytes, int4[0], [10**9, int(barely)])
     assert [packed for packed, *_ in tight] == [True, True]
     assert tight[0][1] == tight[1][1]

@@ -17,12 +17,14 @@ from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import element_of
 from shardload.loader.core.files import InMemory
 from shardload.loader.core.values import Stored, row_major_strides
-from shardload.loader.packed import Packing, blocks, products
+from shardload.loader.engine.reading import Reading
+from shardload.loader.packed import blocks, products
 from shardload.loader.planning.entries import find_entries
-from shardload.loader.planning.plan import Step, Target
+from shardload.loader.planning.plan import Target
 from shardload.loader.quantized.gguf_blocks import BLOCK_TYPES
 from shardload.loader.quantized.recipe import affine, decoded
 from shardload.loader.transfer import move
+from shardload.loader.transfer.packing import Packing
 
 
 def lazy(tensor):
@@ -35,11 +37,11 @@ def pack(value, dtype=torch.float32):
     layer = nn.Module()
     layer.weight = nn.Parameter(torch.empty(value.shape, dtype=dtype, device="meta"))
     entry = find_entries(layer).by_name["weight"]
-    packing = Packing.of([Target([entry], {}, [Step("weight", value, (0,) * len(value.shape))])])
-    tensors = {t: torch.empty_like(t.entries[0].tensor, device="cpu") for t in packing.operands}
-    move(Copy.whole("weight", t.steps[0].source, tensor) for t, tensor in tensors.items())
-    packing.take(tensors, ())
-    packing.install(torch.device("cpu"))
+    target = Target([entry], {}, [Copy.whole("weight", value, entry.tensor)])
+    packing = Packing([target], torch.device("cpu"))
+    move(packing.reserve(torch.empty_like(need.like, device="cpu") for need in packing.needs))
+    packing.check(Reading(), print)
+    packing.commit()
     return layer
 
 

@@ -8,7 +8,7 @@ from torch.nn.utils import parametrizations
 
 import shardload
 from shardload import CheckpointError, load_model
-from shardload.loader.reload.staging import stage_reload
+from shardload.loader.reload import stage_reload
 from support import randomise
 
 

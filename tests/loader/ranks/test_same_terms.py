@@ -11,8 +11,8 @@ import torch
 
 import shardload
 from shardload import CheckpointError
-from shardload.loader.context import lifetime
-from shardload.loader.context.sameness import terms_of
+from shardload.loader import pipeline as steps
+from shardload.loader.planning.model import terms_of
 from shardload.loader.ranks.terms import differences, plain
 from shardload.loader.system import host_memory
 from shardload.parallel import RowParallelLinear, pretrained
@@ -131,7 +131,7 @@ def test_layers_that_the_caller_built(ranks, tmp_path):
 
 
 def load_with_versions(group, source, versions):
-    with mock.patch.object(lifetime, "versions", lambda: versions[group.rank]):
+    with mock.patch.object(steps, "versions", lambda: versions[group.rank]):
         return load_own(group, source).warnings
 
 

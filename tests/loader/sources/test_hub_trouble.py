@@ -137,7 +137,7 @@ def test_a_token_may_end_in_a_newline_and_shows_nowhere(hub, push):
     hub.repositories[NAME].token = TOKEN
     model, report = loaded(token=f"{TOKEN}\n")
     staged = stage_reload(model, NAME, token=f"{TOKEN}\n")
-    shown = [staged, staged.origin, vars(staged.origin.base), report, report.to_dict()]
+    shown = [staged, staged.state, vars(staged.state.base), report, report.to_dict()]
     assert "SECRET" not in repr(shown)
 
 

@@ -11,12 +11,12 @@ from meta_device import OneDevice
 from quantized_models import ASYMMETRIC, FP8, INT4, groups_of, save_quantized, scheme
 from shardload import CheckpointError
 from shardload.loader.core.copies import Copy
+from shardload.loader.core.overflow import store
 from shardload.loader.core.values import BLOCK_ELEMENTS, Computed
 from shardload.loader.engine.reading import Reading
 from shardload.loader.transfer import move
 from shardload.loader.transfer.compute import run_in_blocks
 from shardload.loader.transfer.cpu import CpuTransfer
-from shardload.loader.transfer.overflow import store
 from shardload.loader.transfer.pieces import BlockSizes
 from support import tiny_model
 from transfer_cases import Cases

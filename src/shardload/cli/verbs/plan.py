@@ -44,16 +44,15 @@ def command(
     budget = None if gpu_memory is None else flags.parse_size(gpu_memory, "--gpu-memory", _GIGABYTE)
     if not output.is_first_rank():
         return
-    from shardload.loader.prepare import prepare
+    from shardload.loader.pipeline import LoadRequest
     from shardload.parallel.dry_run import plan_every_rank
-    from shardload.parallel.models.layout import in_model_layout
 
     options = flags.given(
         revision=revision, config=config, variant=variant, key=key, prefix=prefix, ignore=ignore
     )
     base = open_checkpoint(source, headers_only=True, **options)
-    checkpoint = prepare(base, adapter or (), layout=in_model_layout)
-    result = plan_every_rank(checkpoint, tp or world_size(), rank, dtype, expert_parallel, budget)
+    request = LoadRequest(base, adapter or ())
+    result = plan_every_rank(request, tp or world_size(), rank, dtype, expert_parallel, budget)
     output.log_warnings(Note(**note) for note in result["notes"])
     if as_json:
         output.say_json(result)
@@ -84,15 +83,17 @@ def _show(result: dict[str, Any], gpu_memory: str | None) -> None:
 
 
 def _verdict(result: dict[str, Any], budget: int | None) -> str:
+    from shardload.loader.transfer.destinations import with_room_to_run
+
     if problems := result["problems"]:
         return f"it will not load, because of {output.counted(len(problems), 'problem')}"
     ranks, size = result["ranks"], result["tp"]
     held = max(rank["bytes_held"] for rank in ranks)
     packed = max(rank.get("bytes_packed", rank["bytes_held"]) for rank in ranks)
     weights = f"{output.size_text(held)} of weights"
+    if budget is not None and packed < held and packed <= budget < with_room_to_run(held):
+        return f"it will load, packed, with at most {output.size_text(packed)} on a rank"
     if budget is not None and held > budget:
-        if packed <= budget:
-            return f"it will load, packed, with at most {output.size_text(packed)} on a rank"
         fitting = result["smallest_fitting_tp"]
         cure = f"use --tp {fitting}" if fitting else "no TP size helps"
         return f"{weights} on a rank do not fit in {output.size_text(budget)}; {cure}"

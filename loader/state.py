@@ -1,38 +1,59 @@
-"""Telling what has changed since a load, in the files and in the model, without reading either."""
+"""What each loaded model's weights were made from, and whether either has changed since."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import weakref
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.formats import Source
 from shardload.loader.formats.described import DescribedFolder
-from shardload.loader.packed import is_packed
 from shardload.loader.planning.entries import StateEntries
+from shardload.loader.planning.fillable import Packed
 from shardload.loader.sources import hub_options, locate
 from shardload.loader.sources.fallback import fallback_notes
 from shardload.loader.sources.local import Identity, LocalFile
 
-Stamp = tuple[int, int]
+if TYPE_CHECKING:
+    from shardload.loader.adapters.source import OpenAdapter
+
+TensorVersion = tuple[int, int]
 
 
-def stamp(tensor: torch.Tensor) -> Stamp:
+@dataclass(frozen=True)
+class LoadState:
+    """A reload compares it with what is asked for."""
+
+    base: Checkpoint
+    adapters: Sequence[OpenAdapter]
+    prepared: Checkpoint
+    opening: Opening | None
+    allow_missing: Collection[str] = ()
+    allow_values: Collection[str] = ()
+    versions: Mapping[str, TensorVersion] = field(default_factory=dict)
+
+
+STATES: weakref.WeakKeyDictionary[nn.Module, LoadState] = weakref.WeakKeyDictionary()
+
+
+def version_of(tensor: torch.Tensor) -> TensorVersion:
     """Changes when torch replaces a tensor's memory or writes to it, unless through `.data`."""
-    address = id(tensor) if is_packed(tensor) else tensor.data_ptr()
+    address = id(tensor) if isinstance(tensor, Packed) else tensor.data_ptr()
     return address, 0 if tensor.is_inference() else tensor._version
 
 
-def take_stamps(entries: StateEntries) -> dict[str, Stamp]:
+def versions_of(entries: StateEntries) -> dict[str, TensorVersion]:
     """Of the tensors that the entries hold now. torch counts no writes to a DTensor's shard."""
     plain = (entry for entry in entries.by_name.values() if entry.dtensor is None)
-    return {entry.name: stamp(getattr(entry.module, entry.attribute)) for entry in plain}
+    return {entry.name: version_of(getattr(entry.module, entry.attribute)) for entry in plain}
 
 
 @dataclass(frozen=True, repr=False)  # The source and the options may hold secrets.

@@ -1,33 +1,36 @@
-"""Loading packed parameters: the tensors that store them become targets of the ordinary move."""
+"""The destination of packed parameters. The tensors that store them are filled as any others."""
 
-import dataclasses
 import math
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import nn
 
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import PLAIN_FLOATS
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.patterns import matches
 from shardload.loader.core.values import Computed, LazyTensor, Stored
 from shardload.loader.damage.check import refuse_damage
 from shardload.loader.damage.roles import is_essential, is_table
+from shardload.loader.engine.job import Advance
+from shardload.loader.engine.reading import Reading
 from shardload.loader.packed.blocks import Block, Codes, Floats, Update
-from shardload.loader.packed.layout import Part, can_be_packed, parts_of
+from shardload.loader.packed.layout import Part, parts_of
 from shardload.loader.packed.matrices import HeldPart, Matrices
 from shardload.loader.packed.weight import PackedWeight, is_packed
-from shardload.loader.planning.plan import Step, Target
+from shardload.loader.planning.plan import Target
 from shardload.loader.quantized.recipe import Dequantize
+from shardload.loader.transfer.destinations import Allocation, Destination
 
 
 def packed_bytes(targets: Iterable[Target]) -> int:
     """What the targets hold, if all that can be are packed."""
     return sum(
-        sum(_bytes_of(part, target.entries[0].tensor) for part in parts_of(target))
-        if can_be_packed(target)
-        else target.entries[0].tensor.nbytes
+        sum(_bytes_of(part, target.tensor) for part in parts_of(target.copies))
+        if target.can_be_packed
+        else target.tensor.nbytes
         for target in targets
     )
 
@@ -43,64 +46,72 @@ def _dtype_of(part: Part, operand: LazyTensor, parameter: torch.Tensor) -> torch
 @dataclass
 class _Wanted:
     part: Part
-    operands: list[tuple[Target, list[int]]]
+    operands: list[tuple[Copy[LazyTensor], list[int]]]
     """Each with the order in which it holds the dimensions."""
 
 
-@dataclass
-class Packing:
-    """First move `operands`, then `take` the tensors. Only `install` changes the model."""
+class Packing(Destination):
+    """A parameter that is packed already keeps the parts that the copies do not reach.
 
-    operands: list[Target] = field(default_factory=list)
-    _wanted: dict[Target, list[_Wanted]] = field(default_factory=dict)
-    _held: dict[Target, list[HeldPart]] = field(default_factory=dict)
+    With `keep_equal`, it also keeps those that stay the same. `device` is for parameters that are
+    not packed yet.
+    """
 
-    @classmethod
-    def of(cls, targets: Iterable[Target], keep_equal: bool = True) -> "Packing":
-        """A parameter that is packed already keeps the parts that the steps do not reach.
-
-        With `keep_equal`, it also keeps those that stay the same.
-        """
-        packing = cls()
+    def __init__(
+        self,
+        targets: Iterable[Target],
+        device: torch.device | None,
+        allow_values: Collection[str] = (),
+        keep_equal: bool = False,
+    ) -> None:
+        self._allowed = allow_values
+        self._reads: list[Copy[LazyTensor]] = []
+        self._wanted: dict[Target, list[_Wanted]] = {}
+        self._held: dict[Target, list[HeldPart]] = {}
+        self._places: dict[Target, torch.device] = {}
+        needs = []
         for target in targets:
-            current = target.entries[0].tensor
+            current, first = target.tensor, len(self._reads)
             old = current.matrices.by_key() if keep_equal and is_packed(current) else {}
-            wanted, held = packing._wanted[target], packing._held[target] = [], []
-            written = sum(step.source.numel() for step in target.steps)
+            wanted, held = self._wanted[target], self._held[target] = [], []
+            written = sum(copy.source.numel() for copy in target.copies)
             if is_packed(current) and written < current.numel():
-                held += [h for h in current.matrices.parts() if _is_beside(h.part, target.steps)]
-            for part in parts_of(target):
+                held += [h for h in current.matrices.parts() if _is_beside(h.part, target.copies)]
+            for part in parts_of(target.copies):
                 if old and (same := old.get(part.key())):
                     held.append(same)
                 else:
-                    operands = [packing._add(target, part, value) for value in part.operands()]
+                    operands = [self._add(current, part, value) for value in part.operands()]
                     wanted.append(_Wanted(part, operands))
-        return packing
+            self._places[target] = place = device or current.device
+            needs += [Allocation(read.tensor, place) for read in self._reads[first:]]
+        self.needs, self.bytes_held = needs, sum(need.like.nbytes for need in needs)
+        self.devices = set(self._places.values())
 
-    def __contains__(self, target: Target) -> bool:
-        return target in self._held
+    def reserve(self, memory: Iterator[torch.Tensor]) -> list[Copy[LazyTensor]]:
+        for read in self._reads:
+            read.tensor = next(memory)
+        self.devices = {read.tensor.device for read in self._reads} or self.devices
+        return self._reads
 
-    def take(self, tensors: dict[Target, torch.Tensor], allowed: Collection[str]) -> None:
-        """`allowed` has the patterns of `allow_values`."""
+    def check(self, reading: Reading, advance: Advance) -> None:
         problems = []
         for target, parts in self._wanted.items():
             for wanted in parts:
                 part = wanted.part
-                block = _block(part, [_turned_back(tensors[t], o) for t, o in wanted.operands])
+                block = _block(part, [_turned_back(c.tensor, o) for c, o in wanted.operands])
                 self._held[target].append(HeldPart(part, [(part.place, block)]))
-                if (problem := _damage_in(block)) and _matters(target, part.name, allowed):
+                if (problem := _damage_in(block)) and _matters(target, part.name, self._allowed):
                     problems.append(f"{quote(part.name)}: {problem}")
-        self.operands, self._wanted = [], {}
         refuse_damage(set(problems))
 
-    def install(self, device: torch.device | None = None) -> None:
-        """`device` is for parameters that are not packed yet."""
+    def commit(self) -> None:
         for target, parts in self._held.items():
-            weight = target.entries[0].tensor
+            weight = target.tensor
             if not is_packed(weight) or target.untied:
-                assert device is not None
                 looked_up = any(is_table(entry.module) for entry in target.entries)
-                matrices = Matrices(tuple(weight.shape), weight.dtype, device, looked_up)
+                place = self._places[target]
+                matrices = Matrices(tuple(weight.shape), weight.dtype, place, looked_up)
                 old, weight = weight, PackedWeight(matrices)
                 # A subclass becomes a parameter by this mark, which is all that nn.Parameter adds.
                 mark = {"_is_param": isinstance(old, nn.Parameter)}
@@ -108,23 +119,21 @@ class Packing:
                 for entry in target.entries:
                     entry.install(weight)
             weight.matrices.hold(parts)
-        self._held = {}
 
-    def _add(self, target: Target, part: Part, value: LazyTensor) -> tuple[Target, list[int]]:
+    def _add(
+        self, parameter: torch.Tensor, part: Part, value: LazyTensor
+    ) -> tuple[Copy[LazyTensor], list[int]]:
         order = list(range(len(value.shape)))
         if isinstance(value, Stored):  # As the file has it, so that the engine just copies it.
             order.sort(key=[-stride for stride in value.strides].__getitem__)
             value = value.permute(order)
-        entry = target.entries[0]
-        dtype = _dtype_of(part, value, entry.tensor)
-        template = torch.empty(value.shape, dtype=dtype, device="meta")
-        step = Step(part.name, value, (0,) * len(order))
-        self.operands.append(Target([dataclasses.replace(entry, tensor=template)], {}, [step]))
-        return self.operands[-1], order
+        template = torch.empty(value.shape, dtype=_dtype_of(part, value, parameter), device="meta")
+        self._reads.append(Copy.whole(part.name, value, template))
+        return self._reads[-1], order
 
 
-def _is_beside(part: Part, steps: Iterable[Step]) -> bool:
-    """False if the steps replace it."""
+def _is_beside(part: Part, copies: Iterable[Copy[LazyTensor]]) -> bool:
+    """False if the copies replace it."""
     place, (rows, columns) = part.place, part.size
     box = (
         (place.matrix, place.matrix + 1),
@@ -132,8 +141,8 @@ def _is_beside(part: Part, steps: Iterable[Step]) -> bool:
         (place.column, place.column + columns),
     )
     covered = 0
-    for step in steps:
-        sides = zip(box, (0, *step.start)[-3:], (1, *step.stop)[-3:], strict=True)
+    for copy in copies:
+        sides = zip(box, (0, *copy.start)[-3:], (1, *copy.stop)[-3:], strict=True)
         covered += math.prod(
             max(0, min(end, stop) - max(at, start)) for (at, end), start, stop in sides
         )

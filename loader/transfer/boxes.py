@@ -10,7 +10,7 @@ import torch
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.values import LazyTensor, Shape, row_major_strides
 from shardload.loader.core.views import permute, reshape, select
-from shardload.loader.foreign.extents import Extent
+from shardload.loader.transfer.extents import Extent
 
 
 class _Box(NamedTuple):
@@ -58,7 +58,7 @@ def lazy_view(value: LazyTensor, view: Extent) -> LazyTensor | None:
     return permute(in_order, [box.order.index(dim) for dim in range(len(view.shape))])
 
 
-def piece_for(name: str, value: LazyTensor, target: torch.Tensor) -> Copy[LazyTensor] | None:
+def copy_into(name: str, value: LazyTensor, target: torch.Tensor) -> Copy[LazyTensor] | None:
     """`target.copy_(value)`, for as many elements. None for a target that is no block."""
     if target.is_contiguous():
         return Copy(name, value, target, (0,) * target.dim())

@@ -12,7 +12,7 @@ from typing import NoReturn
 import torch
 
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.dtypes import ElementType
+from shardload.loader.core.dtypes import ElementType, element_of
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.files import ByteSource
 from shardload.loader.core.values import Shape, Stored, row_major_strides
@@ -61,6 +61,11 @@ class TensorMemory(ByteSource):
         # `numpy()` would forbid the sender to resize the storage ever after, as FSDP must.
         address, size = self.buffer()
         return nullcontext(memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B"))
+
+
+def stored_in(tensor: torch.Tensor, is_own: bool) -> Stored:
+    memory = TensorMemory(tensor.untyped_storage(), tensor.data_ptr(), span_of(tensor), is_own)
+    return Stored(memory, 0, tuple(tensor.shape), tensor.stride(), element_of(tensor.dtype))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,8 +1,10 @@
 """All that the plugins of engines share: options, adapters, the driven load and its checks.
 
-A load uses no collective, since only some ranks may be loading, as for a draft model.
+A first load involves no other rank, since only some may be loading, as for a draft model. New
+weights for a running engine are agreed on by all ranks, since each sees only its own part.
 """
 
+import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,23 +12,22 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from shardload.loader.adapters.vocabulary import find_tie
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, UsageError, printable, quote, refuse_if
 from shardload.loader.core.files import Folder
-from shardload.loader.core.report import LoadReport, Note
+from shardload.loader.core.report import Note
 from shardload.loader.damage import ValueCheck
-from shardload.loader.engine.reading import Reading, reader_threads
 from shardload.loader.foreign.checks import Layers, misfits, uses_of
 from shardload.loader.foreign.driver import Driver
 from shardload.loader.foreign.feed import in_file_order
 from shardload.loader.formats import open_checkpoint
 from shardload.loader.formats.index import has_any, read_index
+from shardload.loader.pipeline import LoadPipeline, LoadRequest
 from shardload.loader.prepare import prepare
-from shardload.loader.system.launch import ranks_on_this_machine
+from shardload.loader.ranks.agreement import Ranks
 
 _FLAG = "--model-loader-extra-config"
 _LISTS = ("adapters", "allow_missing", "allow_values")
@@ -63,65 +64,44 @@ class Options:
         return self.addresses.get(model, model)
 
 
-@contextmanager
-def driven_load(
+def engine_pipeline(
     model: nn.Module,
     source: str,
-    layers: Layers,
     options: Options,
     logger: logging.Logger,
-    *,
-    quantized: bool,
-    neighbours: int = 1,
-) -> Iterator[Driver]:
-    """Run the engine's loaders in this block, on `driver.tensors(...)`. Its end checks the model.
-
-    `neighbours` is the number of ranks on this machine, this one included.
-    """
-    check = ValueCheck(lambda: uses_of(model, driver), options.allow_values)
-    reading = reading_beside(neighbours, check)
-    report = LoadReport(source)
-    driver: Driver = Driver(model, reading, report, quantized=quantized, samples=True)
-    with report.timing("move"), driver, driver.watching():
-        yield driver
-    with report.timing("check"):
-        reading.judge()
-        report.notes += [Note("warning", *warning) for warning in check.warnings.items()]
-        log_notes(logger, report.notes)
-        refuse_if(
-            misfits(model, driver, layers, options.allow_missing),
-            f"{source} does not fit the model; if that is intended, name the parameters under "
-            f'"allow_missing" in {_FLAG}',
-        )
-    summary = f"{report.bytes_read / 1e9:.2f} GB in {report.total_seconds:.2f} s"
-    logger.info("shardload read %s; %s", summary, printable(report.describe_planned_share()))
-
-
-def reading_beside(neighbours: int, check: ValueCheck | None = None) -> Reading:
-    alone = ranks_on_this_machine(neighbours) == 1
-    return Reading(reader_threads(neighbours), alone, check, neighbours=neighbours)
+    local_world_size: int = 1,
+    ranks: Ranks | None = None,
+) -> LoadPipeline:
+    request = LoadRequest(source, (), {}, options.allow_missing, options.allow_values)
+    announce = functools.partial(log_notes, logger)
+    return LoadPipeline(request, model, ranks, local_world_size=local_world_size, announce=announce)
 
 
 @contextmanager
-def failing_together(groups: Sequence[dist.ProcessGroup]) -> Iterator[None]:
-    """For new weights in a running engine, of which each rank sees only its own part.
-
-    All ranks must run the block. They hear of a failure through each group in turn.
-    """
-    own: Exception | None = None
-    try:
-        yield
-    except Exception as error:
-        own = error
-    failure = None if own is None else str(own)
-    for group in groups:
-        heard: list[str | None] = [None] * group.size()
-        dist.all_gather_object(heard, failure, group)
-        failure = next((message for message in heard if message is not None), None)
-    if own is not None:
-        raise own
-    if failure is not None:
-        raise CheckpointError(f"another rank has refused the weights: {failure}")
+def driven_load(
+    pipeline: LoadPipeline, layers: Layers, logger: logging.Logger, *, quantized: bool
+) -> Iterator[Driver]:
+    """Run the engine's loaders in this block, on `driver.tensors`. Its end checks the model."""
+    model, request, report = pipeline.model, pipeline.request, pipeline.report
+    report.source = str(request.source)
+    heading = (
+        f"{report.source} does not fit the model; if that is intended, name the parameters under "
+        f'"allow_missing" in {_FLAG}'
+    )
+    driver: Driver
+    with (
+        pipeline.capture(
+            ValueCheck(lambda: uses_of(model, driver), request.allow_values),
+            lambda driver: misfits(model, driver, layers, request.allow_missing),
+            heading,
+            quantized=quantized,
+            samples=True,
+        ) as driver,
+        driver.watching(),
+    ):
+        yield driver
+    summary = f"{report.bytes_read / 1e9:.2f} GB in {report.total_seconds:.2f} s"
+    logger.info("shardload read %s; %s", summary, printable(report.describe_planned_share()))
 
 
 def log_notes(logger: logging.Logger, notes: Iterable[Note]) -> None:

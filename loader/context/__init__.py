@@ -1,1 +1,0 @@
-"""What the steps of a load, the foreign loaders and a reload share."""

@@ -1,0 +1,410 @@
+"""The steps of every load, in their order: open, prepare, plan, check, move, agree."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Protocol, Self
+
+import torch
+from torch import nn
+
+from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import refuse_if
+from shardload.loader.core.patterns import as_patterns
+from shardload.loader.core.report import LoadReport, Note, warn_of
+from shardload.loader.damage import ValueCheck
+from shardload.loader.engine.reading import Reading, reader_threads
+from shardload.loader.engine.remote.fetcher import is_remote
+from shardload.loader.formats import OpenOptions, Source, open_checkpoint
+from shardload.loader.planning.declarations import undo_rescaling
+from shardload.loader.planning.dtensors import largest_mesh
+from shardload.loader.planning.entries import StateEntries, find_entries
+from shardload.loader.planning.hooks import run_post_hooks
+from shardload.loader.planning.model import prepared_for, terms_of, with_defaults
+from shardload.loader.planning.plan import Plan, make_plan, with_ties_settled
+from shardload.loader.prepare import Adapters, open_adapters, prepare
+from shardload.loader.ranks.agreement import Agreement, Ranks, SharedFailure, refuse_differences
+from shardload.loader.ranks.fingerprint import fingerprint
+from shardload.loader.ranks.groups import ranks_in
+from shardload.loader.ranks.terms import differences, plain, versions
+from shardload.loader.sources.tensors import Tensors
+from shardload.loader.state import STATES, LoadState, Opening, versions_of
+from shardload.loader.system.collector import collector_paused
+from shardload.loader.system.devices import FittingSize
+from shardload.loader.system.host_memory import machine_id
+from shardload.loader.system.launch import ranks_on_this_machine
+from shardload.loader.transfer import move, moving, prepare_ring
+from shardload.loader.transfer.destinations import (
+    Destination,
+    Parameters,
+    Quantized,
+    allocate,
+    keeps_packed,
+    packed_apart,
+)
+from shardload.loader.transfer.ties import differing_ties
+from shardload.loader.transfer.uses import uses_in_plan
+
+if TYPE_CHECKING:
+    from shardload.loader.adapters.source import OpenAdapter
+    from shardload.loader.foreign.driver import Driver
+    from shardload.loader.received import Sender
+    from shardload.loader.transfer.cuda.ring import Ring
+
+Progress = Callable[[int, int], None]
+"""Gets the bytes read so far, and the bytes to read in all."""
+
+
+@dataclass(frozen=True, repr=False)  # The source and the options may hold secrets.
+class LoadRequest:
+    source: Source | Tensors
+    adapters: Adapters = ()
+    options: OpenOptions = field(default_factory=OpenOptions)
+    allow_missing: Collection[str] = ()
+    allow_values: Collection[str] = ()
+    partial: bool = False
+    """Whether the source has only some of the weights."""
+    settings: Mapping[str, object] = field(default_factory=dict)
+    """The caller's other arguments that shape the result. Ranks must give the same."""
+
+
+class Builder(Protocol):
+    """Makes the model that a checkpoint describes."""
+
+    def layout(self, checkpoint: Checkpoint) -> Checkpoint:
+        """With the names and shapes that the model will have, for adapters."""
+
+    def settings(self, checkpoint: Checkpoint) -> Mapping[str, object]:
+        """What the model is built with, which all ranks must agree on."""
+
+    def build(self, checkpoint: Checkpoint) -> nn.Module:
+        """This rank's part, with its parameters on the meta device."""
+
+
+def ranks_of(model: nn.Module) -> Ranks | None:
+    """The group of the model's sharded layers, or else the ranks that share its DTensors."""
+    groups = (vars(module).get("parallel_group") for module in model.modules())
+    if group := max(filter(None, groups), key=lambda group: group.size, default=None):
+        return group  # type: ignore[no-any-return]
+    return None if (mesh := largest_mesh(model)) is None else ranks_in(mesh)
+
+
+class LoadPipeline:
+    """A `with` block for one load. Whatever fails inside it, on any rank, fails on every rank.
+
+    `from_pretrained` and `load_model` call `open` and `load`. A dry run stops after `plan`, a
+    reload calls `commit` later, and an engine that has its own loaders needs only `capture`.
+    """
+
+    state: LoadState
+    """What `open` has made of the request."""
+
+    def __init__(
+        self,
+        request: LoadRequest,
+        model: nn.Module | None = None,
+        ranks: Ranks | None = None,
+        progress: Progress | None = None,
+        *,
+        local_world_size: int = 1,
+        announce: Callable[[Iterable[Note]], None] = warn_of,
+    ) -> None:
+        """`local_world_size` counts the ranks on this machine, where they do not meet here."""
+        self.request, self.agreement = request, Agreement(ranks)
+        self.report = LoadReport(rank=self.agreement.rank, ranks=self.agreement.size)
+        self.warnings: list[Note] = []
+        """Those about the job rather than the checkpoint."""
+        if model is not None:
+            self.model = model
+        self._progress, self._announce, self._local_world_size = (
+            progress,
+            announce,
+            local_world_size,
+        )
+        self._done = self._total = 0
+        self._ring: Ring | None = None
+        self._sender: Sender | None = None
+        self._fetches_together = False
+        self._block, self._resources = ExitStack(), ExitStack()
+
+    def __enter__(self) -> Self:
+        with ExitStack() as block:
+            block.enter_context(self.agreement)
+            block.enter_context(self._resources)
+            # Before anything else can fail: a trainer's other ranks would wait for this one.
+            source = self.request.source
+            if hasattr(self, "model") and not isinstance(source, str | os.PathLike | Checkpoint):
+                from shardload.loader.received import Sender
+
+                self._sender = Sender(source, self.request.options, self.agreement, self._resources)
+            self._block = block.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.request, self._sender = replace(self.request, source=""), None  # It may be large.
+        if self._ring and error[0] is None:
+            with self._block, self.report.timing("allocate"):
+                self._resources.close()
+        self._block.__exit__(*error)
+        if error[0] is None:
+            self.report.notes += dict.fromkeys(self.warnings)
+            self._announce(self.report.notes)
+
+    @functools.cached_property
+    def entries(self) -> StateEntries:
+        return find_entries(self.model)
+
+    @property
+    def has_source_in_memory(self) -> bool:
+        return self._sender is not None
+
+    def open(
+        self,
+        builder: Builder | None = None,
+        device: torch.device | None = None,
+        preparing: Callable[[Checkpoint, Sequence[OpenAdapter]], Checkpoint] | None = None,
+    ) -> None:
+        """Read the headers, then dequantize and merge lazily, or else call `preparing`.
+
+        A `builder` then makes the model. Meanwhile, a GPU that is to be filled gets ready.
+        """
+        request = self.request
+        if builder is None:
+            self._require_same_settings({})
+            preparing = preparing or functools.partial(prepared_for, self.model, self.entries)
+        else:
+            preparing = functools.partial(prepare, layout=builder.layout)
+        with self.report.timing("open"):
+            last = None if builder else STATES.get(self.model)
+            adapters = open_adapters(request.adapters, request.options)
+            base, opening = self._open_source(adapters, last)
+            allowed = as_patterns(request.allow_missing), as_patterns(request.allow_values)
+            self.state = LoadState(base, adapters, preparing(base, adapters), opening, *allowed)
+            if device and device.type == moving.RING_DEVICE:
+                share = sum(file.size for file in self.state.prepared.files) // self.agreement.size
+                self._ring = self._resources.enter_context(prepare_ring(device, share))
+        if builder:
+            self.build(builder)
+        with self.report.timing("check"):
+            self._require_same_model()
+
+    def build(self, builder: Builder) -> None:
+        with self.report.timing("build"):
+            self._require_same_settings(builder.settings(self.state.prepared))
+            self.model = builder.build(self.state.prepared)
+            self.entries = find_entries(self.model)
+
+    def adapted(self) -> Checkpoint:
+        """The prepared checkpoint, with the model's names and shapes."""
+        with self.report.timing("plan"):
+            return with_defaults(self.model).adapt_checkpoint(self.state.prepared)
+
+    def plan(self, checkpoint: Checkpoint | None = None) -> Plan:
+        """From the headers alone. The `checkpoint` is by default all of `adapted`."""
+        checkpoint = self.adapted() if checkpoint is None else checkpoint
+        allow_missing = ["*"] if self.request.partial else self.state.allow_missing
+        with self.report.timing("plan"):
+            return make_plan(self.model, self.entries, checkpoint, allow_missing)
+
+    def check(self, plan: Plan) -> Plan:
+        """A plan that every rank has found sound. No parameter has changed."""
+        agreement = self.agreement
+        with self.report.timing("check"):
+            plan.check()
+            share = (agreement.rank, agreement.size) if agreement.connected else (0, 1)
+            differing = differing_ties(plan, *share, agreement.poll)
+            own = fingerprint(plan.checkpoint) if agreement.connected else None
+            seen, found = zip(*agreement.exchange([own, differing]), strict=True)
+            if others := [rank for rank, digest in enumerate(seen) if digest != seen[0]]:
+                raise SharedFailure(
+                    f"ranks {others} see a different checkpoint at {plan.checkpoint.source} than "
+                    "rank 0; give every rank the same files, adapters and scales, and in a store "
+                    "the same ETags"
+                )
+            plan = with_ties_settled(plan, {(a, b) for pairs in found for a, b in pairs})
+        self.report.bytes_by_split = plan.bytes_by_split()
+        return plan
+
+    def load(
+        self,
+        device: torch.device,
+        quantized: Quantized | None = None,
+        fitting: FittingSize | None = None,
+    ) -> None:
+        """All steps after `open`. Parameters on the meta device get memory on `device`.
+
+        Only a model that we have built has a choice of how it holds `quantized` weights.
+        """
+        loaders = None
+        with collector_paused():
+            plan = self.check(self.plan())
+            if self.entries.has_foreign:
+                from shardload.loader.foreign.loaders import ForeignLoaders
+
+                loaders, quantized = ForeignLoaders(self.model, self.entries, plan), None
+                self._total += loaders.nbytes
+            with self.report.timing("plan"):
+                plan, packs = keeps_packed(plan, quantized, device, self.agreement, self.report)
+                floats, packed = packed_apart(plan.targets, packs, device, self.state.allow_values)
+            destinations = [Parameters(floats, device), *packed]
+            self.run(plan, destinations, None if packs else fitting)  # It counts floats.
+            self.commit(destinations)
+        if loaders:
+            allowed, size = self.state.allow_missing, self.agreement.size
+            problems = functools.partial(loaders.problems, allowed, size)
+            with self.capture(self._value_check(plan), problems, loaders.heading) as driver:
+                loaders.run(driver, self._advance)
+            self.report.notes += self.entries.unplanned()
+            self.finish(plan, self.state)
+        else:
+            self.finish(plan, replace(self.state, versions=versions_of(self.entries)))
+
+    def run(
+        self, plan: Plan, destinations: Sequence[Destination], fitting: FittingSize | None = None
+    ) -> None:
+        """Reserve memory, move the bytes, check the values, and wait for all ranks to succeed."""
+        report, check = self.report, self._value_check(plan)
+        report.source, report.notes = plan.checkpoint.source, list(plan.notes)
+        is_staged = not any(each.overwrites for each in destinations)
+        with report.timing("allocate"):
+            needs = [need for each in destinations for need in each.needs]
+            memory = iter(allocate(needs, self.agreement, fitting, is_staged))
+            copies = [copy for each in destinations for copy in each.reserve(memory)]
+            if self._ring:
+                self._ring.slots()
+        if not is_staged:
+            self._forget()
+        reading = self.reading(check)
+        with report.timing("move"):
+            nbytes = sum(copy.source.stored_bytes() for copy in copies)
+            nbytes += sum(each.bytes_borrowed for each in destinations)
+            self._total, end = self._total + nbytes, self._done + nbytes
+
+            def advance(count: int) -> None:
+                self._advance(min(count, end - self._done))
+
+            peers = self.agreement if self._fetches_together else None
+            report.backends |= move(copies, advance, reading, self._ring, peers)
+            reading.judge()
+        with report.timing("check"):
+            for each in destinations:
+                each.check(reading, advance)
+        advance(nbytes)  # Packed values may end before the word that holds them.
+        report.backends["read path"] = reading.summary()
+        report.bytes_read += nbytes
+        report.bytes_held += sum(each.bytes_held for each in destinations)
+        devices = {str(device) for each in destinations for device in each.devices}
+        report.device = ", ".join(sorted(devices)) or "cpu"
+        self._agree(check)
+
+    @contextmanager
+    def capture(
+        self,
+        check: ValueCheck,
+        problems: Callable[[Driver], list[str]],
+        heading: str,
+        *,
+        quantized: bool = False,
+        samples: bool = False,
+    ) -> Iterator[Driver]:
+        """`run` for loaders that cannot be planned. Their coverage is checked afterwards."""
+        from shardload.loader.foreign.driver import Driver
+
+        report, reading, poll = self.report, self.reading(check), self.agreement.poll
+        driver = Driver(
+            self.model, reading, report, poll, ring=self._ring, quantized=quantized, samples=samples
+        )
+        with report.timing("move"), driver:
+            yield driver
+        with report.timing("check"):
+            reading.judge()
+            refuse_if(problems(driver), heading)
+        self._agree(check)
+
+    def commit(self, destinations: Sequence[Destination]) -> None:
+        """Give the model what `run` has filled."""
+        self._forget()
+        for each in destinations:
+            each.commit()
+
+    def finish(self, plan: Plan, state: LoadState | None) -> None:
+        """Record what the weights now are, for the next reload, and run the model's hooks."""
+        if state:
+            STATES[self.model] = state
+        run_post_hooks(self.model, self.entries, plan.checkpoint, self.state.allow_missing)
+
+    def reading(self, check: ValueCheck | None = None) -> Reading:
+        ranks = self._local_world_size
+        alone = ranks_on_this_machine(ranks) == 1
+        return Reading(reader_threads(ranks), alone, check, neighbours=ranks)
+
+    def _open_source(
+        self, adapters: Sequence[OpenAdapter], last: LoadState | None
+    ) -> tuple[Checkpoint, Opening | None]:
+        source: Any = self.request.source
+        options = self.request.options
+        if self._sender:
+            known = (last.base, last.prepared.config, last.allow_missing) if last else None
+            source = self._sender.receive(
+                self.model, self.entries, adapters, known, self.request.partial
+            )
+        if last and last.opening and last.opening.repeats(source, options, last.base):
+            return last.base, last.opening
+        base = open_checkpoint(source, **options)
+        return base, Opening.of(source, options, base)
+
+    def _require_same_settings(self, resolved: Mapping[str, object]) -> None:
+        """A model and its sources are compared later, by their content."""
+        request = self.request
+        own = {
+            "allow_missing": set(as_patterns(request.allow_missing)),
+            "partial": request.partial,
+            "a source in memory": self.has_source_in_memory,
+        }
+        with self.report.timing("check"):
+            self.agreement.require_same({**own, **request.settings, **resolved})
+
+    def _require_same_model(self) -> None:
+        """All but the tensors. The ranks also learn which of them share a machine."""
+        if not self.agreement.connected:
+            return
+        checkpoint, (ours, libraries) = self.state.prepared, versions()
+        terms = plain({"shardload": ours, **terms_of(self.model, checkpoint)})
+        own = [terms, libraries, any(map(is_remote, checkpoint.files)), machine := machine_id()]
+        by_rank, installed, remote, machines = zip(*self.agreement.exchange(own), strict=True)
+        self._fetches_together, self._local_world_size = any(remote), machines.count(machine)
+        refuse_differences(by_rank)
+        shared = [
+            {k: v for k, v in found.items() if all(k in f for f in installed)}
+            for found in installed
+        ]
+        self.warnings += [
+            Note("warning", "ranks", f"{line}, and versions may differ in what they compute")
+            for line in differences(shared)
+        ]
+
+    def _value_check(self, plan: Plan) -> ValueCheck:
+        uses = functools.partial(uses_in_plan, self.model, self.entries, plan.checkpoint)
+        return ValueCheck(uses, self.state.allow_values)
+
+    def _forget(self) -> None:
+        """From here on, a failure leaves neither set of weights, so the next reload reads all."""
+        STATES.pop(self.model, None)
+        undo_rescaling(self.model)
+
+    def _advance(self, count: int) -> None:
+        self._done += count
+        self.agreement.poll()
+        if self._progress:
+            self._progress(self._done, self._total)
+
+    def _agree(self, check: ValueCheck) -> None:
+        """Wait until all ranks have their weights. Each gets the warnings of all slices."""
+        with self.report.timing("agree"):
+            by_rank = self.agreement.exchange(check.warnings)
+        merged = {name: reason for found in by_rank[::-1] for name, reason in found.items()}
+        self.report.notes += [Note("warning", *warning) for warning in sorted(merged.items())]

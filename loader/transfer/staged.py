@@ -1,0 +1,117 @@
+"""The destination of a reload: new values wait in host memory until all ranks have theirs."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+import torch
+
+from shardload.loader.core.copies import Copy
+from shardload.loader.core.dtypes import element_of
+from shardload.loader.core.values import LazyTensor, Stored
+from shardload.loader.engine.job import Advance, Job
+from shardload.loader.engine.reading import Reading
+from shardload.loader.engine.table import KINDS, CopyTable
+from shardload.loader.planning.plan import Target
+from shardload.loader.sources.tensors import TensorMemory, stored_in
+from shardload.loader.transfer.boxes import copy_into
+from shardload.loader.transfer.compute import is_transposed
+from shardload.loader.transfer.destinations import Allocation, Destination
+from shardload.loader.transfer.moving import mark_written, move, prepare_ring
+
+if TYPE_CHECKING:
+    from shardload.loader.transfer.cuda.ring import Ring
+
+_HOST = torch.device("cpu")
+_COPIES_IN_A_TABLE = 64  # The engine looks at one table while Python writes the next.
+
+
+class Staged(Destination):
+    """Each copy is read into a tensor of its own, so one expert costs one expert's memory.
+
+    A source that is in host memory already is checked where it lies. A sender's own tensor stays
+    there only with `may_borrow`, which promises the commit before the sender goes on.
+    """
+
+    def __init__(self, targets: Sequence[Target], may_borrow: bool) -> None:
+        self._written = [target.tensor for target in targets]
+        self._staged: list[Copy[LazyTensor]] = []
+        self._borrowed: list[Copy[Stored]] = []
+        self._ready: list[Copy[LazyTensor]] = []
+        for copy in (copy for target in targets for copy in target.copies):
+            self.bytes_held += copy.source.numel() * copy.tensor.itemsize
+            if not copy.tensor.is_contiguous():  # So that the commit needs no scratch memory.
+                copy = copy_into(copy.name, copy.source, copy.view()) or copy
+            if parts := _borrowable(copy, may_borrow):
+                self._borrowed += parts
+            else:
+                self._staged.append(copy)
+        self.needs = [Allocation(copy.view(), _HOST) for copy in self._staged]
+        self.devices = {tensor.device for tensor in self._written}
+        self.bytes_borrowed = sum(copy.source.nbytes for copy in self._borrowed)
+        self._threads = 1
+        self._rings: dict[torch.device, Ring | None] = {}
+        self._pinned = ExitStack()
+        weakref.finalize(self, self._pinned.close)  # Registered memory must not be unmapped.
+
+    def reserve(self, memory: Iterator[torch.Tensor]) -> list[Copy[LazyTensor]]:
+        for device in self.devices:
+            ring = self._pinned.enter_context(prepare_ring(device, self.bytes_held))
+            self._rings[device] = ring
+        reads = [Copy.whole(copy.name, copy.source, next(memory)) for copy in self._staged]
+        self._ready = [
+            Copy(copy.name, stored_in(read.tensor, is_own=True), copy.tensor, copy.start)
+            for copy, read in zip(self._staged, reads, strict=True)
+        ]
+        return reads
+
+    def check(self, reading: Reading, advance: Advance) -> None:
+        """Raises for all that the commit would meet."""
+        self._threads, copies = reading.threads, self._borrowed
+        for ring in filter(None, self._rings.values()):
+            ring.reserve()
+        if not copies:
+            return
+        with Job(reading, advance) as job:
+            for first in range(0, len(copies), _COPIES_IN_A_TABLE):
+                table = CopyTable(job)
+                for copy in copies[first : first + _COPIES_IN_A_TABLE]:
+                    if copy.source.element in KINDS:
+                        table.add_look(copy.name, copy.source)
+                table.submit()
+            job.wait()
+        if found := reading.findings.extremes:
+            held = {copy.name: element_of(copy.tensor.dtype) for copy in copies}
+            found[:] = [extreme._replace(held=held[extreme.name]) for extreme in found]
+        reading.judge()
+        self._ready += [Copy(c.name, _lasting(c.source), c.tensor, c.start) for c in copies]
+
+    def commit(self) -> None:
+        mark_written(self._written)
+        with self._pinned, torch.inference_mode():
+            for device, ring in self._rings.items():
+                copies = [copy for copy in self._ready if copy.tensor.device == device]
+                move(copies, reading=Reading(self._threads), ring=ring)
+
+    def discard(self) -> None:
+        self._pinned.close()
+
+
+def _borrowable(copy: Copy[LazyTensor], may_borrow: bool) -> list[Copy[Stored]]:
+    """Its parts, if all are plain copies from memory that stays as it is."""
+    parts = []
+    for part in copy.unjoined():
+        source = part.source
+        if not (isinstance(source, Stored) and isinstance(source.file, TensorMemory)):
+            return []
+        is_plain = copy.tensor.is_contiguous() and not is_transposed(source)
+        if not is_plain or not (source.file.is_own or may_borrow):
+            return []
+        parts.append(Copy(part.name, source, part.tensor, part.start))
+    return parts
+
+
+def _lasting(value: Stored) -> Stored:
+    assert isinstance(value.file, TensorMemory)
+    return Stored(value.file.lasting(), value.offset, value.shape, value.strides, value.element)
