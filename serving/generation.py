@@ -48,11 +48,11 @@ def generate(
     repetition_penalty: float | None = None,
     generation_config: bool | None = None,
 ) -> Generation:
-    """Continue one prompt, greedily unless `temperature` is given.
+    """Continue one prompt, greedily unless `temperature` or the model's settings say otherwise.
 
     All ranks make the same call and get the same result. It ends at a stop token, after
-    `max_tokens`, or where the model's context is full. With `generation_config=True`, the model's
-    own settings replace the defaults.
+    `max_tokens`, or where the model's context is full. The model's own settings replace the
+    defaults, unless `generation_config` is False.
     """
     # Not the current GPU, which is the first on every rank unless the caller has set it.
     weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
@@ -69,11 +69,9 @@ def generate(
     if generation_config not in (None, True, False):
         raise UsageError(f"generation_config is {quote(generation_config)}; give True or False")
     own = ModelSettings(limits, generation_config)
+    warn_of(own.warnings)
     if max_tokens is _MAX_TOKENS:
-        warn_of(own.warnings(choices.given))
         max_tokens = own.max_tokens(prompt, max_tokens)
-    else:
-        warn_of(own.warnings({**choices.given, "max_tokens": max_tokens}))
     max_tokens = _checked_count(max_tokens)
     if limits.max_length is not None and limits.decoder_start is None:
         max_tokens = min(max_tokens, limits.max_length - len(prompt))
@@ -85,7 +83,7 @@ def generate(
             "the prompt, as token ids,": prompt,
             "max_tokens": max_tokens,
             "the set of stop tokens": limits.stop_tokens,
-            "generation_config": bool(generation_config),
+            "generation_config": generation_config,
             **vars(choices),
         },
         device,

@@ -1,6 +1,7 @@
-"""A model's own generation settings: following them as transformers does, or naming them."""
+"""A model's own generation settings, followed as transformers follows them."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,45 +20,25 @@ _LEAST_TEMPERATURE = 1e-30  # Dividing by less would overflow float32.
 
 
 class ModelSettings:
-    """`follow` is True to apply them, False to leave them out, and None to warn and leave them out.
+    """With `follow` False there are none. With True, transformers' defaults fill their gaps."""
 
-    Settings that are followed are checked at once.
-    """
+    def __init__(self, limits: TextLimits, follow: bool | None, *, has_text: bool = False) -> None:
+        """A caller that `has_text` applies `stop_strings`."""
+        self._limits, stated = limits, {} if follow is False else dict(limits.settings)
+        settings = Settings(stated)
+        self.stop_strings = _stop_strings(settings) if has_text else []
+        if has_text:
+            stated.pop("stop_strings", None)
+        self._values = _read(settings, limits.vocab_size)
+        if follow or self._values.get("do_sample"):  # Its authors sampled with these defaults.
+            self._values = {"do_sample": False, "top_k": _DEFAULT_TOP_K, **self._values}
+        self.warnings: list[Note] = settings.check(_ORIGIN)
 
-    def __init__(self, limits: TextLimits, follow: bool | None) -> None:
-        self._limits, self._follow = limits, follow
-        self._values: dict[str, Any] = {}
-        self._doubts: list[Note] = []
-        if follow:
-            settings = Settings(limits.settings)
-            self._values = _read(settings, limits.vocab_size)
-            self._doubts = settings.check(_ORIGIN)
-            # transformers checks the rest as it builds the processors, or at their first use.
-            self.sampler(Choices(), 0, [0], 2).choose(torch.zeros(limits.vocab_size))
-
-    def warnings(self, given: Mapping[str, Any]) -> list[Note]:
-        """`given` has the caller's own choices, which replace the model's."""
-        if self._follow is not None:
-            return self._doubts
-        stated = self._limits.settings
-        moot = {*keys.SPECIAL_TOKENS, *keys.FLAGS, *given}
-        if "max_tokens" in given:
-            moot.update(keys.MOST_TOKENS)
-        if not given.get("temperature", stated.get("do_sample")):
-            moot.update(keys.SAMPLING)
-        elif "temperature" in given:
-            moot.add("do_sample")
-        left_out = ", ".join(
-            f"{key}={quote(value)}"
-            for key, value in stated.items()
-            if key not in moot and keys.FIELDS.is_set(key, value)
+    def try_out(self) -> None:
+        """transformers checks some settings only as it builds its processors, or uses them."""
+        self.sampler(Choices(), 0, [0], 2, samples=True).choose(
+            torch.zeros(self._limits.vocab_size)
         )
-        reason = (
-            f"these settings are not applied: {left_out}. Pass --generation-config "
-            "(generation_config=True) to apply them, or --no-generation-config (False) to go "
-            "without this warning"
-        )
-        return [Note("warning", _ORIGIN, reason)] if left_out else []
 
     def max_tokens(self, prompt: Sequence[int], default: int) -> int:
         """For a caller who names no limit."""
@@ -73,19 +54,19 @@ class ModelSettings:
         seed: int | None,
         prompt: Sequence[int],
         max_tokens: int,
-        default_temperature: float = 0.0,
+        samples: bool = False,
     ) -> Sampler:
-        context = self._context(prompt)
-        if not self._follow:
-            return Sampler(
-                Choices(**{"temperature": default_temperature, **choices.given}), seed, context
-            )
+        """`samples` holds where neither the caller nor the model says whether to."""
+        context, own = self._context(prompt), self._values
         given = {name: (int if name == "top_k" else float)(v) for name, v in choices.given.items()}
-        values = {"top_k": _DEFAULT_TOP_K, **self._values, **given}
-        if "temperature" in given:
-            values["do_sample"] = True
-        greedy = 0 <= values.get("temperature", 1) < _LEAST_TEMPERATURE
-        values["do_sample"] = values.get("do_sample", False) and not greedy
+        values = {**own, **given}
+        draws = "temperature" in given or own.get("do_sample", samples)
+        values["do_sample"] = draws and not 0 <= values.get("temperature", 1) < _LEAST_TEMPERATURE
+        moot = {*keys.MOST_TOKENS, *(() if values["do_sample"] else keys.SAMPLING)}
+        if not any(keys.FIELDS.is_set(key, own[key]) for key in own.keys() - moot):
+            # Importing transformers takes seconds.
+            temperature = values.get("temperature", 1) if values["do_sample"] else 0
+            return Sampler(replace(choices, temperature=temperature), seed, context)
         values["max_length"] = len(context) + max_tokens
         if "min_new_tokens" in values:
             values["min_length"] = len(context) + values["min_new_tokens"]
@@ -94,6 +75,14 @@ class ModelSettings:
     def _context(self, prompt: Sequence[int]) -> Sequence[int]:
         start = self._limits.decoder_start
         return prompt if start is None else [start]
+
+
+def _stop_strings(settings: Settings) -> list[str]:
+    stated = settings.get("stop_strings", [])
+    strings = stated if isinstance(stated, list) else [stated]
+    if not all(isinstance(string, str) and string for string in strings):
+        settings.reject("stop_strings", "it must be a list of texts, none of them empty")
+    return strings
 
 
 def _read(settings: Settings, vocab_size: int) -> dict[str, Any]:
@@ -165,5 +154,5 @@ class _TransformersSampler(Sampler):
 def _unusable(error: Exception) -> CheckpointError:
     return CheckpointError(
         f"{_ORIGIN} cannot be used, since transformers says {quote(str(error))}; "
-        "correct generation_config.json, or generate without it"
+        "correct generation_config.json, or pass --no-generation-config (generation_config=False)"
     )

@@ -8,7 +8,7 @@ from shardload.loader.core.settings import Fields
 from shardload.loader.sources.folder import read_optional_json
 
 SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
-"""They always apply. The other settings apply only if the caller asks for them."""
+"""They apply even if the caller turns the other settings off."""
 MOST_TOKENS = ("max_new_tokens", "max_length")
 SAMPLING_NUMBERS = (
     *("temperature", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"),
@@ -51,10 +51,12 @@ FIELDS = Fields(
         *("return_dict_in_generate", "transformers_version", "_from_model_config"),
     ),
     refused=dict.fromkeys(
-        _OTHER_SEARCHES, "only transformers' own generate does that; use it, or remove the setting"
+        _OTHER_SEARCHES,
+        "only transformers' own generate does that; use it, remove the setting, or pass "
+        "--no-generation-config (generation_config=False)",
     ),
     doubtful={
-        "stop_strings": "they are not applied; send them as `stop` in a request to the server",
+        "stop_strings": "they are not applied to token ids; only the server stops at them",
         "max_time": "it is not applied; limit max_tokens instead",
         "num_return_sequences": "it is not applied; ask the server for `n` answers",
         "cache_implementation": "the cache keeps its full precision here",

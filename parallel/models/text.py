@@ -19,7 +19,7 @@ class TextLimits:
     """Of the prompt and the new tokens together."""
     stop_tokens: frozenset[int]
     settings: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    """From generation_config.json. They are checked only if the caller asks for them."""
+    """From generation_config.json. They are checked when they are used."""
     decoder_start: int | None = None
     """If the prompt goes to an encoder, the token that the new ones follow."""
 

@@ -16,7 +16,6 @@ MAX_PROMPT_LOGPROBS = 2_000_000
 """In one answer, which is built in memory."""
 
 _COMPLETION_TOKENS = 16
-_TEMPERATURE = 1.0
 
 
 @dataclass(frozen=True)
@@ -82,11 +81,12 @@ class Admission:
         max_tokens = self._max_tokens(request, prompt)
         seed = None if request.seed is None else request.seed + number
         continues = isinstance(request, CompletionRequest) and self.limits.decoder_start is None
+        stops = request.stops or self.model_settings.stop_strings
         return Job(
             prompt,
             max_tokens,
-            self.model_settings.sampler(request.choices, seed, prompt, max_tokens, _TEMPERATURE),
-            TextStream(self.tokenizer.decode, request.stops, prompt if continues else ()),
+            self.model_settings.sampler(request.choices, seed, prompt, max_tokens, samples=True),
+            TextStream(self.tokenizer.decode, stops, prompt if continues else ()),
             self.limits.stop_tokens | self.tokenizer.stop_tokens,
             emit,
             request.top_count,

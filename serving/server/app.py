@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
@@ -23,10 +23,24 @@ from shardload.serving.server.protocol import (
     ReloadRequest,
 )
 from shardload.serving.server.service import Running, Service
+from shardload.serving.server.settings import host_name, is_loopback
 
 
 def build_app(service: Service, silent_ranks: Callable[[], list[int]]) -> FastAPI:
-    app, settings, metrics = FastAPI(openapi_url=None), service.settings, service.metrics
+    settings, metrics = service.settings, service.metrics
+
+    async def require_own_host(http: Request) -> None:
+        """Any web page can have a browser post here, or point its own name at this address."""
+        for header in ("Origin",) if settings.any_host else ("Host", "Origin"):
+            for value in http.headers.getlist(header):
+                if not (is_loopback(name := host_name(value)) or name in settings.hosts):
+                    message = (
+                        f"the {header} {quote(value)} is not this server's; "
+                        "to accept it, start the server with --allow-host NAME"
+                    )
+                    raise ApiError(403, "host_not_allowed", message)
+
+    app = FastAPI(openapi_url=None, dependencies=[Depends(require_own_host)])
     watchers: set[asyncio.Task[None]] = set()  # The event loop holds tasks only weakly.
     card = {
         "id": settings.name,

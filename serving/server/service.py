@@ -133,8 +133,9 @@ class Service:
             raise ApiError(429, "queue_full", message)
 
     def _admission_for(self, vocabulary: Vocabulary, limits: TextLimits) -> Admission:
-        own = ModelSettings(limits, self.settings.generation_config)
-        warn_of(own.warnings({}))
+        own = ModelSettings(limits, self.settings.generation_config, has_text=True)
+        own.try_out()
+        warn_of(own.warnings)
         scores_prompts = self._engine.rank.runner.scores_prompts
         return Admission(vocabulary.tokenizer, limits, own, self.context, scores_prompts)
 

@@ -1,8 +1,10 @@
 """What the user chooses about a server. The command line imports this, so it stays light."""
 
-from collections.abc import Mapping, Sequence
+import ipaddress
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 from shardload.loader.core.redaction import redacted
 
@@ -47,3 +49,22 @@ class ServerSettings:
     admin_key: str | None = field(repr=False)
     generation_config: bool | None = None
     """As for `generate`."""
+    hosts: Collection[str] = ()
+    """The names, besides this machine's loopback, that a request may have as its Host or Origin."""
+    any_host: bool = False
+    """Whether only the Origin is checked."""
+
+
+def host_name(address: str) -> str:
+    """Of a Host or an Origin header: without scheme and port, and empty if it is malformed."""
+    try:
+        return urlsplit(address if "://" in address else f"//{address}").hostname or ""
+    except ValueError:
+        return ""
+
+
+def is_loopback(name: str) -> bool:
+    try:
+        return name == "localhost" or ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return False

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import sys
 import warnings
 
 import pytest
@@ -12,6 +13,9 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 import shardload
 from shardload import CheckpointError
 from shardload.parallel.models.generation_config import FIELDS, SPECIAL_TOKENS
+from shardload.parallel.models.text import TextLimits
+from shardload.serving.model_settings import ModelSettings
+from shardload.serving.sampling import Choices
 from stepped_models import reference_tokens, stepped_model
 from support import TOKENS, cli, edit_json, tiny_model
 
@@ -81,7 +85,7 @@ def test_every_setting_of_transformers_is_accounted_for():
 
 @pytest.mark.filterwarnings("ignore:Using the model-agnostic")
 @pytest.mark.parametrize("key", CASES)
-def test_a_setting_is_named_by_default_and_gives_the_tokens_of_transformers_on_request(
+def test_a_setting_gives_the_tokens_of_transformers_unless_it_is_turned_off(
     saved, saved_greedy, key
 ):
     (folder, reference), (value, needed) = saved, CASES[key]
@@ -91,10 +95,9 @@ def test_a_setting_is_named_by_default_and_gives_the_tokens_of_transformers_on_r
     assert expected != of_transformers(reference, others)
     model = loaded_with(folder, settings)
     with warnings.catch_warnings(action="error"):
-        followed = shardload.generate(model, TOKENS, seed=7, generation_config=True)
-    assert followed.token_ids == expected
-    with pytest.warns(UserWarning, match=rf"not applied: .*\b{key}=.*--generation-config"):
-        plain = shardload.generate(model, TOKENS).token_ids
+        for options in ({}, {"generation_config": True}):
+            assert shardload.generate(model, TOKENS, seed=7, **options).token_ids == expected
+        plain = shardload.generate(model, TOKENS, generation_config=False).token_ids
     assert plain == saved_greedy[: len(plain)]
     assert len(plain) == COUNT or plain[-1] in model.text_limits.stop_tokens
 
@@ -109,10 +112,33 @@ def test_what_the_caller_gives_wins_and_needs_no_warning(saved):
             assert shardload.generate(model, TOKENS, **given | options).token_ids == expected
 
     command = ("generate", folder, "--token-ids", str(TOKENS), "--device=cpu", "--max-tokens=9")
-    followed = cli(*command, "--generation-config", "--temperature=0", "--json")
+    followed = cli(*command, "--temperature=0", "--json")
     assert json.loads(followed.stdout)["token_ids"] == expected
-    with warnings.catch_warnings(action="always"):
-        assert "not applied: do_sample=True" in cli(*command).stderr
+    plain = json.loads(cli(*command, "--no-generation-config", "--json").stdout)["token_ids"]
+    assert plain == reference_tokens(reference, TOKENS, 9) != expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "follow", "count"),
+    [
+        ({}, None, 99),
+        ({"repetition_penalty": 1.1}, None, 99),
+        ({"do_sample": False}, None, 1),
+        ({"do_sample": True}, None, 50),
+        ({"do_sample": True}, False, 99),
+        ({}, True, 1),
+    ],
+)
+def test_how_many_tokens_a_server_draws_from_if_the_request_does_not_say(settings, follow, count):
+    own = ModelSettings(TextLimits(99, None, frozenset(), settings), follow)
+    sampler = own.sampler(Choices(), 0, [0], 1, samples=True)
+    assert len({sampler.choose(torch.arange(99) / 1e3) for _ in range(900)}) == count
+
+
+def test_settings_that_do_nothing_in_a_call_need_no_transformers(saved, saved_greedy, monkeypatch):
+    model = loaded_with(saved[0], {**HOT, "repetition_penalty": 1.0, "max_new_tokens": 3})
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert shardload.generate(model, TOKENS, temperature=0).token_ids == saved_greedy[:3]
 
 
 def test_top_k_keeps_the_tokens_that_transformers_keeps(saved):
@@ -156,12 +182,13 @@ def test_the_settings_of_an_encoder_decoder_count_its_own_tokens_and_follow_a_re
         ("sequence_bias", [[1, 2]]),
     ],
 )
-def test_a_setting_that_cannot_be_followed_is_refused_only_on_request(saved, key, value):
+def test_a_setting_that_cannot_be_followed_is_refused_unless_turned_off(
+    saved, saved_greedy, key, value
+):
     model = loaded_with(saved[0], {key: value})
     with pytest.raises(CheckpointError, match="generation config cannot be used"):
-        shardload.generate(model, TOKENS, generation_config=True)
-    with pytest.warns(UserWarning, match=key):
-        shardload.generate(model, TOKENS, max_tokens=1)
+        shardload.generate(model, TOKENS)
+    assert shardload.generate(model, TOKENS, generation_config=False).token_ids == saved_greedy
 
 
 def test_a_setting_that_is_never_applied_is_warned_about(saved):

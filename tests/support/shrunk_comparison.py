@@ -35,7 +35,9 @@ def compare_on_rank(group, folder, **options):
     with torch.no_grad():
         logits = {kind: _logits(model, inputs) for kind, inputs in reference["prompts"].items()}
     model.text_limits = replace(model.text_limits, stop_tokens=frozenset())
-    tokens = shardload.generate(model, PROMPT, max_tokens=NEW_TOKENS).token_ids
+    tokens = shardload.generate(
+        model, PROMPT, max_tokens=NEW_TOKENS, generation_config=False
+    ).token_ids
     # Only now, since a rank that left early would keep the others waiting.
     for kind, expected in reference["logits"].items():
         tolerance = 1e-4 * float(expected.abs().max())

@@ -34,7 +34,7 @@ GenerationConfig = Annotated[
     bool | None,
     typer.Option(
         "--generation-config/--no-generation-config",
-        help="Follow the model's generation_config.json, or leave it out without a warning.",
+        help="The model's generation_config.json applies. Add transformers' defaults, or drop it.",
     ),
 ]
 Quantized = Annotated[

@@ -73,7 +73,7 @@ def server(first, hub, bucket, tmp_path_factory):
         *("-m", "shardload", "serve", first.folder, "--tp", 2, "--port", 0, "--json"),
         *("--device", "cpu", "--cache-tokens", 2 * CONTEXT, "--max-context", CONTEXT),
         *("--max-batch", 4, "--max-queue", PLACES - 4, "--max-body-bytes", BODY_BYTES),
-        *("--drain-seconds", 1000),
+        *("--drain-seconds", 1000, "--allow-host", "Proxy.example"),
     ]
     scratch = tmp_path_factory.mktemp("server")
     environment = {
@@ -496,7 +496,7 @@ def test_serving_goes_on_while_a_reload_stages(server, hub, first, second, resto
 
 def test_the_log_and_the_model_card_follow_reloads(server, first, tmp_path, restored):
     folder = shutil.copytree(first.folder, tmp_path / "model")
-    edit_json(folder / "generation_config.json", repetition_penalty=1.7)
+    edit_json(folder / "generation_config.json", max_time=1.7)
     train(first.model, adapter := tmp_path / "adapter")
     edit_json(adapter / "adapter_config.json", trained_on="Tuesday")
     for _ in range(2):
@@ -510,11 +510,41 @@ def test_the_log_and_the_model_card_follow_reloads(server, first, tmp_path, rest
     log = server.log.read_text()
     assert f" loaded '{first.folder}' with no adapter in " in log
     assert log.count(f"reloaded '{folder}' with '{adapter}' in ") == 2
-    assert log.count("not applied: repetition_penalty=1.7") == 2
+    assert log.count("'max_time' is 1.7; it is not applied") == 2
     assert log.count("'trained_on' is 'Tuesday'; shardload does not know this setting") == 2
     assert re.search("the reload was refused.*absent", log)
     assert "POST '/v1/completions' got 400 invalid_value" in log
     assert not any(secret in log for secret in ("hunter2", "private", API_KEY, ADMIN_KEY))
+
+
+def test_the_models_own_settings_apply_by_default(server, first, tmp_path, restored):
+    folder = shutil.copytree(first.folder, tmp_path / "model")
+    settings = {"repetition_penalty": 1.3, "suppress_tokens": first.tokens("Hello", 1)}
+    whole = first.greedy("Hello", 30, **settings)
+    stop = next(letter for letter in whole[5:] if letter.isascii() and letter not in whole[:5])
+    edit_json(folder / "generation_config.json", stop_strings=[stop], **settings)
+    assert server.reload(source=folder)[0] == 200
+    assert server.text("Hello", 30) == whole.split(stop)[0]
+    assert server.text("Hello", 30, stop="not in it") == whole
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "rebound.example:80", "Origin": "http://rebound.example:80"}, 403),
+        *(({"Host": host}, 403) for host in ("localhost.example", "0.0.0.0", "[::1", "10.0.0.1")),
+        *(({"Origin": origin}, 403) for origin in ("https://page.example", "null")),
+        *(({"Host": host}, 200) for host in ("LocalHost:1", "127.0.0.1", "[::1]:80")),
+        ({"Origin": "http://localhost:3000"}, 200),
+        ({"Host": "proxy.example:443", "Origin": "https://proxy.example"}, 200),
+    ],
+    ids=str,
+)
+def test_a_web_page_cannot_use_the_server(server, headers, status):
+    body = {"prompt": "a", "max_tokens": 1}
+    assert server.http("/v1/completions", body, API_KEY, **headers)[0] == status
+    found, answer = server.http("/metrics", **headers)
+    assert found == status and (status == 200 or "--allow-host" in answer["error"]["message"])
 
 
 def test_a_reload_brings_its_stop_tokens(server, first, tmp_path, restored):

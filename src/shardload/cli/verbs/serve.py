@@ -12,7 +12,13 @@ from shardload.cli.loading import load_with_progress, open_adapters_on_all_ranks
 from shardload.cli.ranks import start_ranks
 from shardload.loader.core.errors import UsageError, quote
 from shardload.loader.core.redaction import redacted
-from shardload.serving.server.settings import Limits, ServerSettings, Weights
+from shardload.serving.server.settings import (
+    Limits,
+    ServerSettings,
+    Weights,
+    host_name,
+    is_loopback,
+)
 
 
 def command(
@@ -23,6 +29,12 @@ def command(
     port: Annotated[
         int, typer.Option(metavar="N", min=0, max=65535, help="0 takes a free one.")
     ] = 8000,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="A name under which clients reach the server, such as a proxy's."
+        ),
+    ] = None,
     name: Annotated[
         str | None,
         typer.Option(
@@ -95,6 +107,9 @@ def command(
         api_key=os.environ.get("SHARDLOAD_API_KEY", "").strip(),
         admin_key=os.environ.get("SHARDLOAD_ADMIN_KEY", "").strip(),
         generation_config=generation_config,
+        hosts={host_name(each) for each in (host, *(allow_host or ()))} - {"", "0.0.0.0", "::"},
+        # On a network, the names of the machine are not known.
+        any_host=not (allow_host or (listener and is_loopback(listener.getsockname()[0]))),
     )
     checkpoint = open_on_all_ranks(source, device, verify, not adapter, **options)
     from shardload.parallel.group import ParallelGroup
