@@ -71,6 +71,7 @@ class ParallelGroup:
         if self.size > 1:
             tensor = tensor.contiguous()
             dist.all_reduce(tensor, group=self._connected())
+            return _without_backward(tensor, tensor)
         return tensor
 
     def all_gather(self, tensor: torch.Tensor, widths: Sequence[int]) -> torch.Tensor:
@@ -80,7 +81,8 @@ class ParallelGroup:
         padded = torch.nn.functional.pad(tensor, (0, max(widths) - tensor.shape[-1])).contiguous()
         parts = [torch.empty_like(padded) for _ in widths]
         dist.all_gather(parts, padded, group=self._connected())
-        return torch.cat([p[..., :width] for p, width in zip(parts, widths, strict=True)], dim=-1)
+        parts = [part[..., :width] for part, width in zip(parts, widths, strict=True)]
+        return _without_backward(torch.cat(parts, dim=-1), tensor)
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
         """Overwrite `tensor` with rank 0's."""
@@ -114,6 +116,18 @@ class ParallelGroup:
                 "run; start the ranks with torchrun, or use ParallelGroup.from_process_group"
             )
         return self.process_group
+
+
+def _without_backward(result: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """Autograd does not see a collective, and would give one rank's share of each gradient."""
+    if source.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        result = result + source.flatten()[:0].sum()  # Adds zero, to join the graph.
+        result.register_hook(_refuse_gradient)  # type: ignore[no-untyped-call]
+    return result
+
+
+def _refuse_gradient(gradient: torch.Tensor) -> None:
+    raise UsageError("a model that is split over ranks has no backward pass; load it on one rank")
 
 
 def _let_go(process_group: dist.ProcessGroup) -> None:

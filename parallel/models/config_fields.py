@@ -1,5 +1,6 @@
 """What is done with each key of a config.json that transformers 5.17 to 5.27 act on."""
 
+import re
 from collections.abc import Mapping
 
 from shardload.loader.core.settings import Fields, Settings
@@ -34,21 +35,21 @@ _HARMLESS = """transformers_version name_or_path _name_or_path initializer_range
 # Settings of related architectures and of forks.
 _UNSUPPORTED = """quantization_config attn_logit_softcapping final_logit_softcapping clip_qkv
     rope_interleaved alibi use_mrope use_bidirectional_attention"""
-_MULTIPLIERS = """embedding_multiplier residual_multiplier attention_multiplier logits_scaling
-    logit_scale scale_emb scale_depth"""
+MULTIPLIERS = """embedding_multiplier residual_multiplier attention_multiplier logits_scaling
+    logit_scale scale_emb scale_depth""".split()  # noqa: SIM905
+_HEAD = re.compile(
+    r"(For(CausalLM|ConditionalGeneration|\w+Classification|QuestionAnswering)|(LMHead)?Model)$"
+)
+_LLAMAS = {"llama", "mistral", "ministral"}  # They differ in their window, which a config states.
 
 DECODER_FIELDS = Fields(
-    honoured={*_OF_ANY_MODEL.honoured, *_HONOURED.split()},
+    honoured={*_OF_ANY_MODEL.honoured, *_HONOURED.split(), *MULTIPLIERS},
     harmless=_HARMLESS.split(),
     refused={
         **_OF_ANY_MODEL.refused,
         **dict.fromkeys(_UNSUPPORTED.split(), "the decoder does not support this setting"),
     },
-    doubtful=dict.fromkeys(
-        _MULTIPLIERS.split(),
-        "it belongs to another architecture and is ignored, as in transformers; check model_type",
-    ),
-    neutral={**_OF_ANY_MODEL.neutral, **dict.fromkeys(_MULTIPLIERS.split(), (1,))},
+    neutral=_OF_ANY_MODEL.neutral,
 )
 
 
@@ -61,3 +62,30 @@ def review_config(config: Settings, fields: Fields = _OF_ANY_MODEL) -> None:
             for key, value in overrides.items()
         ):
             config.reject("per_layer_config", "all layers must have the same settings")
+
+
+def review_model_code(config: Settings, classes: object, kind: str, *own_classes: str) -> bool:
+    """Refuse a model that was made with other code than its `model_type`, `kind`, would run.
+
+    `classes` is its `architectures`. Returns whether they confirm `kind`.
+    """
+    own = set(map(_architecture, (kind, *own_classes)))
+    named = set(map(_architecture, classes)) if isinstance(classes, list) else set()
+    if named and not named & own and not named | {kind} <= _LLAMAS:
+        cure = f"correct model_type, or remove this key if the model is a plain {kind}"
+        config.reject("architectures", f"that is not the model_type {kind!r}; {cure}")
+    code = config.get("auto_map")
+    if isinstance(code, Mapping) and (theirs := code.get("AutoModelForCausalLM")):
+        never = "a checkpoint's own code is never used"
+        if _architecture(theirs) in own:  # Authors ship their code until transformers has it.
+            config.doubt("auto_map", f"{never}, so transformers' definition of {kind} holds")
+        else:
+            cure = f"build the model yourself and call load_model, or remove this key from a {kind}"
+            config.reject("auto_map", f"{never}, and it names another model; {cure}")
+    return bool(named & own)
+
+
+def _architecture(name: object) -> str:
+    """What is left of a class's name, or of a `model_type`, without its head and its spelling."""
+    bare = str(name)[-200:].rpartition(".")[2].removeprefix("FSDP")  # FSDP2 renames the class.
+    return re.sub(r"[\W_]", "", _HEAD.sub("", bare)).lower()

@@ -9,7 +9,12 @@ from shardload.loader.core.limits import MAX_TENSORS
 from shardload.loader.core.report import Note
 from shardload.loader.core.settings import Settings
 from shardload.parallel.experts import PART_NAMES
-from shardload.parallel.models.config_fields import DECODER_FIELDS, review_config
+from shardload.parallel.models.config_fields import (
+    DECODER_FIELDS,
+    MULTIPLIERS,
+    review_config,
+    review_model_code,
+)
 from shardload.parallel.models.rope import Rope, read_rope
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -136,7 +141,7 @@ def read_decoder_config(checkpoint: Checkpoint) -> DecoderConfig:
     attention = _read_layers(config, layers, head_size, length, theta)
     reach = max(length, min(layer.rope.reach for layer in attention))
     limit = _read_length_limit(config, attention, reach)
-    _doubt_other_code(config.within(stated), family, reach)
+    _review_other_code(config.within(stated), family, reach)
     result = DecoderConfig(
         vocab_size=vocab_size,
         output_size=vocab_size,
@@ -177,25 +182,22 @@ def _read_length_limit(config: Settings, layers: tuple[LayerConfig, ...], reach:
     return limit
 
 
-def _doubt_other_code(stated: Settings, family: Family, length: int) -> None:
-    """Signs that the model was made with other code than its `model_type` names."""
+def _review_other_code(stated: Settings, family: Family, length: int) -> None:
+    """Settings that the family's code ignores. They are leftovers only if that code saved them."""
     kind = stated.get("model_type")
-    ignored = f"it is ignored, as transformers' {kind} ignores it"
-    window = stated.get("sliding_window")
-    if type(window) is int and 0 < window < length:
-        if "sliding_window" in family.fixed:
-            stated.doubt("sliding_window", f"a {kind} has no window; check model_type")
-        elif "use_sliding_window" in family.fixed and not stated.get("use_sliding_window", True):
-            stated.doubt("use_sliding_window", f"{ignored}; set sliding_window to null instead")
-    if "norm_topk_prob" in family.fixed and not stated.get("norm_topk_prob", True):
-        stated.doubt("norm_topk_prob", ignored)
-    runs = f"the model runs as a plain causal {kind}"
-    if isinstance(code := stated.get("auto_map"), dict) and "AutoModelForCausalLM" in code:
-        stated.doubt("auto_map", f"a checkpoint's own code is never used, so {runs}")
-    usual = {kind.replace("_", "") + ending for ending in ("forcausallm", "model")}
-    classes = stated.get("architectures")
-    if classes and isinstance(classes, list) and usual.isdisjoint(str(c).lower() for c in classes):
-        stated.doubt("architectures", f"model_type decides, so {runs}")
+    ignored = [key for key in MULTIPLIERS if stated.get(key, 1) != 1]
+    flags = ["norm_topk_prob"]
+    if type(window := stated.get("sliding_window")) is int and 0 < window < length:
+        flags.append("use_sliding_window")
+        if "sliding_window" in family.fixed and stated.get("use_sliding_window", True):
+            ignored.append("sliding_window")
+    ignored += [key for key in flags if key in family.fixed and not stated.get(key, True)]
+    is_confirmed = review_model_code(stated, stated.get("architectures"), kind)
+    for key in ignored:
+        if is_confirmed:
+            stated.doubt(key, f"it is ignored, as by the {kind} class that saved the model")
+        else:
+            stated.reject(key, f"a {kind} would ignore it; correct model_type, or remove the key")
 
 
 def _read_layers(

@@ -1,6 +1,5 @@
 """DeepSeek-V2, whose configs have settings that transformers would silently ignore."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.report import Note
 from shardload.loader.core.settings import Settings
 from shardload.parallel.models import BuildOptions, general, swap
-from shardload.parallel.models.config_fields import review_config
+from shardload.parallel.models.config_fields import review_config, review_model_code
 from shardload.parallel.models.decoder_config import FULL, read_expert_counts
 from shardload.parallel.models.rope import read_rope
 
@@ -20,7 +19,6 @@ _SIZES = (
     *("num_hidden_layers", "num_attention_heads", "max_position_embeddings", "n_shared_experts"),
     *("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
 )
-_OLDER_ROPE_KEYS = ("rope_theta", "rope_scaling", "original_max_position_embeddings")
 _MAX_ROTARY_SIZE = 65536  # Its frequencies take real memory before any shape is checked.
 
 
@@ -49,10 +47,10 @@ def _read_config(stated: Mapping[str, Any], source: str) -> tuple[DeepseekV2Conf
     # Only for its checks: transformers ignores the rope settings that it does not know.
     read_rope(settings, FULL, rotary, checked["max_position_embeddings"], 10000.0)
     review_config(settings)
+    review_model_code(settings, stated.get("architectures"), "deepseek_v2")
     notes = settings.check(f"the config of {source}")
-    values = copy.deepcopy({**stated, **checked})  # transformers edits the rope settings in place.
     config: DeepseekV2Config = swap.transformers_config(
-        DeepseekV2Config, values, source, also=_OLDER_ROPE_KEYS
+        DeepseekV2Config, {**stated, **checked}, source
     )
     return config, notes
 

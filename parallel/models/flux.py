@@ -1,18 +1,21 @@
 """The models of FLUX.1: diffusers' and transformers' code, with our layers in the transformer."""
 
+import functools
 import importlib
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.errors import CheckpointError
+from shardload.loader.core.errors import CheckpointError, UsageError
 from shardload.loader.core.settings import Settings, architecture_of
 from shardload.loader.families.flux.configs import require_decided
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models import BuildOptions, swap
+from shardload.parallel.models.library_config import MAX_LAYERS
 from shardload.parallel.splits import scaled, split_heads
 
 
@@ -61,7 +64,23 @@ def _transformer(stated: Mapping[str, Any], options: BuildOptions, source: str) 
     table = _table(config.num_attention_heads, config.attention_head_dim, options.group)
     optional = () if config.num_layers and config.num_single_layers else table
     sharded: nn.Module = swap.swap_layers(model, table, options.group, optional=optional)
+    if options.group.size > 1:
+        check = functools.partial(_require_same_latents, options.group)
+        sharded.register_forward_pre_hook(check, with_kwargs=True)
     return sharded
+
+
+def _require_same_latents(
+    group: ParallelGroup, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    """Each process draws noise from its own generator. Rounding may differ between devices."""
+    own = (args[0] if args else kwargs["hidden_states"]).detach().float()
+    first = group.broadcast(own.clone(memory_format=torch.contiguous_format))
+    if group.all_reduce(((own - first).norm() > 0.02 * first.norm()).float().reshape(1)):
+        raise UsageError(
+            "the ranks have different latents; give each the same inputs, and a generator "
+            "with the same seed"
+        )
 
 
 def _vae(stated: Mapping[str, Any], options: BuildOptions, source: str) -> nn.Module:
@@ -72,8 +91,7 @@ def _vae(stated: Mapping[str, Any], options: BuildOptions, source: str) -> nn.Mo
 def _clip(stated: Mapping[str, Any], options: BuildOptions, source: str) -> nn.Module:
     from transformers import CLIPTextConfig, CLIPTextModel
 
-    tokens = ("bos_token_id", "eos_token_id", "pad_token_id")
-    config = swap.transformers_config(CLIPTextConfig, stated, source, also=tokens)
+    config = swap.transformers_config(CLIPTextConfig, stated, source)
     return swap.build_on_meta(lambda: CLIPTextModel(config), options.dtype, source)
 
 
@@ -87,6 +105,11 @@ _BUILDERS: dict[str, Callable[[Mapping[str, Any], BuildOptions, str], nn.Module]
 def _on_meta(name: str, stated: Mapping[str, Any], options: BuildOptions, source: str) -> Any:
     model_class = diffusers_class(name)
     config = diffusers_config(model_class, stated, source)
+    settings, known = Settings(config), inspect.signature(model_class.__init__).parameters
+    for key, value in config.items():
+        if value and key not in known and not key.startswith("_"):
+            settings.reject(key, f"diffusers' {name} would ignore it; upgrade diffusers")
+    settings.check(f"the config of {source}")
     return swap.build_on_meta(lambda: model_class.from_config(config), options.dtype, source)
 
 
@@ -102,24 +125,24 @@ def diffusers_class(name: str) -> Any:
 
 
 def diffusers_config(owner: type[Any], stated: Mapping[str, Any], source: str) -> dict[str, Any]:
-    """`stated`, with each setting checked against the type of its default: diffusers checks none.
-
-    Settings that the class does not know stay in, and diffusers warns about them.
-    """
+    """`stated`, with each setting checked against its default's type: diffusers checks none."""
     settings = Settings(stated)
     config = {k: v for k, v in stated.items() if k not in ("dtype", "torch_dtype")}
     for key, parameter in inspect.signature(owner.__init__).parameters.items():
         kind = type(parameter.default)
-        if settings.get(key) is None or key == "sample_size":  # That one may be a pair.
+        if key not in stated or key == "sample_size":  # That one may be a pair.
             continue
-        if kind is bool:
+        if stated[key] is None:
+            if kind in (int, float):  # diffusers would fail only once it draws.
+                settings.reject(key, f"give a number in place of null, such as {parameter.default}")
+        elif kind is bool:
             config[key] = settings.flag(key)
         elif kind is float or key == "shift_factor":
             config[key] = settings.number(key, positive=False)
         elif kind is int:
             counts_layers = "layers" in key
             config[key] = settings.size(key, minimum=0 if counts_layers else 1)
-            if counts_layers and config[key] > swap.MAX_LAYERS:
-                settings.reject(key, f"at most {swap.MAX_LAYERS} layers are built")
+            if counts_layers and config[key] > MAX_LAYERS:
+                settings.reject(key, f"at most {MAX_LAYERS} layers are built")
     settings.check(f"the config of {source}")
     return config

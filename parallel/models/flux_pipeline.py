@@ -1,7 +1,6 @@
 """A `FluxPipeline`. Its models load as one module, with one plan, and are put together after."""
 
 import functools
-import inspect
 from typing import Any
 
 import torch
@@ -11,15 +10,14 @@ from torch import nn
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, quote, refuse_if
 from shardload.loader.core.files import Folder
-from shardload.loader.core.report import Note
-from shardload.loader.core.settings import Settings
 from shardload.loader.families.registry import FLUX_INDEX
 from shardload.loader.formats.pipeline import Pipeline, files_in
 from shardload.loader.formats.tokenizer_files import load_tokenizer
-from shardload.loader.planning.model import add_build_notes
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models import BuildOptions, build_model
+from shardload.parallel.models.build_errors import blaming_config
 from shardload.parallel.models.flux import diffusers_class, diffusers_config
+from shardload.parallel.models.split_methods import is_split, refuse_whole_model_methods
 
 _TOKENIZERS = {"tokenizer": "CLIPTokenizer", "tokenizer_2": "T5TokenizerFast"}
 # Given a folder without one of these, transformers makes up a tokenizer of a few special tokens.
@@ -48,10 +46,7 @@ class FluxComponents(nn.Module):
             for name in _TOKENIZERS
             if name in pipeline.classes
         }
-        self._scheduler: Any = None
-        if "scheduler" in pipeline.classes:
-            self._scheduler, notes = _scheduler(pipeline)
-            add_build_notes(self, notes)
+        self._scheduler = _scheduler(pipeline) if "scheduler" in pipeline.classes else None
         for name, component in pipeline.components().items():
             model = build_model(component, options)
             if type(model).__name__ != FLUX_INDEX[name][1]:
@@ -84,9 +79,11 @@ class FluxComponents(nn.Module):
             tokenizer.model_max_length = min(tokenizer.model_max_length, positions)
         if parts["transformer"] is not None and self._group.size > 1:
             hook = functools.partial(_share_latents, self._group)
-            parts["transformer"].register_forward_pre_hook(hook, with_kwargs=True)
+            parts["transformer"].register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
         pipeline = diffusers_class("FluxPipeline")(**parts)
         pipeline.loaded_module = self
+        if is_split(self):
+            refuse_whole_model_methods(pipeline, self._group)
         return pipeline
 
 
@@ -98,6 +95,8 @@ def _share_latents(
     The pipeline passes the very tensor that it goes on to update. Sharing it at every step also
     covers schedulers that add noise, and other pipelines that are made from these components.
     """
+    if "img_ids" in kwargs and kwargs["img_ids"][..., 0].any():
+        return  # Kontext passes a copy, joined with a second image. The transformer compares it.
     latents: torch.Tensor = (args[0] if args else kwargs["hidden_states"]).detach()
     shared = group.broadcast(latents.contiguous())
     if shared is not latents and not shared.equal(latents):
@@ -114,24 +113,13 @@ def _require_known_classes(pipeline: Pipeline) -> None:
     refuse_if(problems, f"the model_index.json of {pipeline.source} cannot be used")
 
 
-def _scheduler(pipeline: Pipeline) -> tuple[Any, list[Note]]:
+def _scheduler(pipeline: Pipeline) -> Any:
     owner, source = diffusers_class(FLUX_INDEX["scheduler"][1]), f"{pipeline.source}/scheduler"
     if (stated := pipeline.configs.get("scheduler")) is None:
         raise CheckpointError(f"{source} has no scheduler_config.json; download or copy it again")
     config = diffusers_config(owner, stated, source)
-    settings = Settings(stated)
-    for key, parameter in inspect.signature(owner.__init__).parameters.items():
-        # With null, diffusers would fail only once it draws.
-        if type(parameter.default) in (int, float) and config.get(key, 0) is None:
-            config[key] = parameter.default
-            settings.doubt(key, f"the default of {parameter.default} is used in place of null")
-    notes = settings.check(f"the config of {source}")
-    try:
-        return owner.from_config(config), notes
-    except Exception as error:
-        raise CheckpointError(
-            f"the config of {source} cannot be used: {quote(str(error))}"
-        ) from error
+    with blaming_config(source):
+        return owner.from_config(config)
 
 
 def _tokenizer_folder(pipeline: Pipeline, name: str) -> Folder:

@@ -8,6 +8,7 @@ from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.settings import architecture_of
 from shardload.loader.planning.model import add_build_notes
+from shardload.parallel.models.build_errors import blaming_machine, naming_the_setting
 from shardload.parallel.models.fallback import fallback_warning
 from shardload.parallel.models.options import BuildOptions
 
@@ -38,6 +39,13 @@ _GENERAL = "shardload.parallel.models.general"
 
 def build_model(checkpoint: Checkpoint, options: BuildOptions) -> nn.Module:
     """The rank's part of the model, with its parameters on the meta device."""
+    with naming_the_setting(
+        checkpoint.config or {}, lambda config: _build(checkpoint.with_config(config), options)
+    ):
+        return _build(checkpoint, options)
+
+
+def _build(checkpoint: Checkpoint, options: BuildOptions) -> nn.Module:
     if checkpoint.config is None:
         raise CheckpointError(
             f"{checkpoint.source} has no config.json, so its architecture is unknown; put one "
@@ -47,7 +55,8 @@ def build_model(checkpoint: Checkpoint, options: BuildOptions) -> nn.Module:
     kind = architecture_of(checkpoint.config)
     fallback = fallback_warning(checkpoint)
     name = _GENERAL if fallback else ARCHITECTURES.get(str(kind), _GENERAL)
-    architecture = importlib.import_module(name)
+    with blaming_machine():
+        architecture = importlib.import_module(name)
     if name == _GENERAL and not architecture.offered_classes(checkpoint.config):
         raise CheckpointError(
             f"the config of {checkpoint.source} has the model_type {quote(kind)}; supported are "

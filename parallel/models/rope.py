@@ -24,13 +24,18 @@ ROPE_FIELDS = {
         # A factor and a length are often left behind when scaling is switched off.
         honoured={*_COMMON_KEYS, "factor", _LENGTH, *keys},
         # The three axes of multimodal rope have the same positions in text.
-        harmless={"finetuned", "mrope_section", "mrope_interleaved"},
+        harmless={"finetuned", "mrope_section", "mrope_interleaved", "max_position_embeddings"},
         doubtful={
-            "attn_factor": "it is ignored, as in transformers, though vLLM applies it; "
-            "to scale the attention, state attention_factor"
+            **{
+                key: f"it belongs to another type than {kind} rope, so it has no effect"
+                for others in _KEYS.values()
+                for key in others
+                if key not in keys
+            },
+            "attn_factor": "it is ignored, as in transformers; "
+            "to scale the attention, state attention_factor",
         },
-        neutral={"attn_factor": [1]},
-        unknown=f"{kind} rope has no such setting, so it is ignored, as in transformers",
+        neutral=dict.fromkeys(("attn_factor", "extrapolation_factor", "apply_yarn_scaling"), (1,)),
     )
     for kind, keys in _KEYS.items()
 }
@@ -116,7 +121,10 @@ def read_rope(config: Settings, layer_type: str, head_size: int, length: int, th
     }
     rope = config.within(values)
     kind = rope.choice("rope_type" if "rope_type" in values else "type", _KEYS, "default")
-    rope.review(ROPE_FIELDS[kind])
+    rope.review(fields := ROPE_FIELDS[kind])
+    for key in fields.unlisted(values):
+        if fields.is_set(key, values[key]):
+            rope.reject(key, "no type of rope has this setting; correct it, or remove it")
     share = rope.number("partial_rotary_factor", 1)
     if share > 1 or (share < 1 and kind != "proportional"):
         rope.reject("partial_rotary_factor", "only whole heads are rotated")

@@ -4,10 +4,8 @@ import warnings
 
 import pytest
 import torch
-from safetensors.torch import save_file
 from torch import nn
 
-import shardload
 from shardload import CheckpointError, ParallelGroup
 from shardload.parallel import ColumnParallelLinear, MergedColumnParallelLinear, RowParallelLinear
 from shardload.parallel.models import swap
@@ -46,17 +44,13 @@ def attention():
     return nn.Sequential(nn.ModuleDict({name: nn.Linear(4, 4, bias=False) for name in names}))
 
 
-def test_a_swap_pattern_that_takes_nothing_is_named(tmp_path):
-    model = attention()
-    save_file(model.state_dict(), tmp_path / "model.safetensors")
+def test_a_swap_pattern_that_takes_nothing_is_refused():
     table = {"*.q_porj": swap.column(), "*.o_*": swap.row(), "*.o_proj": swap.column()}
-    with pytest.warns(UserWarning, match="swap table") as caught:
-        swap.swap_layers(model, table, ParallelGroup())
-        report = shardload.load_model(model, tmp_path, device="cpu")
-    assert len(caught) == 4
-    assert report.warnings.keys() == {"*.q_porj", "*.o_proj"}
-    assert report.warnings["*.q_porj"].endswith("the nearest name is '0.q_proj'")
-    assert "earlier patterns" in report.warnings["*.o_proj"]
+    with pytest.raises(CheckpointError, match="swap table") as caught:
+        swap.swap_layers(attention(), table, ParallelGroup())
+    mistyped, hidden = caught.value.problems
+    assert mistyped.startswith("'*.q_porj'") and mistyped.endswith("nearest name is '0.q_proj'")
+    assert hidden.startswith("'*.o_proj': earlier patterns")
 
 
 def test_an_optional_swap_pattern_may_take_nothing():

@@ -1,6 +1,6 @@
 """Any causal or image-text model of transformers: its own code, with our layers.
 
-config.py chooses the class, skeleton.py builds it without weights, and splitting.py decides what
+config.py chooses the class, building.py builds it without weights, and splitting.py decides what
 becomes of each weight. Nothing here knows an architecture by name.
 """
 

@@ -23,10 +23,12 @@ WHOLE_STYLES = ("replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj")
 _KEY_OR_VALUE = re.compile(r"[kv]_proj")
 _HEAD_SIZES = ("v_head_dim", "head_dim", "head_size")
 _NORMED_SIZES = (*_HEAD_SIZES, "kv_lora_rank", "qk_rope_head_dim")
-# Code that reduces over a dimension, counts heads, or takes a weight out of its layer.
+# Code that reduces over a dimension, counts heads, takes a weight out of its layer, or shapes a
+# result by the whole width, as CodeGen does to take its fused projection apart.
 _NEEDS_THE_WHOLE = (
     r"\.(mean|std|var|sum|norm|normalize|layer_norm|rms_norm|topk)$"
     r"|\.(num|n)_\w*heads?$|\.weight$|\.weight\.(?!dtype|device)"
+    r"|^self\.(config\.)?(embed_dim|hidden_size|d_model|split_size|inner_dim|all_head_size)$"
 )
 
 

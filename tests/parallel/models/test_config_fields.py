@@ -65,7 +65,8 @@ def rope(kind, **values):
     ("changes", "warning", "limit"),
     [
         (rope("yarn", factor=4.0, attn_factor=0.878, **{LENGTH: 256}), "'attn_factor'", None),
-        (rope("linear", factor=4.0, factr=8.0), "'factr'", None),
+        (rope("linear", factor=4.0, beta_fast=8.0), "'beta_fast'", None),
+        (rope("yarn", factor=4.0, extrapolation_factor=1, **{LENGTH: 256}), None, None),
         (rope("default", mrope_section=[1, 1, 2]), None, None),
         (rope("dynamic", factor=4.0) | {"max_position_embeddings": 48}, "is 48 tokens", 48),
         (
@@ -77,9 +78,13 @@ def rope(kind, **values):
         ({"attention_chunk_size": 48}, "is 48 tokens", 48),
         ({"per_layer_config": {"0": {}, "1": {"rms_norm_eps": 1e-6}}}, None, None),
         ({"scale_emb": 12}, "'scale_emb'", None),
-        ({"sliding_window": 4}, "has no window", None),
-        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "own code", None),
-        ({"architectures": ["LlamaBidirectionalModel"]}, "plain causal llama", None),
+        ({"sliding_window": 4}, "class that saved the model", None),
+        ({"auto_map": {"AutoModelForCausalLM": "own.LlamaForCausalLM"}}, "own code", None),
+        *(
+            ({"architectures": [name], "embedding_multiplier": 1.0}, None, None)
+            for name in ("LLaMAForCausalLM", "FSDPLlamaForCausalLM", "MistralForCausalLM")
+        ),
+        ({"architectures": None, "residual_multiplier": 1, "sliding_window": 4096}, None, None),
         ({"unsloth_version": "2025.1", "logit_scale": 1.0, "use_mrope": False}, None, None),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
@@ -97,6 +102,24 @@ def test_unusual_settings_give_the_logits_of_transformers(llama, recwarn, change
         with pytest.raises(CheckpointError, match="context of 48"):
             model(torch.tensor([*LONG, 1]))
         assert len(shardload.generate(model, LONG[:45]).token_ids) == 3
+
+
+@pytest.mark.parametrize(
+    ("changes", "key"),
+    [
+        ({"architectures": ["GraniteForCausalLM"], "logits_scaling": 8}, "logits_scaling"),
+        ({"architectures": ["LlamaBidirectionalModel"]}, "architectures"),
+        ({"architectures": None, "scale_emb": 12}, "scale_emb"),
+        ({"architectures": ["MistralForCausalLM"], "sliding_window": 4}, "sliding_window"),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
+        (rope("linear", factor=4.0, factr=8.0), "factr"),
+        (rope("yarn", factor=4.0, apply_yarn_scaling=False), "apply_yarn_scaling"),
+    ],
+)
+def test_a_model_that_other_code_made_is_refused(llama, changes, key):
+    edit_json(llama / "config.json", **changes)
+    with pytest.raises(CheckpointError, match=f"'{key}' is"):
+        shardload.from_pretrained(llama)
 
 
 @pytest.mark.parametrize("flags", [[], ["--json"]])

@@ -47,6 +47,34 @@ def test_without_a_seed_all_ranks_take_the_noise_of_the_first(ranks, flux, stoch
         assert_close(image, expected)
 
 
+def image_of_own_pipeline(group, source, seeds):
+    parts = reference_pipeline().components
+    parts["transformer"] = shardload.from_pretrained(source, prefix="transformer", group=group)
+    return draw(diffusers.FluxPipeline(**parts), seed=seeds[group.rank])
+
+
+def test_a_lone_transformer_refuses_ranks_with_different_noise(ranks, flux_original):
+    for image in ranks.run(2, image_of_own_pipeline, flux_original, (0, 0)):
+        assert_close(image, draw(reference_pipeline()))
+    for outcome in ranks.attempt(2, image_of_own_pipeline, flux_original, (0, 1)):
+        assert "different latents" in str(outcome)
+
+
+def test_a_split_pipeline_is_not_saved_and_a_whole_one_is(flux_original, tmp_path):
+    split = shardload.from_pretrained(flux_original, group=ParallelGroup(0, 2), device="cpu")
+    for method in (
+        *(split.save_pretrained, split.load_lora_weights, split.text_encoder_2.save_pretrained),
+        *(split.transformer.save_pretrained, split.transformer.fuse_qkv_projections),
+    ):
+        with pytest.raises(CheckpointError, match="split over 2 ranks"):
+            method(tmp_path)
+    assert not list(tmp_path.iterdir())
+    split.vae.save_pretrained(tmp_path / "only the vae")
+    shardload.from_pretrained(flux_original, device="cpu").save_pretrained(tmp_path)
+    saved = diffusers.FluxPipeline.from_pretrained(tmp_path)
+    assert_close(draw(saved), draw(reference_pipeline()))
+
+
 def test_a_rank_holds_its_slices_and_whole_small_models(flux_original):
     pipeline = shardload.from_pretrained(flux_original, group=ParallelGroup(1, 2), device="cpu")
     assert type(pipeline) is diffusers.FluxPipeline
@@ -169,7 +197,8 @@ def test_half_precision_equals_that_of_diffusers(flux_original):
         ("transformer/config.json", {"num_layers": 10**8}, "at most"),
         ("transformer/config.json", {"guidance_embeds": "false"}, "true or false"),
         ("transformer/config.json", {"axes_dims_rope": [4, 4, 4]}, "axes_dims_rope"),
-        ("vae/config.json", {"norm_num_groups": 7}, "config of .*vae"),
+        ("vae/config.json", {"norm_num_groups": 7}, "(?s)config of .*vae.*'norm_num_groups' is 7"),
+        ("transformer/config.json", {"rope_theta": 500}, "'rope_theta' .* would ignore it"),
         ("vae/config.json", {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ("scheduler/scheduler_config.json", {"shift": "three"}, "'shift' is 'three'"),
     ],
@@ -180,12 +209,11 @@ def test_a_wrong_config_is_refused(flux, file, changes, message):
         shardload.from_pretrained(flux)
 
 
-def test_a_null_number_of_the_scheduler_takes_its_default_with_a_warning(flux):
-    expected = draw(diffusers.FluxPipeline.from_pretrained(flux))
+def test_a_null_number_of_the_scheduler_is_refused(flux):
     path = flux / "scheduler/scheduler_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"max_shift": None}))
-    with pytest.warns(UserWarning, match=r"'max_shift' .* 1\.15"):
-        assert_close(our_image(None, flux), expected)
+    with pytest.raises(CheckpointError, match=r"'max_shift' .* 1\.15"):
+        shardload.from_pretrained(flux)
 
 
 def test_a_tokenizer_without_its_vocabulary_is_refused(flux):

@@ -14,7 +14,7 @@ from shardload import CheckpointError, ParallelGroup
 from shardload.loader.core.errors import UsageError
 from shrunk_comparison import compare_on_rank, save_with_reference
 from shrunk_models import PROMPT, shrunk_model
-from support import assert_close, cli, edit_json, reference_logits
+from support import assert_close, cli, edit_json, randomise, reference_logits
 
 # Each stands for a way of being built.
 DOZEN = {
@@ -156,6 +156,8 @@ def test_a_config_chooses_no_code(saved, nested):
         ("gemma3", "text_config", {"hidden_size": "wide"}, "hidden_size"),
         ("gemma3", "text_config", {"intermediate_size": 81}, r"needs \[81, 64\]"),
         ("gpt2", None, {"architectures": ["GPT2ForTokenClassification"]}, "only GPT2LMHeadModel"),
+        ("gpt2", None, {"architectures": ["OpenAIGPTLMHeadModel"]}, "'architectures' is"),
+        ("gpt2", None, {"auto_map": {"AutoModelForCausalLM": "own.Mine"}}, "'auto_map' is"),
         ("gpt2", None, {"configuration_files": ["config.4.json"]}, "configuration_files"),
         ("gpt2", None, {"model_type": "gpt9"}, "upgrade transformers"),
     ],
@@ -181,10 +183,21 @@ def test_a_mutated_config_loads_or_is_refused(saved):
     assert outcomes == {"refused", "loaded"}
 
 
-def test_code_that_the_checkpoint_offers_is_warned_about(saved):
-    checkpoint = with_settings(saved("gpt2"), auto_map={"AutoModelForCausalLM": "modeling.Mine"})
-    with pytest.warns(match="runs as transformers' GPT2LMHeadModel"):
+def test_an_own_copy_of_the_models_code_is_warned_about(saved):
+    code = {"AutoModelForCausalLM": "owner/name--modeling_gpt2.GPT2LMHeadModel"}
+    checkpoint = with_settings(saved("gpt2"), auto_map=code, architectures=["FormerName"])
+    with pytest.warns(match="transformers' definition of gpt2"):
         shardload.from_pretrained(checkpoint)
+
+
+def test_codegens_fused_projection_is_not_cut_by_head(ranks, tmp_path):
+    from transformers import CodeGenConfig, CodeGenForCausalLM
+
+    config = CodeGenConfig(vocab_size=256, n_embd=48, n_head=6, n_layer=1, rotary_dim=4)
+    (reference := randomise(CodeGenForCausalLM(config)).eval()).save_pretrained(tmp_path)
+    for size in (3, 4):
+        for logits in ranks.run(size, logits_of, tmp_path):
+            assert_close(logits, reference_logits(reference, PROMPT))
 
 
 def test_a_model_can_be_pickled(saved):
