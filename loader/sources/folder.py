@@ -3,9 +3,10 @@
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.files import ByteSource, Folder, read_whole
 from shardload.loader.core.jsonfile import JsonObject, read_json
 from shardload.loader.core.limits import MAX_INDEX_BYTES
@@ -59,13 +60,22 @@ def as_path(folder: Folder, names: Sequence[str]) -> Iterator[Path]:
 
 @contextmanager
 def in_memory(files: Mapping[str, bytes]) -> Iterator[Path]:
-    """A folder of links to this process's memory. It needs no disk, not even a writable one."""
+    """A folder of links to this process's memory. It needs no room on any disk."""
     with ExitStack() as stack:
-        place = _MEMORY_FOLDER if os.access(_MEMORY_FOLDER, os.W_OK) else None
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=place)))
+        folder = Path(stack.enter_context(_temporary_folder()))
         for name, data in files.items():
             memory = stack.enter_context(open(os.memfd_create("shardload"), "wb"))
             memory.write(data)
             memory.flush()
             (folder / Path(name).name).symlink_to(f"/proc/self/fd/{memory.fileno()}")
         yield folder
+
+
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    for place in (_MEMORY_FOLDER, None):
+        with suppress(OSError):
+            return tempfile.TemporaryDirectory(dir=place)
+    raise CheckpointError(
+        f"no temporary folder can be made, not even in {_MEMORY_FOLDER}; "
+        "set TMPDIR to a folder that you may write to"
+    )

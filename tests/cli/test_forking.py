@@ -57,8 +57,9 @@ for line in sys.stdin:
 
 
 # Rank 1 is killed once it has loaded, while the others are in a collective with it.
+# The machine has no room for temporary files or semaphores.
 KILLED = """
-import signal
+import _multiprocessing, errno, signal, tempfile
 from shardload import cli
 from shardload.parallel.group import ParallelGroup
 
@@ -67,7 +68,12 @@ def all_reduce(group, tensor, original=ParallelGroup.all_reduce):
         signal.raise_signal(signal.SIGKILL)
     return original(group, tensor)
 
-ParallelGroup.all_reduce = all_reduce
+class FullSemLock(_multiprocessing.SemLock):
+    def __new__(cls, *arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+ParallelGroup.all_reduce, _multiprocessing.SemLock = all_reduce, FullSemLock
+tempfile.tempdir, tempfile._candidate_tempdir_list = None, list
 cli.main()
 """
 
@@ -130,3 +136,12 @@ def test_the_store_is_on_loopback_and_a_signal_ends_the_job_quietly(launcher, nu
     launcher.send_signal(number)
     assert int(launcher.stdout.readline()) == 128 + number
     assert not launcher.log.read_text() and not launcher.children()
+
+
+def test_a_second_signal_kills_ranks_that_drain(launcher):
+    start(launcher, "signal.signal(15, lambda *_: print('drains', flush=True)); print(flush=True)")
+    launcher.stdout.readline()
+    launcher.terminate()
+    assert launcher.stdout.readline() == "drains\n"
+    launcher.terminate()
+    assert int(launcher.stdout.readline()) == 128 + signal.SIGTERM and not launcher.children()

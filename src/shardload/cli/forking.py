@@ -1,28 +1,27 @@
 """Ranks as forks of this process, which has imported torch for all of them.
 
-torch's elastic launcher starts and stops them, but without the agent that torchrun puts around it.
-That agent asks CUDA for its devices and starts the store's thread, both before it would fork.
+torch's launchers do not fit. torchrun asks CUDA for its devices and starts the store's thread, both
+before it would fork. `start_processes` needs room in /dev/shm, and a temporary folder.
 """
 
-import logging
 import multiprocessing
-import multiprocessing.connection
 import os
 import signal
 import socket
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from multiprocessing.process import BaseProcess
 from typing import NoReturn
 
+import torch.multiprocessing
 from torch._C._distributed_c10d import TCPStore  # Where its annotations are.
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
-from torch.distributed.elastic.multiprocessing.api import PContext, SignalException
 
 from shardload.cli import output
+from shardload.loader.core.errors import CheckpointError
 
 _HOST = "127.0.0.1"
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 def run_forked(program: Callable[[], object], count: int) -> int:
@@ -30,41 +29,53 @@ def run_forked(program: Callable[[], object], count: int) -> int:
     # The ranks can connect to it before the store's thread exists.
     listener = socket.create_server((_HOST, 0), backlog=socket.SOMAXCONN)
     port = listener.getsockname()[1]
-    # Signals wait until each process has its own handlers, and this one can pass them on.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    awaited = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGQUIT}
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        awaited.add(signal.SIGHUP)
+    # The launcher takes its signals one by one, and a rank's wait until it has its handlers.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
-    def rank() -> None:
+    def rank(variables: dict[str, str]) -> None:
         listener.close()
+        os.environ.update(variables)
         os.setsid()  # Ctrl-C reaches a rank once, through the launcher.
-        for number in _STOP_SIGNALS:
+        torch.multiprocessing._prctl_pr_set_pdeathsig(signal.SIGINT)  # type: ignore[attr-defined]
+        for number in awaited:
             signal.signal(number, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        logging.disable(logging.NOTSET)
         _run_and_exit(program)
 
-    logging.disable(logging.CRITICAL)  # The ranks report their own errors.
-    ranks = start_processes(
-        "rank",
-        rank,
-        args=dict.fromkeys(range(count), ()),
-        envs={number: _variables(number, count, port) for number in range(count)},
-        logs_specs=DefaultLogsSpecs(os.devnull),
-        start_method="fork",
-    )
+    ranks: list[BaseProcess] = []
     stop_with = signal.SIGTERM
     try:
+        for number in range(count):
+            ranks.append(_started(rank, _variables(number, count, port)))
         # Given no socket, the store would listen on every address.
         _store = TCPStore(
             _HOST, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        return _exit_status(ranks)
-    except SignalException as stop:
-        stop_with = stop.sigval
-        return 128 + stop.sigval
+        while (status := _exit_status(ranks)) is None:
+            if (received := signal.Signals(signal.sigwait(awaited))) != signal.SIGCHLD:
+                stop_with = received
+                return 128 + received
+        return status
     finally:
-        _stop(ranks, stop_with)
+        _stop(ranks, stop_with, awaited)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _started(rank: Callable[[dict[str, str]], None], variables: dict[str, str]) -> BaseProcess:
+    process = multiprocessing.get_context("fork").Process(target=rank, args=(variables,))
+    try:
+        process.start()
+    except OSError as error:
+        raise CheckpointError(
+            f"rank {variables['RANK']} cannot be started: {error.strerror}; "
+            "lower --tp, or raise the limits that `ulimit -a` shows"
+        ) from None
+    return process
 
 
 def _variables(rank: int, count: int, port: int) -> dict[str, str]:
@@ -83,11 +94,7 @@ def _variables(rank: int, count: int, port: int) -> dict[str, str]:
 
 
 def _run_and_exit(program: Callable[[], object]) -> NoReturn:
-    """Like any fork of multiprocessing, a rank ends without shutting Python down.
-
-    It does not return to the launcher, which would hide a traceback, and would hold this rank
-    until all others have returned too.
-    """
+    """Like any fork of multiprocessing, a rank ends without shutting Python down."""
     status = 1
     try:
         program()
@@ -105,23 +112,27 @@ def _run_and_exit(program: Callable[[], object]) -> NoReturn:
         os._exit(status)
 
 
-def _exit_status(ranks: PContext) -> int:
-    """Wait until all ranks have ended, or one has failed."""
-    while True:
-        # In this order, so that no rank can end unseen between the two.
-        running = multiprocessing.active_children()
-        if result := ranks.wait(0):
-            rank, failure = next(iter(result.failures.items()))
-            if failure.exitcode < 0:
-                output.log(f"error: rank {rank} was killed by {failure.signal_name()}")
-            return max(failure.exitcode, 1)
-        if not running:
-            return 0
-        multiprocessing.connection.wait([process.sentinel for process in running])
+def _exit_status(ranks: Sequence[BaseProcess]) -> int | None:
+    """None until all ranks have ended, or one has failed."""
+    codes = [process.exitcode for process in ranks]
+    if not (failures := [(code, rank) for rank, code in enumerate(codes) if code]):
+        return None if None in codes else 0
+    code, rank = min(failures)  # A rank that was killed is the cause of the others' errors.
+    if code < 0:
+        names = {number.value: number.name for number in signal.Signals}
+        output.log(f"error: rank {rank} was killed by {names.get(-code, f'signal {-code}')}")
+    return max(code, 1)
 
 
-def _stop(ranks: PContext, number: signal.Signals) -> None:
-    try:
-        ranks.close(number, int(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "30")))
-    except SignalException:  # A second signal: the user will not wait for a drain.
-        ranks.close(signal.SIGKILL)
+def _stop(ranks: Sequence[BaseProcess], number: int, awaited: set[signal.Signals]) -> None:
+    deadline = time.monotonic() + int(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "30"))
+    for process in ranks:
+        if process.pid and process.is_alive():
+            os.kill(process.pid, number)
+    while any(process.is_alive() for process in ranks):
+        received = signal.sigtimedwait(awaited, max(0, deadline - time.monotonic()))
+        if not received or received.si_signo != signal.SIGCHLD:
+            break  # After a second signal, the user will not wait for a drain.
+    for process in ranks:
+        process.kill()
+        process.join()

@@ -16,6 +16,7 @@ import typer
 from shardload.cli import output
 from shardload.loader.core.errors import CheckpointError, UsageError
 from shardload.loader.formats import open_checkpoint
+from shardload.loader.sources.paths import is_address
 from shardload.loader.system.collector import collector_paused
 from shardload.loader.system.host_cores import usable_cores
 from shardload.loader.system.launch import is_forked_rank, local_rank
@@ -53,12 +54,14 @@ def start_ranks(tp: int | None, source: str, read_ahead: bool, **options: Any) -
 
 
 def _reading_local_files(source: str, options: dict[str, Any]) -> AbstractContextManager[None]:
-    """Downloads are left to the ranks: their connections and threads would not survive a fork."""
+    """Servers are left to the ranks: a client's connections and threads do not survive a fork."""
     from shardload.loader.engine.prefetch import reading_ahead
 
-    # The ranks open the source too, and report what is wrong with it.
-    with suppress(CheckpointError), warnings.catch_warnings(action="ignore"):
-        return reading_ahead(open_checkpoint(source, local_files_only=True, **options), 0, 1)
+    if not is_address(source):
+        # The ranks open the source too, and report what is wrong with it.
+        with suppress(CheckpointError), warnings.catch_warnings(action="ignore"):
+            options = options | {"local_files_only": True, "config": None}  # It may be an address.
+            return reading_ahead(open_checkpoint(source, **options), 0, 1)
     return nullcontext()
 
 
