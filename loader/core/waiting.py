@@ -81,13 +81,16 @@ def in_parallel(
                     errors.append(error)
                     stop.set()
 
-    workers = [
-        threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True)
-        for _ in range(min(threads, len(items)))
-    ]
+    workers = []
     try:
-        for worker in workers:
-            worker.start()
+        with suppress(RuntimeError):  # At the limit on threads, those that started do it all.
+            for _ in range(min(threads, len(items))):
+                worker = threading.Thread(target=contextvars.copy_context().run, args=(run,))
+                worker.daemon = True
+                worker.start()
+                workers.append(worker)
+        if not workers:
+            return [work(item) for item in items]
         for worker in workers:
             while worker.is_alive():
                 worker.join(_POLL_SECONDS)

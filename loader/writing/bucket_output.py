@@ -94,7 +94,7 @@ def bucket_folder(
     bucket: Bucket, key: str, *, overwrite: bool, inputs: Iterable[ByteSource]
 ) -> Iterator[Draft]:
     prefix = key and f"{key.rstrip('/')}/"
-    target, before = RemoteFolder(bucket, prefix), uploads.keys_under(bucket, prefix)
+    target, before = RemoteFolder(bucket, prefix), bucket.keys_under(prefix)
     replaced = _replaced(target, before, overwrite, inputs)
     # The mark keeps a second writer out. With `overwrite`, it is taken for a killed writer's.
     own = f".partial-{secrets.token_hex(8)}/"
@@ -125,7 +125,7 @@ def bucket_folder(
             f"{error}. {target} may be incomplete, but the whole new model is in {draft}; "
             "load it from there, or write it again with --overwrite"
         ) from None
-    _delete(bucket, prefix + own, uploads.keys_under(bucket, prefix + own))
+    _delete(bucket, prefix + own, bucket.keys_under(prefix + own))
     _delete(bucket, prefix, leftovers)
 
 

@@ -27,15 +27,12 @@ _ABORT_SECONDS = 3.0
 _COPY_SECONDS = 600.0
 
 
-def keys_under(bucket: Bucket, prefix: str) -> list[str]:
-    """At any depth, and without `prefix`."""
-    found = bucket.ask(prefix, lambda: obstore.list(bucket.store, prefix or None).collect())
-    return [e["path"].removeprefix(prefix) for e in found if e["path"].startswith(prefix)]
-
-
 def put(bucket: Bucket, key: str, data: bytes) -> None:
-    store = bucket.store if len(data) < _SMALL_BYTES else bucket.upload_store
-    bucket.ask(key, lambda: obstore.put(store, key, data, use_multipart=False))
+    def request() -> None:
+        store = bucket.store if len(data) < _SMALL_BYTES else bucket.upload_store
+        obstore.put(store, key, data, use_multipart=False)
+
+    bucket.ask(key, request)
 
 
 def delete(bucket: Bucket, keys: Sequence[str]) -> None:

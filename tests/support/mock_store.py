@@ -61,6 +61,8 @@ class Request:
     """With names in lower case."""
     range: tuple | None
     """The start and the stop."""
+    port: int
+    """The client's, which tells its connections apart."""
     sent: int = 0
 
 
@@ -164,13 +166,16 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         store, url = self.server, urlsplit(self.path)
-        bucket, _, key = unquote(url.path).removeprefix(f"/{ACCOUNT}")[1:].partition("/")
+        path = f"/{BUCKET}{url.path}" if url.netloc.startswith(f"{BUCKET}.") else url.path
+        bucket, _, key = unquote(path).removeprefix(f"/{ACCOUNT}")[1:].partition("/")
         headers = {name.lower(): value for name, value in self.headers.items()}
         asked = re.fullmatch(r"bytes=(\d+)-(\d+)", headers.get("range", ""))
         span = (int(asked[1]), int(asked[2]) + 1) if asked else None
         query = dict(parse_qsl(url.query, keep_blank_values=True))
         self.body = self.rfile.read(int(headers.get("content-length", 0)))
-        self.asked = request = Request(self.command, key, query, headers, span)
+        self.asked = request = Request(
+            self.command, key, query, headers, span, self.client_address[1]
+        )
         store.requests.append(request)
         self.fault = fault = store.fault(request) or Fault()
         if fault.reset:
@@ -214,7 +219,11 @@ class _Handler(BaseHTTPRequestHandler):
         first = int(query.get("continuation-token") or query.get("marker") or 0)
         stop, azure, entries = first + store.page_size, "comp" in query, []
         for key in keys[first:stop]:
-            name, size, etag = escape(key), len(store.objects.get(key, "")), store.etags.get(key)
+            name, size, etag = (
+                escape(key, {"\r": "&#13;"}),
+                len(store.objects.get(key, "")),
+                store.etags.get(key),
+            )
             if key not in store.objects:
                 outer, inner = ("BlobPrefix", "Name") if azure else ("CommonPrefixes", "Prefix")
                 entries.append(f"<{outer}><{inner}>{name}</{inner}></{outer}>")
@@ -222,7 +231,7 @@ class _Handler(BaseHTTPRequestHandler):
                 entries.append(
                     f"<Blob><Name>{name}</Name><Properties><Last-Modified>{_DATE}</Last-Modified>"
                     f"<Content-Length>{size}</Content-Length><Content-Type>x</Content-Type>"
-                    "</Properties></Blob>"
+                    f"<Etag>{etag[1:-1]}</Etag></Properties></Blob>"
                 )
             else:
                 entries.append(

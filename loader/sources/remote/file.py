@@ -79,6 +79,9 @@ class RemoteFile(ByteSource):
             blocks |= self._fetch_blocks(absent[0], absent[-1] + 1)
         return b"".join(blocks[number] or b"" for number in numbers)[skipped : skipped + length]
 
+    def require_unchanged(self) -> None:
+        self._fetch(0, min(1, self.size))
+
     def read_ahead(self, ranges: Iterable[range]) -> None:
         """Fetch many short ranges at once, and keep them for `read` until the next call."""
         spans: list[list[int]] = []

@@ -6,9 +6,16 @@ from typing import Protocol
 
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.waiting import REQUESTS_AT_ONCE, in_parallel
+from shardload.loader.sources.folder import is_description
 from shardload.loader.sources.remote.file import RemoteFile
 from shardload.loader.sources.remote.probing import probe
-from shardload.loader.sources.remote.range_client import Denied, Missing, RangeClient
+from shardload.loader.sources.remote.range_client import (
+    Denied,
+    Missing,
+    RangeClient,
+    Replaced,
+    Unlistable,
+)
 
 
 class RemoteStore(Protocol):
@@ -18,19 +25,25 @@ class RemoteStore(Protocol):
 
     def client(self, key: str) -> RangeClient: ...
 
-    def listing(self, prefix: str) -> list[str] | None:
-        """What lies directly under `prefix`, or None if it cannot tell. Folders end in a slash."""
+    def listing(self, prefix: str) -> dict[str, str | None] | None:
+        """What lies directly under `prefix`, with any ETags. Folders end in a slash.
+
+        None if it cannot tell.
+        """
 
 
 class RemoteFolder:
-    """It is listed once, and has one `RemoteFile` for each name, so its versions stay the same."""
+    """Its files as they were at one time: a config must not meet the weights of a later save.
+
+    It is listed once, and has one `RemoteFile` for each name.
+    """
 
     path = None
 
     def __init__(self, store: RemoteStore, prefix: str, named: str | None = None) -> None:
         """`named` is a file to look for, beside the usual ones, if there is no listing."""
         self.store, self.prefix, self._named = store, prefix, named
-        self._entries: list[str] | None = None
+        self._entries: dict[str, str | None] | None = None
         self._is_inner = False
         self._files: dict[str, RemoteFile] = {}
         self._folders: dict[str, RemoteFolder] = {}
@@ -65,10 +78,18 @@ class RemoteFolder:
 
     def file(self, name: str) -> RemoteFile:
         file = self._files.setdefault(name, RemoteFile(self.store.client(self._key(name))))
-        file.pin()
+        self._require_as_listed(name, file)
         return file
 
-    def _listed(self) -> list[str]:
+    def _require_as_listed(self, name: str, file: RemoteFile) -> None:
+        etag, entries = file.pin().etag, self._entries or {}
+        if etag and (listed := entries.get(name)) and listed.strip('"') != etag.strip('"'):
+            # Some stores list other ETags than they serve, so only a second listing can tell.
+            if (self.store.listing(self.prefix) or {}).get(name) != listed:
+                raise Replaced(file)
+            entries[name] = None
+
+    def _listed(self) -> dict[str, str | None]:
         if self._entries is None:
             entries, refusal = None, None
             try:
@@ -76,14 +97,21 @@ class RemoteFolder:
             except Denied as denied:  # The right to read may come without the right to list.
                 refusal = denied
             try:
-                self._entries = sorted(
-                    probe(self.file, self._named) if entries is None else entries
-                )
+                entries = self._probed() if entries is None else entries
             except Denied as denied:
                 if not self._is_inner:  # There, it is how such a server says that nothing exists.
                     raise refusal or denied from None
-                self._entries = []
+            if not entries and isinstance(refusal, Unlistable):
+                raise refusal
+            self._entries = dict(sorted((entries or {}).items()))
         return self._entries
+
+    def _probed(self) -> dict[str, str | None]:
+        """Weights are checked as they are read, but a config is kept from its first reply."""
+        names = probe(self.file, self._named)
+        small = [self._files[name] for name in names if is_description(name)]
+        in_parallel(RemoteFile.require_unchanged, small, REQUESTS_AT_ONCE)
+        return dict.fromkeys(names)
 
     def _key(self, name: str) -> str:
         if {"", ".", ".."}.intersection(name.replace("\\", "/").split("/")):

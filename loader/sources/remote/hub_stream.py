@@ -31,9 +31,9 @@ class HubStore:
     def client(self, key: str) -> "_HubClient":
         return _HubClient(self, key, self.name_of(key))
 
-    def listing(self, prefix: str) -> list[str]:
+    def listing(self, prefix: str) -> dict[str, str | None]:
         inside = (name.removeprefix(prefix) for name in self._files if name.startswith(prefix))
-        return list({"".join(name.partition("/")[:2]) for name in inside})
+        return dict.fromkeys("".join(name.partition("/")[:2]) for name in inside)
 
 
 class HeaderOnlyFile(RemoteFile):

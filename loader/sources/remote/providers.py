@@ -1,9 +1,11 @@
 """The credentials, region and endpoint of a bucket, from where its provider's tools take them."""
 
+import json
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,10 +17,10 @@ from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.redaction import keep_secret, redacting_logs
 from shardload.loader.sources import retry
 from shardload.loader.sources.remote import range_client
-from shardload.loader.sources.remote.redirect_guard import redirect_guard
+from shardload.loader.sources.remote.redirect_guard import RedirectGuard, guard_for
 
 if TYPE_CHECKING:
-    from obstore.store import S3Credential
+    from obstore.store import GCSCredential, S3Credential
 
 _AWS_CURE = (
     "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, or give the machine a role; "
@@ -55,6 +57,9 @@ _GOOGLE_LOGINS = (
 )
 _AZURE_LOGINS = ("https://login.microsoftonline.com", _MACHINE_IDENTITY)
 _LOGIN_VARIABLE = re.compile(r"GCE_METADATA_\w+|(AZURE_\w+|IDENTITY|MSI)_(HOST|ENDPOINT|URL)")
+_GOOGLE_KEYS = ("GOOGLE_BEARER_TOKEN", "GOOGLE_SERVICE_ACCOUNT", "GOOGLE_SERVICE_ACCOUNT_KEY")
+_GOOGLE_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+_OBSTORES_GOOGLE_LOGINS = ("service_account", "authorized_user")
 # botocore renews credentials ten minutes before they expire, and obstore asks five minutes early.
 _CREDENTIAL_LIFE = timedelta(minutes=9)
 _UPLOAD_TIME = timedelta(minutes=5)
@@ -67,7 +72,10 @@ class Account(NamedTuple):
     cure: str
     """How to give credentials."""
     endpoint: str | None
+    guard: RedirectGuard | None
     region: str | None = None
+    bucket_url: str | None = None
+    """Where S3 can be asked for the bucket's region."""
 
     def store(self, *, for_uploads: bool = False) -> S3Store | GCSStore | AzureStore:
         """An upload cannot begin anew as a read does, so obstore repeats its parts."""
@@ -94,12 +102,14 @@ class Account(NamedTuple):
         return _without_credentials(self.url, self.cure)
 
 
-def connect(url: str) -> Account:
-    """`url` is a scheme and the name of a bucket."""
+def connect(url: str, region: str | None = None) -> Account:
+    """`url` is a scheme and the name of a bucket. `region` overrides that of S3's settings."""
     for variable in _SECRET_VARIABLES:
         keep_secret(os.environ.get(variable))
     with _checking_settings(url):
-        return _PROVIDERS[url.partition(":")[0]](url)
+        if url.startswith("s3:"):
+            return _amazon(url, region)
+        return _google(url) if url.startswith("gs:") else _azure(url)
 
 
 @contextmanager
@@ -111,7 +121,7 @@ def _checking_settings(url: str) -> Iterator[None]:
         raise CheckpointError(f"the settings for {url} cannot be used: {cause}") from None
 
 
-def _amazon(url: str) -> Account:
+def _amazon(url: str, region: str | None) -> Account:
     """obstore alone knows no profiles, so botocore finds everything, as it does for `aws`."""
     from botocore.configprovider import ConfiguredEndpointProvider
     from botocore.exceptions import BotoCoreError, ClientError
@@ -120,10 +130,16 @@ def _amazon(url: str) -> Account:
     session = Session()
     try:
         profile = session.get_scoped_config()
-        region = _variable("AWS_REGION") or session.get_config_variable("region") or "us-east-1"
+        region = region or _variable("AWS_REGION") or session.get_config_variable("region")
+        region = region or "us-east-1"
         endpoint = ConfiguredEndpointProvider(session.full_config, profile, "s3").provide()
         endpoint = _with_scheme(endpoint or _variable("AWS_ENDPOINT"), "https")
-        options = _options(endpoint, endpoint=endpoint, aws_endpoint_url_s3=endpoint, region=region)
+        name = url.removeprefix("s3://")
+        unusual = _unusual_bucket_url(session, name, region, endpoint)
+        base = unusual or endpoint
+        options = _options(base, endpoint=base, aws_endpoint_url_s3=base, region=region)
+        if unusual:  # obstore then adds nothing but the key.
+            options["config"]["virtual_hosted_style_request"] = True
         if bundle := session.get_config_variable("ca_bundle"):
             options["client_options"]["root_certificate"] = Path(bundle).read_bytes()
         if _is_public("AWS"):
@@ -135,24 +151,49 @@ def _amazon(url: str) -> Account:
                 raise _without_credentials(url, _AWS_CURE)
             options["credential_provider"] = lambda: _current(credentials)
             _current(credentials)  # A role or a login that fails does so here, in its own words.
-        _confine(options, "AWS", endpoint)
+        guard = _confine(options, "AWS", endpoint and base)
     except (BotoCoreError, ClientError) as error:
-        raise CheckpointError(
-            f"the credentials for {url} cannot be used: {quote(str(error))}; {_AWS_CURE}"
-        ) from None
-    return Account(url, S3Store, options, _AWS_CURE, endpoint, region)
+        raise _unusable(url, error, _AWS_CURE) from None
+    usual = f"{endpoint or f'https://s3.{region}.amazonaws.com'}/{name}"
+    return Account(url, S3Store, options, _AWS_CURE, endpoint, guard, region, unusual or usual)
+
+
+def _unusual_bucket_url(session: Any, name: str, region: str, endpoint: str | None) -> str | None:
+    """For settings that obstore does not know. botocore takes a tenth of a second to answer."""
+    from botocore import UNSIGNED
+    from botocore.config import Config
+
+    stated = session.get_config_variable("s3") or {}
+    switches = [stated.get("use_accelerate_endpoint"), stated.get("use_dualstack_endpoint")]
+    switches += map(session.get_config_variable, ("use_dualstack_endpoint", "use_fips_endpoint"))
+    is_special = any(str(switch).lower() == "true" for switch in switches)
+    is_elsewhere = re.match("cn-|eusc-|..-iso", region)  # These have other domains.
+    if stated.get("addressing_style") != "virtual" and (
+        endpoint or not (is_special or is_elsewhere)
+    ):
+        return None
+    # In any other style, botocore would give the global endpoint, which only redirects.
+    config = Config(signature_version=UNSIGNED, s3=stated | {"addressing_style": "virtual"})
+    client = session.create_client("s3", region, endpoint_url=endpoint, config=config)
+    address: str = client.generate_presigned_url("get_object", {"Bucket": name, "Key": "key"})
+    return address.removesuffix("/key")
 
 
 def _current(credentials: Any) -> "S3Credential":
+    from botocore.credentials import RefreshableCredentials
+
     with redacting_logs("botocore", "urllib3"):
         now = credentials.get_frozen_credentials()
+    life = _CREDENTIAL_LIFE
+    if isinstance(credentials, RefreshableCredentials) and credentials.refresh_needed(life.seconds):
+        life = timedelta()  # Their source gives short ones, so obstore must ask for each request.
     keep_secret(now.secret_key)
     keep_secret(now.token)
     return {
         "access_key_id": now.access_key.strip(),  # A mounted secret often ends in a newline.
         "secret_access_key": now.secret_key.strip(),
         "token": now.token and now.token.strip(),
-        "expires_at": datetime.now(UTC) + _CREDENTIAL_LIFE,
+        "expires_at": datetime.now(UTC) + life,
     }
 
 
@@ -160,8 +201,48 @@ def _google(url: str) -> Account:
     endpoint = _with_scheme(_variable("GOOGLE_BASE_URL"), "https")
     endpoint = endpoint or _with_scheme(_variable("STORAGE_EMULATOR_HOST"), "http")
     options = _options(endpoint, base_url=endpoint)
-    _confine(options, "GOOGLE", endpoint, *_GOOGLE_LOGINS)
-    return Account(url, GCSStore, options, _GOOGLE_CURE, endpoint)
+    guard = _confine(options, "GOOGLE", endpoint, *_GOOGLE_LOGINS)
+    if not _is_public("GOOGLE") and (login := _federated_google_login()):
+        options["credential_provider"] = _google_tokens(url, login)
+    return Account(url, GCSStore, options, _GOOGLE_CURE, endpoint, guard)
+
+
+def _federated_google_login() -> dict[str, Any] | None:
+    """The default credentials, if they apply and are of a kind that obstore does not know."""
+    if any(map(_variable, _GOOGLE_KEYS)):
+        return None
+    default = "~/.config/gcloud/application_default_credentials.json"
+    path = _variable("GOOGLE_APPLICATION_CREDENTIALS") or os.path.expanduser(default)
+    with suppress(OSError, ValueError):  # obstore says what is wrong with the file.
+        login = json.loads(Path(path).read_bytes())
+        if isinstance(login, dict) and login.get("type") not in _OBSTORES_GOOGLE_LOGINS:
+            return login
+    return None
+
+
+def _google_tokens(url: str, login: dict[str, Any]) -> Callable[[], "GCSCredential"]:
+    from google.auth import load_credentials_from_dict
+    from google.auth.credentials import with_scopes_if_required
+    from google.auth.exceptions import GoogleAuthError
+    from google.auth.transport.requests import Request
+
+    def current() -> "GCSCredential":
+        with redacting_logs("google", "urllib3"):
+            if not credentials.valid:
+                credentials.refresh(Request())
+        keep_secret(credentials.token)
+        expiry = credentials.expiry and credentials.expiry.replace(tzinfo=UTC)
+        return {"token": credentials.token, "expires_at": expiry}
+
+    try:
+        # Given the scopes at once, it would also ask Google for the project's name.
+        with warnings.catch_warnings(action="ignore"):  # About files that come from strangers.
+            unscoped, _ = load_credentials_from_dict(login)
+        credentials = with_scopes_if_required(unscoped, _GOOGLE_SCOPES)
+        current()
+    except GoogleAuthError as error:
+        raise _unusable(url, error, _GOOGLE_CURE) from None
+    return current
 
 
 def _azure(url: str) -> Account:
@@ -180,11 +261,8 @@ def _azure(url: str) -> Account:
         raise CheckpointError(f"{url} names only a container; set AZURE_STORAGE_ACCOUNT")
     endpoint = config["endpoint"] or _variable("AZURE_STORAGE_ENDPOINT") or None
     options = _options(endpoint, **config)
-    _confine(options, "AZURE", endpoint, *_AZURE_LOGINS)
-    return Account(url, AzureStore, options, _AZURE_CURE, endpoint)
-
-
-_PROVIDERS: dict[str, Callable[[str], Account]] = {"s3": _amazon, "gs": _google, "az": _azure}
+    guard = _confine(options, "AZURE", endpoint, *_AZURE_LOGINS)
+    return Account(url, AzureStore, options, _AZURE_CURE, endpoint, guard)
 
 
 def _options(address: str | None, /, **config: str | None) -> dict[str, Any]:
@@ -201,16 +279,25 @@ def _options(address: str | None, /, **config: str | None) -> dict[str, Any]:
     }
 
 
-def _confine(options: dict[str, Any], provider: str, endpoint: str | None, *logins: str) -> None:
+def _confine(
+    options: dict[str, Any], provider: str, endpoint: str | None, *logins: str
+) -> RedirectGuard | None:
     """A provider's own endpoint redirects only to the provider. Another may lead anywhere."""
-    if endpoint and not _is_public(provider):
-        names = filter(_LOGIN_VARIABLE.fullmatch, os.environ) if logins else ()
-        stated = filter(None, (_with_scheme(_variable(name), "http") for name in names))
-        options["client_options"] |= redirect_guard([endpoint, *logins, *stated])
+    if not endpoint or _is_public(provider):
+        return None
+    names = filter(_LOGIN_VARIABLE.fullmatch, os.environ) if logins else ()
+    stated = filter(None, (_with_scheme(_variable(name), "http") for name in names))
+    guard, client_options = guard_for([endpoint, *logins, *stated])
+    options["client_options"] |= client_options
+    return guard
 
 
 def _is_public(provider: str) -> bool:
     return _variable(f"{provider}_SKIP_SIGNATURE").lower() in ("1", "true", "yes", "on")
+
+
+def _unusable(url: str, error: Exception, cure: str) -> CheckpointError:
+    return CheckpointError(f"the credentials for {url} cannot be used: {quote(str(error))}; {cure}")
 
 
 def _without_credentials(url: str, cure: str) -> CheckpointError:

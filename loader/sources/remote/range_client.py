@@ -55,10 +55,14 @@ class Denied(CheckpointError):
     """Without the right to list, S3 also says this of a file that is missing."""
 
 
+class Unlistable(Denied):
+    """A folder with an object whose name obstore refuses. Its other files can still be read."""
+
+
 class Replaced(CheckpointError):
     def __init__(self, file: object) -> None:
         super().__init__(
-            f"{file} was replaced or deleted after its header was read; "
+            f"{file} was replaced or deleted after its folder was opened; "
             "load again when nothing is writing to it"
         )
 

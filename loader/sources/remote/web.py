@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import os
 import re
 import urllib.request
 from collections.abc import Iterator, Mapping
@@ -37,7 +38,7 @@ class Connections:
     """Kept open between requests, and made through the proxy that the environment names."""
 
     def __init__(self) -> None:
-        self._pools: dict[tuple[str, str], urllib3.PoolManager] = {}
+        self._pools: dict[tuple[int, str, str], urllib3.PoolManager] = {}
 
     @contextmanager
     def get(self, url: str, headers: Mapping[str, str]) -> Iterator[urllib3.BaseHTTPResponse]:
@@ -79,19 +80,30 @@ class Connections:
             raise RetryableError("the connection broke") from None
 
     def _pool(self, url: str) -> urllib3.PoolManager:
-        scheme, host = origin = _origin(url)
-        if origin not in self._pools:
-            proxies = urllib.request.getproxies()
-            proxy = proxies.get(scheme) or proxies.get("all")
-            if not proxy or urllib.request.proxy_bypass(host):
-                self._pools[origin] = urllib3.PoolManager(maxsize=_IDLE_CONNECTIONS)
-            else:
-                proxy = proxy if "://" in proxy else f"http://{proxy}"
+        # A fork must not use its parent's connections: each could get the other's bytes.
+        key = os.getpid(), *_origin(url)
+        if key not in self._pools:
+            if proxy := proxy_for(url):
                 login = basic_login(proxy, "Proxy-Authorization")
-                self._pools[origin] = urllib3.ProxyManager(
+                self._pools[key] = urllib3.ProxyManager(
                     proxy, proxy_headers=login, maxsize=_IDLE_CONNECTIONS
                 )
-        return self._pools[origin]
+            else:
+                self._pools[key] = urllib3.PoolManager(maxsize=_IDLE_CONNECTIONS)
+        return self._pools[key]
+
+
+def proxy_for(url: str) -> str | None:
+    """The one that the environment names."""
+    (scheme, host), proxies = _origin(url), urllib.request.getproxies()
+    proxy = proxies.get(scheme) or proxies.get("all")
+    if not proxy or (scheme not in proxies and proxy.startswith("socks")):  # No client speaks it.
+        return None
+    if urllib.request.proxy_bypass(host):
+        return None
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    keep_secret(urlsplit(proxy).password)
+    return proxy
 
 
 class WebClient(RangeClient):

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -55,6 +56,78 @@ def test_the_role_of_a_container(store, keyless, monkeypatch):
     monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{store.url}/container/role")
     assert "Credential=dummyrole/" in signature(store)
     assert store.requests[-1].headers["x-amz-security-token"] == "dummytoken"
+
+
+def use_profile(monkeypatch, tmp_path, text):
+    (tmp_path / "config").write_text(f"[default]\n{text}\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+
+
+def test_a_profile_may_put_the_bucket_in_the_host_name(store, monkeypatch, tmp_path):
+    store.put("run/config.json", b"{}")
+    use_profile(monkeypatch, tmp_path, "s3 =\n  addressing_style = virtual")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://store.invalid")
+    monkeypatch.setenv("http_proxy", store.url)  # So no name is looked up.
+    assert locate(f"s3://{BUCKET}/run", {})[0].file("config.json").read(0, 2) == b"{}"
+    assert {request.headers["host"] for request in store.requests} == {f"{BUCKET}.store.invalid"}
+
+
+@pytest.mark.parametrize(
+    ("region", "setting", "host"),
+    [
+        ("cn-north-1", "", "s3.cn-north-1.amazonaws.com.cn"),
+        ("us-east-2", "use_fips_endpoint = true", "s3-fips.us-east-2.amazonaws.com"),
+        ("eu-west-1", "use_dualstack_endpoint = true", "s3.dualstack.eu-west-1.amazonaws.com"),
+        ("eu-west-1", "s3 =\n  use_accelerate_endpoint = true", "s3-accelerate.amazonaws.com"),
+    ],
+)
+def test_amazons_other_endpoints(store, monkeypatch, tmp_path, region, setting, host):
+    use_profile(monkeypatch, tmp_path, setting)
+    monkeypatch.setenv("AWS_REGION", region)
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    config = connect(f"s3://{BUCKET}").options["config"]  # It asks nobody.
+    assert config["endpoint"] == f"https://{BUCKET}.{host}"
+
+
+def test_a_token_that_lasts_seconds_is_not_used_again(store, keyless, monkeypatch):
+    given = []
+
+    def give(request):
+        if request.key == "role":
+            given.append(f"dummytoken{len(given)}")
+            expiry = datetime.now(UTC) + timedelta(minutes=1)
+            role = {"AccessKeyId": "dummyrole", "SecretAccessKey": "dummyrolesecret"}
+            role |= {"Token": given[-1], "Expiration": expiry.isoformat()}
+            return Fault(body=json.dumps(role).encode())
+        return request.headers["x-amz-security-token"] != given[-1] and Fault(400, "ExpiredToken")
+
+    store.fault = give
+    monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{store.url}/container/role")
+    folder, _ = locate(f"s3://{BUCKET}/run", {})
+    given.append("the last one has expired")
+    assert folder.file("config.json").read(0, 2) == b"{}"
+
+
+def test_googles_workload_identity_federation(store, keyless, monkeypatch, tmp_path):
+    (tmp_path / "token").write_text("dummysubject")
+    pool = "//iam.googleapis.com/projects/1/locations/global/workloadIdentityPools/a"
+    login = {
+        "type": "external_account",
+        "audience": f"{pool}/providers/b",
+        "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
+        "token_url": f"{store.url}/sts/token",
+        "credential_source": {"file": str(tmp_path / "token")},
+    }
+    (tmp_path / "login.json").write_text(json.dumps(login))
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "login.json"))
+    monkeypatch.setenv("https_proxy", store.url)  # A request for Google would end here.
+    monkeypatch.delenv("GOOGLE_BEARER_TOKEN")
+    with pytest.raises(CheckpointError, match="the credentials for gs://models cannot be used"):
+        signature(store, "gs")
+    answer = Fault(body=json.dumps({"access_token": "dummyfederated", "expires_in": 3600}).encode())
+    store.fault = lambda request: request.key == "token" and answer
+    assert signature(store, "gs") == "Bearer dummyfederated"
+    assert "CONNECT" not in {request.method for request in store.requests}
 
 
 def test_the_settings_of_google_and_azure(store, keyless, monkeypatch):

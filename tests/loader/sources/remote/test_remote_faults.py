@@ -18,12 +18,13 @@ import torch
 from safetensors.torch import save
 
 import shardload
+from forks import in_children
 from mock_store import BUCKET, SECRET, Fault, MockStore
 from shardload import CheckpointError
 from shardload.loader.core.waiting import wait_until
 from shardload.loader.sources import retry
 from shardload.loader.sources.registry import file_at
-from shardload.loader.sources.remote import range_client
+from shardload.loader.sources.remote import bucket, range_client
 from support import cli
 
 DATA = random.Random(0).randbytes(3 << 20)
@@ -155,12 +156,140 @@ def test_a_refusal_is_one_clear_message(store, scheme, fault, message):
         shardload.open_checkpoint(store.address(scheme, "run"))
 
 
+ELSEWHERE = b"<Error><Code>AuthorizationHeaderMalformed</Code><Region>eu-west-1</Region></Error>"
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        Fault(400, body=ELSEWHERE),
+        Fault(301, "PermanentRedirect", headers={"x-amz-bucket-region": "eu-west-1"}),
+    ],
+)
+def test_the_region_that_the_store_names_is_used(store, llama, fault):
+    source = store.push("run", llama)
+    store.fault = lambda r: "/eu-west-1/s3/" not in r.headers.get("authorization", "") and fault
+    checkpoint = shardload.open_checkpoint(source)
+    checkpoint.save(f"s3://{BUCKET}/out")
+    assert shardload.open_checkpoint(f"s3://{BUCKET}/out").keys() == checkpoint.keys()
+
+
 def test_a_wrong_region_is_named(store):
-    body = b"<Error><Code>AuthorizationHeaderMalformed</Code><Region>eu-west-1</Region></Error>"
-    for fault, cure in (Fault(400, body=body), "'eu-west-1'"), (Fault(301), "its region"):
+    for fault, last in (Fault(400, body=ELSEWHERE), "eu-west-1"), (Fault(301), "us-east-1"):
         store.fault = lambda request, fault=fault: fault
-        with pytest.raises(CheckpointError, match=f"'us-east-1'; set AWS_REGION to {cure}"):
+        with pytest.raises(CheckpointError, match=f"'{last}'; set AWS_REGION to its region"):
             shardload.open_checkpoint(f"s3://{BUCKET}/run")
+
+
+@pytest.mark.parametrize("has_keys", [True, False])
+def test_a_listing_without_end_is_given_up(store, llama, monkeypatch, has_keys):
+    monkeypatch.setattr(bucket, "_SLOW_LISTING_SECONDS", 0.01)
+    if not has_keys:
+        monkeypatch.setattr(range_client, "STALL_SECONDS", 0.3)
+    entry = "<Contents><Key>run/a</Key><Size>1</Size><LastModified>2024-01-01T00:00:00Z"
+    entries = f"{entry}</LastModified></Contents>" * has_keys
+    page = f"<Result>{entries}<NextContinuationToken>1</NextContinuationToken></Result>"
+    store.fault = lambda request: Fault(body=page.encode())
+    for action in (shardload.open_checkpoint, shardload.open_checkpoint(llama).save):
+        with pytest.raises(CheckpointError, match="the listing of s3://models/run does not end"):
+            action(f"s3://{BUCKET}/run")
+
+    def has_stopped():
+        store.requests.clear()
+        return not wait_until(lambda: bool(store.requests), 0.2)
+
+    assert wait_until(has_stopped, 60)
+
+
+def test_a_slow_listing_of_many_pages_is_waited_for(store, llama, monkeypatch):
+    monkeypatch.setattr(bucket, "_SLOW_LISTING_SECONDS", 0)
+    store.page_size = 1
+    for number in range(60):
+        store.put(f"run/{number}.log", b"")
+    assert "lm_head.weight" in shardload.open_checkpoint(store.push("run", llama))
+
+
+@pytest.mark.parametrize("name", ["/train.log", "./train.log", "Icon\r", "notes\t1.txt"])
+def test_an_object_with_an_odd_name_does_not_hide_the_model(store, llama, name):
+    source, local = store.push("run", llama), shardload.open_checkpoint(llama)
+    store.put(f"run/{name}", b"")
+    for address in (source, f"{source}/model.safetensors"):
+        found = shardload.open_checkpoint(address)
+        assert (found.keys(), found.config) == (local.keys(), local.config)
+    store.put(f"other/{name}", b"")
+    for action in (shardload.open_checkpoint, local.save):
+        with pytest.raises(CheckpointError, match=r"its object 'other/.*; rename or delete"):
+            action(f"s3://{BUCKET}/other")
+
+
+@pytest.mark.parametrize("scheme", ["s3", "az", "http"])
+def test_a_config_never_meets_the_weights_of_a_later_save(store, scheme):
+    """Whichever request the second save comes before."""
+    saves = {}
+    for theta in (10000.0, 10.0):
+        tensors = {name: torch.full((2,), theta) for name in "ab"}
+        index = {"weight_map": {name: f"{name}.safetensors" for name in tensors}}
+        saves[theta] = {f"{name}.safetensors": save({name: t}) for name, t in tensors.items()}
+        saves[theta]["model.safetensors.index.json"] = json.dumps(index).encode()
+        saves[theta]["config.json"] = json.dumps({"rope_theta": theta}).encode()
+
+    def write(theta):
+        for name, data in saves[theta].items():
+            store.put(f"run/{name}", data)
+
+    refused = 0
+    for trigger in saves[10.0]:
+        write(10000.0)
+        store.fault = lambda request, key=f"run/{trigger}": request.key == key and write(10.0)
+        try:
+            found = shardload.open_checkpoint(store.address(scheme, "run"))
+            assert {t.read()[0].item() for t in found.values()} == {found.config["rope_theta"]}
+        except CheckpointError as error:
+            assert "was replaced or deleted" in str(error)
+            refused += 1
+    assert refused
+
+
+def test_a_store_may_list_other_etags_than_it_serves(store, llama):
+    source, served = store.push("run", llama), dict(store.etags)
+    listed = dict.fromkeys(served, '"other"')
+    store.fault = lambda r: setattr(store, "etags", served if r.key else listed)
+    assert shardload.open_checkpoint(source).config["model_type"] == "llama"
+
+
+def read_or_refuse(_):
+    try:
+        return filled(INHERITED[0]) == DATA[7:]
+    except CheckpointError as error:
+        return str(error)
+
+
+INHERITED = []
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_has_its_own_connections_or_is_refused(store, remote):
+    INHERITED[:] = [file := remote()]
+    assert filled(file) == DATA[7:]
+    (outcome,) = in_children(read_or_refuse, [None])
+    if str(file).startswith("s3:"):
+        assert "in a fork of a process that has used a bucket" in outcome
+    else:
+        assert outcome is True and store.requests[0].port != store.requests[1].port
+    assert filled(file) == DATA[7:]
+
+
+def test_a_folder_opens_with_no_thread_to_spare(store, llama, monkeypatch):
+    source, start = store.push("run", llama), threading.Thread.start
+    shardload.open_checkpoint(source)
+
+    def start_only_the_stores(thread):
+        if threading.current_thread() is threading.main_thread():
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_only_the_stores)
+    assert shardload.open_checkpoint(source).keys() == shardload.open_checkpoint(llama).keys()
 
 
 @pytest.mark.parametrize("scheme", ["s3", "http"])
@@ -256,3 +385,27 @@ def test_the_users_proxy_is_still_used(store, another_host, monkeypatch):
     monkeypatch.setenv("http_proxy", another_host.url)
     assert filled(file_at(f"s3://{BUCKET}/run/data.bin")) == DATA[7:]
     assert not store.requests
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
+def test_no_redirect_is_followed_through_a_proxy_either(store, another_host, monkeypatch, scheme):
+    proxy = another_host
+    proxy.put("run/data.bin", DATA)
+    monkeypatch.setenv("http_proxy", proxy.url.replace("//", "//me:word@"))
+    file = file_at(store.address(scheme, "run/data.bin"))
+    assert filled(file) == DATA[7:]
+    for target in ("http://127.0.0.3:1/moved", "https://127.0.0.3:1/moved"):
+        proxy.fault = lambda request, target=target: Fault(307, headers={"Location": target})
+        with pytest.raises(CheckpointError, match="redirects to another host"):
+            filled(file)
+    seen = {(r.headers["host"], r.headers["proxy-authorization"]) for r in proxy.requests}
+    assert seen == {(store.url.removeprefix("http://"), "Basic bWU6d29yZA==")}
+
+
+def test_a_secure_endpoint_is_reached_through_the_proxys_tunnel(store, another_host, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "https://store.invalid")
+    monkeypatch.setenv("https_proxy", another_host.url)
+    with pytest.raises(CheckpointError, match="no connection could be made"):
+        file_at(f"s3://{BUCKET}/run/data.bin")
+    asked = {(request.method, request.headers["host"]) for request in another_host.requests}
+    assert asked == {("CONNECT", "store.invalid:443")}
