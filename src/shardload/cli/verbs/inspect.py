@@ -32,6 +32,8 @@ def command(
     as_json: flags.Json = False,
 ) -> None:
     """Show what a checkpoint holds, from its headers."""
+    if not output.is_first_rank():
+        return
     options = flags.given(
         revision=revision, config=config, variant=variant, key=key, prefix=prefix, ignore=ignore
     )
