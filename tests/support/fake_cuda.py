@@ -243,7 +243,8 @@ class FakeCuda:
                 stream.blocks += 1
                 stream.put(lambda: self.before_work(stream.name))
                 stack.enter_context(_Queueing(self, stream))
-                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(_PYTHON, False))
+                for key in (_PYTHON, torch._C.DispatchKey.PythonTLSSnapshot):  # If modes are off.
+                    stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
             yield
 
     def set_device(self, device):
