@@ -77,7 +77,7 @@ def digest(parameters: list[torch.Tensor]) -> int:
     for parameter in parameters:
         width = parameter.shape[-1] if parameter.dim() > 1 else 1
         rows = parameter.detach().reshape(-1, width).contiguous().view(torch.uint8)
-        if padding := -rows.shape[1] % 8:
+        if (padding := -rows.shape[1] % 8) or rows.storage_offset() % 8:
             rows = torch.nn.functional.pad(rows, (0, padding))
         words = rows.view(torch.int64)
         odd = torch.arange(1, 2 * words.shape[1], 2, device=words.device) * _MIXER

@@ -16,6 +16,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from safetensors.torch import save_file
 
 import shardload
 from benchmarks import checkpoints, machine
@@ -118,9 +119,11 @@ def planning(tensors: str, layers: int) -> list[Contender]:
     ]
 
 
-def resave(run: Run) -> None:
-    from safetensors.torch import save_file
+def convert(run: Run) -> None:
+    command_line("convert", run.source, "--output", run.scratch / "out")
 
+
+def resave(run: Run) -> None:
     save_file(torch.load(run.source), run.scratch / "out")
     machine.sync([run.scratch / "out"])
 
@@ -158,6 +161,10 @@ def merge_and_check(run: Run, merge: Callable[[Run], None]) -> None:
         torch.testing.assert_close(merged[name].read().float(), expected, rtol=2**-7, atol=2**-12)
 
 
+def merging(name: str, merge: Callable[[Run], None], **fields: object) -> Contender:
+    return Contender(name, partial(merge_and_check, merge=merge), others=[LORA], **fields)
+
+
 def first_token(state: str) -> Case:
     theirs = ["--no-python", sys.executable, "-c", _WITH_TRANSFORMERS, "SOURCE"]
     contenders = [
@@ -172,6 +179,8 @@ command = partial(Case, spare=None, warm_up=False)
 SMALLEST = Files("dense", checkpoints.DENSE | TINY)
 TORCH = python("import torch", "-c", "import torch")
 PLANS = [*planning("108,153 tensors", layers=70), *planning("10,818 tensors", layers=7)]
+RESAVE = Contender("torch.load, save_file", timed(resave), peer=True)
+PEFT = merging("peft", merge_with_peft, needs=["peft"], host=WITH_TRANSFORMERS, peer=True)
 COPY = Contender("copy and sync", timed(copy_and_sync))
 
 CASES = [
@@ -204,35 +213,11 @@ CASES = [
         state="as it is",
         spare=None,
     ),
-    Case(
-        "convert, a torch file",
-        TORCH_FILE,
-        [
-            Contender(
-                OURS,
-                timed(
-                    lambda run: command_line("convert", run.source, "--output", run.scratch / "out")
-                ),
-            ),
-            Contender("torch.load, save_file", timed(resave), peer=True),
-            COPY,
-        ],
-    ),
+    Case("convert, a torch file", TORCH_FILE, [Contender(OURS, timed(convert)), RESAVE, COPY]),
     Case(
         "merge, a LoRA",
         SHORT,
-        [
-            Contender(OURS, partial(merge_and_check, merge=merge_with_shardload), others=[LORA]),
-            Contender(
-                "peft",
-                partial(merge_and_check, merge=merge_with_peft),
-                others=[LORA],
-                needs=["peft"],
-                host=WITH_TRANSFORMERS,
-                peer=True,
-            ),
-            COPY,
-        ],
+        [merging(OURS, merge_with_shardload), PEFT, COPY],
         # Twice the largest tensor in float32, and 256 MB.
         [Target(None, at_most=780e6, figure="extra_bytes")],
     ),

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from safetensors import safe_open
 
 import shardload
 from benchmarks import checkpoints, machine
@@ -71,9 +72,15 @@ def copying(tensors: Callable[[Run], Tensors]) -> Callable[[Run], Weights]:
     return load
 
 
-def mapped_tensors(run: Run) -> Iterator[tuple[str, torch.Tensor]]:
-    from safetensors import safe_open
+def streamed_by_runai(files: list[str], **options: Any) -> Tensors:
+    from runai_model_streamer import SafetensorsStreamer
 
+    with SafetensorsStreamer() as streamer:
+        streamer.stream_files(files, **options)
+        yield from streamer.get_tensors()
+
+
+def mapped_tensors(run: Run) -> Tensors:
     for path in run.layout.files:
         with safe_open(path, "pt") as file:
             yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 
 from benchmarks import checkpoints
 from benchmarks.case import Case, Contender, Files, Target
@@ -30,8 +31,6 @@ _GGUF_SIZES = {
 
 
 def _tensors_of(base: Path) -> dict[str, torch.Tensor]:
-    from safetensors.torch import load_file
-
     shards = map(load_file, sorted(base.glob("*.safetensors")))
     return {name: tensor for shard in shards for name, tensor in shard.items()}
 
@@ -89,8 +88,6 @@ def write_gguf(folder: Path, config: Config) -> None:
 
 def write_gptq(folder: Path, config: Config, group: int = 128) -> None:
     """Random codes. As in published models, the embedding and the head are not quantized."""
-    from safetensors.torch import save_file
-
     generator, tensors = torch.Generator().manual_seed(0), {}
     words = partial(torch.randint, -(2**31), 2**31, dtype=torch.int32, generator=generator)
     for name, shape in tensor_shapes(config):

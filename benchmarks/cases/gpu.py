@@ -11,12 +11,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import nn
 
 import shardload
 from benchmarks import checkpoints
 from benchmarks.case import OURS, Case, Contender, Files, Target
+from benchmarks.cases import common
 from benchmarks.cases.common import DISK, PLAIN, Tensors, Weights, load_model, mapped_tensors
 from benchmarks.run import Run
 from benchmarks.slices import digest
@@ -109,8 +111,6 @@ def keep_slices(run: Run, tensors: Callable[[Run, torch.device], Tensors]) -> We
 
 
 def load_file(run: Run, device: torch.device) -> Tensors:
-    import safetensors.torch
-
     for path in run.layout.files:
         yield from safetensors.torch.load_file(path, str(device)).items()
 
@@ -126,11 +126,7 @@ def fastsafetensors(run: Run, device: torch.device) -> Tensors:
 
 
 def runai(run: Run, device: torch.device) -> Tensors:
-    from runai_model_streamer import SafetensorsStreamer
-
-    with SafetensorsStreamer() as streamer:
-        streamer.stream_files(run.layout.files, device=str(device))
-        yield from streamer.get_tensors()
+    return common.streamed_by_runai(run.layout.files, device=str(device))
 
 
 def instanttensor(run: Run, device: torch.device) -> Tensors:
@@ -196,6 +192,12 @@ def peers(warm: bool = True) -> list[Contender]:
 
 PINNED = Contender("pinned copy", pinned_copy, checked=False)
 TWICE = ours(how={"again": True})
+BY_READS = ours("by reads, not the map", {"again": True, "read_path": "read"})
+FEATURES = [
+    ours("plain", checked=False),
+    ours("block FP8", {"again": True}, source=FP8, checked=False),
+    ours("LoRA", {"again": True}, others=[LORA], checked=False),
+]
 IN_ENGINE = [
     Contender(OURS, partial(fill_an_engine, is_ours=True)),
     PINNED,
@@ -229,21 +231,13 @@ CASES = [
     case(
         "FP8 and LoRA",
         DENSE,
-        [
-            ours("plain", checked=False),
-            ours("block FP8", {"again": True}, source=FP8, checked=False),
-            ours("LoRA", {"again": True}, others=[LORA], checked=False),
-        ],
-        *(Target("plain", at_most=1.5, contender=name) for name in ("block FP8", "LoRA")),
+        FEATURES,
+        *(Target("plain", 1.5, contender=c.name) for c in FEATURES[1:]),
     ),
     case(
         "dense, other ways",
         DENSE,
-        [
-            ours(),
-            ours("Triton's cache empty", {"cache": False}),
-            ours("by reads, not the map", {"again": True, "read_path": "read"}),
-        ],
+        [ours(), ours("Triton's cache empty", {"cache": False}), BY_READS],
     ),
     case("an engine's own loaders, dense, TP 8", DENSE, IN_ENGINE, size=8),
     case("an engine's own loaders, experts, TP 2", EXPERTS, IN_ENGINE, size=2),

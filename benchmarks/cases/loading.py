@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -65,7 +64,7 @@ def with_dcp(run: Run) -> Weights:
     return parameters
 
 
-def fastsafetensors(run: Run) -> Iterator[tuple[str, torch.Tensor]]:
+def fastsafetensors(run: Run) -> common.Tensors:
     """As vLLM calls it: each real rank reads one file of a batch, and tensors are broadcast."""
     from fastsafetensors import SafeTensorsFileLoader
 
@@ -79,15 +78,11 @@ def fastsafetensors(run: Run) -> Iterator[tuple[str, torch.Tensor]]:
         loader.close()
 
 
-def runai(run: Run) -> Iterator[tuple[str, torch.Tensor]]:
-    from runai_model_streamer import SafetensorsStreamer
-
+def runai(run: Run) -> common.Tensors:
     if run.ranks > 1:  # By default every rank would buffer the whole checkpoint.
         sizes = (torch.Size(s).numel() * dtype.itemsize for s, dtype in run.layout.tensors.values())
         os.environ["RUNAI_STREAMER_MEMORY_LIMIT"] = str(max(2 * max(sizes), 512 << 20))
-    with SafetensorsStreamer() as streamer:
-        streamer.stream_files(run.layout.files)
-        yield from streamer.get_tensors()
+    return common.streamed_by_runai(run.layout.files)
 
 
 _HUGE_PAGES = Host("huge pages", first="import os; os.environ['THP_MEM_ALLOC_ENABLE'] = '1'")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 
 import shardload
 from benchmarks import checkpoints
@@ -16,8 +17,6 @@ from benchmarks.run import Run
 
 
 def write_esft(folder: Path, config: checkpoints.Config, experts: int, seed: int) -> None:
-    from safetensors.torch import save_file
-
     generator = torch.Generator().manual_seed(seed)
     tensors = {
         name: checkpoints.random_weight(shape, generator)

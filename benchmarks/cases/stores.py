@@ -13,7 +13,14 @@ from unittest import mock
 
 from benchmarks import checkpoints
 from benchmarks.case import OURS, ROOT, Case, Contender, Files, Target
-from benchmarks.cases.common import Tensors, Weights, copying, load_weights, timed
+from benchmarks.cases.common import (
+    Tensors,
+    Weights,
+    copying,
+    load_weights,
+    streamed_by_runai,
+    timed,
+)
 from benchmarks.run import Run, in_forks
 from benchmarks.slow_link import slow_link
 
@@ -67,14 +74,11 @@ def from_the_bucket(run: Run) -> Weights:
 
 def runai(run: Run, distributed: bool = False) -> Tensors:
     """As vLLM calls it. The shapes are known to it without fetching the config."""
-    from runai_model_streamer import SafetensorsStreamer, list_safetensors
+    from runai_model_streamer import list_safetensors
 
     os.environ["RUNAI_STREAMER_OBJ_CONCURRENCY"] = str(run.setting)
     os.environ["RUNAI_STREAMER_DIST"] = str(int(distributed))
-    files = list_safetensors(url(run))
-    with SafetensorsStreamer() as streamer:
-        streamer.stream_files(files, is_distributed=distributed)
-        yield from streamer.get_tensors()
+    return streamed_by_runai(list_safetensors(url(run)), is_distributed=distributed)
 
 
 def after_boto3(run: Run) -> Weights:
