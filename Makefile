@@ -12,7 +12,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 
 .PHONY: install demo test test-unit test-kernels test-sanitizers test-install test-gpu test-vllm \
 	test-sglang test-models test-examples test-gguf test-s3 test-quantized test-deepspeed \
-	test-oldest-triton test-oldest-transformers gpu-check lint format bench
+	test-matrix test-oldest-triton test-oldest-transformers gpu-check lint format bench
 
 install: $(VENV)/.installed
 
@@ -96,6 +96,9 @@ test-models: $(DEV)
 
 test-examples: $(DEV)
 	$(BIN)/pytest tests/integration/examples
+
+test-matrix: $(DEV)
+	$(BIN)/pytest tests/integration/matrix $(ARGS)
 
 test-install: $(DEV)
 	$(BIN)/pytest tests/integration/install
