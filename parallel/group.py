@@ -122,7 +122,7 @@ def _without_backward(result: torch.Tensor, source: torch.Tensor) -> torch.Tenso
     """Autograd does not see a collective, and would give one rank's share of each gradient."""
     if source.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling():
         result = result + source.flatten()[:0].sum()  # Adds zero, to join the graph.
-        result.register_hook(_refuse_gradient)  # type: ignore[no-untyped-call]
+        result.register_hook(_refuse_gradient)
     return result
 
 

@@ -68,7 +68,7 @@ def naming_the_setting(
         curing: list[str] = []
         involved: list[str] = []
         # A large model takes a while to build, so the likeliest come first.
-        for path, value in sorted(_leaves(stated), key=lambda leaf: not _is_suspect(*leaf, said)):
+        for path, value in sorted(_leaves(stated), key=lambda leaf: not _is_suspect(said, *leaf)):
             key, shown = ".".join(map(str, path)), "null" if value is None else quote(value)
             try:
                 build(_without(stated, *path))
@@ -82,7 +82,7 @@ def naming_the_setting(
         raise CheckpointError(f"{error}; correct the setting{':' * bool(found)}", found) from error
 
 
-def _is_suspect(path: tuple[str, ...], value: object, said: str) -> bool:
+def _is_suspect(said: str, path: tuple[str, ...], value: object) -> bool:
     if isinstance(value, int | float) and not isinstance(value, bool) and value <= 0:
         return True
     return value is None or str(path[-1]) in said or str(value) in said

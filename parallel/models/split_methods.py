@@ -30,11 +30,12 @@ _CURES = {
 def guard_methods(model: nn.Module, group: ParallelGroup) -> None:
     """For the model, and for the models inside it, such as its encoder."""
     for module in model.modules() if group.size > 1 else ():
-        if hasattr(type(module), "save_pretrained") and is_split(module):
+        kind: type = type(module)
+        if hasattr(kind, "save_pretrained") and is_split(module):
             refuse_whole_model_methods(module, group)
-            if hasattr(type(module), "generate") and not isinstance(module, _SharedSampling):
+            if hasattr(kind, "generate") and not isinstance(module, _SharedSampling):
                 vars(module)["parallel_group"] = group
-                module.__class__ = _with_shared_sampling(type(module))
+                module.__class__ = _with_shared_sampling(kind)
 
 
 def is_split(model: nn.Module) -> bool:
@@ -67,7 +68,7 @@ class _SharedSampling:
                 "max_time would stop each rank at another token; pass max_time=None, "
                 "and limit max_new_tokens"
             )
-        prompt = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
+        prompt: Any = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
         is_text = isinstance(prompt, torch.Tensor) and not prompt.is_floating_point()
         group.require_same({"the prompt, as token ids,": prompt.tolist() if is_text else None})
         is_cpu = device.type == "cpu"
