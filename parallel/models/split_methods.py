@@ -70,7 +70,8 @@ class _SharedSampling:
             )
         prompt: Any = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
         is_text = isinstance(prompt, torch.Tensor) and not prompt.is_floating_point()
-        group.require_same({"the prompt, as token ids,": prompt.tolist() if is_text else None})
+        tokens = prompt.tolist() if is_text else None
+        group.require_same({"the prompt, as token ids,": tokens}, device)
         is_cpu = device.type == "cpu"
         generator = (
             torch.default_generator if is_cpu else torch.cuda.default_generators[device.index]
