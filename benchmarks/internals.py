@@ -45,7 +45,7 @@ class Discarding(Launcher):
 
 
 @collector_paused()  # As it is in a load.
-def time_the_move(run: Run, to_ring: bool, checks: bool) -> None:
+def time_the_move(run: Run, to_ring: bool, checks: bool) -> list[torch.Tensor]:
     """The first rank's move alone: the plan is made before the clock starts."""
     checkpoint, group = shardload.open_checkpoint(run.source), shardload.ParallelGroup(0, run.size)
     model = build_model(checkpoint, BuildOptions(group, torch.bfloat16))
@@ -64,7 +64,7 @@ def time_the_move(run: Run, to_ring: bool, checks: bool) -> None:
         with run.timed():
             move(copies, reading=reading, ring=ring)
     run.figures["bytes"] = reading.bytes_by_path.total()
-    run.figures["weight_bytes"] = 0 if to_ring else sum(tensor.nbytes for tensor in tensors)
+    return tensors
 
 
 def wait_for_triton(device: torch.device) -> None:

@@ -87,13 +87,15 @@ def mapped_tensors(run: Run) -> Tensors:
 
 
 def _memcpy(run: Run) -> None:
-    """As many bytes as the ranks load, on all cores, between pages that are already touched."""
-    total = run.file_bytes * run.case.ranks // run.size
-    passes = -(-total // 2**30)
-    size = total // passes // machine.CORES
+    """The time for the ranks' bytes, at the steady rate of all cores between touched pages."""
+    size = (1 << (24 if run.options.small or run.is_warm_up else 30)) // machine.CORES
     pairs = [[machine.touched_memory(size) for _ in range(2)] for _ in range(machine.CORES)]
-    _on_threads(run, lambda pair: [np.copyto(*pair) for _ in range(passes)], pairs)
-    run.figures["bytes"] = size * passes * machine.CORES
+    for pair in pairs:
+        np.copyto(*pair)
+    _on_threads(run, lambda pair: [np.copyto(*pair) for _ in range(3)], pairs)
+    rate = 3 * size * machine.CORES / (run.figures["end"] - run.figures["start"])
+    loaded = run.file_bytes * run.case.ranks // run.size
+    run.figures |= {"bytes": loaded, "seconds": loaded / rate}
 
 
 def _direct_read(run: Run) -> None:

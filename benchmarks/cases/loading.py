@@ -119,12 +119,12 @@ def load(source: Files, size: int, state: str, speedup: float, real: bool = Fals
 
 
 def move(name: str = OURS, to_ring: bool = True, checks: bool = True) -> Contender:
-    def time_it(run: Run) -> None:
+    def time_it(run: Run) -> Weights:
         from benchmarks import internals
 
-        internals.time_the_move(run, to_ring, checks)
+        return internals.time_the_move(run, to_ring, checks)
 
-    return Contender(name, time_it)
+    return Contender(name, time_it, checked=False)
 
 
 def ring(source: Files, size: int, state: str, share: float) -> Case:
