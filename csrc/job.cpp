@@ -48,6 +48,7 @@ void Job::close_sources() {
   const std::lock_guard lock(mutex_);
   if (unfinished_tasks_ && !threads_.empty()) throw std::logic_error("the sources are in use");
   sources_.clear();
+  mapped_ = {};
 }
 
 int64_t Job::submit(Table table) {
@@ -57,13 +58,18 @@ int64_t Job::submit(Table table) {
     return found == sources_.end() ? kNone : found->second->size();
   });
   std::vector<Task> tasks = divide(table);
+  size_t threads = options_.threads;
+  if (!tasks.empty()) {  // The last, because a prefetch has begun with the first.
+    const Source& source = *sources_.at(tasks.back().source);
+    if (waits(source.choose(tasks.back()))) threads = std::max(threads, source.in_flight());
+  }
   const std::lock_guard lock(mutex_);
   throw_failure();
   if (stopped_) throw std::logic_error("the job has stopped");
   if (!tasks.empty()) {
     unfinished_tasks_ += tasks.size();
     waiting_.push_back(&batches_.emplace_back(Batch{std::move(table), std::move(tasks)}));
-    add_threads(options_.threads);
+    add_threads(threads);
     queued_.notify_all();
   }
   return finished_batches_ + batches_.size();
@@ -117,43 +123,67 @@ void Job::add_threads(size_t most) {
   }
 }
 
+// The next task. Those that are in memory need no more threads than there are cores. The others
+// set them aside and go on, so that the disk works while what was prefetched is being copied.
+std::optional<Job::Turn> Job::take_turn(std::unique_lock<std::mutex>& lock) {
+  const auto has_core = [this] { return copying_ < options_.threads; };
+  const auto can_resume = [&] { return !set_aside_.empty() && has_core(); };
+  while (queued_.wait(lock, [&] { return stopped_ || can_resume() || !waiting_.empty(); }),
+         !stopped_) {
+    if (can_resume()) {
+      const Turn turn = set_aside_.front();
+      set_aside_.pop_front(), ++copying_;
+      return turn;
+    }
+    Batch* batch = waiting_.front();
+    const Task* task = &batch->tasks[batch->begun++];
+    if (batch->begun == batch->tasks.size()) waiting_.pop_front();
+    const Source* source = sources_.at(task->source).get();
+    lock.unlock();
+    const Turn turn{batch, task, source, source->choose(*task)};
+    lock.lock();
+    if (waits(turn.path)) {
+      add_threads(source->in_flight());
+      return turn;
+    }
+    set_aside_.push_back(turn);
+  }
+  return std::nullopt;
+}
+
 void Job::work(int thread) {
   run_on(options_.cpus);
   Worker worker(options_.fills_ring ? nullptr : &first_touch_);
   std::unique_lock lock(mutex_);
-  while (queued_.wait(lock, [this] { return stopped_ || !waiting_.empty(); }), !stopped_) {
-    Batch& batch = *waiting_.front();
-    const Task& task = batch.tasks[batch.begun++];
-    if (batch.begun == batch.tasks.size()) waiting_.pop_front();
-    const Source& source = *sources_.at(task.source);
+  while (const std::optional<Turn> turn = take_turn(lock)) {
+    auto [batch, task, source, path] = *turn;
+    const MappedRanges stale = mapped_.take_if_full();
     lock.unlock();
+    stale.release();
     const double start = now();
-    ReadPath path = source.choose(task);
     try {
-      if (waits(path)) {
-        const std::lock_guard adding(mutex_);
-        add_threads(source.in_flight());
-      }
-      path = worker.run(batch.table, task, source, path);
+      path = worker.run(batch->table, *task, *source, path);
     } catch (const std::exception&) {
       lock.lock();
       if (!std::exchange(stopped_, true))
-        failure_ = std::current_exception(), failed_source_ = task.source;
+        failure_ = std::current_exception(), failed_source_ = task->source;
       finished_.notify_all();
       lock.unlock();  // Dropping a filler's exception takes the GIL.
       return;
     }
     int64_t bytes = 0;
-    for (const Piece& piece : task.pieces) bytes += piece.rows * piece.source_run();
+    for (const Piece& piece : task->pieces) bytes += piece.rows * piece.source_run();
 
     lock.lock();
+    if (!waits(path)) --copying_;
+    if (path == ReadPath::kCached || path == ReadPath::kMap) mapped_.add(*source, *task);
     bytes_done_ += bytes;
     account_.bytes_by_path[static_cast<size_t>(path)] += bytes;
     account_.bytes_in_place += std::exchange(worker.bytes_in_place, 0);
     take_all(worker.findings.extremes, account_.extremes);
     take_all(worker.findings.zeros, account_.zeros);
     if (options_.traced) account_.reads.push_back({path, thread, start, now()});
-    ++batch.done, --unfinished_tasks_;
+    ++batch->done, --unfinished_tasks_;
     while (!batches_.empty() && batches_.front().done == batches_.front().tasks.size()) {
       batches_.pop_front();
       ++finished_batches_;

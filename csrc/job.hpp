@@ -10,6 +10,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -70,6 +71,14 @@ class Job {
     size_t begun = 0, done = 0;
   };
 
+  struct Turn {
+    Batch* batch;
+    const Task* task;
+    const Source* source;
+    ReadPath path;
+  };
+
+  std::optional<Turn> take_turn(std::unique_lock<std::mutex>& lock);
   void work(int thread);
   void throw_failure();
   void add_threads(size_t most);
@@ -82,8 +91,10 @@ class Job {
   std::map<int64_t, std::unique_ptr<Source>> sources_;
   std::deque<Batch> batches_;  // From the oldest unfinished one on.
   std::deque<Batch*> waiting_;
+  std::deque<Turn> set_aside_;
+  MappedRanges mapped_;
   int64_t finished_batches_ = 0, bytes_done_ = 0, failed_source_ = kNone;
-  size_t unfinished_tasks_ = 0;
+  size_t unfinished_tasks_ = 0, copying_ = 0;
   std::vector<std::thread> threads_;
   bool stopped_ = false;
   std::exception_ptr failure_;

@@ -8,8 +8,9 @@ namespace shardload {
 constexpr int64_t kLineBytes = 64;  // Of the cache.
 
 // Moves `count` elements; neither side needs alignment. Returns the bits of the largest magnitude
-// in the source, or 0 for kByte.
-using Mover = uint64_t (*)(const std::byte* source, std::byte* target, int64_t count);
+// in the source, or 0 for kByte. It prefetches what lies `ahead` bytes further on in the source.
+using Mover = uint64_t (*)(const std::byte* source, std::byte* target, int64_t count,
+                           int64_t ahead);
 
 enum class Writes {
   kNone,       // Only look at the source.

@@ -9,9 +9,14 @@
 #include <optional>
 #include <string>
 #include <system_error>
+#include <utility>
+
+#include "pages.hpp"
 
 namespace shardload {
 namespace {
+
+constexpr int64_t kMostMappedBytes = 32 << 20;
 
 // Network and FUSE file systems, where every page fault is a round trip.
 bool has_slow_faults(int descriptor) {
@@ -80,11 +85,12 @@ class FileSource : public Source {
     return cached ? ReadPath::kCached : cold_path_;
   }
 
-  void view(const Task& task, const std::function<void(const std::byte*)>& use) const override {
+  void view(const Task&, const std::function<void(const std::byte*)>& use) const override {
     if (!mapping_->guard([&] { use(mapping_->data()); }))
       throw ReadError("it shrank during the load, or its disk failed");
-    mapping_->release(task.begin, task.end);
   }
+
+  void release(int64_t begin, int64_t end) const override { mapping_->release(begin, end); }
 
   bool read(ReadPath path, int64_t offset, std::span<iovec> parts, int64_t needed) const override {
     if (path == ReadPath::kDirect) return !read_at_least(direct_descriptor_, offset, parts, needed);
@@ -134,6 +140,22 @@ class FilledSource : public Source {
 };
 
 }  // namespace
+
+void MappedRanges::add(const Source& source, const Task& task) {
+  bytes_ += task.end - task.begin + kHugePage;  // A fault maps the pages around it too.
+  if (ranges_.empty() || ranges_.back().source != &source)
+    ranges_.push_back({&source, task.begin, task.end});
+  Range& range = ranges_.back();
+  range = {&source, std::min(range.begin, task.begin), std::max(range.end, task.end)};
+}
+
+MappedRanges MappedRanges::take_if_full() {
+  return bytes_ < kMostMappedBytes ? MappedRanges{} : std::exchange(*this, {});
+}
+
+void MappedRanges::release() const {
+  for (const Range& range : ranges_) range.source->release(range.begin, range.end);
+}
 
 std::unique_ptr<Source> file_source(const File& file, ReadPath cold_path, bool forced) {
   if (cold_path != ReadPath::kMap && cold_path != ReadPath::kRead && cold_path != ReadPath::kDirect)

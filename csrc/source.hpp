@@ -9,6 +9,7 @@
 #include <memory>
 #include <span>
 #include <stdexcept>
+#include <vector>
 
 #include "mapping.hpp"
 #include "table.hpp"
@@ -55,6 +56,8 @@ class Source {
   // For viewed paths. Calls `use` with the first byte of the source. A failure leaves `use` by a
   // long jump, so it must own nothing that needs a destructor.
   virtual void view(const Task&, const std::function<void(const std::byte*)>&) const {}
+  // Takes what was viewed out of the resident set.
+  virtual void release(int64_t /*begin*/, int64_t /*end*/) const {}
 
   // For the others. Fills `parts`, one after the other, from `offset` on. Only `needed` of those
   // bytes must exist. False if a direct read is refused.
@@ -64,6 +67,23 @@ class Source {
 
  private:
   const int64_t size_;
+};
+
+// What has been viewed, and still counts as this process's memory. Each release interrupts all
+// cores that run the process, so it is done for several tasks at once.
+class MappedRanges {
+ public:
+  void add(const Source& source, const Task& task);
+  MappedRanges take_if_full();
+  void release() const;
+
+ private:
+  struct Range {
+    const Source* source;
+    int64_t begin, end;
+  };
+  std::vector<Range> ranges_;
+  int64_t bytes_ = 0;
 };
 
 // `cold_path` is for ranges that are not cached; with `forced`, for all. Where the file system

@@ -10,7 +10,8 @@ namespace {
 
 constexpr size_t kScratchBytes = kTaskBytes + 2 * kDirectAlignment + kHugePage;
 constexpr int64_t kEdgeBytes = 32;
-constexpr int64_t kPrefetchBytes = 2048;
+constexpr int64_t kPrefetchBytes = 4096;
+constexpr int64_t kFaultBytes = 64 << 10;  // What a fault maps where the cache has small pages.
 
 std::byte* target_of(const Table& table, const Piece& piece) {
   return piece.buffer == kNone ? nullptr : table.buffers[piece.buffer].data() + piece.target_offset;
@@ -40,18 +41,23 @@ std::vector<Range> in_place(const Table& table, const Task& task, int64_t alignm
   return ranges;
 }
 
+void fault_in(const std::byte* data, const Task& task) {
+  for (int64_t at = task.begin; at < task.end; at += kFaultBytes - at % kFaultBytes)
+    *reinterpret_cast<const volatile char*>(data + at);
+}
+
 // Returns the bits of the largest magnitude.
 uint64_t move_rows(const Piece& piece, const std::byte* source, std::byte* target, Writes writes) {
   const Mover mover = find_mover(piece.from, piece.to, writes);
   // The CPU does not foresee the jump to the next short row.
-  const int64_t run = piece.source_run(), ahead = (kPrefetchBytes + run - 1) / run;
+  // The CPU does not foresee the jump to the next row, nor the step into the next page.
+  const int64_t run = piece.source_run();
+  const int64_t ahead =
+      piece.rows == 1 ? kPrefetchBytes : (kPrefetchBytes + run - 1) / run * piece.source_stride;
   uint64_t largest = 0;
   for (int64_t row = 0; row < piece.rows; ++row) {
-    for (int64_t at = 0; row + ahead < piece.rows && at < std::min(run, kPrefetchBytes);
-         at += kLineBytes)
-      __builtin_prefetch(source + (row + ahead) * piece.source_stride + at);
     std::byte* place = target ? target + row * piece.target_stride : nullptr;
-    largest = std::max(largest, mover(source + row * piece.source_stride, place, piece.run));
+    largest = std::max(largest, mover(source + row * piece.source_stride, place, piece.run, ahead));
   }
   return largest;
 }
@@ -66,18 +72,17 @@ Worker::~Worker() {
 }
 
 ReadPath Worker::run(const Table& table, const Task& task, const Source& source, ReadPath path) {
-  for (const Piece& piece : task.pieces) {
-    const int64_t run = table.target_run(piece);
-    if (first_touch_ && piece.buffer != kNone && (piece.rows == 1 || piece.target_stride == run))
-      first_touch_->prepare({target_of(table, piece), static_cast<size_t>(piece.rows * run)});
-  }
   if (is_viewed(path)) {
     source.view(task, [&](const std::byte* data) {
+      // The wait for the disk comes first: a page is best filled right after it was zeroed.
+      if (path == ReadPath::kMap) fault_in(data, task);
+      prepare(table, task);
       for (const Piece& piece : task.pieces)
         move(table, piece, data + piece.source_offset, writes_);
     });
-  } else if (!read(table, task, source, path)) {
-    read(table, task, source, path = ReadPath::kRead);
+  } else {
+    prepare(table, task);
+    if (!read(table, task, source, path)) read(table, task, source, path = ReadPath::kRead);
   }
   flush_writes();
   return path;
@@ -123,6 +128,14 @@ bool Worker::read(const Table& table, const Task& task, const Source& source, Re
     bytes_in_place += end - begin;
   }
   return true;
+}
+
+void Worker::prepare(const Table& table, const Task& task) {
+  for (const Piece& piece : task.pieces) {
+    const int64_t run = table.target_run(piece);
+    if (first_touch_ && piece.buffer != kNone && (piece.rows == 1 || piece.target_stride == run))
+      first_touch_->prepare({target_of(table, piece), static_cast<size_t>(piece.rows * run)});
+  }
 }
 
 void Worker::move(const Table& table, const Piece& piece, const std::byte* source, Writes writes) {

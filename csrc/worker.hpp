@@ -30,6 +30,7 @@ class Worker {
 
  private:
   bool read(const Table& table, const Task& task, const Source& source, ReadPath path);
+  void prepare(const Table& table, const Task& task);
   void move(const Table& table, const Piece& piece, const std::byte* source, Writes writes);
   void note_zeros(const Piece& piece, const std::byte* source);
   std::byte* scratch();
