@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 import torch
 from torch import nn
 
+from shardload._engine import ReadPath
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import refuse_if
 from shardload.loader.core.patterns import as_patterns
 from shardload.loader.core.report import LoadReport, Note, warn_of
 from shardload.loader.damage import ValueCheck
+from shardload.loader.engine.prefetch import Prefetch
 from shardload.loader.engine.reading import Reading, reader_threads
 from shardload.loader.engine.remote.fetcher import is_remote
 from shardload.loader.formats import OpenOptions, Source, open_checkpoint
@@ -127,6 +129,7 @@ class LoadPipeline:
         )
         self._done = self._total = 0
         self._ring: Ring | None = None
+        self._prefetch = Prefetch()
         self._sender: Sender | None = None
         self._fetches_together = False
         self._block, self._resources = ExitStack(), ExitStack()
@@ -134,7 +137,7 @@ class LoadPipeline:
     def __enter__(self) -> Self:
         with ExitStack() as block:
             block.enter_context(self.agreement)
-            block.enter_context(self._resources)
+            block.enter_context(self._resources).enter_context(self._prefetch)
             # Before anything else can fail: a trainer's other ranks would wait for this one.
             source = self.request.source
             if hasattr(self, "model") and not isinstance(source, str | os.PathLike | Checkpoint):
@@ -162,6 +165,13 @@ class LoadPipeline:
     def has_source_in_memory(self) -> bool:
         return self._sender is not None
 
+    @property
+    def _prefetches(self) -> bool:
+        """One rank does, for all, if this machine needs the whole checkpoint."""
+        rank, size = self.agreement.rank, self.agreement.size
+        here = ranks_on_this_machine(size) if self.agreement.connected else 1
+        return rank == 0 and here >= size
+
     def open(
         self,
         builder: Builder | None = None,
@@ -170,7 +180,7 @@ class LoadPipeline:
     ) -> None:
         """Read the headers, then dequantize and merge lazily, or else call `preparing`.
 
-        A `builder` then makes the model. Meanwhile, a GPU that is to be filled gets ready.
+        A `builder` then makes the model. If a `device` is to be filled, it and the disk start now.
         """
         request = self.request
         if builder is None:
@@ -184,6 +194,8 @@ class LoadPipeline:
             base, opening = self._open_source(adapters, last)
             allowed = as_patterns(request.allow_missing), as_patterns(request.allow_values)
             self.state = LoadState(base, adapters, preparing(base, adapters), opening, *allowed)
+            if device and self._prefetches:
+                self._prefetch.add_checkpoint(self.state.prepared)
             if device and device.type == moving.RING_DEVICE:
                 share = sum(file.size for file in self.state.prepared.files) // self.agreement.size
                 self._ring = self._resources.enter_context(prepare_ring(device, share))
@@ -217,8 +229,10 @@ class LoadPipeline:
             plan.check()
             share = (agreement.rank, agreement.size) if agreement.connected else (0, 1)
             differing = differing_ties(plan, *share, agreement.poll)
-            own = fingerprint(plan.checkpoint) if agreement.connected else None
+            own = fingerprint(plan.checkpoint, by_inode=True) if agreement.connected else None
             seen, found = zip(*agreement.exchange([own, differing]), strict=True)
+            if len(set(seen)) > 1:  # They may be copies.
+                seen = tuple(agreement.exchange(fingerprint(plan.checkpoint)))
             if others := [rank for rank, digest in enumerate(seen) if digest != seen[0]]:
                 raise SharedFailure(
                     f"ranks {others} see a different checkpoint at {plan.checkpoint.source} than "
@@ -338,9 +352,12 @@ class LoadPipeline:
         run_post_hooks(self.model, self.entries, plan.checkpoint, self.state.allow_missing)
 
     def reading(self, check: ValueCheck | None = None) -> Reading:
+        self._prefetch.stop()  # The engine reads only what is needed, and perhaps directly.
         ranks = self._local_world_size
         alone = ranks_on_this_machine(ranks) == 1
-        return Reading(reader_threads(ranks), alone, check, neighbours=ranks)
+        # A direct read lands in a ring, but a parameter's alignment would cost it a copy anyway.
+        paths = {} if self._ring else dict.fromkeys(self._prefetch.files, ReadPath.MAP)
+        return Reading(reader_threads(ranks), alone, check, cold_paths=paths, neighbours=ranks)
 
     def _open_source(
         self, adapters: Sequence[OpenAdapter], last: LoadState | None

@@ -1,74 +1,107 @@
-"""Filling the page cache while a process is busy with something else, such as importing torch."""
+"""Filling the page cache while a process does something else, such as importing or planning."""
 
-import os
-import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from typing import Self
 
-from shardload._engine import ReadPath
+import numpy as np
+
+from shardload import _engine
+from shardload._engine import NONE, TABLE_COLUMNS
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError
-from shardload.loader.core.files import READ_PATH_VARIABLE, ByteSource
+from shardload.loader.core.files import ByteSource
 from shardload.loader.core.values import LazyTensor
-from shardload.loader.engine.gather import gather
-from shardload.loader.engine.job import Advance
+from shardload.loader.engine.job import MAX_OPEN_FILES, Job
+from shardload.loader.engine.reading import Reading
+from shardload.loader.engine.table import BYTE
 from shardload.loader.sources.local import LocalFile
 from shardload.loader.system.host_memory import available_bytes
 
-_BLOCK = 2 << 20  # What one fault of the engine's map reads.
+BLOCK_BYTES = _engine.TASK_BYTES
+_WINDOW_BYTES = 512 << 20
 
 
-def _first_uses(values: Iterable[LazyTensor]) -> Iterator[tuple[ByteSource, int]]:
-    """Each block that the tensors lie in, once, with its file."""
-    seen: dict[ByteSource, set[int]] = defaultdict(set)
-    for value in values:
-        for part in value.stored_parts():
-            known, end = seen[part.file], min(part.offset + part.nbytes, part.file.size)
-            for block in range(part.offset // _BLOCK, -(-end // _BLOCK)):
-                if block not in known:
-                    known.add(block)
-                    yield part.file, block
+class Prefetch:
+    """Reads local files on the engine's threads, until it is stopped or its `with` block ends.
+
+    It raises nothing: the read that needs the bytes reports what is wrong with them.
+    """
+
+    def __init__(self) -> None:
+        self._job: Job | None = None
+        self._running = ExitStack()
+        self._asked: dict[ByteSource, set[int]] = defaultdict(set)
+        with suppress(CheckpointError):
+            if (reading := Reading(1)).forced is None:  # Else the user has said how to read.
+                self._job = self._running.enter_context(Job(reading, lambda _: None, traced=False))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def files(self) -> Iterable[ByteSource]:
+        """Those on which it has begun."""
+        return self._asked.keys()
+
+    def stop(self) -> None:
+        self._job = None
+        with suppress(CheckpointError):
+            self._running.close()
+
+    def add_checkpoint(self, checkpoint: Checkpoint) -> Self:
+        """Start on its tensors, in the order in which a load reads them."""
+        files = sorted((f for f in checkpoint.files if isinstance(f, LocalFile)), key=str)
+        # The job would make the caller wait before it opened more.
+        spans: dict[ByteSource, list[range]] = {f: [] for f in files[:MAX_OPEN_FILES] if _cold(f)}
+        # The cache must hold the files beside weights of their size.
+        if spans and sum(file.size for file in files) <= available_bytes() / 2:
+            for value in checkpoint.tensors.values():
+                for part in value.stored_parts():
+                    if part.file in spans:
+                        spans[part.file].append(range(part.offset, part.offset + part.span))
+            for file, ranges in spans.items():
+                self._add(file, ranges)
+        return self
+
+    def add_following(self, value: LazyTensor, nbytes: int) -> None:
+        """Start on what comes after it, for a caller that takes tensors in about file order."""
+        for part in value.stored_parts() if nbytes >= BLOCK_BYTES else ():
+            if isinstance(part.file, LocalFile):
+                end = part.offset + part.span
+                self._add(part.file, [range(end, end + min(nbytes, _WINDOW_BYTES))])
+
+    def _add(self, file: ByteSource, ranges: Iterable[range]) -> None:
+        if not self._job:
+            return
+        starts = {
+            start
+            for each in ranges
+            for start in range(
+                each.start - each.start % BLOCK_BYTES, min(each.stop, file.size), BLOCK_BYTES
+            )
+        } - self._asked[file]
+        if not starts:
+            return
+        self._asked[file] |= starts
+        # Copies without a buffer bring their bytes into the cache, and nowhere else.
+        source = self._job.number_of(file)
+        rows = [
+            (source, at, 0, NONE, 0, 0, 1, min(BLOCK_BYTES, file.size - at), BYTE, BYTE, NONE, NONE)
+            for at in starts
+        ]
+        try:
+            self._job.submit(np.array(rows, dtype=np.int64).reshape(-1, TABLE_COLUMNS), [])
+        except CheckpointError:
+            self.stop()
 
 
-def _fetch(file: ByteSource, blocks: Iterable[int], poll: Advance) -> None:
-    """Copying a block's two ends brings all of it in: by a fault, or as the span of a read."""
-    starts = (block * _BLOCK for block in blocks)
-    ends = [(start, min(_BLOCK, file.size - start) - 1, 2, 1) for start in starts]
-    gather(file, ends, ReadPath.MAP, poll)
-
-
-class _Stopped(Exception):
-    pass
-
-
-@contextmanager
-def reading_ahead(checkpoint: Checkpoint, part: int, parts: int) -> Iterator[None]:
-    """Read one of `parts` shares of the tensors until the block ends. Errors wait for the load."""
-    stop = threading.Event()
-    thread = threading.Thread(target=_fetch_share, args=(checkpoint, part, parts, stop))
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
-
-
-def _fetch_share(checkpoint: Checkpoint, part: int, parts: int, stop: threading.Event) -> None:
-    def poll(_: int) -> None:
-        if stop.is_set():
-            raise _Stopped
-
-    if os.environ.get(READ_PATH_VARIABLE, "").strip().lower() not in ("", "auto"):
-        return  # The user has said how every byte is to be read.
-    blocks: dict[ByteSource, list[int]] = defaultdict(list)
-    for file, block in _first_uses(checkpoint.tensors.values()):
-        if isinstance(file, LocalFile):
-            blocks[file].append(block)
-    if sum(map(len, blocks.values())) * _BLOCK > available_bytes() / 2:
-        return  # The last blocks would push the first ones out again.
-    with suppress(_Stopped, CheckpointError):
-        for file, needed in blocks.items():
-            ours = sorted(needed)[len(needed) * part // parts : len(needed) * (part + 1) // parts]
-            _fetch(file, ours, poll)
+def _cold(file: LocalFile) -> bool:
+    """By one page near its end, where neither a header's read nor a prefetch has begun."""
+    with suppress(CheckpointError), file.opened() as descriptor:
+        return not _engine.is_cached(descriptor, file.size, file.size * 7 // 8)
+    return False

@@ -12,7 +12,7 @@ from shardload.loader.core.errors import UsageError, quote
 from shardload.loader.core.files import READ_PATH_VARIABLE, ByteSource, Filler
 from shardload.loader.engine.findings import Findings
 from shardload.loader.engine.remote.fetcher import Fetcher
-from shardload.loader.system.host_cores import usable_cores
+from shardload.loader.system.host_cores import cores_of_rank
 from shardload.loader.system.launch import ranks_on_this_machine
 
 MAX_THREADS = 16  # Past this, memory bandwidth is the limit.
@@ -31,7 +31,7 @@ def forced_path() -> ReadPath | None:
 
 def reader_threads(neighbours: int = 1) -> int:
     """This rank's share of the cores. torch's own count is no guide: torchrun sets it to 1."""
-    return max(1, min(MAX_THREADS, usable_cores() // ranks_on_this_machine(neighbours)))
+    return min(MAX_THREADS, cores_of_rank(ranks_on_this_machine(neighbours)))
 
 
 @dataclass
@@ -59,7 +59,7 @@ class Reading:
         return self.alone if self.forced is None else self.forced is ReadPath.DIRECT
 
     def cold_path(self, file: ByteSource, descriptor: int) -> ReadPath:
-        """Direct reads are the fastest, but share nothing with other ranks or with a restart."""
+        """Direct reads share nothing with other ranks or with a restart."""
         if self.forced is not None:
             return self.forced
         if file not in self.cold_paths:

@@ -14,6 +14,7 @@ from shardload.loader.core.dtypes import ElementType
 from shardload.loader.core.overflow import store
 from shardload.loader.core.values import LazyTensor, Shape
 from shardload.loader.core.views import permute
+from shardload.loader.engine.prefetch import Prefetch
 from shardload.loader.engine.reading import Reading
 from shardload.loader.foreign import effects
 from shardload.loader.foreign.backing import Backing
@@ -22,7 +23,6 @@ from shardload.loader.foreign.effects import Operation
 from shardload.loader.foreign.feed import FedTensor
 from shardload.loader.foreign.layouts import Layout
 from shardload.loader.foreign.lookout import ON_A_THREAD, Lookout
-from shardload.loader.foreign.read_ahead import ReadAhead
 from shardload.loader.foreign.stream import Stream
 from shardload.loader.foreign.watching import OperationWatcher
 from shardload.loader.foreign.writes import Writes, Written, has_memory
@@ -59,7 +59,7 @@ class Operations:
         self._unsettled: set[Written] = set()
         self._layouts: dict[tuple[Shape, ElementType], Layout] = {}
         self._lock: Any = threading.RLock()
-        self._ahead = ReadAhead(resources)
+        self._prefetch = resources.enter_context(Prefetch())
         self._why_at_once: str | None = None
 
     def feed(self, name: str, value: LazyTensor) -> Deferred:
@@ -260,7 +260,7 @@ class Operations:
     def _note_forced(self, value: LazyTensor, reason: str) -> None:
         """Reading ahead fetches other ranks' slices too, so it is for loads that mostly wait."""
         self.forced[reason] += value.stored_bytes()
-        self._ahead.follow(value, self.forced.total() - self.planned)
+        self._prefetch.add_following(value, self.forced.total() - self.planned)
 
     def _note_copy(
         self, backing: Backing, part: Extent, written: Written | None, place: Extent

@@ -10,14 +10,19 @@ from shardload.loader.core.keys import floats_in
 from shardload.loader.core.values import LazyTensor, Stored
 from shardload.loader.engine.gather import gather
 from shardload.loader.sources.folder import is_description
+from shardload.loader.sources.local import LocalFile
 from shardload.loader.sources.remote.file import RemoteFile
+from shardload.loader.system.host_memory import machine_id
 
 SAMPLES_PER_FILE = 64
 SAMPLE_BYTES = 4096
 
 
-def fingerprint(checkpoint: Checkpoint) -> str:
-    """Covers the config, names, shapes, dtypes, scales, and the ETag or samples of each file."""
+def fingerprint(checkpoint: Checkpoint, by_inode: bool = False) -> str:
+    """Covers the config, names, shapes, dtypes, scales, and the ETag or samples of each file.
+
+    `by_inode` reads no local file, and so tells the copies of one apart.
+    """
     # Keys such as `_name_or_path` say where a copy came from, not what it is.
     config = {k: v for k, v in (checkpoint.config or {}).items() if not k.startswith("_")}
     tensors = sorted(
@@ -27,6 +32,9 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     for file in _files_in_use(checkpoint):
         if isinstance(file, RemoteFile) and file.pin().etag:
             digest.update(repr(file.pin()).encode())
+            continue
+        if isinstance(file, LocalFile) and by_inode:
+            digest.update(repr((machine_id(), file.identity)).encode())
             continue
         spacing = max(file.size // SAMPLES_PER_FILE // SAMPLE_BYTES, 1) * SAMPLE_BYTES
         offsets = range(0, file.size, spacing)

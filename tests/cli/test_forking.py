@@ -13,7 +13,7 @@ import pytest
 SPY = """
 import json, os, sys
 from shardload import cli
-from shardload.loader.engine import prefetch as read_ahead
+from shardload.loader.engine.prefetch import Prefetch
 
 def report(**facts):
     os.write(1, json.dumps(facts).encode() + b"\\n")
@@ -23,7 +23,7 @@ def profile(frame, event, _):
     if name in ("is_available", "_lazy_init") and frame.f_globals["__name__"] == "torch.cuda":
         report(cuda=name)
 
-def reading_ahead(*arguments, original=read_ahead.reading_ahead):
+def add_checkpoint(*arguments, original=Prefetch.add_checkpoint):
     report(read_ahead_before_torch="torch" not in sys.modules)
     return original(*arguments)
 
@@ -31,7 +31,7 @@ def rank():
     import torch
     report(threads=torch.get_num_threads())
 
-read_ahead.reading_ahead, main, cli.main = reading_ahead, cli.main, rank
+Prefetch.add_checkpoint, main, cli.main = add_checkpoint, cli.main, rank
 os.sched_getaffinity = lambda _: {0}
 os.register_at_fork(
     after_in_parent=lambda: report(threads_at_fork=len(os.listdir("/proc/self/task"))),

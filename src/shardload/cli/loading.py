@@ -35,10 +35,10 @@ def open_on_all_ranks(
             checkpoint = None if meets_first else open_checkpoint(source, **options)
         except CheckpointError as error:
             failure = error  # The other ranks must hear of it.
-        if read_ahead and checkpoint is not None and share[1] == world_size():
-            from shardload.loader.engine.prefetch import reading_ahead
+        if read_ahead and checkpoint is not None and share == (0, world_size()):
+            from shardload.loader.engine.prefetch import Prefetch
 
-            stack.enter_context(reading_ahead(checkpoint, *share))
+            stack.enter_context(Prefetch()).add_checkpoint(checkpoint)
         with collector_paused():  # Importing torch makes objects that all stay.
             from shardload.loader.ranks.agreement import Agreement
             from shardload.parallel.group import ParallelGroup

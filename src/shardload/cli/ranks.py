@@ -53,15 +53,15 @@ def start_ranks(tp: int | None, source: str, read_ahead: bool, **options: Any) -
         raise typer.Exit(run_forked(lambda: runpy.run_module("shardload"), tp))
 
 
-def _reading_local_files(source: str, options: dict[str, Any]) -> AbstractContextManager[None]:
+def _reading_local_files(source: str, options: dict[str, Any]) -> AbstractContextManager[object]:
     """Servers are left to the ranks: a client's connections and threads do not survive a fork."""
-    from shardload.loader.engine.prefetch import reading_ahead
+    from shardload.loader.engine.prefetch import Prefetch
 
     if not is_address(source):
         # The ranks open the source too, and report what is wrong with it.
         with suppress(CheckpointError), warnings.catch_warnings(action="ignore"):
             options = options | {"local_files_only": True, "config": None}  # It may be an address.
-            return reading_ahead(open_checkpoint(source, **options), 0, 1)
+            return Prefetch().add_checkpoint(open_checkpoint(source, **options))
     return nullcontext()
 
 

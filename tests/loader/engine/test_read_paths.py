@@ -1,37 +1,50 @@
 """Which path reads a range, and that every path gives the same values."""
 
+import itertools
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
-import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
 import shardload
+from fake_cuda import FakeCuda
+from rank_pool import TIMEOUT_SECONDS
 from shardload import CheckpointError, ParallelGroup
+from shardload.loader.core import trace
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.files import READ_PATH_VARIABLE
-from shardload.loader.engine.prefetch import reading_ahead
+from shardload.loader.core.waiting import wait_until
+from shardload.loader.engine import prefetch, reading
+from shardload.loader.engine.prefetch import Prefetch
+from shardload.loader.transfer import move, read_tensor
 from shardload.parallel import RowParallelLinear
 
 ROWS, COLUMNS = 4096, 2048
 
 
+def whole():
+    return torch.arange(ROWS * COLUMNS).float().view(ROWS, COLUMNS)
+
+
 @pytest.fixture(scope="module")
 def weights(tmp_path_factory):
     path = tmp_path_factory.mktemp("paths") / "model.safetensors"
-    save_file({"weight": torch.arange(ROWS * COLUMNS).float().view(ROWS, COLUMNS)}, path)
+    save_file({"weight": whole()}, path)
     return path
 
 
 def read_path(group, path):
     layer = RowParallelLinear(COLUMNS, ROWS, group=group, device="cpu")
     report = shardload.load_model(layer, path)
-    whole = torch.arange(ROWS * COLUMNS).float().view(ROWS, COLUMNS)
-    assert torch.equal(layer.weight, whole.chunk(group.size, dim=1)[group.rank])
+    assert torch.equal(layer.weight, whole().chunk(group.size, dim=1)[group.rank])
     return report.backends["read path"]
 
 
@@ -44,18 +57,81 @@ def evict(path):
             pytest.skip("this file system keeps its files in memory")
 
 
-def test_a_cold_start_reads_directly_and_restarts_warm_the_cache(weights):
+def test_a_cold_start_warms_the_cache(weights):
     evict(weights)
-    first, second, third = (read_path(ParallelGroup(), weights) for _ in range(3))
+    assert "direct" not in read_path(ParallelGroup(), weights)
+    assert read_path(ParallelGroup(), weights) == "cached 100%"
+
+
+def too_large_for_the_cache(path):
+    with mock.patch.object(prefetch, "available_bytes", return_value=path.stat().st_size):
+        return read_path(ParallelGroup(), path)
+
+
+def one_rank_of_four(path):
+    return read_path(ParallelGroup(0, 4), path)
+
+
+def to_a_ring(path):
+    target, alone = torch.empty(ROWS, COLUMNS), reading.Reading(alone=True)
+    with FakeCuda(size=64 << 20):
+        move(
+            [Copy.whole("weight", shardload.open_checkpoint(path)["weight"], target)], reading=alone
+        )
+    assert torch.equal(target, whole())
+    return alone.summary()
+
+
+@pytest.mark.parametrize("load", [too_large_for_the_cache, one_rank_of_four, to_a_ring])
+def test_a_cold_start_reads_directly_and_restarts_warm_the_cache(weights, load):
+    evict(weights)
+    first, second, third = (load(weights) for _ in range(3))
     assert first.startswith("direct")
-    assert second.startswith("map")
+    assert "map" in second and "direct" not in second
     assert third == "cached 100%"
 
 
-def test_ranks_on_one_machine_share_the_page_cache(ranks, weights):
+def bytes_from_the_disk():
+    return int(re.search(r"^read_bytes: (\d+)", Path("/proc/self/io").read_text(), re.M)[1])
+
+
+def count_reads(group, path):
+    before = bytes_from_the_disk()
+    return read_path(group, path), bytes_from_the_disk() - before
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_ranks_on_one_machine_read_each_byte_once(ranks, weights, size):
+    ranks.run(size, read_path, weights)  # The imports.
     evict(weights)
-    assert not any("direct" in path for path in ranks.run(2, read_path, weights))
+    paths, counts = zip(*ranks.run(size, count_reads, weights), strict=True)
+    assert not any("direct" in path for path in paths)
+    assert sum(counts) == pytest.approx(weights.stat().st_size, rel=0.05)
     assert read_path(ParallelGroup(), weights) == "cached 100%"
+
+
+def test_the_disk_works_while_the_plan_is_made(weights):
+    def adapt_checkpoint(checkpoint):
+        assert wait_until(lambda: cached_share(weights) == 1, TIMEOUT_SECONDS)
+        return checkpoint
+
+    layer = RowParallelLinear(COLUMNS, ROWS, group=ParallelGroup(), device="cpu")
+    layer.adapt_checkpoint = adapt_checkpoint
+    evict(weights)
+    assert shardload.load_model(layer, weights).backends["read path"] == "cached 100%"
+    assert torch.equal(layer.weight, whole())
+
+
+def test_threads_that_wait_for_the_disk_leave_cached_bytes_to_the_others(weights):
+    evict(weights)
+    with open(weights, "rb") as file:
+        file.read(weights.stat().st_size // 2)
+    value, one_core = shardload.open_checkpoint(weights)["weight"], reading.Reading(threads=1)
+    with trace.recording() as events:
+        assert torch.equal(read_tensor(value, reading=one_core), whole())
+    copies = sorted((start, end) for name, _, start, end in events if name == "read (cached)")
+    assert len(copies) >= 4 and "map" in one_core.summary()
+    assert all(end <= start for (_, end), (start, _) in itertools.pairwise(copies))
 
 
 @pytest.mark.parametrize("path", ["map", "read"])
@@ -90,7 +166,11 @@ def test_file_systems_that_are_slow_limited_or_give_short_reads(weights, tmp_pat
     tests, shim, log = Path(__file__).parent, tmp_path / "shim.so", tmp_path / "requests"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", shim, tests / "io_shim.c", "-ldl"], check=True)
     cases = ["short read", "short direct", "limited auto", "limited direct", "remote auto"]
-    environment = {"LD_PRELOAD": str(shim), "SHIM_LOG": str(log), "PYTHONPATH": str(tests)}
+    environment = {
+        "LD_PRELOAD": str(shim),
+        "SHIM_LOG": str(log),
+        "PYTHONPATH": os.pathsep.join([str(tests), *sys.path]),
+    }
     command = [sys.executable, "-c", UNDER_THE_SHIM, weights, *cases]
     evict(weights)
     paths, cached = json.loads(subprocess.check_output(command, env=os.environ | environment))
@@ -102,19 +182,22 @@ def test_file_systems_that_are_slow_limited_or_give_short_reads(weights, tmp_pat
     assert cached == 1 and Path(f"{log}-ahead").read_text().count("read") <= 16
 
 
-def read_ahead(path):
-    """How much of the file is cached afterwards."""
-    checkpoint, threads = shardload.open_checkpoint(path), set(threading.enumerate())
-    with reading_ahead(checkpoint, 0, 1):
-        for reader in set(threading.enumerate()) - threads:
-            reader.join()
-    # The shim would slow the count to over a second, in which the kernel may drop idle pages.
-    os.environ.pop("SHIM_MODE", None)
+def cached_share(path):
     size = os.path.getsize(path)
     with open(path, "rb") as file:
         offsets = range(0, size, 1 << 16)
         cached = sum(shardload._engine.is_cached(file.fileno(), size, at) for at in offsets)
     return cached / len(offsets)
+
+
+def read_ahead(path):
+    """How much of the file is cached afterwards."""
+    with Prefetch().add_checkpoint(shardload.open_checkpoint(path)) as ahead:
+        if ahead._job:
+            ahead._job.wait()
+    # The shim would slow the count to over a second, in which the kernel may drop idle pages.
+    os.environ.pop("SHIM_MODE", None)
+    return cached_share(path)
 
 
 def test_reading_ahead_fills_the_cache_unless_a_path_is_forced(weights, monkeypatch):
@@ -123,3 +206,17 @@ def test_reading_ahead_fills_the_cache_unless_a_path_is_forced(weights, monkeypa
         forced.setenv(READ_PATH_VARIABLE, "direct")
         assert read_ahead(weights) < 0.5
     assert read_ahead(weights) == 1
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+def test_a_prefetch_leaves_errors_to_the_load(weights, tmp_path, is_running):
+    evict(path := shutil.copy(weights, tmp_path / "model.safetensors"))
+    value = shardload.open_checkpoint(path)["weight"]
+    with Prefetch() as ahead:
+        if is_running:
+            ahead.add_following(value.narrow(0, 0, 1), value.nbytes // 2)
+        os.truncate(path, 4096)
+        for rows in (1, ROWS // 2):
+            ahead.add_following(value.narrow(0, 0, rows), value.nbytes)
+    with pytest.raises(CheckpointError, match="changed"):
+        read_tensor(value)

@@ -14,7 +14,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 from shardload import CheckpointError, load_model, open_checkpoint
-from shardload.loader.foreign import read_ahead, stream
+from shardload.loader.engine import prefetch
+from shardload.loader.foreign import stream
 from shardload.loader.foreign.checks import Layers
 from shardload.serving.plugins.loading import Options, driven_load, engine_pipeline
 
@@ -169,19 +170,20 @@ def test_a_loader_cannot_hide_that_other_loaders_copies_were_lost(path, load, mo
 
 @pytest.mark.parametrize("computes", [False, True])
 def test_the_file_is_read_ahead_only_of_loaders_that_wait(path, load, monkeypatch, computes):
-    def cache(file, start, length):
-        real(file, start, length)
-        starts.put(start)
+    def submit(job, rows, buffers, *rest):
+        if not buffers:
+            starts.extend(rows[:, 1])
+        return real(job, rows, buffers, *rest)
 
     def loader(param, weight):
         param.data.copy_(weight * 1 if computes else weight)
-        while computes and param is model.w0 and starts.get(timeout=60) < end_of_w0:
-            pass
+        if computes and param is model.w0:
+            assert max(starts) >= end_of_w0
 
-    real, starts, model = read_ahead._cache, queue.SimpleQueue(), model_with(loader)
+    real, starts, model = prefetch.Job.submit, [], model_with(loader)
     end_of_w0 = path.stat().st_size - 2 * WHOLE.nbytes
-    monkeypatch.setattr(read_ahead, "BLOCK_BYTES", 1024)
-    monkeypatch.setattr(read_ahead, "_cache", cache)
+    monkeypatch.setattr(prefetch, "BLOCK_BYTES", 1024)
+    monkeypatch.setattr(prefetch.Job, "submit", submit)
     load(model, path)
-    assert computes or starts.empty()
+    assert bool(starts) == computes
     assert_all(model, WHOLE)

@@ -3,6 +3,7 @@
 import shutil
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch.distributed as dist
 import shardload
 from adapter_support import train
 from shardload import CheckpointError, ParallelGroup
+from shardload.loader.ranks import fingerprint
 from shardload.loader.ranks.agreement import Agreement
 from support import TOKENS, assert_close, edit_json, our_logits, reference_logits, tiny_model
 
@@ -57,6 +59,16 @@ def test_copies_under_other_paths_are_the_same_checkpoint(ranks, llama, llama_re
     copy = shutil.copytree(llama, tmp_path / "copy")
     for logits in ranks.run(2, load_own_folder, [llama, copy]):
         assert_close(logits, reference_logits(llama_reference))
+
+
+def count_samplings(group, folder):
+    with mock.patch.object(fingerprint, "gather", wraps=fingerprint.gather) as gather:
+        our_logits(group, folder)
+    return gather.call_count
+
+
+def test_files_that_the_ranks_share_are_not_sampled(ranks, llama):
+    assert ranks.run(2, count_samplings, llama) == [0, 0]
 
 
 def generate_in_pairs(world, folders):

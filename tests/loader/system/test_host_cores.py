@@ -22,6 +22,8 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(host_memory, "_CGROUP", tmp_path)
     monkeypatch.setattr(host_memory, "_MEMBERSHIP", tmp_path / "own")
     monkeypatch.setattr(host_cores, "_quota", host_cores._quota.__wrapped__)
+    monkeypatch.setattr(host_cores, "_container_cores", host_cores._container_cores.__wrapped__)
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
     monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
     return build
@@ -48,3 +50,21 @@ def test_the_ranks_of_a_machine_share_its_quota(machine, monkeypatch):
     assert [reader_threads(ranks) for ranks in (1, 4, 32)] == [16, 6, 1]
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     assert reader_threads() == 3
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "bound_to", "threads"),
+    [
+        ("0::/\n", {}, 8, 8),
+        ("0::/\n", {}, 3, 3),
+        ("0::/\n", {}, 32, 8),  # Four ranks on each socket.
+        ("0::/\n", {"cpu.max": "1600000 100000\n"}, 8, 2),
+        ("0::/a\n", {"a/cpuset.cpus.effective": "0-14,16,32-47\n"}, 32, 4),
+        ("3:cpuset:/\n", {"cpuset/cpuset.effective_cpus": "0-15\n"}, 16, 2),
+    ],
+)
+def test_a_rank_that_is_bound_keeps_its_cores(machine, monkeypatch, own, files, bound_to, threads):
+    machine(own, files)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(bound_to)))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    assert reader_threads() == threads
