@@ -166,16 +166,19 @@ class Agreement:
         if not wait_until(all_arrived, timeout.total_seconds()):
             late = [rank for rank, key in enumerate(keys) if not store.check([key])]
             raise CheckpointError(f"ranks {late} did not answer within {timeout}")
-        return [_received(store, key) for key in keys]
+        return _received(store, keys)
 
 
 def _fail(store: Store, reason: str) -> None:
     store.compare_set("failure", "", reason)  # The first reason is the cause of the others.
 
 
-def _received(store: Store, key: str) -> Any:
-    starts = range(0, int(store.get(key)), _MESSAGE_BYTES)
-    return json.loads(b"".join(store.get(f"{key}/{start}") for start in starts))
+def _received(store: Store, keys: list[str]) -> list[Any]:
+    """Two requests for all: one for each key would grow with the square of the ranks."""
+    starts = [range(0, int(length), _MESSAGE_BYTES) for length in store.multi_get(keys)]
+    names = [f"{key}/{start}" for key, each in zip(keys, starts, strict=True) for start in each]
+    parts = iter(store.multi_get(names))
+    return [json.loads(b"".join(next(parts) for _ in each)) for each in starts]
 
 
 def refuse_differences(by_rank: Sequence[Mapping[str, Any]]) -> None:
