@@ -127,7 +127,7 @@ class Bucket:
     async def _list_keys(self, prefix: str, enough: float = math.inf) -> list[str]:
         """A listing that repeats a key, or that brings only empty pages, will never end."""
         keys: list[str] = []
-        seen = set()
+        seen: set[str] = set()
         chunks = obstore.list(self.store, prefix or None)
         try:
             while len(keys) < enough:

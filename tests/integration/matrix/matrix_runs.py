@@ -17,6 +17,7 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
         "torch.distributed.run",
+        "transformers.modeling_utils",
         "transformers.models.auto.tokenization_auto",
         "transformers.tokenization_utils_tokenizers",
         "shardload.parallel.pretrained",
