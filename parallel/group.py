@@ -90,7 +90,7 @@ class ParallelGroup:
             dist.broadcast(tensor, group=self._connected(), group_src=0)
         return tensor
 
-    def require_same(self, terms: Mapping[str, object], device: Device) -> None:
+    def require_same(self, terms: Mapping[str, object], device: Device | None = None) -> None:
         """Refuse on all ranks unless each has the same values. `device` is the model's.
 
         It uses a collective: a reload may be in an agreement on another thread.
@@ -99,6 +99,7 @@ class ParallelGroup:
             return
         if "cpu:" in str(dist.get_backend_config(self._connected())):
             device = "cpu"
+        device = device or choose_device()
         ours = torch.tensor([[int(digest(v)[:15], 16)] for v in terms.values()], device=device)
         gathered = self.all_gather(ours, [1] * self.size).tolist()
         problems = [
