@@ -13,6 +13,7 @@ from shardload.loader.core.settings import Settings
 from shardload.parallel.models.build_errors import blaming_config
 from shardload.parallel.models.config_fields import ANOTHER_CONFIG, review_model_code
 from shardload.parallel.models.general.hub_code import without_hub_kernels
+from shardload.parallel.models.general.releases import review_release
 from shardload.parallel.models.library_config import checked_config
 
 _CLASS_NAMES = (
@@ -39,6 +40,7 @@ def _named(stated: Mapping[str, Any]) -> list[Any]:
 def read_config(stated: Mapping[str, Any], source: str) -> tuple[Any, Any, list[Note]]:
     """The model's class, its config, and warnings."""
     settings = Settings(stated)
+    review_release(settings)
     if settings.get("quantization_config"):
         settings.reject("quantization_config", "these weights cannot be dequantized")
     if settings.get(key := "configuration_files"):

@@ -12,6 +12,7 @@ import shardload
 from doc_blocks import run_doc
 from shardload import CheckpointError, ParallelGroup
 from shardload.loader.core.errors import UsageError
+from shardload.parallel.models.general import releases
 from shrunk_comparison import compare_on_rank, save_with_reference
 from shrunk_models import PROMPT, shrunk_model
 from support import assert_close, cli, edit_json, randomise, reference_logits
@@ -165,6 +166,15 @@ def test_a_config_chooses_no_code(saved, nested):
 def test_a_config_that_cannot_be_followed_is_refused(saved, model_type, nested, changes, named):
     with pytest.raises(CheckpointError, match=named):
         shardload.from_pretrained(with_settings(saved(model_type), nested, **changes))
+
+
+def test_an_architecture_that_an_old_transformers_gets_wrong_is_refused(saved, monkeypatch):
+    folder = saved("roformer") / "model"
+    monkeypatch.setattr(releases.transformers, "__version__", "5.18.1")
+    with pytest.raises(CheckpointError, match=r"since 5.18.1; upgrade it to 5.19 or newer"):
+        shardload.from_pretrained(folder, device="cpu")
+    monkeypatch.setattr(releases.transformers, "__version__", "5.19.0.dev0")
+    shardload.from_pretrained(folder, device="cpu")
 
 
 def test_a_mutated_config_loads_or_is_refused(saved):
