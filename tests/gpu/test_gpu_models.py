@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import shardload
 from adapter_support import logits_of, train
-from shardload.loader.reload import commit, stage_reload
+from shardload.loader.reload import stage_reload
 from shardload.parallel import flash
 from shardload.parallel.attention import attend
 from shardload.parallel.kv_cache import Batch, CachedSequence, KVCache
@@ -122,14 +122,14 @@ def test_damage_is_refused_and_a_reload_keeps_the_old_weights(llama, llama_origi
 
 @real_gpu
 def test_a_commit_allocates_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(commit, "RESERVE_BYTES", 100_000)
+    monkeypatch.setenv("SHARDLOAD_RING_MIB", "1")
     values, module = torch.randn(700, 300), torch.nn.Module()
     save_file({"turned": values, "plain": values + 1}, tmp_path / "model.safetensors")
     module.turned = torch.nn.Parameter(torch.zeros(300, 700, device=GPU).T)
     module.plain = torch.nn.Parameter(torch.zeros(700, 300, device=GPU))
     before = torch.cuda.memory_allocated(GPU)
     staged = stage_reload(module, tmp_path / "model.safetensors")
-    assert torch.cuda.memory_allocated(GPU) - before < 101_000
+    assert torch.cuda.memory_allocated(GPU) - before <= 2**20 // 4
     allocations = torch.cuda.memory_stats(GPU)["allocation.all.allocated"]
     staged.commit()
     assert torch.cuda.memory_stats(GPU)["allocation.all.allocated"] == allocations
