@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -60,6 +61,8 @@ def _use_outlines(arguments: Any) -> None:
     names = {arguments.model, arguments.tokenizer, draft}
     if not (outlines := {name: fetch_outline(name) for name in names if is_in_store(name)}):
         return
+    # A fork of this process could no longer use a bucket.
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     arguments.served_model_name = arguments.served_model_name or arguments.model
     arguments.model = outlines.get(arguments.model, arguments.model)
     arguments.tokenizer = outlines.get(arguments.tokenizer, arguments.tokenizer)

@@ -94,7 +94,6 @@ def test_a_replaced_object(client, llama):
     [
         ({"AWS_SECRET_ACCESS_KEY": "dummywrong"}, BUCKET, "credentials .* were rejected"),
         ({"AWS_SKIP_SIGNATURE": "true"}, BUCKET, "access to .* is denied"),
-        ({"AWS_REGION": "eu-west-1"}, BUCKET, "not in the region 'eu-west-1'; .* 'us-east-1'"),
         ({}, "absent", "the bucket s3://absent does not exist"),
     ],
 )
@@ -104,3 +103,9 @@ def test_refusals(client, monkeypatch, settings, bucket, message):
     with pytest.raises(CheckpointError, match=message) as raised:
         shardload.open_checkpoint(f"s3://{bucket}/run")
     assert SECRET not in str(raised.value)
+
+
+def test_the_region_that_the_store_names_is_used(client, llama, llama_reference, monkeypatch):
+    address = upload(client, "elsewhere", llama)
+    monkeypatch.setenv("AWS_REGION", "eu-west-1")
+    assert_close(our_logits(None, address), reference_logits(llama_reference))
