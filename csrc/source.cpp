@@ -16,7 +16,7 @@
 namespace shardload {
 namespace {
 
-constexpr int64_t kMostMappedBytes = 32 << 20;
+constexpr int64_t kMostMappedBytes = 24 << 20;
 
 // Network and FUSE file systems, where every page fault is a round trip.
 bool has_slow_faults(int descriptor) {

@@ -292,7 +292,7 @@ class LoadPipeline:
                 self._ring.slots()
         if not is_staged:
             self._forget()
-        reading = self.reading(check)
+        reading = self.reading(check, plan)
         with report.timing("move"):
             nbytes = sum(copy.source.stored_bytes() for copy in copies)
             nbytes += sum(each.bytes_borrowed for each in destinations)
@@ -351,12 +351,13 @@ class LoadPipeline:
             STATES[self.model] = state
         run_post_hooks(self.model, self.entries, plan.checkpoint, self.state.allow_missing)
 
-    def reading(self, check: ValueCheck | None = None) -> Reading:
-        self._prefetch.stop()  # The engine reads only what is needed, and perhaps directly.
+    def reading(self, check: ValueCheck | None = None, plan: Plan | None = None) -> Reading:
         ranks = self._local_world_size
         alone = ranks_on_this_machine(ranks) == 1
         # A direct read lands in a ring, but a parameter's alignment would cost it a copy anyway.
-        paths = {} if self._ring else dict.fromkeys(self._prefetch.files, ReadPath.MAP)
+        is_direct = alone and self._ring is not None
+        paths = {} if is_direct else dict.fromkeys(self._prefetch.files, ReadPath.MAP)
+        self._prefetch.stop_unless_needed(plan.sources() if plan and not is_direct else ())
         return Reading(reader_threads(ranks), alone, check, cold_paths=paths, neighbours=ranks)
 
     def _open_source(

@@ -21,6 +21,7 @@ from shardload.loader.system.host_memory import available_bytes
 
 BLOCK_BYTES = _engine.TASK_BYTES
 _WINDOW_BYTES = 512 << 20
+_NEEDED_SHARE = 0.98
 
 
 class Prefetch:
@@ -47,6 +48,12 @@ class Prefetch:
     def files(self) -> Iterable[ByteSource]:
         """Those on which it has begun."""
         return self._asked.keys()
+
+    def stop_unless_needed(self, values: Iterable[LazyTensor]) -> None:
+        """It keeps the disk busier than threads that also copy, but may read for nothing."""
+        asked = sum(min(len(s) * BLOCK_BYTES, file.size) for file, s in self._asked.items())
+        if not asked or sum(value.stored_bytes() for value in values) < asked * _NEEDED_SHARE:
+            self.stop()
 
     def stop(self) -> None:
         self._job = None

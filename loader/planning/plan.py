@@ -3,7 +3,7 @@
 import math
 import operator
 import posixpath
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -74,6 +74,11 @@ class Plan:
     @property
     def bytes_held(self) -> int:
         return sum(target.tensor.nbytes for target in self.targets)
+
+    def sources(self) -> Iterator[LazyTensor]:
+        """The whole tensors from which this rank takes anything."""
+        names = {name for target in self.targets for name in target.sources.values()}
+        yield from map(self.checkpoint.__getitem__, names)
 
     def bytes_by_split(self) -> dict[str, int]:
         """A layer has `gathers = True` if it is split, but gathers its output from all ranks."""

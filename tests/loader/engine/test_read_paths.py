@@ -122,6 +122,18 @@ def test_the_disk_works_while_the_plan_is_made(weights):
     assert torch.equal(layer.weight, whole())
 
 
+@pytest.mark.parametrize("has_spare", [False, True])
+def test_the_prefetch_goes_on_only_if_the_plan_needs_it_all(tmp_path, has_spare):
+    tensors = {"weight": torch.ones(512, 512), "spare": torch.ones(512 * has_spare, 512)}
+    save_file(tensors, path := tmp_path / "model.safetensors")
+    layer, stopped = torch.nn.Linear(512, 512, bias=False), []
+    layer.adapt_checkpoint = lambda checkpoint: checkpoint.ignore("spare")
+    evict(path)
+    with mock.patch.object(Prefetch, "stop", autospec=True, side_effect=Prefetch.stop) as stop:
+        shardload.load_model(layer, path, progress=lambda *_: stopped.append(stop.called))
+    assert set(stopped) == {has_spare} and stop.called
+
+
 def test_threads_that_wait_for_the_disk_leave_cached_bytes_to_the_others(weights):
     evict(weights)
     with open(weights, "rb") as file:
