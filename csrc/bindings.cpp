@@ -210,6 +210,7 @@ NB_MODULE(_engine, module) {
   bind_job(module);
   bind_packing(module);
   bind_paths(module);
+  module.def("has_slow_faults", has_slow_faults);
   module.def("is_cached", [](int descriptor, int64_t size, int64_t offset) {
     const Mapping mapping({descriptor, size});
     return mapping.usable() && 0 <= offset && offset < size && mapping.is_cached(offset);

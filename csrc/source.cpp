@@ -18,24 +18,6 @@ namespace {
 
 constexpr int64_t kMostMappedBytes = 24 << 20;
 
-// Network and FUSE file systems, where every page fault is a round trip.
-bool has_slow_faults(int descriptor) {
-  constexpr uint32_t kRemote[] = {
-      0x6969,      // NFS
-      0x65735546,  // FUSE, with virtiofs and the object-store mounts
-      0xff534d42,  // CIFS
-      0xfe534d42,  // SMB2
-      0x00c36400,  // Ceph
-      0x01021997,  // 9p
-      0x0bd00bd0,  // Lustre
-      0x47504653,  // GPFS
-      0x19830326,  // BeeGFS
-  };
-  struct statfs status;
-  return fstatfs(descriptor, &status) == 0 &&
-         std::ranges::count(kRemote, static_cast<uint32_t>(status.f_type)) > 0;
-}
-
 // Reads until `needed` bytes have come, and uses `parts` up. Returns 0, or the error number.
 int read_at_least(int descriptor, int64_t offset, std::span<iovec> parts, int64_t needed) {
   for (const int64_t end = offset + needed; offset < end;) {
@@ -140,6 +122,23 @@ class FilledSource : public Source {
 };
 
 }  // namespace
+
+bool has_slow_faults(int descriptor) {
+  constexpr uint32_t kRemote[] = {
+      0x6969,      // NFS
+      0x65735546,  // FUSE, with virtiofs and the object-store mounts
+      0xff534d42,  // CIFS
+      0xfe534d42,  // SMB2
+      0x00c36400,  // Ceph
+      0x01021997,  // 9p
+      0x0bd00bd0,  // Lustre
+      0x47504653,  // GPFS
+      0x19830326,  // BeeGFS
+  };
+  struct statfs status;
+  return fstatfs(descriptor, &status) == 0 &&
+         std::ranges::count(kRemote, static_cast<uint32_t>(status.f_type)) > 0;
+}
 
 void MappedRanges::add(const Source& source, const Task& task) {
   bytes_ += task.end - task.begin + kHugePage;  // A fault maps the pages around it too.

@@ -86,6 +86,9 @@ class MappedRanges {
   int64_t bytes_ = 0;
 };
 
+// Network and FUSE file systems, where every page fault is a round trip.
+bool has_slow_faults(int descriptor);
+
 // `cold_path` is for ranges that are not cached; with `forced`, for all. Where the file system
 // turns it down, the next safest one is taken.
 std::unique_ptr<Source> file_source(const File& file, ReadPath cold_path, bool forced);

@@ -52,7 +52,8 @@ class Prefetch:
     def stop_unless_needed(self, values: Iterable[LazyTensor]) -> None:
         """It keeps the disk busier than threads that also copy, but may read for nothing."""
         asked = sum(min(len(s) * BLOCK_BYTES, file.size) for file, s in self._asked.items())
-        if not asked or sum(value.stored_bytes() for value in values) < asked * _NEEDED_SHARE:
+        is_needed = asked and sum(v.stored_bytes() for v in values) >= asked * _NEEDED_SHARE
+        if not (is_needed and all(map(_stays_cached, self._asked))):
             self.stop()
 
     def stop(self) -> None:
@@ -105,6 +106,13 @@ class Prefetch:
             self._job.submit(np.array(rows, dtype=np.int64).reshape(-1, TABLE_COLUMNS), [])
         except CheckpointError:
             self.stop()
+
+
+def _stays_cached(file: ByteSource) -> bool:
+    """A network or FUSE mount may cache nothing, and would then send each byte twice."""
+    with suppress(CheckpointError), file.opened() as descriptor:
+        return isinstance(descriptor, int) and not _engine.has_slow_faults(descriptor)
+    return False
 
 
 def _cold(file: LocalFile) -> bool:

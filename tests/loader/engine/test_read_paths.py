@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 import shardload
 from fake_cuda import FakeCuda
 from rank_pool import TIMEOUT_SECONDS
-from shardload import CheckpointError, ParallelGroup
+from shardload import CheckpointError, ParallelGroup, _engine
 from shardload.loader.core import trace
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.files import READ_PATH_VARIABLE
@@ -53,7 +53,7 @@ def evict(path):
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         size = path.stat().st_size
-        if shardload._engine.is_cached(file.fileno(), size, size // 2):
+        if _engine.is_cached(file.fileno(), size, size // 2):
             pytest.skip("this file system keeps its files in memory")
 
 
@@ -122,8 +122,10 @@ def test_the_disk_works_while_the_plan_is_made(weights):
     assert torch.equal(layer.weight, whole())
 
 
-@pytest.mark.parametrize("has_spare", [False, True])
-def test_the_prefetch_goes_on_only_if_the_plan_needs_it_all(tmp_path, has_spare):
+@pytest.mark.parametrize(("has_spare", "is_fuse"), [(False, False), (True, False), (False, True)])
+def test_the_prefetch_stops_where_it_would_read_in_vain(tmp_path, monkeypatch, has_spare, is_fuse):
+    if is_fuse:
+        monkeypatch.setattr(_engine, "has_slow_faults", lambda _: True)
     tensors = {"weight": torch.ones(512, 512), "spare": torch.ones(512 * has_spare, 512)}
     save_file(tensors, path := tmp_path / "model.safetensors")
     layer, stopped = torch.nn.Linear(512, 512, bias=False), []
@@ -131,7 +133,7 @@ def test_the_prefetch_goes_on_only_if_the_plan_needs_it_all(tmp_path, has_spare)
     evict(path)
     with mock.patch.object(Prefetch, "stop", autospec=True, side_effect=Prefetch.stop) as stop:
         shardload.load_model(layer, path, progress=lambda *_: stopped.append(stop.called))
-    assert set(stopped) == {has_spare} and stop.called
+    assert set(stopped) == {has_spare or is_fuse} and stop.called
 
 
 def test_threads_that_wait_for_the_disk_leave_cached_bytes_to_the_others(weights):
@@ -198,7 +200,7 @@ def cached_share(path):
     size = os.path.getsize(path)
     with open(path, "rb") as file:
         offsets = range(0, size, 1 << 16)
-        cached = sum(shardload._engine.is_cached(file.fileno(), size, at) for at in offsets)
+        cached = sum(_engine.is_cached(file.fileno(), size, at) for at in offsets)
     return cached / len(offsets)
 
 
