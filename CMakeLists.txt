@@ -12,7 +12,7 @@ find_package(Threads REQUIRED)
 
 # NOMINSIZE: nanobind's default of -Os would leave the inner loops unvectorised.
 nanobind_add_module(_engine NOMINSIZE
-  csrc/bindings.cpp csrc/coding.cpp csrc/descriptors.cpp csrc/findings.cpp csrc/formula.cpp
+  csrc/bindings.cpp csrc/coding.cpp csrc/descriptors.cpp csrc/value_stats.cpp csrc/formula.cpp
   csrc/job.cpp csrc/mapping.cpp csrc/movers.cpp csrc/packing.cpp csrc/pages.cpp csrc/products.cpp
   csrc/source.cpp csrc/table.cpp csrc/worker.cpp csrc/paths.cpp)
 target_link_libraries(_engine PRIVATE Threads::Threads)

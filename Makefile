@@ -74,7 +74,7 @@ test-oldest-transformers: $(DEV) build/oldest-transformers/.installed
 	PYTHONPATH=$(abspath build/oldest-transformers) $(BIN)/pytest --disable-plugin-autoload \
 		-m 'not hub' -k 'not codegen' \
 		tests/parallel/models/test_decoder.py tests/parallel/models/test_config_fields.py \
-		tests/parallel/models/general/test_general_models.py tests/loader/planning/test_conversions.py \
+		tests/parallel/models/general/test_general_models.py tests/loader/plan/test_conversions.py \
 		tests/loader/formats/gguf/test_gguf_models.py tests/serving/test_tokenizer.py \
 		tests/serving/plugins
 
@@ -88,8 +88,8 @@ build/sanitized/.built: $(VENV)/.group-dev $(NATIVE)
 test-sanitizers: install build/sanitized/.built
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 SHARDLOAD_TEST_ENGINE="$$(echo build/sanitized/shardload/_engine*.so)" \
-		$(BIN)/pytest --capture=sys tests/loader/engine/test_engine.py tests/loader/engine/test_formulas.py \
-		tests/loader/quantized/test_decoding.py
+		$(BIN)/pytest --capture=sys tests/loader/storage/test_engine.py tests/loader/storage/test_formulas.py \
+		tests/loader/quant/test_decoding.py
 
 # Every architecture of transformers. ARGS may name some, as in ARGS="gemma3 gpt_oss".
 test-models: $(DEV)

@@ -8,15 +8,15 @@ import torch
 import shardload
 from benchmarks.run import Run
 from shardload.loader.core.copies import Copy
-from shardload.loader.engine.reading import Reading
-from shardload.loader.planning.entries import find_entries
-from shardload.loader.planning.plan import make_plan
-from shardload.loader.system.collector import collector_paused
-from shardload.loader.system.devices import ring_bytes
-from shardload.loader.transfer import move
+from shardload.loader.core.devices import ring_bytes
+from shardload.loader.core.interpreter import gc_paused
+from shardload.loader.plan.entries import find_entries
+from shardload.loader.plan.planner import make_plan
+from shardload.loader.storage.read_context import ReadContext
 from shardload.loader.transfer.cuda.launcher import Kernel, Launcher, launcher_for
 from shardload.loader.transfer.cuda.ring import Ring
-from shardload.loader.transfer.memory import allocate_like
+from shardload.loader.transfer.destinations import allocate_like
+from shardload.loader.transfer.moving import move
 from shardload.parallel.models import BuildOptions, build_model
 
 META = torch.device("meta")
@@ -44,7 +44,7 @@ class Discarding(Launcher):
     submit = record = wait = synchronize = _nothing
 
 
-@collector_paused()  # As it is in a load.
+@gc_paused()  # As it is in a load.
 def time_the_move(run: Run, to_ring: bool, checks: bool) -> list[torch.Tensor]:
     """The first rank's move alone: the plan is made before the clock starts."""
     checkpoint, group = shardload.open_checkpoint(run.source), shardload.ParallelGroup(0, run.size)
@@ -57,7 +57,7 @@ def time_the_move(run: Run, to_ring: bool, checks: bool) -> list[torch.Tensor]:
         for target, tensor in zip(targets, tensors, strict=True)
         for copy in target.copies
     ]
-    reading = Reading(alone=run.size == 1, check=(lambda _: None) if checks else None)
+    reading = ReadContext(alone=run.size == 1, check=(lambda _: None) if checks else None)
     discarding = Discarding(META)
     with Ring(discarding, discarding, ring_bytes()) as ring:
         ring.slots()

@@ -139,7 +139,7 @@ def run_case(
         return record | {"failed": f"the contenders loaded different values: {checksums}"}
     results = {name: _summarise(each) for name, each in runs.items()}
     record |= {"results": results, "same_values": list(checksums)}
-    record["targets"] = judge(case.targets, results)
+    record["targets"] = check_values(case.targets, results)
     if failures:
         record["failures"] = failures
     if needed := [c.name for c in contenders if c.name in failures and not (c.peer or c.optional)]:
@@ -193,7 +193,7 @@ def _summarise(runs: list[Figures]) -> Figures:
     return summary | {"all_seconds": [round(run["seconds"], 4) for run in runs]}
 
 
-def judge(targets: Sequence[Target], results: dict[str, Figures]) -> list[Record]:
+def check_values(targets: Sequence[Target], results: dict[str, Figures]) -> list[Record]:
     """Those targets whose figures were measured, each with its value."""
     judged = []
     for target in targets:

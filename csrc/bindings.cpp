@@ -95,18 +95,18 @@ void bind_account(nb::module_& module) {
       .def_ro("thread", &Read::thread)
       .def_ro("start", &Read::start)
       .def_ro("end", &Read::end);
-  nb::class_<Extreme>(module, "Extreme")
-      .def_ro("tag", &Extreme::tag)
-      .def_ro("in_result", &Extreme::in_result)
-      .def_ro("largest", &Extreme::largest)
-      .def_ro("has_nan", &Extreme::has_nan)
-      .def_ro("has_infinity", &Extreme::has_infinity);
+  nb::class_<OutOfRange>(module, "OutOfRange")
+      .def_ro("tag", &OutOfRange::tag)
+      .def_ro("in_result", &OutOfRange::in_result)
+      .def_ro("largest", &OutOfRange::largest)
+      .def_ro("has_nan", &OutOfRange::has_nan)
+      .def_ro("has_infinity", &OutOfRange::has_infinity);
   nb::class_<Zeros>(module, "Zeros").def_ro("tag", &Zeros::tag).def_ro("offset", &Zeros::offset);
   nb::class_<Account>(module, "Account")
       .def_ro("bytes_by_path", &Account::bytes_by_path)
       .def_ro("bytes_in_place", &Account::bytes_in_place)
       .def_ro("reads", &Account::reads, nb::rv_policy::copy)
-      .def_ro("extremes", &Account::extremes, nb::rv_policy::copy)
+      .def_ro("out_of_range", &Account::out_of_range, nb::rv_policy::copy)
       .def_ro("zeros", &Account::zeros, nb::rv_policy::copy);
 }
 

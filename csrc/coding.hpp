@@ -1,4 +1,4 @@
-// Where the codes of a packed row lie, and what they stand for. See loader/core/codings.py.
+// Where the codes of a packed row lie, and what they stand for. See loader/core/formulas.py.
 #pragma once
 
 #include <array>

@@ -195,7 +195,7 @@ void Formula::rescale(float* values, int64_t row, int64_t column, int64_t count)
   scale_groups(values, count, first, groups.size, grids, groups.of(column));
 }
 
-void Formula::apply(const Block& block, Extremes& extremes) const {
+void Formula::apply(const Block& block, Extremes& out_of_range) const {
   alignas(64) Tile tile = {};
   const int64_t height = products_.empty() ? 1 : kTileRows;
   for (int64_t top = 0; top < block.rows; top += height) {
@@ -215,7 +215,7 @@ void Formula::apply(const Block& block, Extremes& extremes) const {
         const uint32_t largest =
             narrow(block.to, tile[row], target + row * block.target_stride, count);
         if (!is_ordinary(Element::kFloat32, largest))
-          extremes.add(Element::kFloat32, reinterpret_cast<const std::byte*>(tile[row]), count);
+          out_of_range.add(Element::kFloat32, reinterpret_cast<const std::byte*>(tile[row]), count);
       }
     }
   }

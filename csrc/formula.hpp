@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "coding.hpp"
-#include "findings.hpp"
+#include "value_stats.hpp"
 
 namespace shardload {
 
@@ -51,8 +51,8 @@ class Formula {
   // Whether it makes its rows, as `to`, from `run` elements of `from`.
   bool converts(Element from, int64_t run, Element to) const;
 
-  // Tells `extremes` of results that are not ordinary. It owns nothing that needs a destructor.
-  void apply(const Block& block, Extremes& extremes) const;
+  // Tells `out_of_range` of results that are not ordinary. It owns nothing that needs a destructor.
+  void apply(const Block& block, Extremes& out_of_range) const;
   // For a source that is in memory already. It shares the rows among up to `threads` threads.
   // If `transposed`, the rows of the target get the columns of the matrix.
   Extremes apply_now(const Block& block, bool transposed, int64_t threads) const;

@@ -180,8 +180,8 @@ void Job::work(int thread) {
     bytes_done_ += bytes;
     account_.bytes_by_path[static_cast<size_t>(path)] += bytes;
     account_.bytes_in_place += std::exchange(worker.bytes_in_place, 0);
-    take_all(worker.findings.extremes, account_.extremes);
-    take_all(worker.findings.zeros, account_.zeros);
+    take_all(worker.stats.out_of_range, account_.out_of_range);
+    take_all(worker.stats.zeros, account_.zeros);
     if (options_.traced) account_.reads.push_back({path, thread, start, now()});
     ++batch->done, --unfinished_tasks_;
     while (!batches_.empty() && batches_.front().done == batches_.front().tasks.size()) {

@@ -14,7 +14,7 @@
 #include <thread>
 #include <vector>
 
-#include "findings.hpp"
+#include "value_stats.hpp"
 #include "pages.hpp"
 #include "source.hpp"
 #include "table.hpp"
@@ -36,7 +36,7 @@ struct Read {
 };
 
 // What has happened since it was last asked for.
-struct Account : Findings {
+struct Account : ValueStats {
   std::array<int64_t, kReadPaths> bytes_by_path = {};
   int64_t bytes_in_place = 0;
   std::vector<Read> reads;

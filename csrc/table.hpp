@@ -22,7 +22,7 @@ struct Copy {
   int64_t buffer, target_offset, target_stride;  // With the buffer kNone, values are only read.
   int64_t rows, run;
   Element from, to;
-  int64_t tag;      // The caller's name for it in findings. With kNone there are none.
+  int64_t tag;      // The caller's name for it in the statistics. With kNone there are none.
   int64_t formula;  // Or kNone.
 
   int64_t source_run() const { return run * element_size(from); }

@@ -155,8 +155,8 @@ void Worker::move(const Table& table, const Piece& piece, const std::byte* sourc
   if (piece.tag == kNone) return;
   for (int64_t row = 0; !ordinary && row < piece.rows; ++row)
     stored.add(piece.from, source + row * piece.source_stride, piece.run);
-  if (stored.is_notable()) findings.extremes.push_back({stored, piece.tag, false});
-  if (result.is_notable()) findings.extremes.push_back({result, piece.tag, true});
+  if (stored.is_notable()) stats.out_of_range.push_back({stored, piece.tag, false});
+  if (result.is_notable()) stats.out_of_range.push_back({result, piece.tag, true});
   note_zeros(piece, source);
 }
 
@@ -165,7 +165,7 @@ void Worker::note_zeros(const Piece& piece, const std::byte* source) {
   const int64_t edge = std::min(kEdgeBytes, piece.source_run());
   for (const int64_t at : {int64_t{0}, piece.source_span() - edge}) {
     if (std::all_of(source + at, source + at + edge, [](std::byte b) { return b == std::byte{0}; }))
-      findings.zeros.push_back({piece.tag, piece.source_offset + at});
+      stats.zeros.push_back({piece.tag, piece.source_offset + at});
   }
 }
 

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "findings.hpp"
+#include "value_stats.hpp"
 #include "movers.hpp"
 #include "pages.hpp"
 #include "source.hpp"
@@ -25,7 +25,7 @@ class Worker {
   // Returns the path that it took in the end.
   ReadPath run(const Table& table, const Task& task, const Source& source, ReadPath path);
 
-  Findings findings;
+  ValueStats stats;
   int64_t bytes_in_place = 0;  // Read straight into a buffer.
 
  private:

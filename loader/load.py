@@ -6,15 +6,16 @@ from typing import Unpack
 import torch
 from torch import nn
 
+from shardload.loader.adapters.prepare import Adapters
+from shardload.loader.core.checkpoint import Source
+from shardload.loader.core.devices import Device, choose_device
 from shardload.loader.core.report import LoadReport
-from shardload.loader.formats import OpenOptions, Source
+from shardload.loader.formats.opening import OpenOptions
 from shardload.loader.pipeline import LoadPipeline, LoadRequest, Progress, ranks_of
-from shardload.loader.planning.dtensors import is_dtensor
-from shardload.loader.planning.model import with_defaults
-from shardload.loader.prepare import Adapters
+from shardload.loader.plan.dtensors import is_dtensor
+from shardload.loader.plan.model import with_defaults
 from shardload.loader.ranks.agreement import Ranks
-from shardload.loader.sources.tensors import Tensors
-from shardload.loader.system.devices import Device, choose_device
+from shardload.loader.storage.tensors import Tensors
 
 
 def load_model(

@@ -13,48 +13,47 @@ import torch
 from torch import nn
 
 from shardload._engine import ReadPath
-from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.adapters.prepare import Adapters, open_adapters, prepare
+from shardload.loader.core.checkpoint import Checkpoint, Source
+from shardload.loader.core.devices import FittingSize
 from shardload.loader.core.errors import refuse_if
-from shardload.loader.core.patterns import as_patterns
+from shardload.loader.core.host import machine_id, ranks_on_this_machine
+from shardload.loader.core.interpreter import gc_paused
+from shardload.loader.core.names import as_patterns
 from shardload.loader.core.report import LoadReport, Note, warn_of
-from shardload.loader.damage import ValueCheck
-from shardload.loader.engine.prefetch import Prefetch
-from shardload.loader.engine.reading import Reading, reader_threads
-from shardload.loader.engine.remote.fetcher import is_remote
-from shardload.loader.formats import OpenOptions, Source, open_checkpoint
-from shardload.loader.planning.declarations import undo_rescaling
-from shardload.loader.planning.dtensors import largest_mesh
-from shardload.loader.planning.entries import StateEntries, find_entries
-from shardload.loader.planning.hooks import run_post_hooks
-from shardload.loader.planning.model import prepared_for, terms_of, with_defaults
-from shardload.loader.planning.plan import Plan, make_plan, with_ties_settled
-from shardload.loader.prepare import Adapters, open_adapters, prepare
-from shardload.loader.ranks.agreement import Agreement, Ranks, SharedFailure, refuse_differences
-from shardload.loader.ranks.fingerprint import fingerprint
-from shardload.loader.ranks.groups import ranks_in
-from shardload.loader.ranks.terms import differences, plain, versions
-from shardload.loader.sources.tensors import Tensors
-from shardload.loader.state import STATES, LoadState, Opening, versions_of
-from shardload.loader.system.collector import collector_paused
-from shardload.loader.system.devices import FittingSize
-from shardload.loader.system.host_memory import machine_id
-from shardload.loader.system.launch import ranks_on_this_machine
-from shardload.loader.transfer import move, moving, prepare_ring
-from shardload.loader.transfer.destinations import (
-    Destination,
-    Parameters,
-    Quantized,
-    allocate,
-    keeps_packed,
-    packed_apart,
+from shardload.loader.formats.opening import OpenOptions, open_checkpoint
+from shardload.loader.plan.declarations import undo_rescaling
+from shardload.loader.plan.dtensors import largest_mesh
+from shardload.loader.plan.entries import StateEntries, find_entries
+from shardload.loader.plan.hooks import run_post_hooks
+from shardload.loader.plan.model import prepared_for, terms_of, with_defaults
+from shardload.loader.plan.planner import Plan, make_plan, with_ties_settled
+from shardload.loader.ranks.agreement import (
+    Agreement,
+    Ranks,
+    SharedFailure,
+    differences,
+    plain,
+    refuse_differences,
+    versions,
 )
-from shardload.loader.transfer.ties import differing_ties
-from shardload.loader.transfer.uses import uses_in_plan
+from shardload.loader.ranks.checks import fingerprint
+from shardload.loader.ranks.groups import ranks_in
+from shardload.loader.state import STATES, LoadState, Opening, versions_of
+from shardload.loader.storage.fetcher import is_remote
+from shardload.loader.storage.prefetch import Prefetch
+from shardload.loader.storage.read_context import ReadContext, reader_threads
+from shardload.loader.storage.tensors import Tensors
+from shardload.loader.transfer import moving
+from shardload.loader.transfer.destinations import Destination, Parameters, allocate
+from shardload.loader.transfer.moving import move, prepare_ring
+from shardload.loader.transfer.packed import Quantized, keeps_packed, packed_apart
+from shardload.loader.transfer.value_checks import ValueCheck, differing_ties, uses_in_plan
 
 if TYPE_CHECKING:
     from shardload.loader.adapters.source import OpenAdapter
-    from shardload.loader.foreign.driver import Driver
-    from shardload.loader.received import Sender
+    from shardload.loader.capture.in_memory import TensorStream
+    from shardload.loader.capture.recorder import CopyRecorder
     from shardload.loader.transfer.cuda.ring import Ring
 
 Progress = Callable[[int, int], None]
@@ -130,7 +129,7 @@ class LoadPipeline:
         self._done = self._total = 0
         self._ring: Ring | None = None
         self._prefetch = Prefetch()
-        self._sender: Sender | None = None
+        self._stream: TensorStream | None = None
         self._fetches_together = False
         self._block, self._resources = ExitStack(), ExitStack()
 
@@ -141,14 +140,16 @@ class LoadPipeline:
             # Before anything else can fail: a trainer's other ranks would wait for this one.
             source = self.request.source
             if hasattr(self, "model") and not isinstance(source, str | os.PathLike | Checkpoint):
-                from shardload.loader.received import Sender
+                from shardload.loader.capture.in_memory import TensorStream
 
-                self._sender = Sender(source, self.request.options, self.agreement, self._resources)
+                self._stream = TensorStream(
+                    source, self.request.options, self.agreement, self._resources
+                )
             self._block = block.pop_all()
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self.request, self._sender = replace(self.request, source=""), None  # It may be large.
+        self.request, self._stream = replace(self.request, source=""), None  # It may be large.
         if self._ring and error[0] is None:
             with self._block, self.report.timing("allocate"):
                 self._resources.close()
@@ -163,7 +164,7 @@ class LoadPipeline:
 
     @property
     def has_source_in_memory(self) -> bool:
-        return self._sender is not None
+        return self._stream is not None
 
     @property
     def _prefetches(self) -> bool:
@@ -254,10 +255,10 @@ class LoadPipeline:
         Only a model that we have built has a choice of how it holds `quantized` weights.
         """
         loaders = None
-        with collector_paused():
+        with gc_paused():
             plan = self.check(self.plan())
             if self.entries.has_foreign:
-                from shardload.loader.foreign.loaders import ForeignLoaders
+                from shardload.loader.capture.loaders import ForeignLoaders
 
                 loaders, quantized = ForeignLoaders(self.model, self.entries, plan), None
                 self._total += loaders.nbytes
@@ -270,8 +271,8 @@ class LoadPipeline:
         if loaders:
             allowed, size = self.state.allow_missing, self.agreement.size
             problems = functools.partial(loaders.problems, allowed, size)
-            with self.capture(self._value_check(plan), problems, loaders.heading) as driver:
-                loaders.run(driver, self._advance)
+            with self.capture(self._value_check(plan), problems, loaders.heading) as recorder:
+                loaders.run(recorder, self._advance)
             self.report.notes += self.entries.unplanned()
             self.finish(plan, self.state)
         else:
@@ -303,7 +304,7 @@ class LoadPipeline:
 
             peers = self.agreement if self._fetches_together else None
             report.backends |= move(copies, advance, reading, self._ring, peers)
-            reading.judge()
+            reading.check_values()
         with report.timing("check"):
             for each in destinations:
                 each.check(reading, advance)
@@ -319,24 +320,24 @@ class LoadPipeline:
     def capture(
         self,
         check: ValueCheck,
-        problems: Callable[[Driver], list[str]],
+        problems: Callable[[CopyRecorder], list[str]],
         heading: str,
         *,
         quantized: bool = False,
         samples: bool = False,
-    ) -> Iterator[Driver]:
+    ) -> Iterator[CopyRecorder]:
         """`run` for loaders that cannot be planned. Their coverage is checked afterwards."""
-        from shardload.loader.foreign.driver import Driver
+        from shardload.loader.capture.recorder import CopyRecorder
 
         report, reading, poll = self.report, self.reading(check), self.agreement.poll
-        driver = Driver(
+        recorder = CopyRecorder(
             self.model, reading, report, poll, ring=self._ring, quantized=quantized, samples=samples
         )
-        with report.timing("move"), driver:
-            yield driver
+        with report.timing("move"), recorder:
+            yield recorder
         with report.timing("check"):
-            reading.judge()
-            refuse_if(problems(driver), heading)
+            reading.check_values()
+            refuse_if(problems(recorder), heading)
         self._agree(check)
 
     def commit(self, destinations: Sequence[Destination]) -> None:
@@ -351,23 +352,25 @@ class LoadPipeline:
             STATES[self.model] = state
         run_post_hooks(self.model, self.entries, plan.checkpoint, self.state.allow_missing)
 
-    def reading(self, check: ValueCheck | None = None, plan: Plan | None = None) -> Reading:
+    def reading(self, check: ValueCheck | None = None, plan: Plan | None = None) -> ReadContext:
         ranks = self._local_world_size
         alone = ranks_on_this_machine(ranks) == 1
         # A direct read lands in a ring, but a parameter's alignment would cost it a copy anyway.
         is_direct = alone and self._ring is not None
         paths = {} if is_direct else dict.fromkeys(self._prefetch.files, ReadPath.MAP)
         self._prefetch.stop_unless_needed(plan.sources() if plan and not is_direct else ())
-        return Reading(reader_threads(ranks), alone, check, cold_paths=paths, neighbours=ranks)
+        return ReadContext(
+            reader_threads(ranks), alone, check, cold_paths=paths, local_world_size=ranks
+        )
 
     def _open_source(
         self, adapters: Sequence[OpenAdapter], last: LoadState | None
     ) -> tuple[Checkpoint, Opening | None]:
         source: Any = self.request.source
         options = self.request.options
-        if self._sender:
+        if self._stream:
             known = (last.base, last.prepared.config, last.allow_missing) if last else None
-            source = self._sender.receive(
+            source = self._stream.receive(
                 self.model, self.entries, adapters, known, self.request.partial
             )
         if last and last.opening and last.opening.repeats(source, options, last.base):

@@ -8,36 +8,38 @@ from typing import Any, Unpack
 
 from torch import nn
 
+from shardload.loader.adapters.prepare import Adapters, open_adapters
 from shardload.loader.adapters.source import OpenAdapter
 from shardload.loader.adapters.vocabulary import find_tie
-from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.checkpoint import Checkpoint, Source, derived
 from shardload.loader.core.errors import CheckpointError, UsageError, quote
+from shardload.loader.core.interpreter import gc_paused
 from shardload.loader.core.names import is_head
 from shardload.loader.core.report import LoadReport
-from shardload.loader.core.surgery import derived
 from shardload.loader.core.values import LazyTensor
-from shardload.loader.formats import OpenOptions, Source
+from shardload.loader.formats.opening import OpenOptions
 from shardload.loader.pipeline import LoadPipeline, LoadRequest, Progress, ranks_of
-from shardload.loader.planning.changes import (
+from shardload.loader.plan.entries import StateEntries
+from shardload.loader.plan.model import prepared_for, with_defaults
+from shardload.loader.plan.planner import Plan
+from shardload.loader.plan.reloads import (
+    among_the_rest,
+    attributes_to_follow,
     changed_since,
+    made_from,
     only_changed,
+    only_given,
     plan_few,
     refuse_untying,
     with_only,
 )
-from shardload.loader.planning.entries import StateEntries
-from shardload.loader.planning.model import prepared_for, with_defaults
-from shardload.loader.planning.partial import among_the_rest, made_from, only_given
-from shardload.loader.planning.plan import Plan
-from shardload.loader.planning.reload_config import attributes_to_follow
-from shardload.loader.prepare import Adapters, open_adapters
 from shardload.loader.ranks.agreement import Ranks
-from shardload.loader.ranks.fingerprint import fingerprint
-from shardload.loader.sources.fallback import refusing_fallbacks
-from shardload.loader.sources.tensors import Tensors, was_received
+from shardload.loader.ranks.checks import fingerprint
 from shardload.loader.state import STATES, LoadState, version_of, versions_of
-from shardload.loader.system.collector import collector_paused
-from shardload.loader.transfer.destinations import Destination, packed_apart
+from shardload.loader.storage.sources import refusing_fallbacks
+from shardload.loader.storage.tensors import Tensors, is_in_memory
+from shardload.loader.transfer.destinations import Destination
+from shardload.loader.transfer.packed import packed_apart
 from shardload.loader.transfer.staged import Staged
 
 
@@ -111,7 +113,7 @@ def _stage_reload(
         with pipeline:
             _require_reloadable(pipeline.entries)
             attributes = _open(pipeline, old)
-            with collector_paused():
+            with gc_paused():
                 if partial:
                     plan = _plan_partial(pipeline)
                 else:
@@ -259,7 +261,7 @@ def _plan_changes(pipeline: LoadPipeline, old: LoadState | None) -> Plan:
     """Without `old`, all counts as changed. An adapter swap must not plan the whole model."""
     entries, agreement, checkpoint = pipeline.entries, pipeline.agreement, pipeline.adapted()
     # Tensors that were given in memory are gone, and a load hook might ask for them.
-    if pipeline.has_source_in_memory or (old and was_received(old.base)):
+    if pipeline.has_source_in_memory or (old and is_in_memory(old.base)):
         old = None
     with pipeline.report.timing("plan"):
         before: Mapping[str, LazyTensor] = {}

@@ -13,14 +13,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.formats import Source
-from shardload.loader.formats.described import DescribedFolder
-from shardload.loader.planning.entries import StateEntries
-from shardload.loader.planning.fillable import Packed
-from shardload.loader.sources import hub_options, locate
-from shardload.loader.sources.fallback import fallback_notes
-from shardload.loader.sources.local import Identity, LocalFile
+from shardload.loader.core.checkpoint import Checkpoint, Source
+from shardload.loader.core.tensors import Packed
+from shardload.loader.formats.companions import DescribedFolder
+from shardload.loader.plan.entries import StateEntries
+from shardload.loader.storage.local import Identity, LocalFile
+from shardload.loader.storage.paths import hub_options
+from shardload.loader.storage.sources import fallback_notes, locate
 
 if TYPE_CHECKING:
     from shardload.loader.adapters.source import OpenAdapter

@@ -3,7 +3,7 @@
 if __name__ != "shardload.parallel":  # In a clone, that would make a second copy of every class.
     raise ImportError("import shardload.parallel, not parallel")
 
-from shardload.loader.planning.regions import expect_shape, plannable, write
+from shardload.loader.plan.regions import expect_shape, plannable, write
 from shardload.parallel.embedding import ParallelLMHead, VocabParallelEmbedding
 from shardload.parallel.experts import ParallelExperts
 from shardload.parallel.group import ParallelGroup

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 
 from shardload.loader.core.dtypes import element_of
+from shardload.loader.core.interpreter import gc_paused
 from shardload.loader.pipeline import LoadPipeline, LoadRequest
-from shardload.loader.system.collector import collector_paused
-from shardload.loader.transfer.packing import packed_bytes
+from shardload.loader.transfer.packed import packed_bytes
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.pretrained import ModelBuilder
 from shardload.parallel.sizing import largest_size, smallest_fitting_size
 
 
-@collector_paused()
+@gc_paused()
 def plan_every_rank(
     request: LoadRequest,
     size: int,

@@ -7,8 +7,8 @@ import torch
 from torch.nn import functional
 
 from shardload.loader.core.errors import UsageError
-from shardload.loader.packed import is_packed
-from shardload.loader.planning.regions import Param, Weight, expect_shape, plannable, write
+from shardload.loader.plan.regions import Param, Weight, expect_shape, plannable, write
+from shardload.loader.quant.packed_weight import is_packed
 from shardload.parallel.layer import Placement, ShardedLayer
 from shardload.parallel.splits import TooManyRanks
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardload.loader.system.devices import failure_text
+from shardload.loader.core.devices import failure_text
 from shardload.parallel.kv_cache import Batch
 
 _MAX_HEAD_SIZE = 256

@@ -10,12 +10,11 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
 
+from shardload.loader.core.devices import Device, choose_device
 from shardload.loader.core.errors import UsageError
-from shardload.loader.ranks.agreement import SharedFailure
-from shardload.loader.ranks.gpu_check import require_own_gpus
-from shardload.loader.ranks.terms import digest
-from shardload.loader.system.devices import Device, choose_device
-from shardload.loader.system.launch import world_size
+from shardload.loader.core.host import world_size
+from shardload.loader.ranks.agreement import SharedFailure, digest
+from shardload.loader.ranks.checks import require_own_gpus
 from shardload.parallel.splits import share
 from shardload.parallel.world import start_world
 

@@ -11,14 +11,7 @@ import torch
 from torch import nn
 
 from shardload.loader.core.errors import UsageError
-from shardload.loader.planning.regions import (
-    Param,
-    Region,
-    Weight,
-    is_plannable,
-    plannable,
-    write,
-)
+from shardload.loader.plan.regions import Param, Region, Weight, is_plannable, plannable, write
 from shardload.parallel.group import ParallelGroup
 
 _LOADER = "weight_loader"

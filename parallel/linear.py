@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from shardload.loader.core.errors import UsageError
-from shardload.loader.planning.regions import Param, Weight, expect_shape, plannable, write
+from shardload.loader.plan.regions import Param, Weight, expect_shape, plannable, write
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.layer import Placement, ShardedLayer
 from shardload.parallel.splits import checked_part, scaled, split_heads

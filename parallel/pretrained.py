@@ -7,16 +7,16 @@ from typing import Any, Unpack
 import torch
 from torch import nn
 
-from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.adapters.prepare import Adapters
+from shardload.loader.core.checkpoint import Checkpoint, Source
+from shardload.loader.core.devices import Device, choose_device
+from shardload.loader.core.host import unjoined_slurm_tasks
+from shardload.loader.core.interpreter import gc_paused
 from shardload.loader.core.report import Note
-from shardload.loader.formats import OpenOptions, Source
+from shardload.loader.formats.opening import OpenOptions
 from shardload.loader.pipeline import LoadPipeline, LoadRequest, Progress
-from shardload.loader.planning.model import with_defaults
-from shardload.loader.prepare import Adapters
-from shardload.loader.system.collector import collector_paused
-from shardload.loader.system.devices import Device, choose_device
-from shardload.loader.system.launch import unjoined_slurm_tasks
-from shardload.loader.transfer.destinations import quantized_mode
+from shardload.loader.plan.model import with_defaults
+from shardload.loader.transfer.packed import quantized_mode
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models import BuildOptions, build_model, choose_dtype
 from shardload.parallel.models.layout import in_model_layout
@@ -46,7 +46,7 @@ class ModelBuilder:
         return build_model(checkpoint, self.options(checkpoint))
 
 
-@collector_paused()
+@gc_paused()
 def from_pretrained(
     source: Source,
     *,

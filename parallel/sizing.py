@@ -4,8 +4,8 @@ import bisect
 import dataclasses
 
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.limits import MAX_RANKS
-from shardload.loader.planning.entries import find_entries
+from shardload.loader.core.errors import MAX_RANKS
+from shardload.loader.plan.entries import find_entries
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models import BuildOptions, build_model
 from shardload.parallel.splits import TooManyRanks

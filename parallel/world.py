@@ -19,9 +19,9 @@ import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from shardload.loader.core.errors import UsageError
-from shardload.loader.ranks.attempt import of_this_attempt
+from shardload.loader.core.host import may_restart
+from shardload.loader.ranks.groups import of_this_attempt
 from shardload.loader.ranks.heartbeat import is_disconnected
-from shardload.loader.system.launch import may_restart
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=10)
 """How long a rank waits for the others in a collective. Loads use none."""

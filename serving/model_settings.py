@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from shardload.loader.core.config import Settings
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.report import Note
-from shardload.loader.core.settings import Settings
 from shardload.parallel.models import generation_config as keys
 from shardload.parallel.models.text import TextLimits
 from shardload.serving.sampling import Choices, Sampler, require_finite

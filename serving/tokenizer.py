@@ -9,8 +9,8 @@ from typing import Any
 
 from shardload.loader.core.errors import CheckpointError, UsageError, quote
 from shardload.loader.core.files import Folder
-from shardload.loader.formats.tokenizer_files import TOKENIZER_FILES, has_tokenizer, load_tokenizer
-from shardload.loader.sources.folder import read_optional_json
+from shardload.loader.formats.companions import TOKENIZER_FILES, has_tokenizer, load_tokenizer
+from shardload.loader.storage.sources import read_optional_json
 
 _PIECE_CHARACTERS = 16384
 _TOKENS_PER_CUT = 32

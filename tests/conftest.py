@@ -110,7 +110,7 @@ def hub(cache, tmp_path, monkeypatch):
 def store(monkeypatch):
     """Also for processes that the test starts, but the shared ranks need `store.environment()`."""
     from mock_store import MockStore, use_environment
-    from shardload.loader.sources import retry
+    from shardload.loader.storage import retry
 
     server = MockStore()
     use_environment(server.environment(), monkeypatch)

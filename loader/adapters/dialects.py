@@ -1,24 +1,38 @@
-"""The dialects of adapters. A new one is a module with `translate`, and an entry here."""
+"""The dialects of adapters, and opening an adapter's files. A new dialect is an entry here."""
 
-from collections.abc import Callable, Mapping
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from shardload.loader.adapters import esft
 from shardload.loader.adapters.edits import Translation
-from shardload.loader.adapters.filenames import PEFT_CONFIG
-from shardload.loader.adapters.source import OpenAdapter
+from shardload.loader.adapters.source import (
+    PEFT_CONFIG,
+    PEFT_FILES,
+    Adapter,
+    OpenAdapter,
+    files_with_suffix,
+    refuse_run_folder,
+)
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.deferred import deferred
-from shardload.loader.core.files import Folder
-from shardload.loader.formats.family import families_of
+from shardload.loader.core.config import read_json
+from shardload.loader.core.errors import CheckpointError, quote, quote_some, refuse_if
+from shardload.loader.core.files import ByteSource, Folder
+from shardload.loader.core.interpreter import deferred
+from shardload.loader.core.values import LazyTensor
+from shardload.loader.formats.families import families_of
+from shardload.loader.formats.model_folder import open_folder
+from shardload.loader.storage.paths import hub_options
+from shardload.loader.storage.sources import file_at, locate, open_file
 
 Translate = Callable[[Checkpoint, OpenAdapter], Translation | None]
 """Gets the base and the adapter. None leaves the adapter to the next dialect."""
 
 
 @dataclass(frozen=True)
-class Layout:
+class AdapterFiles:
     """The files of a dialect that has a config of its own, rather than PEFT's or none."""
 
     config_name: str
@@ -33,14 +47,14 @@ class Dialect:
     claims: Callable[[OpenAdapter], bool]
     """Every adapter is asked, so this imports nothing."""
     translate: Translate
-    layout: Layout | None = None
+    layout: AdapterFiles | None = None
 
 
 DIALECTS = [
     Dialect(
         claims=lambda adapter: adapter.config_name == esft.ESFT_CONFIG,
         translate=esft.translate,
-        layout=Layout(esft.ESFT_CONFIG, esft.is_config, esft.weight_files),
+        layout=AdapterFiles(esft.ESFT_CONFIG, esft.is_config, esft.weight_files),
     ),
 ]
 _PLAIN_LORA: Callable[[Checkpoint, OpenAdapter], Translation] = deferred(
@@ -53,7 +67,7 @@ def config_names() -> list[str]:
     return [PEFT_CONFIG, *(each.layout.config_name for each in DIALECTS if each.layout)]
 
 
-def own_layout(file_name: str, config: Mapping[str, Any]) -> Layout | None:
+def own_layout(file_name: str, config: Mapping[str, Any]) -> AdapterFiles | None:
     """That of the dialect whose config this is. None for PEFT's."""
     layouts = (dialect.layout for dialect in DIALECTS if dialect.layout)
     return next((e for e in layouts if file_name == e.config_name or e.is_config(config)), None)
@@ -67,3 +81,94 @@ def translate(base: Checkpoint, adapter: OpenAdapter) -> Translation:
         if translation := candidate(base, adapter):
             return translation
     return _PLAIN_LORA(base, adapter)
+
+
+_USUAL_FILES = (*PEFT_FILES, "pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin")
+_WEIGHT_SUFFIXES = ((".safetensors",), (".bin", ".pt", ".pth", ".ckpt"))
+_INSIDE_REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/([^/].*)", re.ASCII)
+
+
+def open_adapter(request: Adapter, hub: Mapping[str, Any]) -> OpenAdapter:
+    """`hub` has the options with which the base was opened. Only its revision does not apply."""
+    if isinstance(request.source, Checkpoint):
+        folder, named = request.source.folder, None
+    else:
+        folder, named = _locate(request.source, request.revision, hub)
+    config_file = _config_file(request, folder, named)
+    config = read_json(config_file) if config_file else None
+    layout = None if config is None else own_layout(os.path.basename(str(config_file)), config)
+    if isinstance(request.source, Checkpoint):
+        parts = [request.source]
+    elif named not in (None, *config_names()):
+        parts = [open_folder(folder, named, str(request))]
+    elif layout:
+        parts = [
+            open_folder(inner, name, str(request)) for inner, name in layout.weight_files(folder)
+        ]
+    else:
+        parts = [open_folder(folder, _weights_file(folder), str(request))]
+    files = (*(file for part in parts for file in part.files), *filter(None, [config_file]))
+    tensors = _gather(parts, request)
+    name = layout.config_name if layout else None if config is None else PEFT_CONFIG
+    is_own = not set(config_names()).isdisjoint(folder.names())
+    return OpenAdapter(request, tensors, parts[0].metadata, folder, files, config, name, is_own)
+
+
+def _locate(
+    source: str | os.PathLike[str], revision: str | None, hub: Mapping[str, Any]
+) -> tuple[Folder, str | None]:
+    options = hub_options({**hub, "revision": revision})
+    inside = _INSIDE_REPOSITORY.fullmatch(source) if isinstance(source, str) else None
+    # A mistyped local path is not sent to the Hub.
+    if not inside or os.path.lexists(inside[1].partition("/")[0]) or ".." in inside[2].split("/"):
+        return locate(source, options)
+    folder, _ = locate(inside[1], options)
+    *parents, last = inside[2].rstrip("/").split("/")
+    for parent in parents:
+        folder = folder.subfolder(parent)
+    return (folder, last) if last in folder.names() else (folder.subfolder(last), None)
+
+
+def _config_file(request: Adapter, folder: Folder, named: str | None) -> ByteSource | None:
+    if request.config is not None:
+        is_json = re.search(r"(?i)\.json(\?.*)?$", os.fspath(request.config))
+        return file_at(request.config) if is_json else None
+    found = [name for name in config_names() if name in folder.names()]
+    if named in found:
+        found = [named]
+    if len(found) > 1:
+        raise CheckpointError(f"{folder} has both {quote_some(found)}; give the path of one")
+    return open_file(folder, found[0]) if found else None
+
+
+def _weights_file(folder: Folder) -> str:
+    names = folder.names()
+    if usual := next((name for name in _USUAL_FILES if name in names), None):
+        return usual
+    for suffixes in _WEIGHT_SUFFIXES:
+        found = [
+            name for name in files_with_suffix(folder, suffixes) if name != "training_args.bin"
+        ]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise CheckpointError(
+                f"{folder} holds {quote_some(found)}; give the path of the one that is the "
+                f"adapter, or if they make one together, put its {' or '.join(config_names()[1:])} "
+                "beside them"
+            )
+    refuse_run_folder(folder)
+    content = f"it holds {quote_some(names)}" if names else "it has no files"
+    raise CheckpointError(f"{folder} has no adapter weights: {content}")
+
+
+def _gather(parts: Sequence[Checkpoint], request: Adapter) -> dict[str, LazyTensor]:
+    owners: dict[str, Checkpoint] = {}
+    problems = [
+        f"{quote(name)} is in both {owners[name].files[0]} and {part.files[0]}; keep one"
+        for part in parts
+        for name in part
+        if owners.setdefault(name, part) is not part
+    ]
+    refuse_if(problems, f"the files of the adapter {request} disagree")
+    return {name: part[name] for name, part in owners.items()}

@@ -10,17 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shardload.loader.adapters.edits import Edit, Replacement, Translation
-from shardload.loader.adapters.filenames import files_with_suffix
-from shardload.loader.adapters.names import BaseNames
-from shardload.loader.adapters.source import OpenAdapter
-from shardload.loader.adapters.targets import whole_numbers
+from shardload.loader.adapters.source import OpenAdapter, files_with_suffix
+from shardload.loader.adapters.targets import BaseNames, whole_numbers
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.config import Settings, read_json
 from shardload.loader.core.errors import CheckpointError, UsageError, quote, refuse_if
 from shardload.loader.core.files import Folder
-from shardload.loader.core.jsonfile import read_json
-from shardload.loader.core.settings import Settings
-from shardload.loader.sources.folder import subfolders_of
-from shardload.loader.sources.local import LocalFile
+from shardload.loader.storage.local import LocalFile
+from shardload.loader.storage.sources import subfolders_of
 
 if TYPE_CHECKING:
     from torch import nn

@@ -1,8 +1,11 @@
-"""The dialects of PEFT and loralib, which differ in their suffixes and in where alpha is."""
+"""The dialects of PEFT, loralib and fish-speech, which differ in their names."""
 
+import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Literal
 
+from shardload.loader.adapters.config_checks import check_promises, skip_untargeted
 from shardload.loader.adapters.edits import (
     Delta,
     Edit,
@@ -13,18 +16,100 @@ from shardload.loader.adapters.edits import (
     Update,
 )
 from shardload.loader.adapters.esft import ESFT_CONFIG
-from shardload.loader.adapters.keys import COMMON_SUFFIXES, Role, Roles, group_by_module
-from shardload.loader.adapters.names import BaseNames, stacks_of
-from shardload.loader.adapters.orientation import is_for_embedding, transposed_linears
 from shardload.loader.adapters.peft_config import LoraConfig, lora_config
-from shardload.loader.adapters.promises import check_promises, skip_untargeted
 from shardload.loader.adapters.source import OpenAdapter
 from shardload.loader.adapters.stacked import Pair, expert_edits, targeted_parameters
+from shardload.loader.adapters.targets import BaseNames, stacks_of
 from shardload.loader.adapters.vocabulary import find_tie
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, quote, quote_some
 from shardload.loader.core.names import OUTER_WRAPPERS, is_embedding, is_head, is_table
 from shardload.loader.core.report import Note
+from shardload.loader.core.values import Shape
+
+Role = Literal[
+    "down", "up", "alpha", "magnitude", "up_bias", "delta", "bias_delta", "new_rows"
+]  # fmt: skip
+Roles = dict[Role, str]
+"""The key that plays each role for one module."""
+
+COMMON_SUFFIXES: dict[str, Role] = {
+    ".lora_A.weight": "down",  # PEFT, diffusers, BFL
+    ".lora_B.weight": "up",
+    ".lora_B.bias": "up_bias",
+    ".lora_embedding_A": "down",
+    ".lora_embedding_B": "up",
+    ".lora_magnitude_vector": "magnitude",
+    ".lora_magnitude_vector.weight": "magnitude",
+    ".lora_A": "down",  # loralib, mflux
+    ".lora_B": "up",
+}
+_NEEDS: dict[Role, Role] = {"down": "up", "up": "down", "magnitude": "up", "alpha": "up"}
+
+
+def group_by_module(
+    keys: Iterable[str], suffixes: Mapping[str, Role], problems: list[str]
+) -> tuple[dict[str, Roles], list[str]]:
+    """The keys of each module, and the keys that end in none of `suffixes`.
+
+    A module with half a pair, or with two keys in one role, is left out and added to `problems`.
+    """
+    longest_first = sorted(suffixes, key=len, reverse=True)
+    modules: dict[str, Roles] = {}
+    others = []
+    for key in keys:
+        suffix = next((suffix for suffix in longest_first if key.endswith(suffix)), None)
+        if suffix is None:
+            others.append(key)
+            continue
+        earlier = modules.setdefault(key.removesuffix(suffix), {}).setdefault(suffixes[suffix], key)
+        if earlier != key:
+            problems.append(f"{quote(key)} and {quote(earlier)} are the same matrix; keep one")
+    for module, roles in list(modules.items()):
+        if lone := next((r for r in roles if r in _NEEDS and _NEEDS[r] not in roles), None):
+            problems.append(f"{quote(roles[lone])} has no {_NEEDS[lone]} matrix to go with it")
+            del modules[module]
+    return modules, others
+
+
+# Whether a LoRA is for a weight that is stored as [in, out].
+# PEFT goes by each module's class, whatever `fan_in_fan_out` says, and files do not record classes.
+
+_LORALIB_EMBEDDING = re.compile(r"(emb[^.]*|wte|wpe)\.lora_A$")
+# All models of transformers that have `Conv1D` layers, and the names of those.
+CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+_CONV1D_MODULES = (".c_attn", ".q_attn", ".c_proj", ".c_fc")
+
+
+def is_for_embedding(down_key: str) -> bool:
+    return down_key.endswith(".lora_embedding_A") or bool(_LORALIB_EMBEDDING.search(down_key))
+
+
+def transposed_linears(
+    base: Checkpoint, flag: bool, shapes: Mapping[str, tuple[Shape, Shape]], origin: str
+) -> tuple[set[str], list[Note]]:
+    """`shapes` has, for each adapted module, the shape of its weight and that of `up @ down`."""
+    config = base.config or {}
+    named = {module for module in shapes if module.endswith(_CONV1D_MODULES)}
+    if config.get("model_type") in CONV1D_MODELS:
+        return named, []
+    if not flag:
+        return set(), []
+    oblong = {m: own == product[::-1] for m, (own, product) in shapes.items() if own != own[::-1]}
+    turned = {module for module, is_turned in oblong.items() if is_turned}
+    squares = {m for m in shapes if m not in oblong and not is_head(f"{m}.weight")}
+    if config.get("model_type") and not turned:
+        squares = squares & named if config.get("auto_map") else set()
+    if turned:
+        return turned | squares, []
+    if not squares or any(not is_head(f"{module}.weight") for module in oblong):
+        return set(), [Note("skipped", "fan_in_fan_out", "the adapted layers are nn.Linear")]
+    warning = (
+        "'fan_in_fan_out' is followed, since all adapted weights are square and nothing tells "
+        "their class; set it to false if they are nn.Linear, for which PEFT ignores it"
+    )
+    return squares, [Note("warning", origin, warning)]
+
 
 _SUFFIXES: dict[str, Role] = {
     **COMMON_SUFFIXES,
@@ -265,3 +350,26 @@ class _Reader:
     def _add(self, name: str, path: str, change: Update, *, tied: bool = False) -> None:
         target, part = self._names.place(path)
         self._result.edits.append(Edit(self._keys[name], target, change, part, tied))
+
+
+_TEXT, _AUDIO = "text_model.model.", "audio_decoder."
+
+
+def translate_fish_speech(base: Checkpoint, adapter: OpenAdapter) -> Translation | None:
+    """Its LoRAs have the names that its loader gives the weights. None for the files' names."""
+    if any(_TEXT in key or _AUDIO in key for key in adapter.tensors):
+        return None
+    result = translate(base.rename(_name_in_memory), adapter)
+    stored = {_name_in_memory(name): name for name in base}
+    result.edits = [
+        dataclasses.replace(edit, target=stored.get(edit.target, edit.target))
+        for edit in result.edits
+    ]
+    return result
+
+
+def _name_in_memory(name: str) -> str:
+    if not name.startswith(_AUDIO):
+        return name.removeprefix(_TEXT)
+    inner = name.removeprefix(_AUDIO)
+    return inner if inner.startswith("codebook_embeddings.") else f"fast_{inner}"

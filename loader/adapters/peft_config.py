@@ -8,19 +8,105 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardload.loader.adapters import peft_fields
-from shardload.loader.adapters.expert_layout import ExpertLayouts
-from shardload.loader.adapters.expressions import Overrides, tails
-from shardload.loader.adapters.filenames import PEFT_CONFIG
-from shardload.loader.adapters.source import OpenAdapter
-from shardload.loader.adapters.targets import Targets, listed_names, whole_numbers
+from shardload.loader.adapters.source import PEFT_CONFIG, OpenAdapter
+from shardload.loader.adapters.targets import Overrides, Targets, listed_names, tails, whole_numbers
+from shardload.loader.core.config import Fields, Settings, decoded
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.files import ByteSource, read_whole
-from shardload.loader.core.jsonfile import decoded
 from shardload.loader.core.report import Note
-from shardload.loader.core.settings import Settings
-from shardload.loader.sources.paths import is_address
-from shardload.loader.sources.registry import file_at
+from shardload.loader.storage.paths import is_address
+from shardload.loader.storage.sources import file_at
+
+# Which columns of `lora_B` belong to which of the stacked experts.
+# PEFT takes one column for each expert in turn. Unsloth used to give each expert a run of columns.
+# The shapes are the same, so only the config can tell, and Unsloth's older ones do not.
+
+KEY = "lora_B_layout"
+RANK_MAJOR, BY_EXPERT = "rank_major", "grouped_by_expert"
+
+
+@dataclass(frozen=True)
+class ExpertLayouts:
+    default: str | None = RANK_MAJOR
+    """None if it may be either."""
+    by_parameter: Mapping[str, str | None] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, settings: Settings) -> "ExpertLayouts":
+        mapping = settings.get("auto_mapping")
+        is_unsloths = isinstance(mapping, dict) and mapping.get("unsloth_fixed")
+        record = settings.within(settings.section("unsloth_fused_expert_lora"))
+        record.choice("lora_A_layout", [BY_EXPERT], BY_EXPERT)
+        default = _stated(record, _stated(settings, None if is_unsloths else RANK_MAJOR))
+        parameters = record.within(record.section("parameters"))
+        sections = {name: record.within(parameters.section(name)) for name in parameters.values}
+        return cls(default, {name: _stated(each, default) for name, each in sections.items()})
+
+    def of(self, parameter: str) -> str | None:
+        return self.by_parameter.get(parameter, self.default)
+
+
+def _stated(settings: Settings, default: str | None) -> str | None:
+    if settings.get(KEY) is None:
+        return default
+    return settings.choice(KEY, [RANK_MAJOR, BY_EXPERT], RANK_MAJOR)
+
+
+_NEWEST_KNOWN = (0, 22)
+
+_HONOURED = """peft_type peft_version r lora_alpha use_rslora rank_pattern alpha_pattern use_dora
+    target_modules exclude_modules layers_to_transform layers_pattern target_parameters bias
+    lora_bias fan_in_fan_out modules_to_save trainable_token_indices ensure_weight_tying
+    init_lora_weights auto_mapping lora_B_layout unsloth_fused_expert_lora"""
+_OF_TRAINING = """task_type lora_dropout inference_mode base_model_name_or_path revision
+    runtime_config megatron_config megatron_core qalora_group_size eva_config corda_config
+    astra_config lora_ga_config loftq_config velora_config monteclora_config modules_to_tie
+    target_modules_to_tie merge_weights"""
+_OF_TRAINERS = """_target_ unsloth_training_method lora_dtype lorap_lr_ratio lorap_emb_lr
+    loraplus_lr_ratio loraplus_lr_embedding"""
+_NOT_A_MERGE = {
+    "alora_invocation_tokens": "an activated LoRA applies only after certain tokens",
+    "arrow_config": "Arrow chooses among adapters for each token",
+    "layer_replication": "it changes the model's layers",
+    "use_qalora": "QA-LoRA pools its input",
+    "use_bdlora": "block-diagonal factors are stored in another layout",
+    "kasa_config": "KaSA truncates the base's weights",
+    "enable_lora": "the first releases of PEFT stored the parts of a fused layer in another layout",
+}
+
+FIELDS = Fields(
+    honoured=frozenset(_HONOURED.split()),
+    harmless=frozenset(f"{_OF_TRAINING} {_OF_TRAINERS}".split()),
+    refused={
+        key: f"that cannot be merged into weights: {why}" for key, why in _NOT_A_MERGE.items()
+    },
+    unknown="shardload does not know this setting, and merges as PEFT does, without it",
+)
+
+_PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
+# How PEFT's forks name a variant of LoRA, as in `use_mora`, or another order of its values.
+_VARIANT = re.compile(r"use_(?!q?lora$)\w*(lora|[dm]ora|vera)|\w+_layout", re.IGNORECASE)
+_PEFT_OPTION = re.compile(r"use_\w+|\w+_config")
+_ALPHA = re.compile(r"(lora_?|network_)?(alpha|scale|scaling)", re.IGNORECASE)
+
+
+def review(settings: Settings, version: tuple[int, ...]) -> None:
+    """Reject what no merge can follow, and unknown settings whose names say that they change it."""
+    settings.review(FIELDS)
+    for key in FIELDS.unlisted(filter(settings.get, map(str, settings.values))):
+        if _VARIANT.fullmatch(key) or (version > _NEWEST_KNOWN and _PEFT_OPTION.fullmatch(key)):
+            cure = "merge the adapter with the library that trained it"
+            settings.reject(key, f"its effect on a merge is unknown; {cure}")
+        elif _ALPHA.fullmatch(key) and settings.get("lora_alpha") is None:
+            settings.reject(key, "it may set the scale, which is read from lora_alpha; add that")
+    init = settings.get("init_lora_weights", True)
+    if not isinstance(init, bool) and str(init).lower() not in _PLAIN_INITS:
+        settings.reject(
+            "init_lora_weights",
+            "such an adapter was trained on a rewritten base; convert it to a plain LoRA with "
+            "PEFT, or set this to true if your base is the rewritten one",
+        )
+
 
 MAX_YAML_BYTES = 64_000
 
@@ -60,7 +146,7 @@ class LoraConfig:
         settings.check(origin)  # Another method's settings would only bury that message.
         numbers = re.findall(r"\d{1,6}", str(settings.get("peft_version", "")))
         version = tuple(map(int, numbers[:2]))
-        peft_fields.review(settings, version)
+        review(settings, version)
         ranks, alphas = (
             settings.within(settings.section(key)) for key in ("rank_pattern", "alpha_pattern")
         )

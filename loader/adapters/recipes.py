@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from shardload.loader.adapters.edits import Delta, LowRank, NewRows
 from shardload.loader.core.dtypes import FLOAT64
-from shardload.loader.core.formulas import Formula, Product, formula_of
+from shardload.loader.core.formulas import Formula, LowRankProduct, formula_of
 from shardload.loader.core.values import Computed, LazyTensor, Recipe, Shape, blocks
 
 if TYPE_CHECKING:
@@ -104,13 +104,13 @@ def _with_low_rank(value: LazyTensor, change: LowRank) -> _AddLowRank:
     return _AddLowRank(value, (change,))
 
 
-def low_rank_apart(value: Computed) -> tuple[LazyTensor, list[tuple[Product, bool]]] | None:
+def low_rank_apart(value: Computed) -> tuple[LazyTensor, list[tuple[LowRankProduct, bool]]] | None:
     """A matrix that plain LoRAs change, as its base and their products, each maybe transposed."""
     recipe, start, shape = value.recipe, value.start, value.shape
     if not isinstance(recipe, _AddLowRank) or any(len(c.down.shape) != 2 for c in recipe.changes):
         return None
     products = [
-        (Product(*_factors(c, start, shape), c.scale), c.transposed) for c in recipe.changes
+        (LowRankProduct(*_factors(c, start, shape), c.scale), c.transposed) for c in recipe.changes
     ]
     return recipe.base.crop(start, shape), products
 
@@ -150,7 +150,7 @@ class _AddLowRank:
         for change in self.changes:
             if not formula or change.transposed or len(change.down.shape) != 2:
                 return None
-            formula = formula.plus(Product(*_factors(change, start, shape), change.scale))
+            formula = formula.plus(LowRankProduct(*_factors(change, start, shape), change.scale))
         return formula
 
     def compute(

@@ -1,19 +1,93 @@
-"""An adapter as the user names it, and as it is once opened."""
+"""An adapter as the user names it and once it is opened, and what is mistaken for one."""
 
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from shardload.loader.adapters.misplaced import refuse_adapter_as_model
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.errors import UsageError, quote
+from shardload.loader.core.config import JsonObject
+from shardload.loader.core.errors import (
+    MAX_QUOTED_CHARACTERS,
+    CheckpointError,
+    UsageError,
+    quote,
+    quote_some,
+    redacted,
+)
 from shardload.loader.core.files import ByteSource, Folder
-from shardload.loader.core.jsonfile import JsonObject
-from shardload.loader.core.redaction import redacted
+from shardload.loader.core.report import Note
 from shardload.loader.core.values import LazyTensor
-from shardload.loader.formats.tokenizer_files import has_tokenizer
+from shardload.loader.formats.companions import has_tokenizer
+from shardload.loader.storage.sources import read_optional_json
+
+PEFT_CONFIG = "adapter_config.json"
+PEFT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+def files_with_suffix(folder: Folder, suffixes: tuple[str, ...]) -> list[str]:
+    return [n for n in folder.names() if n.lower().endswith(suffixes) and not n.startswith(".")]
+
+
+_SAVED_BY_PEFT = re.compile(r"base_model\.model\..*\.lora_(A\.weight|embedding_A)")
+
+
+def refuse_adapter_as_model(base: Checkpoint) -> None:
+    """It still opens, since `inspect` and `Adapter` take it."""
+    is_pefts = all(name.startswith("base_model.") for name in base)
+    if is_pefts and any(map(_SAVED_BY_PEFT.fullmatch, base)):
+        raise CheckpointError(
+            f"{base.source} is a LoRA adapter, not a model; load its base with it, as in "
+            + _command(base.folder, base.source)
+        )
+
+
+def refuse_run_folder(folder: Folder) -> None:
+    """For a folder without weights, whose subfolders may be a trainer's checkpoints."""
+    configs = folder.path.glob(f"*/{PEFT_CONFIG}") if folder.path else ()
+    # Shorter first, so that checkpoint-1000 follows checkpoint-500.
+    names = sorted((path.parent.name for path in configs), key=lambda name: (len(name), name))
+    if names:
+        last = folder.subfolder(names[-1])
+        raise CheckpointError(
+            f"{folder} is not one adapter, but a run's folder with the adapters "
+            f"{quote_some(names)}; give one of them, as in {_command(last, str(last))}"
+        )
+
+
+def unapplied_adapter(base: Checkpoint, applied: Iterable[Folder]) -> list[Note]:
+    """transformers applies an adapter that lies in a model's folder, merged into it or not."""
+    ignored = (note.name for note in base.notes if note.kind == "ignored_file")
+    name = next((name for name in ignored if name in PEFT_FILES), None)
+    if name is None or PEFT_CONFIG not in base.folder.names():
+        return []
+    if _place(base.folder) in map(_place, applied):
+        return []
+    reason = (
+        "this adapter lies beside the model and is not applied, since the weights may have it "
+        f"merged already; to apply it, give --adapter {_shell_word(base.source)} (adapters= in "
+        "Python)"
+    )
+    note = Note("warning", name, reason)
+    return [] if note in base.notes else [note]
+
+
+def _place(folder: Folder) -> str:
+    return os.path.realpath(folder.path) if folder.path else str(folder)
+
+
+def _command(folder: Folder, adapter: str) -> str:
+    named = (read_optional_json(folder, PEFT_CONFIG) or {}).get("base_model_name_or_path")
+    is_usable = isinstance(named, str) and 0 < len(named) <= MAX_QUOTED_CHARACTERS
+    base = _shell_word(str(named)) if is_usable else "BASE"
+    return f"`shardload generate {base} --adapter {_shell_word(adapter)}` (adapters= in Python)"
+
+
+def _shell_word(text: str) -> str:
+    """Pasted into a shell, it stays one argument, and is no flag."""
+    return shlex.quote(f"./{text}" if text.startswith("-") else text).replace("\n", "\\n")
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from shardload.loader.adapters import expert_layout
+from shardload.loader.adapters import peft_config
 from shardload.loader.adapters.edits import Edit, ExpertSlice, LowRank
-from shardload.loader.adapters.names import BaseNames
 from shardload.loader.adapters.peft_config import LoraConfig
+from shardload.loader.adapters.targets import BaseNames
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.values import LazyTensor, Shape, Stored
@@ -74,11 +74,11 @@ def _goes_by_expert(config: LoraConfig, parameter: str, key: str) -> bool:
     if layout is None:
         raise CheckpointError(
             f"{quote(key)} is an expert LoRA from Unsloth, whose releases order its columns in two "
-            f'ways, and {config.origin} does not say which; add "{expert_layout.KEY}": '
-            f'"{expert_layout.BY_EXPERT}" to it if Unsloth was older than 2026.9.6, and else '
-            f'"{expert_layout.RANK_MAJOR}"'
+            f'ways, and {config.origin} does not say which; add "{peft_config.KEY}": '
+            f'"{peft_config.BY_EXPERT}" to it if Unsloth was older than 2026.9.6, and else '
+            f'"{peft_config.RANK_MAJOR}"'
         )
-    return layout == expert_layout.BY_EXPERT
+    return layout == peft_config.BY_EXPERT
 
 
 def _find_stack(base: Checkpoint, names: BaseNames, module: str, name: str, key: str) -> _Stack:

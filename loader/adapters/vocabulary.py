@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from shardload.loader.adapters.edits import Edit, Replacement
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.config import JsonObject
 from shardload.loader.core.errors import quote
-from shardload.loader.core.jsonfile import JsonObject
 from shardload.loader.core.names import is_embedding, is_head, is_table, unwrapped
 from shardload.loader.core.values import LazyTensor
-from shardload.loader.formats.family import families_of
+from shardload.loader.formats.families import families_of
 
 _WITH_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMaskedLM")
 # Models whose head is not called lm_head, by their embedding or else by their type.

@@ -1,1 +1,1 @@
-"""What every other room is made of: lazy tensors, the checkpoint, element types and errors."""
+"""Values that every folder shares, and facts about the machine. Importing it imports nothing."""

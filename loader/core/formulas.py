@@ -1,18 +1,159 @@
 """The arithmetic that a device can do in one pass over a stored matrix.
 
-    (codes - zero) * scale * times + bias, plus any number of products alpha * up @ down
+(codes - zero) * scale * times + bias, plus any number of products alpha * up @ down
 
 A recipe whose blocks have that form says so in a method `formula(start, shape)`. Its `compute`
 stays the definition, and serves wherever the answer is None.
 """
 
-import math
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from __future__ import annotations
 
-from shardload.loader.core.codings import Coding, stream
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
+
 from shardload.loader.core.dtypes import BFLOAT16, BY_CODE, FLOAT16, FLOAT32, ElementType
 from shardload.loader.core.values import Computed, LazyTensor, Stored
+
+if TYPE_CHECKING:
+    import torch
+
+FP4 = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
+"""E2M1, as a table."""
+
+
+class BitField(NamedTuple):
+    """Some bits of each value of a period."""
+
+    width: int
+    positions: tuple[int, ...]
+    """Of each value's lowest bit. Bit `n` is bit `n % 8` of byte `n // 8` of the period."""
+
+
+@dataclass(frozen=True, eq=False)
+class Coding:
+    """A row is a series of periods, each with `count` values in `nbytes` bytes.
+
+    Other codings may use other bits of the same bytes. A code has at most 8 bits.
+    """
+
+    nbytes: int
+    fields: tuple[BitField, ...]
+    """The parts of a code, with its lowest bits first."""
+    offset: int = 0
+    """A code stands for `code - offset`,"""
+    signed: bool = False
+    """or is in two's complement,"""
+    table: tuple[float, ...] | None = None
+    """or is an index into these values,"""
+    floats: ElementType | None = None
+    """or is the one float of its period (`float_at`)."""
+
+    def key(self) -> Coding:
+        return self  # One object for each coding: the functions below remember theirs.
+
+    @functools.cached_property
+    def count(self) -> int:
+        return len(self.fields[0].positions)
+
+    @functools.cached_property
+    def bits(self) -> int:
+        return sum(field.width for field in self.fields)
+
+    @functools.cached_property
+    def flip_and_offset(self) -> tuple[int, int]:
+        """Without a table, a code stands for `(code ^ flip) - offset`."""
+        flip = self.signed << (self.bits - 1)
+        return flip, flip + self.offset
+
+    def codes(self, rows: torch.Tensor) -> torch.Tensor:
+        """As uint8, from the bytes of whole periods."""
+        periods, low = self._periods(rows), 0
+        codes: torch.Tensor | None = None
+        for field in self.fields:
+            byte, shift, next_byte = _indices(field, rows.device)
+            part = periods[..., byte] >> shift
+            if next_byte is not None:
+                part |= periods[..., next_byte] << (8 - shift)
+            part &= (1 << field.width) - 1
+            codes = part if codes is None else codes.bitwise_or_(part << low)
+            low += field.width
+        assert codes is not None
+        return codes.flatten(-2)
+
+    def values(self, rows: torch.Tensor) -> torch.Tensor:
+        """As float32, from the bytes of whole periods."""
+        if self.floats:
+            periods = self._periods(rows)
+            own = periods.narrow(-1, self.fields[0].positions[0] // 8, self.floats.size)
+            return own.flatten().clone().view(self.floats.dtype).view(own.shape[:-1]).float()
+        return meanings(self, rows.device)[self.codes(rows).int()]
+
+    def _periods(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.view(*rows.shape[:-1], rows.shape[-1] // self.nbytes, self.nbytes)
+
+
+@functools.lru_cache(maxsize=256)
+def meanings(coding: Coding, device: torch.device) -> torch.Tensor:
+    """What each code stands for, as float32."""
+    import torch
+
+    flip, offset = coding.flip_and_offset
+    table = coding.table or [(code ^ flip) - offset for code in range(1 << coding.bits)]
+    return torch.tensor(table, dtype=torch.float32, device=device)
+
+
+@functools.lru_cache(maxsize=256)
+def _indices(
+    field: BitField, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """Each value's byte and shift. Where some values straddle two bytes, also their last byte."""
+    import torch
+
+    positions = torch.tensor(field.positions, device=device)
+    straddles = any(position % 8 + field.width > 8 for position in field.positions)
+    last = (positions + field.width - 1) // 8 if straddles else None
+    return positions // 8, (positions % 8).byte(), last
+
+
+def in_a_row(width: int, count: int, byte: int = 0) -> BitField:
+    """A little-endian bit stream that begins at `byte`."""
+    return BitField(width, tuple(8 * byte + width * index for index in range(count)))
+
+
+@functools.lru_cache(maxsize=256)
+def stream(
+    bits: int,
+    word_bits: int = 32,
+    *,
+    offset: int = 0,
+    signed: bool = False,
+    table: tuple[float, ...] | None = None,
+    order: Sequence[int] | None = None,
+) -> Coding:
+    """A bit stream in words, lowest bits first. `order` has each value's place in its word."""
+    period = math.lcm(bits, word_bits)
+    field = BitField(bits, tuple(bits * place for place in order or range(period // bits)))
+    return Coding(period // 8, (field,), offset, signed, table)
+
+
+@functools.cache
+def float_at(byte: int, nbytes: int, element: ElementType) -> Coding:
+    """One float in each period of `nbytes`."""
+    return Coding(nbytes, (in_a_row(element.bits, 1, byte),), floats=element)
+
+
+FP4_PAIRS = stream(4, 8, table=FP4)
+EXPONENTS = stream(8, 8, table=(*(2.0 ** (code - 127) for code in range(255)), math.nan))
+"""E8M0, where it is stored as uint8."""
+
+
+def packed_length(count: int, bits: int, word_bits: int = 32) -> int:
+    """The number of words that `count` values take."""
+    return -(-count * bits // word_bits)
+
 
 FORMULA_TARGETS = (FLOAT16, BFLOAT16, FLOAT32)
 """What a formula can be rounded to."""
@@ -40,7 +181,7 @@ def decoding_of(element: ElementType) -> Decoding | None:
     return Decoding(_INTEGERS.get(element)) if element in _INTEGERS or element in _FLOATS else None
 
 
-class Product(NamedTuple):
+class LowRankProduct(NamedTuple):
     up: LazyTensor
     down: LazyTensor
     alpha: float
@@ -53,13 +194,13 @@ class Formula:
     decoding: Decoding
     grids: tuple[LazyTensor | None, ...] = (None,) * 4
     """Scale, zero and bias, for each group that the matrix touches; and each column's group."""
-    products: tuple[Product, ...] = ()
+    products: tuple[LowRankProduct, ...] = ()
 
     @property
     def is_scaled(self) -> bool:
         return self.grids[0] is not None
 
-    def plus(self, product: Product) -> "Formula | None":
+    def plus(self, product: LowRankProduct) -> Formula | None:
         if self.decoding.transposed:
             return None
         return replace(self, products=(*self.products, product))

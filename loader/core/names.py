@@ -1,7 +1,29 @@
-"""What the name of a tensor tells: whether it has a row for each token, and what wrapped it."""
+"""Names of tensors: patterns for them, what they tell, and the prefixes of wrappers."""
 
+import fnmatch
+import itertools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+
+from shardload.loader.core.errors import quote_some
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Whether a pattern is the name, a prefix of whole dotted parts, or a glob that matches."""
+    return any(
+        f"{name}.".startswith(dotted(pattern)) or fnmatch.fnmatchcase(name, pattern)
+        for pattern in patterns
+    )
+
+
+def dotted(prefix: str) -> str:
+    return prefix.removesuffix(".") + "."
+
+
+def as_patterns(patterns: str | Iterable[str]) -> tuple[str, ...]:
+    """A lone string is one pattern, not one for each of its characters."""
+    return (patterns,) if isinstance(patterns, str) else tuple(patterns)
+
 
 EMBEDDINGS = ("embed_tokens", "wte", "shared", "word_embeddings", "embed_in", "backbone.embeddings")
 HEADS = ("lm_head", "embed_out")
@@ -51,3 +73,48 @@ def without_wrappers(names: Collection[str]) -> dict[str, str]:
 def unwrapped(name: str) -> str:
     """Without what wrappers around the whole model put in front."""
     return _WRAPPER_PREFIX.sub("", name)
+
+
+_MAX_PREFIX_PARTS = 8
+
+
+def shared_prefixes(names: Collection[str]) -> list[str]:
+    """From "" to the longest that all of `names` have, in whole dotted parts."""
+    # What the first and the last name share, all share.
+    first, last = (pick(names, default="").split(".")[:-1] for pick in (min, max))
+    pairs = zip(first, last, strict=False)
+    shared = [a for a, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs)][:_MAX_PREFIX_PARTS]
+    return ["".join(f"{part}." for part in shared[:n]) for n in range(len(shared) + 1)]
+
+
+def respelled(
+    names: Collection[str], known: Collection[str], trunk: str, problems: list[str]
+) -> dict[str, str]:
+    """Each name without wrappers. If none is `known` even then, all get another prefix."""
+    cleaned = without_wrappers(names)
+    removed, added = _choose_prefix(cleaned.values(), known, trunk, problems)
+    if not (removed or added):
+        return cleaned
+    return {name: added + clean.removeprefix(removed) for name, clean in cleaned.items()}
+
+
+def _choose_prefix(
+    names: Collection[str], known: Collection[str], trunk: str, problems: list[str]
+) -> tuple[str, str]:
+    """What to take from the front of every name, and what to put there."""
+    if not names or any(name in known for name in names):
+        return "", ""
+    removals = shared_prefixes(names)
+    # Checkpoints of a model without its head lack the name that the model has inside the head's.
+    for added in ("", f"{trunk}.") if trunk else ("",):
+        scores = {
+            removed: sum(added + name.removeprefix(removed) in known for name in names)
+            for removed in removals
+        }
+        best = [removed for removed, score in scores.items() if score == max(scores.values()) > 0]
+        if len(best) == 1:
+            return best[0], added
+        if best:
+            problems.append(f"the names fit without any of {quote_some(best)}; give one as prefix")
+            break
+    return "", ""

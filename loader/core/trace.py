@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from shardload.loader.core.redaction import redacted
+from shardload.loader.core.errors import redacted
 
 Event = tuple[str, str, float, float]
 """Name, track, start and end, in seconds of `time.perf_counter`."""

@@ -17,8 +17,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from shardload.loader.core.dtypes import FLOAT32, PLAIN_FLOATS, ElementType
-from shardload.loader.core.files import ByteSource
-from shardload.loader.core.keys import Key, key_of
+from shardload.loader.core.files import ByteSource, Key, key_of
 
 if TYPE_CHECKING:
     import torch
@@ -80,7 +79,7 @@ class LazyTensor:  # Not an ABC, whose `isinstance` is slow enough to show in a 
 
     def read(self) -> torch.Tensor:
         """The values, as a CPU tensor that owns its memory."""
-        from shardload.loader.transfer import read_tensor
+        from shardload.loader.transfer.moving import read_tensor
 
         return read_tensor(self)
 

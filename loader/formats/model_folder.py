@@ -4,23 +4,21 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.config import JsonObject
 from shardload.loader.core.dtypes import FLOAT32
-from shardload.loader.core.errors import CheckpointError, quote, refuse_if
+from shardload.loader.core.errors import MAX_TENSORS, CheckpointError, quote, refuse_if
 from shardload.loader.core.files import ByteSource, Folder, InMemory
-from shardload.loader.core.jsonfile import JsonObject
-from shardload.loader.core.limits import MAX_TENSORS
 from shardload.loader.core.names import is_table
 from shardload.loader.core.report import Note, NoteKind
 from shardload.loader.core.values import LazyTensor, Stored
 from shardload.loader.core.waiting import in_parallel
-from shardload.loader.formats.family import families_of, opened_by_families
-from shardload.loader.formats.layout import WEIGHTS_KEY, Layout, choose_files
+from shardload.loader.formats.families import families_of, opened_by_families
 from shardload.loader.formats.registry import read_file
 from shardload.loader.formats.shard import Shard
-from shardload.loader.quantized.methods import with_settings_files
-from shardload.loader.sources.fallback import fallback_notes
-from shardload.loader.sources.folder import is_on_disk, read_optional_json
-from shardload.loader.sources.remote.file import version_notes
+from shardload.loader.formats.weight_files import WEIGHTS_KEY, WeightFiles, choose_files
+from shardload.loader.quant.methods import with_settings_files
+from shardload.loader.storage.remote_file import version_notes
+from shardload.loader.storage.sources import fallback_notes, is_on_disk, read_optional_json
 
 _SHARDS_AT_ONCE = 16
 _IGNORED_AND_DOUBTFUL: tuple[NoteKind, ...] = ("ignored_file", "warning")
@@ -87,8 +85,8 @@ def open_folder(
 
 
 def _without_needless_shards(
-    folder: Folder, layout: Layout, is_wanted: Callable[[str], bool]
-) -> tuple[Layout, list[str]]:
+    folder: Folder, layout: WeightFiles, is_wanted: Callable[[str], bool]
+) -> tuple[WeightFiles, list[str]]:
     """The layout without the shards that would be downloaded in vain, and the names in those."""
     if layout.owners is None:
         return layout, []
@@ -133,7 +131,7 @@ def _read_shard(file: ByteSource, key: str | None, is_wanted: Callable[[str], bo
 
 
 def _without_rivals(
-    shards: dict[str, Shard], layout: Layout
+    shards: dict[str, Shard], layout: WeightFiles
 ) -> tuple[dict[str, Shard], list[Note]]:
     """A spare file that repeats tensors of the model's own is another version, as an EMA is."""
     own = [shard.tensors for name, shard in shards.items() if name not in layout.spare]
@@ -150,7 +148,7 @@ def _without_rivals(
 
 
 def _merge(
-    shards: Mapping[str, Shard], layout: Layout, source: str, config: JsonObject | None
+    shards: Mapping[str, Shard], layout: WeightFiles, source: str, config: JsonObject | None
 ) -> tuple[dict[str, LazyTensor], list[Note]]:
     """One tensor for each name. Between two copies only an index can decide."""
     listed = layout.owners or {}

@@ -4,11 +4,17 @@ import math
 from collections.abc import Mapping
 from typing import Any, TypeGuard
 
+from shardload.loader.core.config import parse_object
 from shardload.loader.core.dtypes import BY_CODE, FP4_PAIR, ElementType
-from shardload.loader.core.errors import CheckpointError, UsageError, quote, refuse_if
+from shardload.loader.core.errors import (
+    MAX_DIMENSIONS,
+    MAX_HEADER_BYTES,
+    CheckpointError,
+    UsageError,
+    quote,
+    refuse_if,
+)
 from shardload.loader.core.files import ByteSource
-from shardload.loader.core.jsonfile import parse_object
-from shardload.loader.core.limits import MAX_DIMENSIONS, MAX_HEADER_BYTES
 from shardload.loader.core.values import Shape, Stored, row_major_strides
 from shardload.loader.formats.shard import Shard
 

@@ -1,1 +1,1 @@
-"""How the ranks of a load agree."""
+"""Making the ranks agree, and noticing one that is gone."""

@@ -1,14 +1,63 @@
-"""The ranks of torch's groups and meshes, in the form that an `Agreement` takes."""
+"""Which ranks take part in an agreement, and the keys in the store that are theirs alone."""
 
-from collections.abc import Iterable
+import time
+import uuid
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store  # Where their annotations are.
+from torch._C._distributed_c10d import (  # Where their annotations are.
+    PrefixStore,
+    ProcessGroup,
+    Store,
+)
+
+from shardload.loader.core.errors import CheckpointError
+from shardload.loader.core.waiting import wait_until
+from shardload.loader.ranks.heartbeat import ended, is_disconnected
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
+
+# Keys of their own for the ranks that torchrun has started again, in a store that it has kept.
+# TORCHELASTIC_RESTART_COUNT cannot name them: each machine counts only its own failures.
+
+_PROBE_SECONDS = 2.0
+
+
+def of_this_attempt(store: Store, rank: int, size: int, group: ProcessGroup | None = None) -> Store:
+    """A part of `store` that no earlier process has used. All ranks make this call."""
+    meeting, word = PrefixStore("shardload/attempt", store), uuid.uuid4().hex
+
+    def wait(done: Callable[[], bool], awaited: Collection[int]) -> None:
+        timeout = store.timeout  # type: ignore[attr-defined]
+        deadline = time.monotonic() + timeout.total_seconds()
+        while not wait_until(done, _PROBE_SECONDS):
+            if lost := [other for other in awaited if is_disconnected(group, other)]:
+                raise CheckpointError(ended(lost[0]))
+            if time.monotonic() > deadline:
+                raise CheckpointError(f"ranks {sorted(awaited)} did not arrive within {timeout}")
+
+    if rank:
+        meeting.set(f"asks/{rank}", word)
+        wait(lambda: meeting.check([f"answer/{word}"]), [0])
+        prefix = meeting.get(f"answer/{word}").decode()
+        meeting.set(f"{prefix}/{rank}", "")
+        return PrefixStore(prefix, store)
+    absent = set(range(1, size))
+
+    def answer_all() -> bool:
+        # A question may be that of a dead process. Then the living one asks later.
+        for other in sorted(absent):
+            if meeting.check([f"{word}/{other}"]):
+                absent.remove(other)
+            elif meeting.check([f"asks/{other}"]):
+                meeting.set(f"answer/{meeting.get(f'asks/{other}').decode()}", word)
+        return not absent
+
+    wait(answer_all, absent)
+    return PrefixStore(word, store)
 
 
 @dataclass(frozen=True)

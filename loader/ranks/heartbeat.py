@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Store  # Where its annotations are.
 
 from shardload.loader.core.errors import UsageError, quote
-from shardload.loader.system.processes import is_running_here, own_process
+from shardload.loader.core.host import is_running_here, own_process
 
 SILENCE_VARIABLE = "SHARDLOAD_SILENCE_SECONDS"
 BEAT_SECONDS = 0.5
@@ -47,7 +47,7 @@ def is_disconnected(group: dist.ProcessGroup | None, rank: int) -> bool:
 
 
 class Heartbeat:
-    """Beats within a `with` block, and calls `on_loss` with the news of what is gone.
+    """Beats within a `with` block, and calls `on_loss` with a message on what is gone.
 
     It watches the next ranks, up to one that beats and so watches those after it. With
     `watches_all`, it watches every rank. A lone rank has no store, and watches only its torchrun.
@@ -98,8 +98,8 @@ class Heartbeat:
         # `on_loss` may need the store too. ValueError is for a group that was destroyed.
         with suppress(dist.DistError, ValueError):
             while not self._stopped.wait(BEAT_SECONDS):
-                if news := self._beat():
-                    self._on_loss(news)
+                if message := self._beat():
+                    self._on_loss(message)
                     return
 
     def _beat(self) -> str | None:

@@ -1,5 +1,1 @@
-"""Moving lazy tensors into real ones, on any device."""
-
-from shardload.loader.transfer.moving import move, open_transfer, prepare_ring, read_tensor
-
-__all__ = ["move", "open_transfer", "prepare_ring", "read_tensor"]
+"""Running copies into a destination, on any device."""

@@ -9,14 +9,48 @@ from dataclasses import dataclass, field
 
 import torch
 
+from shardload import _engine
 from shardload.loader.core import trace
 from shardload.loader.core.copies import Copy
-from shardload.loader.core.dtypes import PLAIN_FLOATS
+from shardload.loader.core.dtypes import PLAIN_FLOATS, element_of
 from shardload.loader.core.formulas import FORMULA_TARGETS, Formula, formula_of
+from shardload.loader.core.tensors import can_overflow, lie_within
 from shardload.loader.core.values import Computed, Joined, LazyTensor, Shape, Stored, blocks
-from shardload.loader.core.view_recipes import Permuted
-from shardload.loader.transfer.magnitudes import Magnitudes
-from shardload.loader.transfer.pieces import Transfer
+from shardload.loader.core.views import Permuted
+from shardload.loader.storage.read_context import OutOfRange, ReadContext
+from shardload.loader.transfer.backend import Transfer
+
+
+class Magnitudes:
+    """They stay on the device until `report`, so that a GPU is waited for only once."""
+
+    def __init__(self, reading: ReadContext) -> None:
+        self._reading = reading
+        self._found: list[tuple[str, torch.dtype, torch.Tensor]] = []
+
+    def measure(self, block: Copy[LazyTensor], values: torch.Tensor) -> None:
+        """`values` are those of `block`, before they were rounded."""
+        matters = self._reading.check or can_overflow(values.dtype, block.tensor.dtype)
+        if not matters or element_of(values.dtype) not in PLAIN_FLOATS:
+            return
+        if not (values.is_cpu and lie_within(values, _engine.LARGEST_ORDINARY)):
+            sides = values, values.nan_to_num(0, 0, 0)
+            self.add(block, torch.stack([torch.linalg.vector_norm(v, math.inf) for v in sides]))
+
+    def add(self, block: Copy[LazyTensor], magnitudes: torch.Tensor) -> None:
+        """The largest of all, with NaN on top, and the largest finite one. 0 may mean ordinary."""
+        self._found.append((block.name, block.tensor.dtype, magnitudes))
+
+    def report(self) -> None:
+        if not self._found:
+            return
+        numbers = torch.stack([magnitudes for _, _, magnitudes in self._found]).tolist()
+        for (name, held, magnitudes), (top, finite) in zip(self._found, numbers, strict=True):
+            if not top <= _engine.LARGEST_ORDINARY:
+                cast = element_of(magnitudes.dtype), element_of(held)
+                extreme = OutOfRange(name, None, *cast, finite, math.isnan(top), math.isinf(top))
+                self._reading.stats.out_of_range.append(extreme)
+
 
 _FORMULA_ELEMENTS = 16 << 20  # A formula has no temporaries, so its blocks can be large.
 _FORMULA_DTYPES = [element.dtype for element in FORMULA_TARGETS]
@@ -37,9 +71,9 @@ def _is_transposed(shape: Shape, strides: Shape) -> bool:
     return steps != sorted(steps, reverse=True)
 
 
-def run_in_blocks(pieces: Sequence[Copy[LazyTensor]], transfer: Transfer) -> None:
-    """Queue all the work. What the results hold is added to the job's findings."""
-    if not pieces:
+def run_in_blocks(copies: Sequence[Copy[LazyTensor]], transfer: Transfer) -> None:
+    """Queue all the work. What the results hold is added to the job's statistics."""
+    if not copies:
         return
     sizes, magnitudes = transfer.block_sizes(), Magnitudes(transfer.job.reading)
     reading: deque[tuple[int, _Batch]] = deque()
@@ -52,7 +86,7 @@ def run_in_blocks(pieces: Sequence[Copy[LazyTensor]], transfer: Transfer) -> Non
                 step()
 
     batch = _Batch(transfer, magnitudes)
-    for block, formula, operands in _blocks(pieces, transfer, sizes.elements):
+    for block, formula, operands in _blocks(copies, transfer, sizes.elements):
         if formula:
             batch.add_formula(block, formula, operands)
         else:
@@ -69,14 +103,14 @@ def run_in_blocks(pieces: Sequence[Copy[LazyTensor]], transfer: Transfer) -> Non
 
 
 def _blocks(
-    pieces: Sequence[Copy[LazyTensor]], transfer: Transfer, elements: int
+    copies: Sequence[Copy[LazyTensor]], transfer: Transfer, elements: int
 ) -> Iterator[tuple[Copy[LazyTensor], Formula | None, Sequence[LazyTensor | None]]]:
     """In file order. Those that the device computes in one pass have a formula and its operands."""
-    for piece in sorted(pieces, key=_place_in_files):
-        suits = piece.tensor.dtype in _FORMULA_DTYPES and piece.tensor.is_contiguous()
-        matrix = math.prod(piece.source.shape[-2:])  # A formula takes one of a stack at a time.
+    for copy in sorted(copies, key=_place_in_files):
+        suits = copy.tensor.dtype in _FORMULA_DTYPES and copy.tensor.is_contiguous()
+        matrix = math.prod(copy.source.shape[-2:])  # A formula takes one of a stack at a time.
         limit = min(matrix, _FORMULA_ELEMENTS) if matrix >= _LARGE_MATRIX else _FORMULA_ELEMENTS
-        for large in _cut(piece, limit):
+        for large in _cut(copy, limit):
             formula = formula_of(large.source) if suits else None
             if formula and (operands := transfer.operands(formula)) is not None:
                 yield large, formula, operands
@@ -84,19 +118,19 @@ def _blocks(
                 yield from ((block, None, ()) for block in _cut(large, elements))
 
 
-def _place_in_files(piece: Copy[LazyTensor]) -> tuple[str, int]:
-    first = next(piece.source.stored_parts(), None)
+def _place_in_files(copy: Copy[LazyTensor]) -> tuple[str, int]:
+    first = next(copy.source.stored_parts(), None)
     return (str(first.file), first.offset) if first else ("", 0)
 
 
-def _cut(piece: Copy[LazyTensor], elements: int) -> Iterator[Copy[LazyTensor]]:
-    if piece.source.numel() <= elements:
-        yield piece
+def _cut(copy: Copy[LazyTensor], elements: int) -> Iterator[Copy[LazyTensor]]:
+    if copy.source.numel() <= elements:
+        yield copy
         return
-    selected = (0,) * (len(piece.start) - len(piece.source.shape))
-    for start, shape in blocks(piece.source.shape, elements):
-        place = tuple(map(operator.add, piece.start, selected + start))
-        yield Copy(piece.name, piece.source.crop(start, shape), piece.tensor, place)
+    selected = (0,) * (len(copy.start) - len(copy.source.shape))
+    for start, shape in blocks(copy.source.shape, elements):
+        place = tuple(map(operator.add, copy.start, selected + start))
+        yield Copy(copy.name, copy.source.crop(start, shape), copy.tensor, place)
 
 
 @dataclass

@@ -1,5 +1,9 @@
 """The CPU back end: the engine writes straight into the parameters."""
 
+from __future__ import annotations
+
+import functools
+import math
 from collections import deque
 from collections.abc import Sequence
 from typing import Self
@@ -9,20 +13,77 @@ import torch
 from shardload import _engine
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import element_of
-from shardload.loader.core.formulas import Formula
-from shardload.loader.core.values import BLOCK_ELEMENTS, LazyTensor, Stored
-from shardload.loader.engine.formulas import memory_of, native_formula, run_now
-from shardload.loader.engine.job import Advance, Job
-from shardload.loader.engine.reading import Reading
-from shardload.loader.engine.table import CopyTable
-from shardload.loader.transfer.pieces import BlockSizes, tables_of
+from shardload.loader.core.formulas import Coding, Decoding, Formula
+from shardload.loader.core.values import BLOCK_ELEMENTS, LazyTensor, Shape, Stored
+from shardload.loader.storage.job import KINDS, Advance, Buffer, CopyTable, Job, kind_and_run
+from shardload.loader.storage.read_context import ReadContext
+from shardload.loader.transfer.backend import BlockSizes, tables_of
+
+
+def native_formula(
+    decoding: Decoding, shape: Shape, grids: Sequence[torch.Tensor | None]
+) -> _engine.Formula:
+    """For a result of this shape. `grids` are those of a `Formula`, as contiguous float32."""
+    native = _engine.Formula(*(shape[:-3:-1] if decoding.transposed else shape[-2:]))
+    if decoding.coding:
+        native.set_coding(_native_coding(decoding.coding), decoding.skipped)
+    if grids[0] is not None:
+        scale, zero, bias, order = map(memory_of, grids)
+        native.set_grids(decoding.rows, decoding.columns, scale, zero, bias, order, decoding.times)
+    return native
+
+
+def run_now(
+    native: _engine.Formula,
+    decoding: Decoding,
+    codes: torch.Tensor,
+    target: torch.Tensor,
+    threads: int,
+) -> tuple[float, float]:
+    """Both matrices have contiguous rows. Returns what `Magnitudes.add` takes."""
+    kind, run = kind_and_run(element_of(codes.dtype), codes.shape[-1], decoding.coding is not None)
+    held = KINDS[element_of(target.dtype)]
+    largest, has_nan, has_infinity = native.run(
+        *_rows(codes), run, kind, *_rows(target), held, decoding.transposed, threads
+    )
+    return math.nan if has_nan else math.inf if has_infinity else largest, largest
+
+
+def expand(
+    decoding: Decoding, operands: Sequence[torch.Tensor | None], target: torch.Tensor
+) -> bool:
+    """`operands` are the codes and the grids."""
+    import torch
+
+    codes, *grids = operands
+    assert codes is not None
+    native = native_formula(decoding, target.shape, grids)
+    run_now(native, decoding, codes, target, torch.get_num_threads())
+    return True
+
+
+def memory_of(tensor: torch.Tensor | None) -> Buffer:
+    return (0, 0) if tensor is None else (tensor.data_ptr(), tensor.nbytes)
+
+
+def _rows(matrix: torch.Tensor) -> tuple[Buffer, int]:
+    """The memory that it spans, and its stride in bytes."""
+    (rows, columns), size = matrix.shape[-2:], matrix.element_size()
+    stride = matrix.stride(-2) * size
+    return (matrix.data_ptr(), (rows - 1) * stride + columns * size), stride
+
+
+@functools.lru_cache(maxsize=256)
+def _native_coding(coding: Coding) -> _engine.Coding:
+    return _engine.Coding(coding.nbytes, coding.fields, *coding.flip_and_offset, coding.table or ())
+
 
 _BATCH_BYTES = 8 << 20
 _LONGEST_ROW = 1 << 20  # The rows of a formula are not divided among the engine's tasks.
 
 
 class CpuTransfer:
-    def __init__(self, reading: Reading, advance: Advance) -> None:
+    def __init__(self, reading: ReadContext, advance: Advance) -> None:
         self.device, self.job = torch.device("cpu"), Job(reading, advance)
         self.backends = {"transfer": "native engine"}
         self._in_use: deque[tuple[int, list[torch.Tensor]]] = deque()
@@ -36,9 +97,9 @@ class CpuTransfer:
             if kind is None:
                 self.job.wait()
 
-    def start(self, pieces: Sequence[Copy[Stored]]) -> int:
+    def start(self, copies: Sequence[Copy[Stored]]) -> int:
         ticket = 0
-        for table, tensors in tables_of(pieces, self.job):
+        for table, tensors in tables_of(copies, self.job):
             ticket = self._submit(table, tensors)
         return ticket
 

@@ -1,31 +1,76 @@
 """Where the copies of a plan go, and the memory for that."""
 
+import itertools
+import mmap
+import weakref
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
-from typing import Literal, NamedTuple, cast, get_args
+from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 
 from shardload.loader.core.copies import Copy
-from shardload.loader.core.errors import UsageError, quote
-from shardload.loader.core.report import LoadReport, Note
+from shardload.loader.core.devices import FittingSize, require_free_memory
+from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.values import LazyTensor
-from shardload.loader.engine.job import Advance
-from shardload.loader.engine.reading import Reading
-from shardload.loader.planning.dtensors import with_local
-from shardload.loader.planning.fillable import Packed
-from shardload.loader.planning.plan import Plan, Target
-from shardload.loader.quantized import is_quantized
+from shardload.loader.plan.dtensors import with_local
+from shardload.loader.plan.planner import Target
 from shardload.loader.ranks.agreement import Agreement
-from shardload.loader.ranks.memory_check import host_shortage, require_host_memory
-from shardload.loader.system.devices import FittingSize, free_bytes, require_room
-from shardload.loader.transfer.memory import allocate_like
+from shardload.loader.ranks.checks import require_host_memory
+from shardload.loader.storage.job import Advance
+from shardload.loader.storage.read_context import ReadContext
 from shardload.loader.transfer.moving import mark_written
 
-Quantized = Literal["auto", "packed", "dequantize"]
+_ALIGNMENT = 64  # What torch's allocator gives, and its vectorised kernels prefer.
+_SMALL_BYTES = 16 << 10
 
-SHARE_FOR_WEIGHTS = 0.8
-"""Of the free memory, for "auto". The rest is room to run: activations and the KV cache."""
+
+def allocate_like(templates: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+    """Uninitialised contiguous tensors with the shapes and dtypes of `templates`.
+
+    First touch of the memory is most of a warm load on a CPU, and several times cheaper on huge
+    pages. Separate allocations would each begin and end in small pages, so the tensors share one
+    mapping. Each still has a storage of its own, and gives its pages back when it is dropped.
+    """
+    sizes = [t.nbytes if device.type == "cpu" and t.nbytes > _SMALL_BYTES else 0 for t in templates]
+    *offsets, total = 0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)
+    arena = _map_arena(total) if total else None
+    return [
+        _carve(arena, offset, template) if arena is not None and size else _empty(template, device)
+        for template, offset, size in zip(templates, offsets, sizes, strict=True)
+    ]
+
+
+def _empty(template: torch.Tensor, device: torch.device) -> torch.Tensor:
+    try:
+        return torch.empty(template.shape, dtype=template.dtype, device=device)
+    except torch.OutOfMemoryError:
+        raise CheckpointError(
+            f"the weights do not fit in the memory of {device}; use more ranks or a narrower dtype"
+        ) from None
+
+
+def _map_arena(size: int) -> mmap.mmap:
+    try:
+        arena = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError):
+        raise CheckpointError(
+            f"{size / 1e9:,.1f} GB of weights do not fit in this machine's memory; "
+            "use a narrower dtype, or spread the ranks over more machines"
+        ) from None
+    with suppress(OSError):  # A kernel without huge pages costs only speed.
+        arena.madvise(mmap.MADV_HUGEPAGE)
+    return arena
+
+
+def _carve(arena: mmap.mmap, offset: int, template: torch.Tensor) -> torch.Tensor:
+    end = offset + template.nbytes
+    memory = memoryview(arena)[offset:end]
+    first, last = offset + -offset % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+    if first < last:
+        release = weakref.finalize(memory, arena.madvise, mmap.MADV_DONTNEED, first, last - first)
+        release.atexit = False  # Other exit handlers may still read the weights.
+    return torch.frombuffer(memory, dtype=template.dtype).view(template.shape).detach()
 
 
 class Allocation(NamedTuple):
@@ -50,7 +95,7 @@ class Destination:
         """Take a tensor for each of `needs`. Returns the copies that are to run now."""
         raise NotImplementedError
 
-    def check(self, reading: Reading, advance: Advance) -> None:
+    def check(self, reading: ReadContext, advance: Advance) -> None:
         """After the move, refuse values that the engine could not judge on their way."""
 
     def commit(self) -> None:
@@ -121,76 +166,6 @@ def allocate(
     by_device = {}
     for device in dict.fromkeys(need.device for need in needs):
         templates = [need.like for need in needs if need.device == device]
-        require_room(device, sum(like.nbytes for like in templates), fitting)
+        require_free_memory(device, sum(like.nbytes for like in templates), fitting)
         by_device[device] = iter(allocate_like(templates, device))
     return [next(by_device[need.device]) for need in needs]
-
-
-def quantized_mode(given: object) -> Quantized:
-    mode = str(given).strip().lower()
-    if mode not in get_args(Quantized):
-        raise UsageError(f"quantized is {quote(given)}; use auto, packed or dequantize")
-    return cast(Quantized, mode)
-
-
-def with_room_to_run(nbytes: int) -> int:
-    """The free memory from which "auto" dequantizes weights of this size."""
-    return int(nbytes / SHARE_FOR_WEIGHTS)
-
-
-def keeps_packed(
-    plan: Plan,
-    mode: Quantized | None,
-    device: torch.device,
-    agreement: Agreement,
-    report: LoadReport,
-) -> tuple[Plan, bool]:
-    """All ranks make this call, and choose alike. The report gets the choice and its reason."""
-    if mode is None or not any(map(is_quantized, plan.checkpoint.tensors.values())):
-        return plan, False
-    packs, reason = mode == "packed", "as asked"
-    if mode == "auto":
-        shortage = _shortage(with_room_to_run(plan.bytes_held), device, agreement)
-        packs = shortage is not None
-        reason = f"since {shortage or 'that fits in memory with room to run'}"
-    report.backends["quantized weights"] = f"{'packed' if packs else 'dequantized'}, {reason}"
-    return replace(plan, notes=list(map(_at_each_use, plan.notes))) if packs else plan, packs
-
-
-def packed_apart(
-    targets: Sequence[Target],
-    packs: bool,
-    device: torch.device | None,
-    allow_values: Collection[str],
-    keep_equal: bool = False,
-) -> tuple[list[Target], list[Destination]]:
-    """The ordinary targets, and a destination for any that are packed or, with `packs`, can be."""
-    packed = {
-        t: None for t in targets if isinstance(t.tensor, Packed) or (packs and t.can_be_packed)
-    }
-    if not packed:
-        return list(targets), []
-    from shardload.loader.transfer.packing import Packing
-
-    others = [target for target in targets if target not in packed]
-    return others, [Packing(packed, device, allow_values, keep_equal)]
-
-
-def _at_each_use(note: Note) -> Note:
-    if note.kind == "cast" and note.reason.startswith("dequantized"):
-        return note._replace(reason=f"{note.reason} at each use")
-    return note
-
-
-def _shortage(needed: int, device: torch.device, agreement: Agreement) -> str | None:
-    job = "running them dequantized"
-    if device.type == "cpu":
-        shortage = host_shortage(needed, agreement, job)
-        return shortage.text if shortage else None
-    for rank, (needed_there, free) in enumerate(agreement.exchange([needed, free_bytes(device)])):
-        if free is not None and needed_there > free:
-            return (
-                f"{job} needs {needed_there / 1e6:,.0f} MB on the GPU of rank {rank}, and "
-                f"{free / 1e6:,.0f} MB are free"
-            )
-    return None

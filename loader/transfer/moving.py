@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import TYPE_CHECKING, cast
 
@@ -12,21 +13,83 @@ import torch
 
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.errors import UsageError
+from shardload.loader.core.files import ByteSource
 from shardload.loader.core.values import LazyTensor, Stored
-from shardload.loader.engine.ahead import fetching
-from shardload.loader.engine.job import Advance
-from shardload.loader.engine.reading import Reading
-from shardload.loader.engine.remote.fetcher import is_remote
-from shardload.loader.engine.remote.host import Peers, meet
+from shardload.loader.storage.fetch_buffer import Peers, rendezvous
+from shardload.loader.storage.fetch_schedule import FetchBatch, FetchBudget
+from shardload.loader.storage.fetcher import Need, is_remote, shared_name
+from shardload.loader.storage.job import Advance
+from shardload.loader.storage.ranges import fetching, remote_needs
+from shardload.loader.storage.read_context import ReadContext
+from shardload.loader.transfer.backend import Transfer
 from shardload.loader.transfer.compute import is_transposed, run_in_blocks
 from shardload.loader.transfer.cpu import CpuTransfer
-from shardload.loader.transfer.pieces import Transfer
-from shardload.loader.transfer.waves import in_waves
 
 if TYPE_CHECKING:
     from shardload.loader.transfer.cuda.ring import Ring
 
-_Pieces = list[Copy[LazyTensor]]
+_LOCAL: FetchBatch = ("", 0)  # The first: it runs while the first requests are on their way.
+_NO_OVERLAP, _TOO_MUCH_OVERLAP = 1.1, 1.5
+
+_Part = tuple[Copy[LazyTensor], list[Need]]
+
+
+@dataclass
+class Work:
+    copies: list[Copy[LazyTensor]] = field(default_factory=list)
+    needs: list[Need] = field(default_factory=list)
+
+
+def in_fetch_batches(
+    copies: Iterable[Copy[LazyTensor]], budget: FetchBudget
+) -> dict[FetchBatch, Work]:
+    """A batch is named after a stretch of a file, so all ranks need it at the same time."""
+    batches: dict[FetchBatch, Work] = defaultdict(Work)
+    names: dict[ByteSource, str] = {}
+    for whole in copies:
+        for copy, needs in _cut((whole, remote_needs(whole.source)), budget.span_bytes):
+            batch = _LOCAL
+            if needs:
+                file, start, _ = max(needs, key=lambda need: need[2] - need[1])
+                names[file] = names.get(file) or shared_name(file)
+                batch = names[file], start // budget.batch_bytes
+            batches[batch].copies.append(copy)
+            batches[batch].needs += needs
+    return {batch: batches[batch] for batch in sorted(batches)}
+
+
+def _cut(part: _Part, limit: int) -> Iterator[_Part]:
+    """Along a dimension that divides the bytes in the file, which a transposed one does not."""
+    (copy, _), nbytes = part, _nbytes([part])
+    best = [part]
+    for dim, size in enumerate(copy.source.shape if nbytes > limit else ()):
+        if size == 1:
+            continue
+        halves = _halves(copy, dim)
+        if _nbytes(halves) <= (_nbytes(best) if best[1:] else nbytes * _TOO_MUCH_OVERLAP):
+            best = halves
+        if _nbytes(halves) <= nbytes * _NO_OVERLAP:
+            break
+    if len(best) == 1:
+        yield part
+    else:
+        for half in best:
+            yield from _cut(half, limit)
+
+
+def _halves(copy: Copy[LazyTensor], dim: int) -> list[_Part]:
+    """Cut at a power of two, which splits no block of quantized values."""
+    size = copy.source.shape[dim]
+    middle = 1 << ((size - 1).bit_length() - 1)
+    halves = copy.narrow(dim, 0, middle), copy.narrow(dim, middle, size - middle)
+    return [(half, remote_needs(half.source)) for half in halves]
+
+
+def _nbytes(parts: Iterable[_Part]) -> int:
+    return sum(stop - start for _, needs in parts for _, start, stop in needs)
+
+
+_Copies = list[Copy[LazyTensor]]
 RING_DEVICE = "cuda"
 
 
@@ -46,7 +109,7 @@ def prepare_ring(
 @contextmanager
 def open_transfer(
     device: torch.device,
-    reading: Reading,
+    reading: ReadContext,
     advance: Advance,
     ring: Ring | None = None,
     nbytes: int | None = None,
@@ -65,9 +128,9 @@ def open_transfer(
 
 
 def move(
-    pieces: Iterable[Copy[LazyTensor]],
+    copies: Iterable[Copy[LazyTensor]],
     advance: Advance = lambda _: None,
-    reading: Reading | None = None,
+    reading: ReadContext | None = None,
     ring: Ring | None = None,
     peers: Peers | None = None,
 ) -> dict[str, str]:
@@ -76,60 +139,60 @@ def move(
     A cast that overflows raises, unless the caller gives a `reading`, and so judges that itself.
     All `peers` must make this call, and those on one host then share what they fetch.
     """
-    is_judged, reading, backends = reading is not None, reading or Reading(), {}
-    by_device = sort_out(pieces)
+    is_judged, reading, backends = reading is not None, reading or ReadContext(), {}
+    by_device = sort_out(copies)
 
     def transfer_to(device: torch.device) -> AbstractContextManager[Transfer]:
         needs_ring = ring is None and device.type != "cpu"
         nbytes = sum(p.source.nbytes for p in chain(*by_device[device])) if needs_ring else None
         return open_transfer(device, reading, advance, ring, nbytes)
 
-    every = [piece for copies, computed in by_device.values() for piece in (*copies, *computed)]
+    every = [copy for plain, computed in by_device.values() for copy in (*plain, *computed)]
     if peers or (not reading.fetcher and any(map(has_remote_source, every))):
-        backends = move_in_waves(every, transfer_to, reading, lambda: advance(0), peers)
+        backends = move_fetched(every, transfer_to, reading, lambda: advance(0), peers)
     else:
         for device, work in by_device.items():
             with transfer_to(device) as transfer:
                 _start(*work, transfer)
             backends.update(transfer.backends)
     if not is_judged:
-        reading.judge()
+        reading.check_values()
     return backends
 
 
-def _start(copies: _Pieces, computed: _Pieces, transfer: Transfer) -> int:
+def _start(plain: _Copies, computed: _Copies, transfer: Transfer) -> int:
     with torch.no_grad():
-        ticket = transfer.start(cast(list[Copy[Stored]], copies))
+        ticket = transfer.start(cast(list[Copy[Stored]], plain))
         run_in_blocks(computed, transfer)
     return ticket
 
 
-def has_remote_source(piece: Copy[LazyTensor]) -> bool:
-    if isinstance(piece.source, Stored):
-        return is_remote(piece.source.file)
-    return any(is_remote(part.file) for part in piece.source.stored_parts())
+def has_remote_source(copy: Copy[LazyTensor]) -> bool:
+    if isinstance(copy.source, Stored):
+        return is_remote(copy.source.file)
+    return any(is_remote(part.file) for part in copy.source.stored_parts())
 
 
-def move_in_waves(
-    pieces: _Pieces,
+def move_fetched(
+    copies: _Copies,
     transfer_to: Callable[[torch.device], AbstractContextManager[Transfer]],
-    reading: Reading,
+    reading: ReadContext,
     poll: Callable[[], None],
     peers: Peers | None = None,
 ) -> dict[str, str]:
-    """Still one job for each device. It takes a wave at a time, while later ones are fetched."""
+    """Still one job for each device. It takes a batch at a time, while later ones are fetched."""
     with ExitStack() as stack:
-        host = stack.enter_context(meet(peers, reading.neighbours))
-        waves = in_waves(pieces, host.budget)
-        needs = {wave: work.needs for wave, work in waves.items()}
+        host = stack.enter_context(rendezvous(peers, reading.local_world_size))
+        batches = in_fetch_batches(copies, host.budget)
+        needs = {batch: work.needs for batch, work in batches.items()}
         fetcher = stack.enter_context(fetching(reading, needs, host, poll))
-        devices = dict.fromkeys(piece.tensor.device for piece in pieces)
+        devices = dict.fromkeys(copy.tensor.device for copy in copies)
         transfers = {device: stack.enter_context(transfer_to(device)) for device in devices}
-        for wave, work in waves.items():
-            fetcher.reach(wave)
-            for device, (copies, computed) in sort_out(work.pieces).items():
+        for batch, work in batches.items():
+            fetcher.reach(batch)
+            for device, (plain, computed) in sort_out(work.copies).items():
                 transfer = transfers[device]
-                transfer.wait(_start(copies, computed, transfer))
+                transfer.wait(_start(plain, computed, transfer))
                 transfer.job.wait()  # For the formulas that the engine runs.
     used = {name: text for each in transfers.values() for name, text in each.backends.items()}
     return used | {"fetched": fetcher.summary()}
@@ -141,23 +204,23 @@ def mark_written(tensors: Iterable[torch.Tensor]) -> None:
 
 
 def read_tensor(
-    value: LazyTensor, name: str = "a tensor", reading: Reading | None = None
+    value: LazyTensor, name: str = "a tensor", reading: ReadContext | None = None
 ) -> torch.Tensor:
     tensor = torch.empty(value.shape, dtype=value.dtype, device="cpu")
     move([Copy.whole(name, value, tensor)], reading=reading)
     return tensor
 
 
-def sort_out(pieces: Iterable[Copy[LazyTensor]]) -> dict[torch.device, tuple[_Pieces, _Pieces]]:
+def sort_out(copies: Iterable[Copy[LazyTensor]]) -> dict[torch.device, tuple[_Copies, _Copies]]:
     """For each device, the plain copies and the compute steps."""
-    by_device: dict[torch.device, tuple[_Pieces, _Pieces]]
+    by_device: dict[torch.device, tuple[_Copies, _Copies]]
     by_device, tensor = defaultdict(lambda: ([], [])), None
-    for whole in pieces:
+    for whole in copies:
         if whole.tensor is not tensor:  # The pieces of a tensor follow each other.
             tensor = whole.tensor
-            (copies, computed), is_contiguous = by_device[tensor.device], tensor.is_contiguous()
-        for piece in whole.unjoined():
-            source = piece.source
+            (plain, computed), is_contiguous = by_device[tensor.device], tensor.is_contiguous()
+        for copy in whole.unjoined():
+            source = copy.source
             is_plain = is_contiguous and isinstance(source, Stored) and not is_transposed(source)
-            (copies if is_plain else computed).append(piece)
+            (plain if is_plain else computed).append(copy)
     return by_device

@@ -10,14 +10,13 @@ import torch
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import element_of
 from shardload.loader.core.values import LazyTensor, Stored
-from shardload.loader.engine.job import Advance, Job
-from shardload.loader.engine.reading import Reading
-from shardload.loader.engine.table import KINDS, CopyTable
-from shardload.loader.planning.plan import Target
-from shardload.loader.sources.tensors import TensorMemory, stored_in
-from shardload.loader.transfer.boxes import copy_into
+from shardload.loader.plan.planner import Target
+from shardload.loader.storage.job import KINDS, Advance, CopyTable, Job
+from shardload.loader.storage.read_context import ReadContext
+from shardload.loader.storage.tensors import TensorMemory, stored_in
 from shardload.loader.transfer.compute import is_transposed
 from shardload.loader.transfer.destinations import Allocation, Destination
+from shardload.loader.transfer.extents import copy_into
 from shardload.loader.transfer.moving import mark_written, move, prepare_ring
 
 if TYPE_CHECKING:
@@ -66,7 +65,7 @@ class Staged(Destination):
         ]
         return reads
 
-    def check(self, reading: Reading, advance: Advance) -> None:
+    def check(self, reading: ReadContext, advance: Advance) -> None:
         """Raises for all that the commit would meet."""
         self._threads, copies = reading.threads, self._borrowed
         for ring in filter(None, self._rings.values()):
@@ -81,10 +80,10 @@ class Staged(Destination):
                         table.add_look(copy.name, copy.source)
                 table.submit()
             job.wait()
-        if found := reading.findings.extremes:
+        if found := reading.stats.out_of_range:
             held = {copy.name: element_of(copy.tensor.dtype) for copy in copies}
             found[:] = [extreme._replace(held=held[extreme.name]) for extreme in found]
-        reading.judge()
+        reading.check_values()
         self._ready += [Copy(c.name, _lasting(c.source), c.tensor, c.start) for c in copies]
 
     def commit(self) -> None:
@@ -92,7 +91,7 @@ class Staged(Destination):
         with self._pinned, torch.inference_mode():
             for device, ring in self._rings.items():
                 copies = [copy for copy in self._ready if copy.tensor.device == device]
-                move(copies, reading=Reading(self._threads), ring=ring)
+                move(copies, reading=ReadContext(self._threads), ring=ring)
 
     def discard(self) -> None:
         self._pinned.close()

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from shardload.loader.core.settings import Fields, Settings
+from shardload.loader.core.config import Fields, Settings
 
 ANOTHER_CONFIG = "transformers would read another config; copy that over config.json"
 
@@ -78,7 +78,7 @@ def review_model_code(config: Settings, classes: object, kind: str, *own_classes
     if isinstance(code, Mapping) and (theirs := code.get("AutoModelForCausalLM")):
         never = "a checkpoint's own code is never used"
         if _architecture(theirs) in own:  # Authors ship their code until transformers has it.
-            config.doubt("auto_map", f"{never}, so transformers' definition of {kind} holds")
+            config.warn("auto_map", f"{never}, so transformers' definition of {kind} holds")
         else:
             cure = f"build the model yourself and call load_model, or remove this key from a {kind}"
             config.reject("auto_map", f"{never}, and it names another model; {cure}")

@@ -6,11 +6,10 @@ task S + 1, and text token t at S + 2 + t. The head predicts speech tokens only.
 
 import dataclasses
 
-from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.checkpoint import Checkpoint, derived
 from shardload.loader.core.errors import CheckpointError, quote, refuse_if
 from shardload.loader.core.report import Note
-from shardload.loader.core.surgery import derived
-from shardload.loader.families.registry import COSYVOICE_TEXT_MODEL
+from shardload.loader.formats.families import COSYVOICE_TEXT_MODEL
 from shardload.parallel.models import BuildOptions
 from shardload.parallel.models.decoder import CausalLM
 from shardload.parallel.models.decoder_config import read_decoder_config

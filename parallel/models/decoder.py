@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import UsageError
-from shardload.loader.planning.model import add_build_notes
+from shardload.loader.plan.model import add_build_notes
 from shardload.parallel.attention import attend, attention_backend
 from shardload.parallel.embedding import ParallelLMHead, VocabParallelEmbedding
 from shardload.parallel.experts import ParallelExperts
@@ -203,7 +203,7 @@ class CausalLM(nn.Module):
         config = replace(read_decoder_config(checkpoint), tied=self.config.tied)
         return {"config": config, "text_limits": self.text_limits.following(checkpoint)}
 
-    def explain_misfit(self, checkpoint: Checkpoint) -> list[str]:
+    def explain_mismatch(self, checkpoint: Checkpoint) -> list[str]:
         return list(suspect_settings(self.config, checkpoint))
 
     def forward(self, token_ids: torch.Tensor) -> torch.Tensor:

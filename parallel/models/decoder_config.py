@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.limits import MAX_TENSORS
+from shardload.loader.core.config import Settings
+from shardload.loader.core.errors import MAX_TENSORS
 from shardload.loader.core.report import Note
-from shardload.loader.core.settings import Settings
 from shardload.parallel.experts import PART_NAMES
 from shardload.parallel.models.config_fields import (
     DECODER_FIELDS,
@@ -178,7 +178,7 @@ def _read_length_limit(config: Settings, layers: tuple[LayerConfig, ...], reach:
     limit, key = min(limits)
     if limit <= reach:
         reason = f"the context is {limit:,} tokens, since its effect beyond that is not implemented"
-        config.doubt(key, reason)
+        config.warn(key, reason)
     return limit
 
 
@@ -195,7 +195,7 @@ def _review_other_code(stated: Settings, family: Family, length: int) -> None:
     is_confirmed = review_model_code(stated, stated.get("architectures"), kind)
     for key in ignored:
         if is_confirmed:
-            stated.doubt(key, f"it is ignored, as by the {kind} class that saved the model")
+            stated.warn(key, f"it is ignored, as by the {kind} class that saved the model")
         else:
             stated.reject(key, f"a {kind} would ignore it; correct model_type, or remove the key")
 

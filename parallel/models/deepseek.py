@@ -7,8 +7,8 @@ from torch import nn
 from transformers import DeepseekV2Config, DeepseekV2ForCausalLM
 
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.config import Settings
 from shardload.loader.core.report import Note
-from shardload.loader.core.settings import Settings
 from shardload.parallel.models import BuildOptions, general, swap
 from shardload.parallel.models.config_fields import review_config, review_model_code
 from shardload.parallel.models.decoder_config import FULL, read_expert_counts

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.config import Settings, architecture_of
 from shardload.loader.core.errors import CheckpointError, UsageError
-from shardload.loader.core.settings import Settings, architecture_of
-from shardload.loader.families.flux.configs import require_decided
+from shardload.loader.formats.flux import require_decided
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models import BuildOptions, swap
 from shardload.parallel.models.library_config import MAX_LAYERS

@@ -10,9 +10,9 @@ from torch import nn
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, quote, refuse_if
 from shardload.loader.core.files import Folder
-from shardload.loader.families.registry import FLUX_INDEX
-from shardload.loader.formats.pipeline import Pipeline, files_in
-from shardload.loader.formats.tokenizer_files import load_tokenizer
+from shardload.loader.formats.companions import load_tokenizer
+from shardload.loader.formats.components import Pipeline, files_in
+from shardload.loader.formats.families import FLUX_INDEX
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models import BuildOptions, build_model
 from shardload.parallel.models.build_errors import blaming_config

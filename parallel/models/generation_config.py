@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.settings import Fields
-from shardload.loader.sources.folder import read_optional_json
+from shardload.loader.core.config import Fields
+from shardload.loader.storage.sources import read_optional_json
 
 SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 """They apply even if the caller turns the other settings off."""
@@ -55,7 +55,7 @@ FIELDS = Fields(
         "only transformers' own generate does that; use it, remove the setting, or pass "
         "--no-generation-config (generation_config=False)",
     ),
-    doubtful={
+    warned={
         "stop_strings": "they are not applied to token ids; only the server stops at them",
         "max_time": "it is not applied; limit max_tokens instead",
         "num_return_sequences": "it is not applied; ask the server for `n` answers",
@@ -87,5 +87,5 @@ def read_generation_settings(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def that_matter(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that can change a result. A later layer wins, unless its value is null."""
-    keys = (*FIELDS.honoured, *FIELDS.refused, *FIELDS.doubtful)
+    keys = (*FIELDS.honoured, *FIELDS.refused, *FIELDS.warned)
     return {key: layer[key] for layer in layers for key in keys if layer.get(key) is not None}

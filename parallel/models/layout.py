@@ -3,8 +3,8 @@
 import torch
 
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.settings import architecture_of
-from shardload.loader.planning.model import in_layout_of
+from shardload.loader.core.config import architecture_of
+from shardload.loader.plan.model import in_layout_of
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models.options import BuildOptions
 from shardload.parallel.models.registry import ARCHITECTURES, build_model

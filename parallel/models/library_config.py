@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from shardload.loader.core.settings import Settings
+from shardload.loader.core.config import Settings
 from shardload.parallel.models.build_errors import blaming_config
 
 MAX_LAYERS = 1024

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.config import Settings
 from shardload.loader.core.dtypes import PLAIN_FLOATS, float_element
-from shardload.loader.core.settings import Settings
 from shardload.loader.core.values import commonest_float
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.layer import Placement

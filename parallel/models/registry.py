@@ -5,9 +5,9 @@ import importlib
 from torch import nn
 
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.config import architecture_of
 from shardload.loader.core.errors import CheckpointError, quote
-from shardload.loader.core.settings import architecture_of
-from shardload.loader.planning.model import add_build_notes
+from shardload.loader.plan.model import add_build_notes
 from shardload.parallel.models.build_errors import blaming_machine, naming_the_setting
 from shardload.parallel.models.fallback import fallback_warning
 from shardload.parallel.models.options import BuildOptions

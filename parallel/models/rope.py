@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardload.loader.core.settings import Fields, Settings
+from shardload.loader.core.config import Fields, Settings
 
 _COMMON_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
 _LENGTH = "original_max_position_embeddings"
@@ -25,7 +25,7 @@ ROPE_FIELDS = {
         honoured={*_COMMON_KEYS, "factor", _LENGTH, *keys},
         # The three axes of multimodal rope have the same positions in text.
         harmless={"finetuned", "mrope_section", "mrope_interleaved", "max_position_embeddings"},
-        doubtful={
+        warned={
             **{
                 key: f"it belongs to another type than {kind} rope, so it has no effect"
                 for others in _KEYS.values()

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.config import Settings
 from shardload.loader.core.errors import UsageError, quote
-from shardload.loader.core.settings import Settings
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models.generation_config import read_generation_settings, that_matter
 from shardload.parallel.models.text import TextLimits, TextModel, stop_tokens_in

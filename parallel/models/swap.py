@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from shardload.loader.core.errors import NameFinder, UsageError, quote
-from shardload.loader.core.patterns import as_patterns
+from shardload.loader.core.names import as_patterns
 from shardload.parallel.embedding import ParallelLMHead, VocabParallelEmbedding
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.layer import Placement

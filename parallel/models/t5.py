@@ -9,8 +9,8 @@ from torch.nn import functional
 from transformers import T5Config, T5EncoderModel, T5ForConditionalGeneration
 
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.settings import Settings
-from shardload.loader.planning.regions import Param, Weight, expect_shape, plannable, write
+from shardload.loader.core.config import Settings
+from shardload.loader.plan.regions import Param, Weight, expect_shape, plannable, write
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.layer import Placement, ShardedLayer
 from shardload.parallel.models import BuildOptions, swap

@@ -14,20 +14,20 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from shardload.loader.adapters.prepare import prepare
 from shardload.loader.adapters.vocabulary import find_tie
+from shardload.loader.capture.coverage import Layers, mismatches, uses_of
+from shardload.loader.capture.recorder import CopyRecorder
+from shardload.loader.capture.records import in_file_order
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, UsageError, printable, quote, refuse_if
 from shardload.loader.core.files import Folder
 from shardload.loader.core.report import Note
-from shardload.loader.damage import ValueCheck
-from shardload.loader.foreign.checks import Layers, misfits, uses_of
-from shardload.loader.foreign.driver import Driver
-from shardload.loader.foreign.feed import in_file_order
-from shardload.loader.formats import open_checkpoint
-from shardload.loader.formats.index import has_any, read_index
+from shardload.loader.formats.opening import open_checkpoint
+from shardload.loader.formats.weight_files import has_any, read_index
 from shardload.loader.pipeline import LoadPipeline, LoadRequest
-from shardload.loader.prepare import prepare
 from shardload.loader.ranks.agreement import Ranks
+from shardload.loader.transfer.value_checks import ValueCheck
 
 _FLAG = "--model-loader-extra-config"
 _LISTS = ("adapters", "allow_missing", "allow_values")
@@ -78,28 +78,28 @@ def engine_pipeline(
 
 
 @contextmanager
-def driven_load(
+def captured_load(
     pipeline: LoadPipeline, layers: Layers, logger: logging.Logger, *, quantized: bool
-) -> Iterator[Driver]:
-    """Run the engine's loaders in this block, on `driver.tensors`. Its end checks the model."""
+) -> Iterator[CopyRecorder]:
+    """Run the engine's loaders in this block, on `recorder.tensors`. Its end checks the model."""
     model, request, report = pipeline.model, pipeline.request, pipeline.report
     report.source = str(request.source)
     heading = (
         f"{report.source} does not fit the model; if that is intended, name the parameters under "
         f'"allow_missing" in {_FLAG}'
     )
-    driver: Driver
+    recorder: CopyRecorder
     with (
         pipeline.capture(
-            ValueCheck(lambda: uses_of(model, driver), request.allow_values),
-            lambda driver: misfits(model, driver, layers, request.allow_missing),
+            ValueCheck(lambda: uses_of(model, recorder), request.allow_values),
+            lambda recorder: mismatches(model, recorder, layers, request.allow_missing),
             heading,
             quantized=quantized,
             samples=True,
-        ) as driver,
-        driver.watching(),
+        ) as recorder,
+        recorder.watching(),
     ):
-        yield driver
+        yield recorder
     summary = f"{report.bytes_read / 1e9:.2f} GB in {report.total_seconds:.2f} s"
     logger.info("shardload read %s; %s", summary, printable(report.describe_planned_share()))
 

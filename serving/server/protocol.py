@@ -4,8 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from shardload.loader.core.config import JsonObject, parse_object
 from shardload.loader.core.errors import CheckpointError, quote
-from shardload.loader.core.jsonfile import JsonObject, parse_object
 from shardload.serving.sampling import Choices
 
 

@@ -15,14 +15,14 @@ import uvicorn
 
 from shardload.loader.adapters.source import OpenAdapter
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.config import architecture_of
 from shardload.loader.core.errors import UsageError
-from shardload.loader.core.settings import architecture_of
+from shardload.loader.core.host import is_forked_rank
 from shardload.loader.core.waiting import wait_until
-from shardload.loader.families.registry import COSYVOICE_TYPE
-from shardload.loader.formats.pipeline import Pipeline
+from shardload.loader.formats.components import Pipeline
+from shardload.loader.formats.families import COSYVOICE_TYPE
 from shardload.loader.ranks.agreement import Agreement
 from shardload.loader.ranks.heartbeat import Heartbeat, ended
-from shardload.loader.system.launch import is_forked_rank
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models.stepping import as_text_model
 from shardload.parallel.world import lost_ranks

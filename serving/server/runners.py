@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import torch
 
+from shardload.loader.core.devices import failure_text
 from shardload.loader.core.errors import CheckpointError, UsageError
-from shardload.loader.system.devices import failure_text
 from shardload.parallel.kv_cache import CachedSequence, pages_for
 from shardload.parallel.models.decoder import CausalLM
 from shardload.parallel.models.stepping import SteppedModel, as_text_model

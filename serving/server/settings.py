@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
-from shardload.loader.core.redaction import redacted
+from shardload.loader.core.errors import redacted
 
 
 @dataclass(frozen=True, repr=False)

@@ -9,9 +9,9 @@ from shardload.loader.adapters.source import OpenAdapter, tokenizer_folder
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import UsageError
 from shardload.loader.core.files import Folder
-from shardload.loader.formats.tokenizer_files import TOKENIZER_FILES, has_tokenizer
-from shardload.loader.sources import locate
+from shardload.loader.formats.companions import TOKENIZER_FILES, has_tokenizer
 from shardload.loader.state import identities_in
+from shardload.loader.storage.sources import locate
 from shardload.serving.server.settings import ServerSettings
 from shardload.serving.tokenizer import Tokenizer
 

@@ -6,8 +6,8 @@ find that the model cannot run.
 
 import torch
 
+from shardload.loader.core.devices import failure_text
 from shardload.loader.core.errors import CheckpointError
-from shardload.loader.system.devices import failure_text
 from shardload.serving.sampling import require_finite
 from shardload.serving.server.engine import Rank
 from shardload.serving.server.job import Part

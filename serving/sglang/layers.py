@@ -9,7 +9,7 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from sglang.srt.runtime_context import get_parallel
 
-from shardload.loader.foreign.checks import Layers
+from shardload.loader.capture.coverage import Layers
 from shardload.loader.transfer.extents import Extent
 
 NEVER_STORED = {

@@ -20,17 +20,18 @@ from sglang.srt.model_loader.weight_utils import (
 from sglang.srt.runtime_context import get_model, get_parallel
 from torch import nn
 
+from shardload.loader.capture.recorder import CopyRecorder
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import UsageError
 from shardload.loader.core.values import LazyTensor
-from shardload.loader.foreign.driver import Driver
-from shardload.loader.formats import open_folder
+from shardload.loader.formats.model_folder import open_folder
 from shardload.loader.ranks.groups import ranks_among
-from shardload.loader.sources import HubOptions, locate
+from shardload.loader.storage.paths import HubOptions
+from shardload.loader.storage.sources import locate
 from shardload.serving.plugins.hooks import LOAD_FORMAT
 from shardload.serving.plugins.loading import (
     Options,
-    driven_load,
+    captured_load,
     engine_pipeline,
     log_notes,
     mistral_weights,
@@ -55,7 +56,7 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
             given = server.model_loader_extra_config
         self._options = Options.read(json.loads(given) if isinstance(given, str) else given or {})
         super().__init__(load_config)
-        self._driver: Driver | None = None
+        self._recorder: CopyRecorder | None = None
         self._model_config: Any = None
         self._update: Weights | None = None
 
@@ -102,18 +103,18 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
         try:
             with (
                 pipeline,
-                driven_load(pipeline, layers, logger, quantized=quantized) as self._driver,
+                captured_load(pipeline, layers, logger, quantized=quantized) as self._recorder,
             ):
                 self.load_weights_only(
                     model, weights, target_device, validate_complete=not is_partial
                 )
         finally:
-            self._driver = self._update = None
+            self._recorder = self._update = None
         self.postprocess_weights(model, target_device)
 
     def _tensors(self, values: Iterable[tuple[str, LazyTensor]]) -> Weights:
         for name, value in values:
-            tensor = self._driver.feed(name, value) if self._driver else value.read()
+            tensor = self._recorder.feed(name, value) if self._recorder else value.read()
             # SGLang then copies it on this thread. On those of its pool, each copy would wait.
             setattr(tensor, RUNAI_STREAMER_TENSOR_ATTR, True)
             yield name, tensor

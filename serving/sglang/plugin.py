@@ -31,7 +31,7 @@ def register() -> None:
         return
     add_load_format_choices([LOAD_FORMAT])
     add_hook(f"{_LOAD_CONFIG}._verify_load_format", _choose_loader, around)
-    add_hook(f"{_PATHS}.handle_model_source_paths", _use_outlines, before)
+    add_hook(f"{_PATHS}.handle_model_source_paths", _use_metadata_caches, before)
 
 
 def _choose_loader(verify: Callable[[Any], None], load_config: Any) -> None:
@@ -46,14 +46,14 @@ def _choose_loader(verify: Callable[[Any], None], load_config: Any) -> None:
     verify(load_config)
 
 
-def _use_outlines(server_args: Any) -> None:
+def _use_metadata_caches(server_args: Any) -> None:
     """For an address, SGLang would change the load format to another."""
     from sglang.srt.arg_groups.model_path_hook import declare_resolution, resolving_view
 
     given = resolving_view(server_args)
     if given.load_format != LOAD_FORMAT:
         return
-    from shardload.serving.plugins.outlines import ADDRESSES, fetch_outline, is_in_store
+    from shardload.serving.plugins.metadata_cache import ADDRESSES, cache_metadata, is_in_store
 
     fields = ["model_path", "tokenizer_path"]
     if given.speculative_draft_load_format in (None, LOAD_FORMAT):
@@ -61,13 +61,13 @@ def _use_outlines(server_args: Any) -> None:
     remote = {field: name for field in fields if is_in_store(name := getattr(given, field))}
     if not remote:
         return
-    outlines = {address: fetch_outline(address) for address in set(remote.values())}
+    caches = {address: cache_metadata(address) for address in set(remote.values())}
     options = json.loads(given.model_loader_extra_config or "{}")
-    options[ADDRESSES] = {outline: address for address, outline in outlines.items()}
+    options[ADDRESSES] = {cached: address for address, cached in caches.items()}
     declare_resolution(
         server_args,
         LOAD_FORMAT,
         served_model_name=given.served_model_name or given.model_path,
         model_loader_extra_config=json.dumps(options),
-        **{field: outlines[address] for field, address in remote.items()},
+        **{field: caches[address] for field, address in remote.items()},
     )

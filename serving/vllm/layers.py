@@ -16,7 +16,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from shardload.loader.foreign.checks import Layers
+from shardload.loader.capture.coverage import Layers
 from shardload.loader.transfer.extents import Extent
 
 

@@ -17,20 +17,20 @@ from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
 from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
 
+from shardload.loader.capture.recorder import CopyRecorder
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, UsageError
 from shardload.loader.core.report import LoadReport
 from shardload.loader.core.values import LazyTensor
-from shardload.loader.foreign.driver import Driver
-from shardload.loader.formats import open_folder
+from shardload.loader.formats.model_folder import open_folder
 from shardload.loader.pipeline import LoadPipeline
 from shardload.loader.ranks.agreement import Ranks
 from shardload.loader.ranks.groups import ranks_among
-from shardload.loader.sources import HubOptions, locate
-from shardload.loader.sources.paths import is_address
+from shardload.loader.storage.paths import HubOptions, is_address
+from shardload.loader.storage.sources import locate
 from shardload.serving.plugins.loading import (
     Options,
-    driven_load,
+    captured_load,
     engine_pipeline,
     log_notes,
     mistral_weights,
@@ -39,8 +39,8 @@ from shardload.serving.plugins.loading import (
     used_names,
     with_adapters,
 )
+from shardload.serving.vllm.dry_run import Placeholders
 from shardload.serving.vllm.layers import VllmLayers
-from shardload.serving.vllm.rehearsal import StandIns
 
 logger = init_logger("vllm.shardload")  # Only loggers below "vllm" reach vLLM's handlers.
 
@@ -57,7 +57,7 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
         inherited.model_loader_extra_config = {"enable_weights_track": True}
         super().__init__(inherited)
         self._engine_config = load_config
-        self._driver: Driver | None = None
+        self._recorder: CopyRecorder | None = None
         self._reported: set[str] | None = None
 
     def download_model(self, model_config: Any) -> None:
@@ -68,12 +68,12 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
         try:
             with (
                 self._pipeline(model, model_config) as pipeline,
-                _driven(pipeline, model_config, layers) as self._driver,
+                _captured(pipeline, model_config, layers) as self._recorder,
             ):
                 super().load_weights(model, model_config)
                 layers.reported = self._reported
         finally:
-            self._driver = None
+            self._recorder = None
         # vLLM notes there that the files are torchao's, for the loader of a reload.
         self._engine_config.safetensors_load_strategy = self.load_config.safetensors_load_strategy
 
@@ -86,7 +86,7 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
     def reload_model(
         self, vllm_config: Any, model_config: Any, model: nn.Module, **options: Any
     ) -> None:
-        """All ranks first check the new weights on stand-ins. Only then does the model change."""
+        """All ranks check the new weights on placeholders before the model changes."""
         if self._is_torchao() or not options.get("is_checkpoint_format", True):
             super().reload_model(vllm_config, model_config, model, **options)
             return
@@ -95,10 +95,12 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
             self._pipeline(model, model_config, _ranks_of_the_model()) as pipeline,
         ):
             values = list(self._values(model_config, model))
-            _rehearse(pipeline, model_config, values)
+            _dry_run(pipeline, model_config, values)
         # vLLM fills new tensors and repacks them at once, so each copy reads its slice and waits.
-        with Driver(nn.Module(), pipeline.reading(), LoadReport(model_config.model)) as driver:
-            reload_weights_from_iterator(vllm_config, model, driver.tensors(values), True)
+        with CopyRecorder(
+            nn.Module(), pipeline.reading(), LoadReport(model_config.model)
+        ) as recorder:
+            reload_weights_from_iterator(vllm_config, model, recorder.tensors(values), True)
 
     def _pipeline(
         self, model: nn.Module, model_config: Any, ranks: Ranks | None = None
@@ -118,8 +120,8 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
             if self._options.adapters:
                 raise UsageError("adapters cannot be merged into a torchao checkpoint")
             yield from super().get_all_weights(model_config, model)
-        elif self._driver:
-            yield from self._driver.tensors(self._values(model_config, model))
+        elif self._recorder:
+            yield from self._recorder.tensors(self._values(model_config, model))
         else:
             yield from ((name, value.read()) for name, value in self._values(model_config, model))
 
@@ -176,7 +178,7 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
         return is_given and not is_address(name) and not os.path.exists(name)
 
     def _open_files_of_vllm(self, source: Any) -> Checkpoint:
-        """vLLM chooses the files. Of a model in an object store, it sees the outline."""
+        """vLLM chooses the files. Of a model in an object store, it sees only the metadata."""
         path, name = source.model_or_path, self._options.source_of(source.model_or_path)
         patterns = source.allow_patterns_overrides
         _, files, *_ = self._prepare_weights(
@@ -187,21 +189,23 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
         return open_files(files, name)
 
 
-def _rehearse(
+def _dry_run(
     pipeline: LoadPipeline, model_config: Any, values: list[tuple[str, LazyTensor]]
 ) -> None:
     model: Any = pipeline.model
-    layers, stand_ins = VllmLayers(model_config, is_reload=True), StandIns()
-    with stand_ins.placed_in(model), _driven(pipeline, model_config, layers) as driver:
+    layers, placeholders = VllmLayers(model_config, is_reload=True), Placeholders()
+    with placeholders.placed_in(model), _captured(pipeline, model_config, layers) as recorder:
         for layer in model.modules():
             layers.absent_parts(layer)  # vLLM then forgets which parts the last reload had.
-        layers.reported = model.load_weights(stand_ins.forgetting(driver, driver.tensors(values)))
+        layers.reported = model.load_weights(
+            placeholders.forgetting(recorder, recorder.tensors(values))
+        )
 
 
-def _driven(
+def _captured(
     pipeline: LoadPipeline, model_config: Any, layers: VllmLayers
-) -> AbstractContextManager[Driver]:
-    return driven_load(pipeline, layers, logger, quantized=model_config.quantization is not None)
+) -> AbstractContextManager[CopyRecorder]:
+    return captured_load(pipeline, layers, logger, quantized=model_config.quantization is not None)
 
 
 def _ranks_of_the_model() -> Ranks:

@@ -30,7 +30,7 @@ def register() -> None:
             return _loader_class()(load_config)
 
     register_model_loader(LOAD_FORMAT)(Shardload)
-    EngineArgs.create_engine_config = _with_outlines(create_config)
+    EngineArgs.create_engine_config = _with_metadata_caches(create_config)
 
 
 def _loader_class() -> Any:
@@ -42,33 +42,33 @@ def _loader_class() -> Any:
     return ShardloadLoader
 
 
-def _with_outlines(create_config: Callable[..., Any]) -> Callable[..., Any]:
+def _with_metadata_caches(create_config: Callable[..., Any]) -> Callable[..., Any]:
     """vLLM itself takes an address only with the load formats that it knows."""
 
     @functools.wraps(create_config)
     def method(arguments: Any, *args: Any, **kwargs: Any) -> Any:
         if str(arguments.load_format).lower() == LOAD_FORMAT:
-            _use_outlines(arguments)
+            _use_metadata_caches(arguments)
         return create_config(arguments, *args, **kwargs)
 
     return method
 
 
-def _use_outlines(arguments: Any) -> None:
-    from shardload.serving.plugins.outlines import ADDRESSES, fetch_outline, is_in_store
+def _use_metadata_caches(arguments: Any) -> None:
+    from shardload.serving.plugins.metadata_cache import ADDRESSES, cache_metadata, is_in_store
 
     draft = (arguments.speculative_config or {}).get("model", "")
     names = {arguments.model, arguments.tokenizer, draft}
-    if not (outlines := {name: fetch_outline(name) for name in names if is_in_store(name)}):
+    if not (caches := {name: cache_metadata(name) for name in names if is_in_store(name)}):
         return
     # A fork of this process could no longer use a bucket.
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     arguments.served_model_name = arguments.served_model_name or arguments.model
-    arguments.model = outlines.get(arguments.model, arguments.model)
-    arguments.tokenizer = outlines.get(arguments.tokenizer, arguments.tokenizer)
-    if draft in outlines:
-        arguments.speculative_config = arguments.speculative_config | {"model": outlines[draft]}
-    addresses = {outline: address for address, outline in outlines.items()}
+    arguments.model = caches.get(arguments.model, arguments.model)
+    arguments.tokenizer = caches.get(arguments.tokenizer, arguments.tokenizer)
+    if draft in caches:
+        arguments.speculative_config = arguments.speculative_config | {"model": caches[draft]}
+    addresses = {cached: address for address, cached in caches.items()}
     arguments.model_loader_extra_config = {
         **arguments.model_loader_extra_config,
         ADDRESSES: addresses,

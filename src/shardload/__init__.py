@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.report import LoadReport
-from shardload.loader.formats import open_checkpoint
+from shardload.loader.formats.opening import open_checkpoint
 
 if TYPE_CHECKING:
-    from shardload.loader.adapters import Adapter, mark_trainable
+    from shardload.loader.adapters.esft import mark_trainable
+    from shardload.loader.adapters.source import Adapter
     from shardload.loader.load import load_model
     from shardload.loader.reload import reload
     from shardload.parallel import ParallelGroup
@@ -32,12 +33,12 @@ __all__ = [
 
 # Imported on first use: most need torch, which takes seconds to import.
 _LAZY_NAMES = {
-    "Adapter": "shardload.loader.adapters",
+    "Adapter": "shardload.loader.adapters.source",
     "ParallelGroup": "shardload.parallel",
     "from_pretrained": "shardload.parallel.pretrained",
     "generate": "shardload.serving.generation",
     "load_model": "shardload.loader.load",
-    "mark_trainable": "shardload.loader.adapters",
+    "mark_trainable": "shardload.loader.adapters.esft",
     "reload": "shardload.loader.reload",
 }
 

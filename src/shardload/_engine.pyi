@@ -97,7 +97,7 @@ class Read:
     start: float
     end: float
 
-class Extreme:
+class OutOfRange:
     """Values past `LARGEST_ORDINARY`, in the rows with this tag."""
 
     tag: int
@@ -114,7 +114,7 @@ class Account:
     bytes_by_path: list[int]
     bytes_in_place: int
     reads: list[Read]
-    extremes: list[Extreme]
+    out_of_range: list[OutOfRange]
     zeros: list[Zeros]
 
 class Job:

@@ -13,7 +13,7 @@ import pytest
 SPY = """
 import json, os, sys
 from shardload import cli
-from shardload.loader.engine.prefetch import Prefetch
+from shardload.loader.storage.prefetch import Prefetch
 
 def report(**facts):
     os.write(1, json.dumps(facts).encode() + b"\\n")

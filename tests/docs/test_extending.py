@@ -10,7 +10,7 @@ import torch
 import shardload
 from doc_blocks import doc_blocks
 from shardload.loader.formats import registry as formats
-from shardload.loader.sources.registry import SOURCES
+from shardload.loader.storage.sources import SOURCES
 from shardload.parallel.models import ARCHITECTURES
 from support import TOKENS, assert_close, our_logits, reference_logits, tiny_model
 

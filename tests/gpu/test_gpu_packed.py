@@ -6,7 +6,7 @@ from gpu_support import GPU, real_gpu
 
 import shardload
 from packed_models import packable_model, save_packed
-from shardload.loader.packed import products
+from shardload.loader.quant import packed_parts
 from support import TOKENS, reference_logits
 
 pytestmark = pytest.mark.gpu
@@ -33,8 +33,10 @@ def test_a_packed_load_in_inference_mode(tmp_path):
 
 
 @real_gpu
-@pytest.mark.parametrize(("kind", "since"), [(products.Int4, (8, 0)), (products.Fp8, (8, 9))])
+@pytest.mark.parametrize(
+    ("kind", "since"), [(packed_parts.Int4, (8, 0)), (packed_parts.Fp8, (8, 9))]
+)
 def test_torch_s_products_take_our_layouts(kind, since):
     if torch.cuda.get_device_capability() < since:
         pytest.skip("this GPU lacks the product")
-    assert products.works(kind, torch.device(GPU))
+    assert packed_parts.works(kind, torch.device(GPU))

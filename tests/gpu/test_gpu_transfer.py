@@ -11,15 +11,15 @@ from scheme_cases import SCHEMES, assert_equal, computed, some_block, weight_in
 from shardload import CheckpointError
 from shardload.loader.core import trace
 from shardload.loader.core.copies import Copy
+from shardload.loader.core.devices import require_free_memory
 from shardload.loader.core.dtypes import FLOAT32
 from shardload.loader.core.files import READ_PATH_VARIABLE
-from shardload.loader.engine.reading import Reading
-from shardload.loader.quantized.recipe import affine
-from shardload.loader.system.devices import require_room
-from shardload.loader.system.nvml import find_gpu
-from shardload.loader.transfer import move, open_transfer
+from shardload.loader.core.nvml import find_gpu
+from shardload.loader.quant.recipe import affine
+from shardload.loader.storage.read_context import ReadContext
 from shardload.loader.transfer.cuda.launcher import launcher_for
 from shardload.loader.transfer.cuda.runtime import CudaRuntime
+from shardload.loader.transfer.moving import move, open_transfer
 from support import cli
 from transfer_cases import FLOAT_PAIRS, FLOATS, SAME_PAIRS, UNTOUCHED, Cases, Filled, bits, copy
 
@@ -29,7 +29,7 @@ RING = 1 << 20
 
 @contextlib.contextmanager
 def transfer_to_gpu(ring=None, advance=lambda _: None):
-    with open_transfer(GPU, Reading(), advance, nbytes=ring and ring // 2) as transfer:
+    with open_transfer(GPU, ReadContext(), advance, nbytes=ring and ring // 2) as transfer:
         yield transfer
 
 
@@ -110,7 +110,7 @@ def test_every_scheme_in_a_load_and_from_packed_tensors(unpacker, scheme):
     whole = weight_in(scheme, 64, 352)
     for value, expected in (whole, some_block(*whole)):
         target = torch.empty(value.shape, device=GPU)
-        move([Copy.whole(scheme, value, target)], reading=Reading())
+        move([Copy.whole(scheme, value, target)], reading=ReadContext())
         assert_equal(target, expected)
         assert_equal(computed(value, GPU, torch.bfloat16), expected.bfloat16())
 
@@ -126,12 +126,12 @@ def test_compute_steps_of_many_batches(unpacker, monkeypatch):
 
 
 def test_results_are_looked_at(unpacker):
-    codes, reading = torch.full((3, 16), 127, dtype=torch.int8), Reading()
+    codes, reading = torch.full((3, 16), 127, dtype=torch.int8), ReadContext()
     for name, scale in (("fine", 500.0), ("large", 520.0), ("nan", torch.nan)):
         value = affine(in_memory(codes), in_memory(torch.tensor([1, scale, 1])), (1, 16), FLOAT32)
         target = torch.empty(3, 16, dtype=torch.float16, device=GPU)
         move([Copy.whole(name, value, target)], reading=reading)
-    results = [(e.name, e.overflowed, e.has_nan) for e in reading.findings.extremes if not e.file]
+    results = [(e.name, e.overflowed, e.has_nan) for e in reading.stats.out_of_range if not e.file]
     assert results == [("large", True, False), ("nan", False, True)]
 
 
@@ -142,7 +142,7 @@ def test_reads_straight_into_pinned_memory(tmp_path, unpacker, monkeypatch, path
         cases.add(cases.values((rows, 333), torch.bfloat16), dtype)
     monkeypatch.setenv(READ_PATH_VARIABLE, "direct")
     pieces = cases.pieces(Filled) if path == "fill" else cases.pieces()
-    move(pieces, reading=(reading := Reading()))
+    move(pieces, reading=(reading := ReadContext()))
     assert not cases.wrong(piece.tensor for piece in pieces)
     assert reading.bytes_in_place or GPU.type == "cpu"
 
@@ -229,7 +229,7 @@ def test_nvml_agrees_with_cuda():
     free, total = torch.cuda.mem_get_info(GPU)
     assert abs(gpu.free_bytes() - free) < total / 20
     with pytest.raises(CheckpointError, match="--tp 8"):
-        require_room(GPU, 2 * total, lambda free: 8)
+        require_free_memory(GPU, 2 * total, lambda free: 8)
 
 
 @real_gpu

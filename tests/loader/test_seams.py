@@ -13,11 +13,10 @@ from safetensors.torch import save_file
 
 import shardload
 from shardload.loader.adapters.dialects import DIALECTS, Dialect
-from shardload.loader.core.deferred import deferred
-from shardload.loader.families.registry import FAMILIES
-from shardload.loader.formats.family import Family
+from shardload.loader.adapters.prepare import prepare
+from shardload.loader.core.interpreter import deferred
+from shardload.loader.formats.families import FAMILIES, Family
 from shardload.loader.formats.registry import FORMATS, FileFormat
-from shardload.loader.prepare import prepare
 from support import cli, tiny_model
 from torch_files import assert_holds
 
@@ -143,17 +142,17 @@ def test_a_llama_meets_no_family(tmp_path):
     save_file(tensors, tmp_path / "lora/adapter_model.safetensors")
     code = """
 import json, sys, shardload
-from shardload.loader.verify.check import verify
-from shardload.loader.writing.merging import merge
+from shardload.loader.tools.verify import verify
+from shardload.loader.tools.merge import merge
 base = shardload.open_checkpoint("./base")
 verify(base).require_whole()
 shardload.from_pretrained(base, adapters=["./lora"], device="cpu")
 base.save("converted")
 merge("./base", ["./lora"], "merged")
-print(json.dumps([name for name in sys.modules if name.startswith("shardload.loader.families.")]))
+print(json.dumps([name for name in sys.modules if "flux" in name]))
 """
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, timeout=300)
-    assert json.loads(printed) == ["shardload.loader.families.registry"]
+    assert json.loads(printed) == []
 
 
 @pytest.mark.parametrize("name", ["loader", "parallel", "serving"])

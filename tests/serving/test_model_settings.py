@@ -201,7 +201,7 @@ def test_a_setting_that_is_never_applied_is_warned_about(saved):
 def test_mutated_settings_generate_or_are_refused(saved):
     model, draw = loaded_with(saved[0], {}), random.Random(0)
     junk = [0, -1, 1, 2.5, 1e308, 10**30, math.nan, True, "x", [], [[]], [1, 1e200], {"a": 1}]
-    keys, refused = sorted({*FIELDS.honoured, *FIELDS.doubtful} - {*SPECIAL_TOKENS}), 0
+    keys, refused = sorted({*FIELDS.honoured, *FIELDS.warned} - {*SPECIAL_TOKENS}), 0
     for _ in range(100):
         model.text_limits.settings.clear()
         model.text_limits.settings.update({**HOT, draw.choice(keys): draw.choice(junk)})

@@ -8,7 +8,7 @@ from tokenizers import SentencePieceBPETokenizer, decoders
 from transformers import PreTrainedTokenizerFast
 
 from server_support import byte_tokenizer
-from shardload.loader.sources import locate
+from shardload.loader.storage.sources import locate
 from shardload.serving.tokenizer import Tokenizer, TooLong
 
 

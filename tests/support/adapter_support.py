@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import shardload
-from shardload.loader.prepare import prepare
+from shardload.loader.adapters.prepare import prepare
 from support import TOKENS
 
 LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]

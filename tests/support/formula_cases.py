@@ -6,12 +6,12 @@ import torch
 
 from shardload.loader.adapters.edits import LowRank
 from shardload.loader.adapters.recipes import changed
-from shardload.loader.core.codings import stream
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import FLOAT32, element_of
 from shardload.loader.core.files import InMemory
+from shardload.loader.core.formulas import stream
 from shardload.loader.core.values import Stored, row_major_strides
-from shardload.loader.quantized.recipe import affine
+from shardload.loader.quant.recipe import affine
 from transfer_cases import bits, blank
 
 CODES = ("float8_e4m3fn", "float8_e5m2", "int8", "uint8", "packed 4", "packed 8", "unsigned 4")

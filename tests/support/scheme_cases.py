@@ -10,9 +10,10 @@ from formula_cases import in_memory
 from packed_models import FORMATS, random_weight
 from shardload import Checkpoint
 from shardload.loader.core.dtypes import FLOAT32
-from shardload.loader.quantized import arithmetic, dequantized
-from shardload.loader.quantized.gguf_blocks import BLOCK_TYPES
-from shardload.loader.quantized.recipe import decoded
+from shardload.loader.quant import arithmetic
+from shardload.loader.quant.gguf_blocks import BLOCK_TYPES
+from shardload.loader.quant.methods import dequantized
+from shardload.loader.quant.recipe import decoded
 
 SCHEMES = (*FORMATS, *BLOCK_TYPES)
 

@@ -11,7 +11,7 @@ from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import element_of
 from shardload.loader.core.files import ByteSource
 from shardload.loader.core.values import Stored, row_major_strides
-from shardload.loader.sources.local import LocalFile
+from shardload.loader.storage.local import LocalFile
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 OTHERS = (torch.uint8, torch.bool, torch.int64, torch.float8_e4m3fn, torch.complex64)

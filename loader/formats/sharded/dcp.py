@@ -2,41 +2,122 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+from shardload.loader.core.config import JsonObject
 from shardload.loader.core.dtypes import ElementType
-from shardload.loader.core.errors import CheckpointError, quote, refuse_if
-from shardload.loader.core.files import ByteSource, Folder, read_whole, refuse_placeholder
-from shardload.loader.core.jsonfile import JsonObject
-from shardload.loader.core.limits import MAX_HEADER_BYTES
+from shardload.loader.core.errors import MAX_HEADER_BYTES, CheckpointError, quote, refuse_if
+from shardload.loader.core.files import ByteSource, Folder, InMemory, read_whole, refuse_placeholder
+from shardload.loader.core.interpreter import gc_paused
 from shardload.loader.core.report import Note
-from shardload.loader.core.values import Shape
-from shardload.loader.formats.index import path_inside
+from shardload.loader.core.values import Shape, Stored, row_major_strides
+from shardload.loader.formats import safetensors
 from shardload.loader.formats.shard import SNIFFED_BYTES, Merged
-from shardload.loader.formats.sharded.dcp_chunks import Chunk, Place, views_of
-from shardload.loader.formats.sharded.pickled import (
+from shardload.loader.formats.sharded.pieces import (
+    Pieces,
+    SavedPiece,
     blaming,
     count_of,
     fields_of,
     is_a,
+    joined,
+    lacks_files,
     list_of,
     named,
     shape_of,
 )
-from shardload.loader.formats.sharded.pieces import Piece, Pieces, joined, lacks_files
+from shardload.loader.formats.torch_file.archive import ZIP_MAGIC
 from shardload.loader.formats.torch_file.pickles import (
-    Budget,
     Call,
     Damaged,
     Global,
+    PickleBudget,
     read_pickle,
     safe_key,
 )
-from shardload.loader.formats.torch_file.tensors import Unsupported, element_named
+from shardload.loader.formats.torch_file.tensors import (
+    Unsupported,
+    element_named,
+    is_tensor,
+    read_zip,
+    view_of,
+)
 from shardload.loader.formats.torch_file.weights import find_weights
-from shardload.loader.sources.folder import open_file
-from shardload.loader.system.collector import collector_paused
+from shardload.loader.formats.weight_files import path_inside
+from shardload.loader.storage.ranges import Range, Window, read_at_once
+from shardload.loader.storage.sources import open_file
+
+# Where the values of DCP's chunks lie. Each chunk is a whole zip of torch.save, within a file.
+# The metadata tells neither where in its zip the values start, nor their strides. The zip's first
+# bytes do, and they are the same for chunks of one form. So those bytes are read for every chunk,
+# and only one zip of each form is parsed.
+
+_HEAD_BYTES = 1024  # The values start at about byte 700.
+_NOWHERE = InMemory("an empty chunk", memoryview(b""))
+
+
+class ChunkRange(NamedTuple):
+    path: str
+    offset: int
+    length: int
+
+
+class Chunk(NamedTuple):
+    name: str
+    start: Shape
+    shape: Shape
+    element: ElementType
+    place: ChunkRange | None
+    """None if it is empty."""
+
+
+def views_of(chunks: Sequence[Chunk], files: Mapping[str, ByteSource]) -> list[Stored]:
+    """In the order of `chunks`, which lie within their files."""
+
+    def head_of(place: ChunkRange) -> Range:
+        return Range(files[place.path], place.offset, min(place.length, _HEAD_BYTES))
+
+    heads = read_at_once(head_of(chunk.place) for chunk in chunks if chunk.place)
+    forms: dict[tuple[object, ...], tuple[bytes, Stored]] = {}
+    views = []
+    for chunk in chunks:
+        _, _, shape, element, place = chunk
+        if place is None:
+            views.append(Stored(_NOWHERE, 0, shape, row_major_strides(shape), element))
+            continue
+        file, head, form = files[place.path], heads[head_of(place)], (shape, element, place.length)
+        prefix, inner = forms.get(form) or (b"", None)
+        if inner is None or len(prefix) < inner.offset or not head.startswith(prefix):
+            with blaming(file, chunk.name):
+                inner = _parsed(chunk, Window(Range(file, place.offset, place.length)), head)
+            forms[form] = head[: inner.offset], inner
+        views.append(Stored(file, place.offset + inner.offset, shape, inner.strides, element))
+    return views
+
+
+def _parsed(chunk: Chunk, window: Window, head: bytes) -> Stored:
+    """Its view of `window`."""
+    if not head.startswith(ZIP_MAGIC):
+        if safetensors.is_header(head):
+            raise Unsupported(
+                "was saved with FileSystemWriter's serialization_format SAFETENSORS; "
+                "save it with the default, or with HuggingFaceStorageWriter"
+            )
+        raise Damaged(f"its chunk at {list(chunk.start)} is not where .metadata puts it")
+    value, locate = read_zip(window, PickleBudget(window))
+    if not is_tensor(value):
+        raise Damaged(f"its chunk at {list(chunk.start)} is no tensor")
+    view = view_of(value, locate)
+    if view.file is not window:
+        raise Damaged(f"its chunk at {list(chunk.start)} is compressed")
+    if (view.shape, view.element) != (chunk.shape, chunk.element):
+        raise Damaged(
+            f"its chunk at {list(chunk.start)} is {view.element.name} {list(view.shape)}, but "
+            f".metadata says {chunk.element.name} {list(chunk.shape)}"
+        )
+    return view
+
 
 METADATA = ".metadata"
 
@@ -44,13 +125,13 @@ _MAX_STEPS = 50_000_000  # A chunk takes about 90, and 220 bytes.
 _METADATA_OF_A_RANK = re.compile(r"__\d+\.metadata")
 _TENSOR = "a tensor of the metadata"  # No pickle can make this a call's name: it has no dot.
 
-_Places = dict[tuple[str, Shape | None], Place]
+_Places = dict[tuple[str, Shape | None], ChunkRange]
 
 
-@collector_paused()
+@gc_paused()
 def read(folder: Folder, key: str | None, config: JsonObject | None) -> Merged:
     file = _metadata_file(folder)
-    data, budget = read_whole(file, MAX_HEADER_BYTES), Budget(file, _MAX_STEPS)
+    data, budget = read_whole(file, MAX_HEADER_BYTES), PickleBudget(file, _MAX_STEPS)
     refuse_placeholder(file, data[:SNIFFED_BYTES])
     with blaming(file):
         metadata = fields_of(read_pickle(data, 0, budget).value, "its content")
@@ -69,7 +150,7 @@ def read(folder: Folder, key: str | None, config: JsonObject | None) -> Merged:
     notes += _compare_sizes(folder, files, places, chunks)
     tensors = {name: Pieces(shape, []) for name, shape in shapes.items()}
     for chunk, view in zip(chunks, views_of(chunks, files), strict=True):
-        tensors[chunk.name].pieces.append(Piece(chunk.start, view))
+        tensors[chunk.name].pieces.append(SavedPiece(chunk.start, view))
     return Merged(joined(tensors, folder), (file, *files.values()), notes)
 
 
@@ -97,7 +178,7 @@ def _is_tensor(value: Any) -> bool:
     return isinstance(value, Call) and value.name == _TENSOR
 
 
-def _nested(entries: Mapping[str, Any], paths: Any, budget: Budget) -> dict[Any, Any]:
+def _nested(entries: Mapping[str, Any], paths: Any, budget: PickleBudget) -> dict[Any, Any]:
     """The state as the trainer gave it. DCP joins the keys with dots, and notes where they met."""
     root: dict[Any, Any] = {}
     for name, entry in entries.items():
@@ -116,7 +197,7 @@ def _nested(entries: Mapping[str, Any], paths: Any, budget: Budget) -> dict[Any,
     return root
 
 
-def _places(table: Any, budget: Budget) -> _Places:
+def _places(table: Any, budget: PickleBudget) -> _Places:
     places: _Places = {}
     for key, value in fields_of(table, "its table of files").items():
         budget.spend(1)
@@ -130,13 +211,13 @@ def _places(table: Any, budget: Budget) -> _Places:
                 "and save it without extensions"
             )
         offset = count_of(info.get("offset"), "a chunk's offset")
-        place = Place(str(path), offset, count_of(info.get("length"), "a chunk's length"))
+        place = ChunkRange(str(path), offset, count_of(info.get("length"), "a chunk's length"))
         places[str(name), None if start is None else shape_of(start, "a chunk's start")] = place
     return places
 
 
 def _chunks(
-    name: str, stored_name: str, entry: Mapping[Any, Any], places: _Places, budget: Budget
+    name: str, stored_name: str, entry: Mapping[Any, Any], places: _Places, budget: PickleBudget
 ) -> list[Chunk]:
     element, chunks = _element(entry.get("properties")), []
     for listed in list_of(entry.get("chunks"), "its list of chunks"):

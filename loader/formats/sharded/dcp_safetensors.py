@@ -8,17 +8,17 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
+from shardload.loader.core.config import JsonObject
 from shardload.loader.core.errors import CheckpointError, UsageError, quote, refuse_if
 from shardload.loader.core.files import ByteSource, Folder, refuse_placeholder
-from shardload.loader.core.jsonfile import JsonObject
 from shardload.loader.core.names import is_embedding
 from shardload.loader.core.report import Note
 from shardload.loader.core.values import LazyTensor, Shape
 from shardload.loader.formats.safetensors import SHARD_OF_A_RANK, read_header, saved_offsets
 from shardload.loader.formats.shard import SNIFFED_BYTES, Merged
 from shardload.loader.formats.sharded.pieces import (
-    Piece,
     Pieces,
+    SavedPiece,
     joined,
     lacks_files,
     require_few_pieces,
@@ -32,7 +32,7 @@ def read(folder: Folder, key: str | None, config: JsonObject | None) -> Merged |
     numbers = {m[0]: tuple(map(int, m.groups())) for m in map(_NAME.fullmatch, folder.names()) if m}
     folder.fetch(list(numbers))
     files, count = [folder.file(name) for name in numbers], 0
-    found: dict[str, list[Piece]] = defaultdict(list)
+    found: dict[str, list[SavedPiece]] = defaultdict(list)
     for file in files:
         pieces = _pieces_in(file)
         if pieces is None and file is files[0]:
@@ -53,7 +53,7 @@ def read(folder: Folder, key: str | None, config: JsonObject | None) -> Merged |
     return Merged(tensors, tuple(files), _check_last_rank(folder, tensors, found, config, ranks))
 
 
-def _pieces_in(file: ByteSource) -> dict[str, Piece] | None:
+def _pieces_in(file: ByteSource) -> dict[str, SavedPiece] | None:
     refuse_placeholder(file, file.read(0, SNIFFED_BYTES))
     tensors, metadata = read_header(file)
     if (starts := saved_offsets(file, metadata)) is None:
@@ -61,10 +61,10 @@ def _pieces_in(file: ByteSource) -> dict[str, Piece] | None:
     for name, value in tensors.items():
         if name not in starts or len(starts[name]) != len(value.shape):
             raise CheckpointError(f"{file} does not say where its piece of {quote(name)} belongs")
-    return {name: Piece(starts[name], value) for name, value in tensors.items()}
+    return {name: SavedPiece(starts[name], value) for name, value in tensors.items()}
 
 
-def _extent(pieces: Sequence[Piece]) -> Shape:
+def _extent(pieces: Sequence[SavedPiece]) -> Shape:
     """Empty pieces count too: they start at the tensor's end."""
     dims = range(len(pieces[0].start))
     return tuple(max(p.stop(dim) for p in pieces if dim < len(p.start)) for dim in dims)
@@ -92,7 +92,7 @@ def _count_ranks(folder: Folder, numbers: Sequence[tuple[int, ...]], example: st
 def _check_last_rank(
     folder: Folder,
     tensors: Mapping[str, LazyTensor],
-    pieces: Mapping[str, Sequence[Piece]],
+    pieces: Mapping[str, Sequence[SavedPiece]],
     config: JsonObject | None,
     ranks: int,
 ) -> list[Note]:
@@ -120,7 +120,7 @@ def _check_last_rank(
     return [Note("warning", following, reason if config else f"{reason}; to check, {cure}")]
 
 
-def _speaks_for_all(count: int, others: Iterable[Sequence[Piece]], ranks: int) -> bool:
+def _speaks_for_all(count: int, others: Iterable[Sequence[SavedPiece]], ranks: int) -> bool:
     """Whether a whole embedding of `count` pieces shows that the other tensors are whole.
 
     Ranks with copies of a piece take turns to save them, so the last may have none of this one's.

@@ -5,19 +5,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.config import decoded
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.files import Folder, read_whole
-from shardload.loader.core.jsonfile import decoded
 from shardload.loader.core.report import Note
-from shardload.loader.formats.described import described
-from shardload.loader.formats.family import opened_by_families, optional_subfolder
-from shardload.loader.formats.index import path_inside
-from shardload.loader.formats.layout import WEIGHTS_KEY, has_model_stem, is_trainer_state
+from shardload.loader.formats.companions import described
+from shardload.loader.formats.families import opened_by_families, optional_subfolder
 from shardload.loader.formats.registry import SHARDED_FORMATS, ShardedFormat, weight_suffixes
-from shardload.loader.quantized.methods import with_settings_files
-from shardload.loader.sources.fallback import fallback_notes
-from shardload.loader.sources.folder import open_file, read_optional_json
-from shardload.loader.sources.local import LocalFolder
+from shardload.loader.formats.weight_files import (
+    WEIGHTS_KEY,
+    has_model_stem,
+    is_trainer_state,
+    path_inside,
+)
+from shardload.loader.quant.methods import with_settings_files
+from shardload.loader.storage.local import LocalFolder
+from shardload.loader.storage.sources import fallback_notes, open_file, read_optional_json
 
 _MAX_POINTER_BYTES = 1024
 _EXPORTED = re.compile(r".*\.(safetensors|gguf)|adapter_model\..*")

@@ -6,36 +6,39 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from shardload.loader.core.errors import CheckpointError, quote, quote_some, refuse_if
+from shardload.loader.core.config import JsonObject
+from shardload.loader.core.errors import (
+    MAX_DIMENSIONS,
+    CheckpointError,
+    quote,
+    quote_some,
+    refuse_if,
+)
 from shardload.loader.core.files import ByteSource, Folder
-from shardload.loader.core.jsonfile import JsonObject
-from shardload.loader.core.limits import MAX_DIMENSIONS
 from shardload.loader.core.report import Note
 from shardload.loader.core.values import Shape, Stored
 from shardload.loader.core.waiting import in_parallel
 from shardload.loader.formats.shard import Merged
-from shardload.loader.formats.sharded.pickled import (
+from shardload.loader.formats.sharded.pieces import (
+    Pieces,
     Saved,
+    SavedPiece,
     blaming,
     count_of,
     fields_of,
     is_a,
-    list_of,
-    shape_of,
-)
-from shardload.loader.formats.sharded.pieces import (
-    Piece,
-    Pieces,
     joined,
+    list_of,
     require_few_pieces,
     require_few_ranks,
     require_files,
+    shape_of,
 )
-from shardload.loader.formats.sharded.ranges import READS_AT_ONCE
 from shardload.loader.formats.torch_file.pickles import Call, Damaged, Global
 from shardload.loader.formats.torch_file.tensors import Unsupported, is_shape
 from shardload.loader.formats.torch_file.weights import find_weights
-from shardload.loader.sources.folder import open_file
+from shardload.loader.storage.ranges import READS_AT_ONCE
+from shardload.loader.storage.sources import open_file
 
 _NAME = re.compile(r"model_world_size_([1-9]\d{0,8})_rank_\d+\.pt")
 _CURE = "save the model with torch.distributed.checkpoint"
@@ -175,7 +178,7 @@ def _pieces(name: str, ranks: Sequence[_Local]) -> Pieces:
                 f"{quote(name)} has the shape {list(local.value.shape)} in {local.value.file}, but "
                 f"its placement gives that rank {shape}; take all files from one save"
             )
-        pieces.append(Piece(tuple(start), local.value))
+        pieces.append(SavedPiece(tuple(start), local.value))
     return Pieces(first.shape, pieces)
 
 

@@ -7,32 +7,30 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from shardload.loader.core.config import JsonObject
 from shardload.loader.core.errors import CheckpointError, UsageError, quote, quote_some
 from shardload.loader.core.files import Folder
-from shardload.loader.core.jsonfile import JsonObject
 from shardload.loader.core.names import without_wrappers
 from shardload.loader.core.report import Note
 from shardload.loader.core.values import LazyTensor, Shape
 from shardload.loader.core.views import concatenate, reshape
 from shardload.loader.core.waiting import in_parallel
 from shardload.loader.formats.shard import Merged
-from shardload.loader.formats.sharded.pickled import (
+from shardload.loader.formats.sharded.pieces import (
     Saved,
     blaming,
     count_of,
     fields_of,
     list_of,
     named,
-    shape_of,
-)
-from shardload.loader.formats.sharded.pieces import (
     require_few_pieces,
     require_few_ranks,
     require_files,
+    shape_of,
 )
-from shardload.loader.formats.sharded.ranges import READS_AT_ONCE
 from shardload.loader.formats.torch_file.pickles import Call, Damaged, safe_key
 from shardload.loader.formats.torch_file.tensors import Unsupported, is_tensor
+from shardload.loader.storage.ranges import READS_AT_ONCE
 
 _OPTIMIZER = re.compile(r"((?:bf16_)?zero_pp_rank_)\d+_mp_rank_00_optim_states\.pt")
 _MODEL_PARALLEL = re.compile(r"(.*_)?mp_rank_(?!00_)\d+_.*\.pt|(layer|expp_rank)_.*_states\.pt")

@@ -39,7 +39,7 @@ class EndedEarly(Damaged):
     pass
 
 
-class Budget:
+class PickleBudget:
     """The work that a file may cause. Shared references and compression multiply what it says."""
 
     def __init__(self, file: ByteSource, most: int = MAX_STEPS) -> None:
@@ -84,7 +84,7 @@ class Pickle:
     references: list[Persistent] = field(repr=False)
 
 
-def read_pickle(data: bytes, start: int, budget: Budget) -> Pickle:
+def read_pickle(data: bytes, start: int, budget: PickleBudget) -> Pickle:
     """Sets come back as lists, and keys other than names, small ints or calls as bare objects."""
     machine = _Machine(data, start)
     try:
@@ -108,7 +108,7 @@ class _Machine:
     def position(self) -> int:
         return self._stream.tell()
 
-    def run(self, budget: Budget) -> None:
+    def run(self, budget: PickleBudget) -> None:
         """As `pickletools.genops` would, but the commonest opcodes take no call."""
         stream, memo, steps = self._stream, self._memo, 0
         read = stream.read

@@ -1,20 +1,27 @@
-"""From the calls that would rebuild a tensor to a view of a file, checked against its storage."""
+"""The two containers of torch.save, and the tensors in them as views of the file."""
 
+import functools
 import math
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeGuard
 
 from shardload.loader.core.dtypes import BY_NAME, ElementType
-from shardload.loader.core.errors import quote
+from shardload.loader.core.errors import MAX_DIMENSIONS, CheckpointError, quote, quote_some
 from shardload.loader.core.files import ByteSource
-from shardload.loader.core.limits import MAX_DIMENSIONS
 from shardload.loader.core.values import Shape, Stored, row_major_strides
+from shardload.loader.formats.torch_file.archive import ZIP_MAGIC, Archive
 from shardload.loader.formats.torch_file.pickles import (
     MAX_KEY_CHARACTERS,
+    MAX_PICKLE_BYTES,
     Call,
     Damaged,
+    EndedEarly,
     Global,
     Persistent,
+    Pickle,
+    PickleBudget,
+    read_pickle,
 )
 
 MAX_EXPANDED_BYTES = 1 << 30
@@ -141,3 +148,105 @@ def is_count(value: Any) -> TypeGuard[int]:
 
 def is_shape(values: Any) -> TypeGuard[Shape]:
     return type(values) is tuple and len(values) <= MAX_DIMENSIONS and all(map(is_count, values))
+
+
+LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+
+_LEGACY_VERSION = 1001
+_COUNT_BYTES = 8
+_FIRST_WINDOW_BYTES = 1 << 18
+
+
+def read_container(file: ByteSource, start: bytes, budget: PickleBudget) -> tuple[Any, Locate]:
+    return (read_zip if start.startswith(ZIP_MAGIC) else _read_legacy)(file, budget)
+
+
+def read_zip(file: ByteSource, budget: PickleBudget) -> tuple[Any, Locate]:
+    archive = Archive(file)
+    pickles = [name for name in archive.members if f"/{name}".endswith("/data.pkl")]
+    if len(pickles) != 1:
+        raise CheckpointError(
+            f"{file} is a zip of {quote_some(archive.members, 4)}, not one file of torch.save; "
+            "unpack it, and give the checkpoint in it"
+        )
+    top = pickles[0].removesuffix("data.pkl")
+    if f"{top}constants.pkl" in archive.members:
+        raise CheckpointError(f"{file} is a TorchScript program; save its state_dict() instead")
+    if f"{top}byteorder" in archive.members:
+        _require_little_endian(file, archive.read(f"{top}byteorder", 64).strip() == b"little")
+    data = archive.read(pickles[0], MAX_PICKLE_BYTES)
+    if archive.members[pickles[0]].CRC not in (0, zlib.crc32(data)):  # torch may leave it at 0.
+        raise Damaged("its pickle does not match its checksum")
+
+    @functools.cache
+    def locate(storage: Storage) -> tuple[ByteSource, int]:
+        name = f"{top}data/{storage.key}"
+        if name not in archive.members:
+            raise Damaged(f"its storage {quote(name)} is missing")
+        if (size := archive.members[name].file_size) != storage.nbytes:
+            raise Damaged(f"its storage {quote(name)} has {size:,} bytes, not {storage.nbytes:,}")
+        return archive.locate(name)
+
+    return read_pickle(data, 0, budget).value, locate
+
+
+def _read_legacy(file: ByteSource, budget: PickleBudget) -> tuple[Any, Locate]:
+    """Five pickles, then for each storage its element count and its bytes."""
+    magic, version, system, content, keys = _leading_pickles(file, budget)
+    if (magic.value, version.value) != (LEGACY_MAGIC, _LEGACY_VERSION):
+        raise Damaged("it has an unknown version of the format before torch 1.6")
+    if not isinstance(system.value, dict) or not isinstance(keys.value, list):
+        raise Damaged("its header is invalid")
+    _require_little_endian(file, system.value.get("little_endian") is True)
+    storages: dict[str, Storage] = {}
+    for reference in content.references:
+        match reference:
+            case Persistent(("storage", *_)):  # Others hold the source code of a module's class.
+                try:
+                    storage = storage_of(reference)
+                except Unsupported as problem:
+                    raise CheckpointError(f"a tensor of {file} {problem}") from None
+                storages.setdefault(storage.key, storage)
+    starts, position = {}, keys.end
+    for key in keys.value:
+        if not isinstance(key, str) or key not in storages:
+            raise Damaged("it lists a storage that nothing uses")
+        starts[key] = position + _COUNT_BYTES
+        position = starts[key] + storages[key].nbytes
+    if position > file.size:
+        raise Damaged(f"it is truncated, with {file.size:,} of {position:,} bytes")
+
+    @functools.cache
+    def locate(storage: Storage) -> tuple[ByteSource, int]:
+        if storage.key not in starts or storage.nbytes != storages[storage.key].nbytes:
+            raise Damaged(f"its storage {quote(storage.key)} is missing")
+        start = starts[storage.key]
+        count = int.from_bytes(file.read(start - _COUNT_BYTES, _COUNT_BYTES), "little")
+        if count * storages[storage.key].element.size != storage.nbytes:
+            raise Damaged(f"its storage {quote(storage.key)} has another size than declared")
+        return file, start
+
+    return content.value, locate
+
+
+def _leading_pickles(file: ByteSource, budget: PickleBudget) -> list[Pickle]:
+    """Nothing says where they end, so a growing part of the file is tried."""
+    pickles: list[Pickle] = []
+    data = file.read(0, _FIRST_WINDOW_BYTES)
+    while len(pickles) < 5:
+        try:
+            pickles.append(read_pickle(data, pickles[-1].end if pickles else 0, budget))
+        except EndedEarly:
+            if len(data) >= file.size:
+                raise
+            if len(data) >= MAX_PICKLE_BYTES:
+                raise CheckpointError(
+                    f"the pickle of {file} passes the limit of {MAX_PICKLE_BYTES:,} bytes"
+                ) from None
+            data = file.read(0, min(4 * len(data), MAX_PICKLE_BYTES))
+    return pickles
+
+
+def _require_little_endian(file: ByteSource, is_little: bool) -> None:
+    if not is_little:
+        raise CheckpointError(f"{file} is big-endian; load it with torch and save it again")

@@ -1,4 +1,4 @@
-"""Finding the weights among everything else that a trainer saves."""
+"""Reading a torch file, and finding the weights among everything else that a trainer saves."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -8,14 +8,22 @@ from shardload.loader.core.errors import CheckpointError, quote, quote_some
 from shardload.loader.core.files import ByteSource
 from shardload.loader.core.names import DATA_PARALLEL
 from shardload.loader.core.report import Note
+from shardload.loader.formats.shard import Shard
+from shardload.loader.formats.torch_file.archive import ZIP_MAGIC
 from shardload.loader.formats.torch_file.pickles import (
     MAX_KEY_CHARACTERS,
-    Budget,
     Call,
     Damaged,
+    PickleBudget,
     safe_key,
 )
-from shardload.loader.formats.torch_file.tensors import is_tensor
+from shardload.loader.formats.torch_file.tensors import (
+    LEGACY_MAGIC,
+    Unsupported,
+    is_tensor,
+    read_container,
+    view_of,
+)
 
 WHOLE_FILE = "."
 """The key that takes every tensor of the file."""
@@ -36,7 +44,7 @@ def find_weights(
     root: Any,
     key: str | None,
     file: ByteSource,
-    budget: Budget,
+    budget: PickleBudget,
     is_leaf: Callable[[Any], bool] = is_tensor,
 ) -> tuple[dict[str, Call], list[Note]]:
     """The tensors under `key`, or under the one entry that can be meant, by dotted names."""
@@ -123,7 +131,7 @@ def _look_up(tensors: Collection[Path], key: str, file: ByteSource) -> Path:
 
 
 class _Walk:
-    def __init__(self, budget: Budget, asked: str, is_leaf: Callable[[Any], bool]) -> None:
+    def __init__(self, budget: PickleBudget, asked: str, is_leaf: Callable[[Any], bool]) -> None:
         """The entry that is `asked` for holds weights, even if it is named like trainer state."""
         self._budget, self._asked, self._is_leaf = budget, (asked,), is_leaf
         self._tensors: dict[Path, Call] = {}
@@ -226,3 +234,31 @@ def _is_optimizer(value: Any) -> bool:
 
 def _is_named_as_state(path: Path) -> bool:
     return len(path) == 1 and len(path[0]) < 64 and bool(_TRAINER_STATE.fullmatch(path[0]))
+
+
+_LEGACY_MAGICS = (LEGACY_MAGIC.to_bytes(10, "little"), str(LEGACY_MAGIC).encode())
+
+
+def is_torch_file(start: bytes) -> bool:
+    return start.startswith(ZIP_MAGIC) or any(magic in start[:32] for magic in _LEGACY_MAGICS)
+
+
+def read_shard(file: ByteSource, start: bytes, key: str | None) -> Shard | None:
+    if not is_torch_file(start):
+        return None
+    budget = PickleBudget(file)
+    cure = "download or copy it again"
+    try:
+        root, locate = read_container(file, start, budget)
+        calls, notes = find_weights(root, key, file, budget)
+    except Damaged as fault:
+        raise CheckpointError(f"{file} is damaged: {fault}; {cure}") from None
+    tensors, unreadable = {}, {}
+    for name, call in calls.items():
+        try:
+            tensors[name] = view_of(call, locate)
+        except Unsupported as problem:
+            unreadable[name] = str(problem)
+        except Damaged as fault:
+            raise CheckpointError(f"{quote(name)} in {file} is damaged: {fault}; {cure}") from None
+    return Shard(file, tensors, notes=notes, unreadable=unreadable)

@@ -1,1 +1,1 @@
-"""The CUDA back end: files to a pinned ring, to staging on the GPU, to the parameters."""
+"""The way to a GPU: a pinned ring, two streams, and Triton kernels."""

@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from shardload.loader.core.codings import Coding, meanings, stream
 from shardload.loader.core.dtypes import element_of
-from shardload.loader.core.formulas import Decoding, Formula
-from shardload.loader.engine.table import KINDS
+from shardload.loader.core.formulas import Coding, Decoding, Formula, meanings, stream
+from shardload.loader.storage.job import KINDS
 from shardload.loader.transfer.cuda.launcher import (
     DEQUANTIZE,
     DEQUANTIZED_TILE,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardload.loader.system.devices import failure_text
+from shardload.loader.core.devices import failure_text
 from shardload.loader.transfer.cuda.runtime import use_device
 
 _OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}

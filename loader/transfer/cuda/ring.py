@@ -8,8 +8,8 @@ from typing import Self
 import torch
 
 from shardload import _engine
+from shardload.loader.core.devices import RING_VARIABLE, ring_bytes
 from shardload.loader.core.errors import CheckpointError
-from shardload.loader.system.devices import RING_VARIABLE, ring_bytes
 from shardload.loader.transfer.cuda.launcher import Launcher, launcher_for
 from shardload.loader.transfer.cuda.runtime import CudaRuntime, CudaStream
 

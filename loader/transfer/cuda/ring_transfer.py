@@ -21,14 +21,30 @@ from shardload.loader.core import trace
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.formulas import Formula
 from shardload.loader.core.values import BLOCK_ELEMENTS, LazyTensor, Stored
-from shardload.loader.engine.job import Advance, Job
-from shardload.loader.engine.reading import Reading
+from shardload.loader.storage.job import ELEMENTS, Advance, Job
+from shardload.loader.storage.read_context import ReadContext
+from shardload.loader.transfer.backend import BlockSizes, tables_of
 from shardload.loader.transfer.cuda import dequantizing
 from shardload.loader.transfer.cuda.launcher import CAST, COPY, DEQUANTIZE, Kernel
 from shardload.loader.transfer.cuda.ring import SLOTS, Ring
 from shardload.loader.transfer.cuda.runtime import CudaStream
-from shardload.loader.transfer.cuda.unpacking import unpack_with_torch
-from shardload.loader.transfer.pieces import BlockSizes, tables_of
+
+
+def unpack_with_torch(
+    packed: _engine.PackedSlot, staged: torch.Tensor, bytes_of: Callable[[int], torch.Tensor]
+) -> None:
+    """`bytes_of` gives a buffer as flat bytes."""
+    for scatter in packed.scatters.tolist():
+        _, first, width, buffer, offset, stride, rows, run, stored, held, *_ = scatter
+        flat = bytes_of(buffer)
+        written = width if stored == held else run * ELEMENTS[held].size
+        source = staged.as_strided((rows, width), (width, 1), staged.storage_offset() + first)
+        steps = (stride if rows > 1 else written, 1)
+        target = flat.as_strided((rows, written), steps, flat.storage_offset() + offset)
+        if stored != held:
+            source, target = source.view(ELEMENTS[stored].dtype), target.view(ELEMENTS[held].dtype)
+        target.copy_(source)
+
 
 FILLING = SLOTS - 3
 """Slots that the engine has. The others are queued on the link, which so never runs dry."""
@@ -62,7 +78,7 @@ class _Shipment:
 class RingTransfer:
     """A `Transfer` for a `with` block, at whose end the device is done, also after an error."""
 
-    def __init__(self, ring: Ring, reading: Reading, advance: Advance) -> None:
+    def __init__(self, ring: Ring, reading: ReadContext, advance: Advance) -> None:
         self._ring, self._runtime, self._launcher = ring, ring.runtime, ring.launcher
         self.device, self._started = ring.runtime.device, time.perf_counter()
         self._copies, self._kernels = ring.streams()
@@ -115,10 +131,10 @@ class RingTransfer:
             "link": f"{rate / 1e9:.1f} GB/s to {self.device}{link}",
         }
 
-    def start(self, pieces: Sequence[Copy[Stored]]) -> int:
+    def start(self, copies: Sequence[Copy[Stored]]) -> int:
         self._tickets += 1
         self._callers.add(caller := self._runtime.current_stream())
-        self._waiting.append(self._pack(pieces, self._tickets, caller.record()))
+        self._waiting.append(self._pack(copies, self._tickets, caller.record()))
         self._fill_slots()
         return self._tickets
 
@@ -153,11 +169,11 @@ class RingTransfer:
         return magnitudes
 
     def _pack(
-        self, pieces: Sequence[Copy[Stored]], ticket: int, after: torch.cuda.Event | None
+        self, copies: Sequence[Copy[Stored]], ticket: int, after: torch.cuda.Event | None
     ) -> Iterator[_Shipment]:
         size = self._ring.slot_bytes
         layout = size, size // DIRECT_SHARE, self.job.reading.may_read_directly
-        for table, tensors in tables_of(pieces, self.job):
+        for table, tensors in tables_of(copies, self.job):
             bytes_of = functools.cache(functools.partial(_flat_bytes, tensors))
             for packed in _engine.pack(table.rows(), table.buffers, *layout):
                 yield _Shipment(ticket, packed, bytes_of, after)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import torch
 
-from shardload.loader.engine.reading import reader_threads
-from shardload.loader.system.devices import kept_for_reuse
-from shardload.loader.system.nvml import find_gpu
+from shardload.loader.core.devices import kept_for_reuse
+from shardload.loader.core.nvml import find_gpu
+from shardload.loader.storage.read_context import reader_threads
 
 _PORTABLE = 1  # cudaHostRegisterPortable
 

@@ -9,7 +9,7 @@ from transformers import initialization
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.report import Note
-from shardload.loader.planning.model import add_build_notes
+from shardload.loader.plan.model import add_build_notes
 from shardload.parallel.models.build_errors import blaming_config
 from shardload.parallel.models.general.config import read_config
 from shardload.parallel.models.general.hub_code import without_hub_kernels

@@ -7,9 +7,9 @@ import transformers
 from transformers import CONFIG_MAPPING
 from transformers.models.auto import modeling_auto
 
+from shardload.loader.core.config import Settings
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.report import Note
-from shardload.loader.core.settings import Settings
 from shardload.parallel.models.build_errors import blaming_config
 from shardload.parallel.models.config_fields import ANOTHER_CONFIG, review_model_code
 from shardload.parallel.models.general.hub_code import without_hub_kernels

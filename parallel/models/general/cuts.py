@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from shardload.loader.planning.regions import Param, Weight, expect_shape, plannable, write
+from shardload.loader.plan.regions import Param, Weight, expect_shape, plannable, write
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.layer import ShardedLayer
 from shardload.parallel.models.general.whole import WholeWeight

@@ -6,7 +6,7 @@ releases. Some of the differences are silent: in 5.17, RoFormer's decoder is not
 
 import transformers
 
-from shardload.loader.core.settings import Settings
+from shardload.loader.core.config import Settings
 
 _RIGHT_SINCE = {
     (5, 19): """axk2 big_bird deepseek_v32 doge git glm5_next glm_moe_dsa inkling_mm_model

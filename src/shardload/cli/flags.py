@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from shardload.loader.core.errors import UsageError, quote
-from shardload.loader.core.limits import MAX_RANKS
+from shardload.loader.core.errors import MAX_RANKS, UsageError, quote
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)\s*(?:([kmgt])(i?)b?|(b))?")
 

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 from shardload.cli import output
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError
-from shardload.loader.formats import open_checkpoint
-from shardload.loader.system.collector import collector_paused
-from shardload.loader.system.launch import local_rank, ranks_on_this_machine, world_size
+from shardload.loader.core.host import local_rank, ranks_on_this_machine, world_size
+from shardload.loader.core.interpreter import gc_paused
+from shardload.loader.formats.opening import open_checkpoint
 
 if TYPE_CHECKING:
+    from shardload.loader.adapters.prepare import Adapters
     from shardload.loader.adapters.source import OpenAdapter
-    from shardload.loader.prepare import Adapters
 
 
 def open_on_all_ranks(
@@ -36,10 +36,10 @@ def open_on_all_ranks(
         except CheckpointError as error:
             failure = error  # The other ranks must hear of it.
         if read_ahead and checkpoint is not None and share == (0, world_size()):
-            from shardload.loader.engine.prefetch import Prefetch
+            from shardload.loader.storage.prefetch import Prefetch
 
             stack.enter_context(Prefetch()).add_checkpoint(checkpoint)
-        with collector_paused():  # Importing torch makes objects that all stay.
+        with gc_paused():  # Importing torch makes objects that all stay.
             from shardload.loader.ranks.agreement import Agreement
             from shardload.parallel.group import ParallelGroup
 
@@ -51,7 +51,7 @@ def open_on_all_ranks(
         if checkpoint is None:
             checkpoint = open_checkpoint(source, **options)
         if verify:
-            from shardload.loader.verify.check import require_whole
+            from shardload.loader.tools.verify import require_whole
 
             require_whole(checkpoint, agreement.poll, share)
         agreement.exchange()
@@ -60,7 +60,7 @@ def open_on_all_ranks(
 
 def open_adapters_on_all_ranks(names: Sequence[str] | None, device: str) -> list["OpenAdapter"]:
     """For a verb that needs an adapter's tokenizer before the load, which then takes these."""
-    from shardload.loader.prepare import open_adapters
+    from shardload.loader.adapters.prepare import open_adapters
     from shardload.loader.ranks.agreement import Agreement
     from shardload.parallel.group import ParallelGroup
 

@@ -14,8 +14,7 @@ from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 
-from shardload.loader.core.errors import pattern_of, printable
-from shardload.loader.core.redaction import redacted
+from shardload.loader.core.errors import pattern_of, printable, redacted
 from shardload.loader.core.report import Note, warning_lines
 
 # Controls but tab and newline, line separators, and changes of direction. `printable` escapes more:

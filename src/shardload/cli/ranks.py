@@ -15,11 +15,10 @@ import typer
 
 from shardload.cli import output
 from shardload.loader.core.errors import CheckpointError, UsageError
-from shardload.loader.formats import open_checkpoint
-from shardload.loader.sources.paths import is_address
-from shardload.loader.system.collector import collector_paused
-from shardload.loader.system.host_cores import usable_cores
-from shardload.loader.system.launch import is_forked_rank, local_rank
+from shardload.loader.core.host import is_forked_rank, local_rank, usable_cores
+from shardload.loader.core.interpreter import gc_paused
+from shardload.loader.formats.opening import open_checkpoint
+from shardload.loader.storage.paths import is_address
 
 _MESSAGE_WAIT = timedelta(seconds=10)
 _SHARED_MODULES = (
@@ -55,7 +54,7 @@ def start_ranks(tp: int | None, source: str, read_ahead: bool, **options: Any) -
 
 def _reading_local_files(source: str, options: dict[str, Any]) -> AbstractContextManager[object]:
     """Servers are left to the ranks: a client's connections and threads do not survive a fork."""
-    from shardload.loader.engine.prefetch import Prefetch
+    from shardload.loader.storage.prefetch import Prefetch
 
     if not is_address(source):
         # The ranks open the source too, and report what is wrong with it.
@@ -67,7 +66,7 @@ def _reading_local_files(source: str, options: dict[str, Any]) -> AbstractContex
 
 def _import_for_all_ranks() -> None:
     """Nothing here may start CUDA, as even `torch.cuda.is_available` does: a fork cannot use it."""
-    with collector_paused():
+    with gc_paused():
         for module in _SHARED_MODULES:
             importlib.import_module(module)
         gc.freeze()  # Else each rank's collector would walk, and so copy, all of these objects.

@@ -18,7 +18,7 @@ from engine_models import (
     write_model,
 )
 from shardload import CheckpointError
-from shardload.serving.vllm import rehearsal
+from shardload.serving.vllm import dry_run
 
 WIDE = {"intermediate_size": 8192}  # The stand-ins of so large a layer are given back.
 
@@ -34,7 +34,7 @@ def reloaded(config, model, source):
 
 
 def check_reload(config, new):
-    rehearsal._KEPT_BYTES = 1 << 20
+    dry_run._KEPT_BYTES = 1 << 20
     ours, default = running(config, "shardload"), running(config, "auto")
     old = state_of(ours)
     now = reloaded(config, ours, new)

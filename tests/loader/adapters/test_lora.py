@@ -412,7 +412,7 @@ def test_a_later_replacement_warns_about_what_it_undoes(llama_reference, llama_o
         ({"alpha_pattern": {r"(.|.|..)*\d\d\d": 2}}, "takes too long"),
     ],
 )
-@mock.patch("shardload.loader.adapters.expressions.MAX_PATTERN_SECONDS", 0.1)
+@mock.patch("shardload.loader.adapters.targets.MAX_PATTERN_SECONDS", 0.1)
 def test_settings_that_cannot_be_merged_are_refused_by_name(changes, message, llama_original, lora):
     edit_json(lora / "adapter_config.json", **changes)
     with pytest.raises(CheckpointError, match=message):
@@ -488,7 +488,7 @@ def test_quantized_weights_take_a_lora_only_when_dequantized(trained, llama):
 
 def test_applying_an_adapter_needs_no_torch(llama_original, lora):
     code = (
-        "import sys, shardload; from shardload.loader.prepare import prepare;"
+        "import sys, shardload; from shardload.loader.adapters.prepare import prepare;"
         "prepare(shardload.open_checkpoint(sys.argv[1]), sys.argv[2:]);"
         "sys.exit('torch' in sys.modules)"
     )

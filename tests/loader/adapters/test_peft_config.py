@@ -22,9 +22,8 @@ from safetensors.torch import save_file
 import shardload
 from adapter_support import adapted, edit_tensors, logits_of, saved, train
 from shardload import Adapter, CheckpointError
-from shardload.loader.adapters.expressions import Expression, Overrides
-from shardload.loader.adapters.peft_config import LoraConfig
-from shardload.loader.adapters.peft_fields import FIELDS
+from shardload.loader.adapters.peft_config import FIELDS, LoraConfig
+from shardload.loader.adapters.targets import Expression, Overrides
 from support import assert_close, cli, edit_json, our_logits, tiny_model
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 
 from shardload import Adapter, CheckpointError
-from shardload.loader.core import redaction, trace
-from shardload.loader.core.errors import quote
-from shardload.loader.core.redaction import keep_secret, redacted, redacting_logs
+from shardload.loader.core import errors, trace
+from shardload.loader.core.errors import keep_secret, quote, redacted, redacting_logs
 
 
 @pytest.mark.parametrize(
@@ -45,7 +44,7 @@ def test_other_text_stays(text):
 
 
 def test_a_known_secret_goes_in_any_spelling(monkeypatch):
-    monkeypatch.setattr(redaction, "_secrets", ())
+    monkeypatch.setattr(errors, "_secrets", ())
     for secret in ("made/up+key\n", "a", "", None):
         keep_secret(secret)
     assert redacted("a b'made/up+key\\n' made%2Fup%2Bkey") == "a b'***\\n' ***"

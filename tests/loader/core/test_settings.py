@@ -2,15 +2,15 @@
 
 import pytest
 
+from shardload.loader.core.config import Fields, Settings
 from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.report import warn_of
-from shardload.loader.core.settings import Fields, Settings
 
 FIELDS = Fields(
     honoured={"size"},
     harmless={"dropout"},
     refused={"cap": "it is not supported", "causal": "it always is"},
-    doubtful={"penalty": "it is not applied"},
+    warned={"penalty": "it is not applied"},
     neutral={"penalty": [1], "causal": [True]},
     unknown="its meaning is unknown",
 )

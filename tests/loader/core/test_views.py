@@ -8,11 +8,12 @@ import torch
 from safetensors.torch import save_file
 
 import shardload
-from shardload.loader.core import view_recipes, views
+from shardload.loader.core import views
+from shardload.loader.core import views as view_recipes
 from shardload.loader.core.dtypes import FLOAT32
 from shardload.loader.core.formulas import formula_of
 from shardload.loader.core.values import Computed, Joined, Stored
-from shardload.loader.quantized.recipe import affine
+from shardload.loader.quant.recipe import affine
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import shardload
 from shardload import CheckpointError, open_checkpoint
-from shardload.loader.core import limits
+from shardload.loader.core import errors
 from shardload.loader.core.files import READ_PATH_VARIABLE
 from support import assert_close, edit_json, our_logits, reference_logits
 
@@ -214,14 +214,14 @@ def test_a_damaged_header_is_refused(tmp_path, header, message):
 
 def test_input_past_the_limits_is_refused_unread(llama):
     path = llama / "model.safetensors"
-    path.write_bytes((limits.MAX_HEADER_BYTES + 1).to_bytes(8, "little") + b"{")
+    path.write_bytes((errors.MAX_HEADER_BYTES + 1).to_bytes(8, "little") + b"{")
     with pytest.raises(CheckpointError, match="the limit is 100,000,000"):
         open_checkpoint(llama)
     (llama / INDEX).touch()
-    os.truncate(llama / INDEX, limits.MAX_INDEX_BYTES + 1)
+    os.truncate(llama / INDEX, errors.MAX_INDEX_BYTES + 1)
     with pytest.raises(CheckpointError, match="the limit is 256,000,000"):
         open_checkpoint(llama)
-    (llama / INDEX).write_bytes(b'{"a":[' + b"[]," * limits.MAX_JSON_CONTAINERS + b"0]}")
+    (llama / INDEX).write_bytes(b'{"a":[' + b"[]," * errors.MAX_JSON_CONTAINERS + b"0]}")
     with pytest.raises(CheckpointError, match="limit of 2,000,000"):
         open_checkpoint(llama)
 

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoTokenizer, GPT2Tokenizer
 
 from shardload import CheckpointError, open_checkpoint
-from shardload.loader.formats.tokenizer_files import TOKENIZER_FILES, load_tokenizer
+from shardload.loader.formats.companions import TOKENIZER_FILES, load_tokenizer
 from support import edit_json
 
 

@@ -19,8 +19,8 @@ from torch import nn
 
 import shardload
 from shardload import CheckpointError, open_checkpoint
-from shardload.loader.formats.torch_file.compressed import CompressedMember
-from shardload.loader.sources.local import LocalFile
+from shardload.loader.formats.torch_file.archive import CompressedMember
+from shardload.loader.storage.local import LocalFile
 from support import assert_close, cli, our_logits, reference_logits
 from torch_files import assert_holds, rezip, save, uninstalled_classes, views
 

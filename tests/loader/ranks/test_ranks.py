@@ -12,7 +12,7 @@ import torch.distributed as dist
 import shardload
 from adapter_support import train
 from shardload import CheckpointError, ParallelGroup
-from shardload.loader.ranks import fingerprint
+from shardload.loader.ranks import checks
 from shardload.loader.ranks.agreement import Agreement
 from support import TOKENS, assert_close, edit_json, our_logits, reference_logits, tiny_model
 
@@ -62,7 +62,7 @@ def test_copies_under_other_paths_are_the_same_checkpoint(ranks, llama, llama_re
 
 
 def count_samplings(group, folder):
-    with mock.patch.object(fingerprint, "gather", wraps=fingerprint.gather) as gather:
+    with mock.patch.object(checks, "gather", wraps=checks.gather) as gather:
         our_logits(group, folder)
     return gather.call_count
 

@@ -12,9 +12,9 @@ import torch
 import shardload
 from shardload import CheckpointError
 from shardload.loader import pipeline as steps
-from shardload.loader.planning.model import terms_of
-from shardload.loader.ranks.terms import differences, plain
-from shardload.loader.system import host_memory
+from shardload.loader.core import host
+from shardload.loader.plan.model import terms_of
+from shardload.loader.ranks.agreement import differences, plain
 from shardload.parallel import RowParallelLinear, pretrained
 from support import edit_json, free_memory, tiny_model
 
@@ -111,7 +111,7 @@ def test_prompts_and_sampling_settings(ranks, llama):
 
 
 def test_the_tokenizers_of_a_pipeline(tmp_path):
-    folder = Path(__file__).parents[1] / "writing/released/folders/convert-pipeline"
+    folder = Path(__file__).parents[1] / "tools/released/folders/convert-pipeline"
     copy = shutil.copytree(folder, tmp_path / "copy")
     edit_json(copy / "tokenizer_2/tokenizer_config.json", model_max_length=7)
     opened = map(shardload.open_checkpoint, (folder, copy))
@@ -173,8 +173,8 @@ def test_the_limit_of_a_slurm_job_counts(llama, tmp_path, monkeypatch):
     files = {"max": 9000, "current": 10, "stat": "active_file 0\ninactive_file 0"}
     for name, content in (files | {"swap.max": 0, "swap.current": 0}).items():
         (job.parent / f"memory.{name}").write_text(f"{content}\n")
-    monkeypatch.setattr(host_memory, "_CGROUP", tmp_path)
-    monkeypatch.setattr(host_memory, "_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(host, "_CGROUP", tmp_path)
+    monkeypatch.setattr(host, "_MEMBERSHIP", tmp_path / "cgroup")
     with pytest.raises(CheckpointError, match=r"limit of the container or job.*MEMORY_CHECK=0"):
         shardload.from_pretrained(llama, device="cpu")
     monkeypatch.setenv("SHARDLOAD_MEMORY_CHECK", "0")
@@ -192,9 +192,9 @@ def test_caches_that_give_way_count_as_free(tmp_path, monkeypatch):
         (tmp_path / name).write_text(f"{content}\n")
     paths = {"_ZFS_STATISTICS": "arcstats", "_CGROUP": "", "_MEMBERSHIP": ""}
     for constant, name in paths.items():
-        monkeypatch.setattr(host_memory, constant, tmp_path / name)
+        monkeypatch.setattr(host, constant, tmp_path / name)
     with free_memory(1024):
-        assert sorted(host_memory.memory_pools().values()) == [703, 6024]
+        assert sorted(host.memory_pools().values()) == [703, 6024]
 
 
 def load_unsplit(group, source):

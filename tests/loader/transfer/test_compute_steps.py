@@ -11,13 +11,13 @@ from meta_device import OneDevice
 from quantized_models import ASYMMETRIC, FP8, INT4, groups_of, save_quantized, scheme
 from shardload import CheckpointError
 from shardload.loader.core.copies import Copy
-from shardload.loader.core.overflow import store
+from shardload.loader.core.tensors import store
 from shardload.loader.core.values import BLOCK_ELEMENTS, Computed
-from shardload.loader.engine.reading import Reading
-from shardload.loader.transfer import move
+from shardload.loader.storage.read_context import ReadContext
+from shardload.loader.transfer.backend import BlockSizes
 from shardload.loader.transfer.compute import run_in_blocks
 from shardload.loader.transfer.cpu import CpuTransfer
-from shardload.loader.transfer.pieces import BlockSizes
+from shardload.loader.transfer.moving import move
 from support import tiny_model
 from transfer_cases import Cases
 
@@ -60,7 +60,7 @@ def test_steps_stay_on_the_device_and_wait_for_it_once(tmp_path):
         if isinstance(value, Computed)
     ]
     assert len(pieces) == 14
-    reading = Reading()
+    reading = ReadContext()
     transfer = mock.Mock(device=torch.device("meta"), job=SimpleNamespace(reading=reading))
     transfer.block_sizes.return_value = BlockSizes(BLOCK_ELEMENTS, 4096, 2)
     transfer.operands.return_value = None
@@ -71,7 +71,7 @@ def test_steps_stay_on_the_device_and_wait_for_it_once(tmp_path):
         pytest.raises(CheckpointError, match="too large") as raised,
     ):
         run_in_blocks(pieces, transfer)
-        reading.judge()
+        reading.check_values()
     assert read.call_count == len(raised.value.problems) == 1
     last = max(pieces, key=lambda piece: next(piece.source.stored_parts()).offset)
     assert last.name in raised.value.problems[0]
@@ -82,7 +82,7 @@ def test_reads_run_ahead_of_the_arithmetic_in_file_order(tmp_path):
     for _ in range(6):
         cases.add(cases.values((16, 16), torch.float32))
     pieces = [Copy.whole(p.name, p.source.permute((1, 0)), p.tensor) for p in cases.pieces()]
-    with CpuTransfer(Reading(), lambda _: None) as transfer:
+    with CpuTransfer(ReadContext(), lambda _: None) as transfer:
         transfer.block_sizes = lambda: BlockSizes(256, 1024, 1)
         spy = mock.Mock(wraps=transfer, device=transfer.device, job=transfer.job)
         run_in_blocks(pieces[::-1], spy)

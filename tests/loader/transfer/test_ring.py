@@ -19,15 +19,14 @@ from shardload import CheckpointError, _engine
 from shardload.loader.core import trace
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.files import READ_PATH_VARIABLE
-from shardload.loader.engine.job import Job
-from shardload.loader.engine.reading import Reading
-from shardload.loader.engine.table import Field
-from shardload.loader.sources.local import LocalFile
-from shardload.loader.transfer import move, open_transfer, prepare_ring
+from shardload.loader.storage.job import Field, Job
+from shardload.loader.storage.local import LocalFile
+from shardload.loader.storage.read_context import ReadContext
+from shardload.loader.tools.selftest import run_self_test
+from shardload.loader.transfer.backend import tables_of
 from shardload.loader.transfer.cuda import launcher
 from shardload.loader.transfer.cuda.ring_transfer import MANY_PARTS
-from shardload.loader.transfer.pieces import tables_of
-from shardload.loader.transfer.selftest import run_self_test
+from shardload.loader.transfer.moving import move, open_transfer, prepare_ring
 from support import TOKENS, assert_close, reference_logits
 from transfer_cases import FLOAT_PAIRS, SAME_PAIRS, UNTOUCHED, Cases, Filled, copy
 
@@ -36,10 +35,10 @@ RING = 32 << 10
 
 @contextmanager
 def transferring(advance=lambda _: None):
-    reading = Reading()
+    reading = ReadContext()
     with open_transfer(CPU, reading, advance) as transfer:
         yield transfer
-    reading.judge()
+    reading.check_values()
 
 
 def tensors_of(pieces):
@@ -202,7 +201,7 @@ def test_a_large_piece_without_a_cast_needs_no_kernel(tmp_path):
 
 def test_slots_are_full_and_in_file_order(tmp_path):
     pieces = many_slots(tmp_path / "data", 16).pieces()
-    with Job(Reading(), lambda _: None) as job:
+    with Job(ReadContext(), lambda _: None) as job:
         ((table, _),) = tables_of(pieces[::-1], job)
     slots = _engine.pack(table.rows(), table.buffers, 4096, 512, False)
     offsets = [offset for packed in slots for offset in packed.fills[:, Field.SOURCE_OFFSET]]
@@ -216,7 +215,7 @@ def test_one_job_serves_all_slots_and_compute_steps(tmp_path):
     turned = Copy.whole("turned", pieces[0].source.permute((1, 0)), torch.empty(32, 20))
     opened = mock.patch.object(LocalFile, "opened", autospec=True, side_effect=LocalFile.opened)
     with FakeCuda(), opened as spy, trace.recording() as events:
-        move([*pieces, turned], reading=Reading(threads=2))
+        move([*pieces, turned], reading=ReadContext(threads=2))
     readers = [track for _, track, _, _ in events if track.startswith("reader")]
     assert spy.call_count == 1 and len(readers) > 10 and len(set(readers)) <= 2
 
@@ -240,7 +239,7 @@ def test_a_slow_slot_holds_up_no_read_for_the_next(tmp_path):
 def test_cold_reads_go_straight_into_the_ring(tmp_path, monkeypatch, path):
     """Also parts for the staging, which must be aligned there and are not in the file."""
     monkeypatch.setenv(READ_PATH_VARIABLE, path)
-    cases, reading = Cases(tmp_path / "data"), Reading()
+    cases, reading = Cases(tmp_path / "data"), ReadContext()
     for rows, dtype in [
         (3000, None),
         (1, None),

@@ -7,9 +7,8 @@ import typer
 from shardload.cli import flags, output
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import UsageError, quote
-from shardload.loader.core.names import without_wrappers
-from shardload.loader.core.patterns import dotted, matches
-from shardload.loader.formats import open_checkpoint
+from shardload.loader.core.names import dotted, matches, without_wrappers
+from shardload.loader.formats.opening import open_checkpoint
 
 
 def command(
@@ -70,7 +69,7 @@ def command(
         result = result.overlay(checkpoint, allow_new=allow_new)
     if not output.is_first_rank():  # Under torchrun, one writer is enough.
         return
-    from shardload.loader.writing import save
+    from shardload.loader.tools.convert import save
 
     with output.progress_bar("Writing") as progress:
         files, notes = save(result, folder, dtype, max_shard_bytes, overwrite, progress)

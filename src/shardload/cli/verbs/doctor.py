@@ -15,8 +15,8 @@ def command(device: flags.Device = "auto", as_json: flags.Json = False) -> None:
     """Show what this machine offers, and test a load on it."""
     import torch
 
-    from shardload.loader.system.devices import choose_device, why_no_gpu
-    from shardload.loader.transfer.selftest import run_self_test
+    from shardload.loader.core.devices import choose_device, why_no_gpu
+    from shardload.loader.tools.selftest import run_self_test
     from shardload.parallel.attention import attention_backend
 
     place = choose_device(device)
@@ -52,7 +52,7 @@ def command(device: flags.Device = "auto", as_json: flags.Json = False) -> None:
 def _versions() -> dict[str, Any]:
     import torch
 
-    from shardload.loader.system.nvml import driver_version
+    from shardload.loader.core.nvml import driver_version
 
     versions: dict[str, Any] = {"Python": platform.python_version()}
     for package in _PACKAGES:
@@ -66,8 +66,8 @@ def _versions() -> dict[str, Any]:
 def _devices() -> dict[str, str]:
     import torch
 
-    from shardload.loader.engine.reading import reader_threads
-    from shardload.loader.system.nvml import find_gpu
+    from shardload.loader.core.nvml import find_gpu
+    from shardload.loader.storage.read_context import reader_threads
 
     devices = {"cpu": f"{platform.machine()}, {reader_threads()} reader threads"}
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):

@@ -10,8 +10,8 @@ from shardload.cli import flags, output
 from shardload.cli.loading import load_with_progress, open_adapters_on_all_ranks, open_on_all_ranks
 from shardload.cli.ranks import start_ranks
 from shardload.loader.core.errors import UsageError, quote
-from shardload.loader.families.registry import COSYVOICE_TYPE
-from shardload.loader.formats.pipeline import Pipeline
+from shardload.loader.formats.components import Pipeline
+from shardload.loader.formats.families import COSYVOICE_TYPE
 
 
 def command(

@@ -9,13 +9,13 @@ import typer
 
 from shardload.cli import flags, output
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.config import architecture_of
 from shardload.loader.core.dtypes import FP4_PAIR
 from shardload.loader.core.errors import pattern_of, printable, quote
-from shardload.loader.core.settings import architecture_of
 from shardload.loader.core.values import LazyTensor, Shape
-from shardload.loader.formats import open_checkpoint
-from shardload.loader.formats.pipeline import Pipeline, exports_in
-from shardload.loader.quantized import quantization_method
+from shardload.loader.formats.components import Pipeline, exports_in
+from shardload.loader.formats.opening import open_checkpoint
+from shardload.loader.quant.methods import quantization_method
 
 
 def command(

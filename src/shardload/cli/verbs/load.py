@@ -12,10 +12,9 @@ from shardload.cli import flags, output
 from shardload.cli.loading import load_with_progress, open_on_all_ranks
 from shardload.cli.ranks import start_ranks
 from shardload.loader.core import trace
-from shardload.loader.core.errors import UsageError
-from shardload.loader.core.redaction import redacted
+from shardload.loader.core.errors import UsageError, redacted
 from shardload.loader.core.report import LoadReport, Note
-from shardload.loader.sources.paths import path_to_write
+from shardload.loader.storage.paths import path_to_write
 
 
 def command(

@@ -12,7 +12,7 @@ from shardload.cli import flags, output
 from shardload.loader.core.errors import pattern_of
 
 if TYPE_CHECKING:
-    from shardload.loader.writing.merging.validation import TensorChange
+    from shardload.loader.tools.merge_validation import TensorChange
 
 
 def command(
@@ -39,13 +39,13 @@ def command(
 
     The result is read back and compared with the base. --json has the change of each tensor.
     """
-    from shardload.loader.adapters import Adapter
+    from shardload.loader.adapters.source import Adapter
 
     given = flags.given(alpha=lora_alpha, config=lora_config)
     adapters = [dataclasses.replace(Adapter.of(each), **given) for each in adapter or ()]
     if not output.is_first_rank():
         return
-    from shardload.loader.writing.merging import merge
+    from shardload.loader.tools.merge import merge
     from shardload.parallel.models.layout import in_model_layout
 
     options = flags.given(revision=revision, config=config, variant=variant, key=key)

@@ -6,9 +6,9 @@ import typer
 
 from shardload.cli import flags, output
 from shardload.loader.core.errors import refuse_if
+from shardload.loader.core.host import world_size
 from shardload.loader.core.report import Note
-from shardload.loader.formats import open_checkpoint
-from shardload.loader.system.launch import world_size
+from shardload.loader.formats.opening import open_checkpoint
 
 _GIGABYTE = 10**9
 
@@ -83,7 +83,7 @@ def _show(result: dict[str, Any], gpu_memory: str | None) -> None:
 
 
 def _verdict(result: dict[str, Any], budget: int | None) -> str:
-    from shardload.loader.transfer.destinations import with_room_to_run
+    from shardload.loader.transfer.packed import with_room_to_run
 
     if problems := result["problems"]:
         return f"it will not load, because of {output.counted(len(problems), 'problem')}"

@@ -10,8 +10,7 @@ import typer
 from shardload.cli import flags, output
 from shardload.cli.loading import load_with_progress, open_adapters_on_all_ranks, open_on_all_ranks
 from shardload.cli.ranks import start_ranks
-from shardload.loader.core.errors import UsageError, quote
-from shardload.loader.core.redaction import redacted
+from shardload.loader.core.errors import UsageError, quote, redacted
 from shardload.serving.server.settings import (
     Limits,
     ServerSettings,

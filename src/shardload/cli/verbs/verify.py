@@ -6,7 +6,7 @@ import os
 from shardload.cli import flags, output
 from shardload.loader.core.errors import printable
 from shardload.loader.core.report import warning_lines
-from shardload.loader.formats import open_checkpoint
+from shardload.loader.formats.opening import open_checkpoint
 
 
 def command(
@@ -25,7 +25,7 @@ def command(
     """
     if not output.is_first_rank():
         return
-    from shardload.loader.verify.quantization import verify_with_schemes
+    from shardload.loader.tools.verify import verify_with_schemes
 
     options = flags.given(
         revision=revision, config=config, variant=variant, key=key, prefix=prefix, ignore=ignore

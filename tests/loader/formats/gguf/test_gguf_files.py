@@ -15,7 +15,7 @@ import torch
 import shardload
 from gguf_files import quantized_as, random_blocks, write_gguf, write_model
 from shardload import CheckpointError, open_checkpoint
-from shardload.loader.core import limits
+from shardload.loader.core import errors
 from shardload.loader.core.files import InMemory
 from shardload.loader.formats.gguf.header import read_header
 from support import cli, tiny_model
@@ -214,9 +214,9 @@ def test_a_damaged_file_is_refused_by_name(write, damage, message):
 
 def test_a_header_past_the_limit_is_refused_unread(write):
     path = write(keys=VOCABULARY)
-    path.write_bytes(patched(path.read_bytes(), b"chat_template", 4, "<Q", limits.MAX_HEADER_BYTES))
+    path.write_bytes(patched(path.read_bytes(), b"chat_template", 4, "<Q", errors.MAX_HEADER_BYTES))
     with path.open("r+b") as file:
-        file.truncate(2 * limits.MAX_HEADER_BYTES)
+        file.truncate(2 * errors.MAX_HEADER_BYTES)
     with pytest.raises(CheckpointError, match="more bytes than the limit of 100,000,000"):
         open_checkpoint(path)
 
@@ -268,7 +268,7 @@ def test_a_large_vocabulary_takes_few_reads(tmp_path):
 
 def test_opening_and_verifying_import_no_torch(write):
     script = (
-        "import sys, shardload; from shardload.loader.verify.check import verify;"
+        "import sys, shardload; from shardload.loader.tools.verify import verify;"
         "verify(shardload.open_checkpoint(sys.argv[1])).require_whole();"
         "assert not {'torch', 'transformers', 'tokenizers', 'gguf'} & sys.modules.keys()"
     )

@@ -18,7 +18,7 @@ from shardload import CheckpointError, load_model, open_checkpoint
 from shardload.loader.core.dtypes import FLOAT32
 from shardload.loader.core.files import InMemory
 from shardload.loader.core.values import Stored
-from shardload.loader.formats.sharded.pieces import Piece, Pieces, joined
+from shardload.loader.formats.sharded.pieces import Pieces, SavedPiece, joined
 from support import cli
 from trainer_saves import assert_same_tensors, save_state
 
@@ -244,7 +244,7 @@ def test_pieces_are_joined_exactly_if_they_cover_each_element_once():
         for box in generator.sample(boxes, 9):
             start, shape = zip(*box, strict=True)
             counts.narrow(0, *box[0]).narrow(1, *box[1]).add_(1)
-            pieces.append(Piece(start, stored.crop(start, shape)))
+            pieces.append(SavedPiece(start, stored.crop(start, shape)))
         outcomes.add(covers := bool((counts == 1).all()))
         if covers:
             assert torch.equal(joined({"w": Pieces((5, 6), pieces)}, "a folder")["w"].read(), whole)

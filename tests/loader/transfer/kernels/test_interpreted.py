@@ -18,13 +18,13 @@ from scheme_cases import SCHEMES, assert_equal, computed, some_block, weight_in
 from shardload import CheckpointError, _engine
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import FLOAT32
-from shardload.loader.engine.job import Job
-from shardload.loader.engine.reading import Reading
-from shardload.loader.quantized import arithmetic
-from shardload.loader.quantized.recipe import affine
-from shardload.loader.transfer import move
+from shardload.loader.quant import arithmetic
+from shardload.loader.quant.recipe import affine
+from shardload.loader.storage.job import Job
+from shardload.loader.storage.read_context import ReadContext
+from shardload.loader.transfer.backend import tables_of
 from shardload.loader.transfer.cuda import dequantizing, launcher, ring_transfer
-from shardload.loader.transfer.pieces import tables_of
+from shardload.loader.transfer.moving import move
 from transfer_cases import FLOAT_PAIRS, SAME_PAIRS, Cases, bits
 
 pytestmark = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")
@@ -64,7 +64,7 @@ def scatter(pieces, ring=1 << 20):
 
 
 def alignments(pieces):
-    with Job(Reading(), lambda _: None) as job:
+    with Job(ReadContext(), lambda _: None) as job:
         ((table, _),) = tables_of(pieces, job)
     (packed,) = _engine.pack(table.rows(), table.buffers, 1 << 20, 1 << 20, False)
     return [aligned for (aligned,) in struct.iter_unpack("48x q 16x", packed.descriptors)]
@@ -171,19 +171,19 @@ def test_every_scheme_from_tensors_on_the_device(scheme, monkeypatch):
 def test_a_load_dequantizes_straight_into_the_parameter(scheme):
     value, expected = some_block(*weight_in(scheme), seed=4)
     piece = Copy.whole(scheme, value, torch.empty(value.shape))
-    assert launches([piece], reading=Reading()).count(launcher.DEQUANTIZE) == 1
+    assert launches([piece], reading=ReadContext()).count(launcher.DEQUANTIZE) == 1
     assert_equal(piece.tensor, expected)
 
 
 @pytest.mark.parametrize("target", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 def test_every_fp8_code(dtype, target):
-    codes, reading = torch.arange(256, dtype=torch.uint8).view(dtype).view(2, 128), Reading()
+    codes, reading = torch.arange(256, dtype=torch.uint8).view(dtype).view(2, 128), ReadContext()
     value = affine(in_memory(codes), in_memory(torch.ones(())), (2, 128), FLOAT32)
     piece = Copy.whole("codes", value, torch.empty(2, 128, dtype=target))
     assert launcher.DEQUANTIZE in launches([piece], reading=reading)
     torch.testing.assert_close(piece.tensor.float(), codes.float(), atol=0, rtol=0, equal_nan=True)
-    (extreme,) = reading.findings.extremes
+    (extreme,) = reading.stats.out_of_range
     assert extreme.has_nan and not extreme.overflowed
 
 

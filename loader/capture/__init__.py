@@ -1,0 +1,1 @@
+"""Getting copies from other people's weight loaders, and from their tensors."""

@@ -1,0 +1,193 @@
+"""What engines let pass: layers that nothing filled, and tensors that they cropped or dropped."""
+
+import functools
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+
+import torch
+from torch import nn
+
+from shardload.loader.capture.recorder import CopyRecorder
+from shardload.loader.capture.records import FedTensor
+from shardload.loader.core.errors import quote, quote_some
+from shardload.loader.core.names import matches
+from shardload.loader.transfer.extents import Extent, union_bytes
+from shardload.loader.transfer.value_checks import Uses, holders_by_name
+
+Shares = Callable[[str, Extent], int | None]
+"""Into how many different shares, at most, the ranks cut what goes to this place of this tensor.
+
+None where that is not known.
+"""
+
+
+def cropped(history: Iterable[FedTensor], shares: Shares) -> list[str]:
+    """A problem for each tensor of which all ranks together leave a part. Needs no other rank."""
+    problems = []
+    for fed in history:
+        if fed.computed_on or not fed.copies or fed.copies[0][0].nbytes >= fed.value.nbytes:
+            continue
+        counts = {part: shares(name, place) for part, name, place in fed.copies}
+        if not all(counts.values()):
+            continue
+        taken = sum(part.nbytes * (count or 0) for part, count in counts.items())
+        if taken < fed.value.nbytes and (set(counts.values()) == {1} or _is_even(fed)):
+            problems.append(
+                f"{quote(fed.name)} has the shape {list(fed.value.shape)}, but the model has "
+                f"room for only {taken // fed.value.element.size:,} of its "
+                f"{fed.value.numel():,} elements"
+            )
+    return problems
+
+
+def _is_even(fed: FedTensor) -> bool:
+    """Whether this rank's slice looks like one of equal shares, so that it tells their size.
+
+    The short shares of an uneven split reach the end, or start at no multiple of their length.
+    """
+    parts = [part for part, _, _ in fed.copies]
+    first = min(parts)
+    if len(first.shape) != len(fed.value.shape):
+        return False
+    cuts = zip(first.shape, first.strides, fed.value.shape, strict=True)
+    length = min((n * stride for n, stride, whole in cuts if n != whole), default=0)
+    if not length or first.start % (length * first.element_size):
+        return False
+    return max(part.stop for part in parts) < fed.value.nbytes
+
+
+# A quantized layer also has parameters that valid checkpoints leave at their defaults: scales of
+# activations and of the KV cache, zero points, group indices. Only these have no such default.
+_VALUES = re.compile(r"(w13_|w2_)?(q?weight|weight_packed)|bias")
+_SCALES = re.compile(r"(w13_|w2_)?(weight_scale(_inv)?|scales)")
+
+
+class Layers:
+    """What the checks must know of an engine's layers. A plugin overrides what it can tell."""
+
+    reported: Collection[str] | None = None
+    """The parameters that the model says it has loaded, if it says."""
+
+    def is_required(self, layer: nn.Module, attribute: str) -> bool:
+        """Whether the checkpoint must fill this parameter."""
+        if (method := getattr(layer, "quant_method", None)) is None:
+            return self.reported is not None
+        if getattr(method, "uses_meta_device", False):  # It makes its scales while loading.
+            return bool(_VALUES.fullmatch(attribute))
+        return bool(_VALUES.fullmatch(attribute) or _SCALES.fullmatch(attribute))
+
+    def absent_parts(self, layer: nn.Module) -> Mapping[str, Sequence[str]]:
+        """For each fused parameter of the layer, the parts that the engine knows to be missing."""
+        return {}
+
+    def parts(self, layer: nn.Module, param: torch.Tensor) -> Mapping[str, torch.Tensor]:
+        """The views of a fused parameter, for an engine that does not know which are missing."""
+        return {}
+
+    def stacks_experts(self, layer: nn.Module) -> bool:
+        """Whether its parameters have the experts as their first dimension, and need them all."""
+        return False
+
+    def expert_elements(self, layer: nn.Module, attribute: str) -> int | None:
+        """Of one expert, without padding. With None, each needs as many as the fullest has."""
+        return None
+
+    def shares(self, layer: nn.Module, place: Extent) -> int | None:
+        """Into how many different shares, at most, the ranks cut what goes to this place."""
+        return None
+
+
+def mismatches(
+    model: nn.Module, recorder: CopyRecorder, layers: Layers, allowed: Collection[str]
+) -> list[str]:
+    modules = dict(model.named_modules())
+
+    def shares(name: str, place: Extent) -> int | None:
+        layer = modules.get(name.rpartition(".")[0])
+        return None if layer is None or matches(name, allowed) else layers.shares(layer, place)
+
+    return [
+        *_missing(modules, recorder, layers, allowed),
+        *cropped(recorder.history, shares),
+        *_dropped_biases(model, recorder, allowed),
+    ]
+
+
+def _missing(
+    modules: Mapping[str, nn.Module],
+    recorder: CopyRecorder,
+    layers: Layers,
+    allowed: Collection[str],
+) -> Iterator[str]:
+    reported = layers.reported or ()
+    for prefix, layer in modules.items():
+        absent = layers.absent_parts(layer)
+        for attribute, param in layer.named_parameters(recurse=False):
+            name = f"{prefix}.{attribute}".removeprefix(".")
+            if not layers.is_required(layer, attribute) or matches(name, allowed):
+                continue
+            if parts := absent.get(attribute):
+                yield f"{quote(name)} is missing its part {quote_some(parts)}"
+            elif layers.stacks_experts(layer) and (writes := recorder.writes.to(param)):
+                if short := _short_experts(param, writes, layers.expert_elements(layer, attribute)):
+                    experts = f"this rank's experts {quote_some(short)}"
+                    yield f"{quote(name)} is missing all or part of {experts}"
+            elif name not in reported and param.numel() and not recorder.writes.bytes_in(param):
+                yield f"{quote(name)} is missing"
+            elif parts := _unwritten(layers.parts(layer, param), recorder):
+                yield f"{quote(name)} is missing its part {quote_some(parts)}"
+
+
+def _unwritten(parts: Mapping[str, torch.Tensor], recorder: CopyRecorder) -> list[str]:
+    return [
+        name for name, view in parts.items() if view.numel() and not recorder.writes.bytes_in(view)
+    ]
+
+
+def _short_experts(
+    param: torch.Tensor, writes: Sequence[Extent], elements: int | None
+) -> list[int]:
+    """Experts are padded, so what shows a gap is one that got less than the others."""
+    if param.dim() < 3:
+        return []
+    expert_bytes, first = param.stride(0) * param.element_size(), Extent.of(param).start
+    by_expert: dict[int, list[Extent]] = {expert: [] for expert in range(len(param))}
+    for extent in writes:
+        expert, start = divmod(extent.start - first, expert_bytes)
+        if expert not in by_expert or start + extent.stop - extent.start > expert_bytes:
+            return []  # The checkpoint stacks its experts, so none can be absent alone.
+        by_expert[expert].append(Extent(start, *extent[1:]))
+    count = functools.cache(union_bytes)  # Nearly all experts are written alike.
+    counts = [count(tuple(extents)) for extents in by_expert.values()]
+    full = max(counts) if elements is None else elements * param.element_size()
+    return [expert for expert, written in enumerate(counts) if written < full]
+
+
+def _dropped_biases(
+    model: nn.Module, recorder: CopyRecorder, allowed: Collection[str]
+) -> Iterator[str]:
+    """Engines drop any bias that has no place. That is harmless for some quantizers' zeros."""
+    history = recorder.history
+    unused = {fed.name: fed for fed in history if fed.name.endswith(".bias") and not fed.used}
+    for fed in history if unused else ():
+        if not fed.copies or not (bias := unused.pop(_bias_beside(fed.name), None)):
+            continue
+        name = _bias_beside(fed.copies[0][1])
+        layer = model.get_submodule(name.rpartition(".")[0])
+        # A layer that has a bias may rightly leave it to another rank.
+        has_place = any(attribute.endswith("bias") for attribute, _ in layer.named_parameters())
+        if not has_place and not matches(name, allowed) and bias.value.read().any():
+            yield f"{quote(bias.name)} is not zero, but the config gives the model no {quote(name)}"
+
+
+def _bias_beside(name: str) -> str:
+    return f"{name.rpartition('.')[0]}.bias"
+
+
+def uses_of(model: nn.Module, recorder: CopyRecorder) -> Uses:
+    """Where an engine has put a tensor shows in its copies, or in what was written meanwhile."""
+    holders, uses = holders_by_name(model), {}
+    for fed in recorder.history:
+        names = {name for _, name, _ in fed.copies} or fed.written_meanwhile
+        uses[fed.name] = fed.value, dict(h for n in names for h in holders.get(n, {}).items())
+    return uses

@@ -1,1 +1,0 @@
-"""All that knows one project by name."""

@@ -1,1 +1,0 @@
-"""FLUX: its configs, its LoRAs, and the exports of mflux."""

@@ -1,0 +1,143 @@
+"""The files that go with a model's weights, such as its tokenizer, wherever they lie."""
+
+import codecs
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardload.loader.core.config import Settings, decoded, read_json
+from shardload.loader.core.errors import MAX_INDEX_BYTES, CheckpointError, quote
+from shardload.loader.core.files import ByteSource, Folder, read_whole, refuse_placeholder
+from shardload.loader.formats.families import all_families
+from shardload.loader.quant.methods import SETTINGS_FILES
+from shardload.loader.storage.sources import as_path, in_memory
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
+TOKENIZER_FILES = (
+    *_VOCABULARIES,
+    *("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json"),
+)
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+def has_tokenizer(folder: Folder) -> bool:
+    return not set(_VOCABULARIES).isdisjoint(folder.names())
+
+
+def load_tokenizer(folder: Folder, names: Sequence[str], load: Callable[[Path], Any]) -> Any:
+    """Call a library's `load` on the files `names`, also as editors leave them."""
+    tokenizer = _loaded(folder, names, load)
+    settings = Settings({"model_max_length": tokenizer.model_max_length})
+    if not isinstance(tokenizer.model_max_length, int | float):  # Every call would fail.
+        settings.reject("model_max_length", "it must be a number")
+    settings.check(f"the tokenizer_config.json in {folder}")
+    return tokenizer
+
+
+def _loaded(folder: Folder, names: Sequence[str], load: Callable[[Path], Any]) -> Any:
+    present = sorted(set(names).intersection(folder.names()))
+    with as_path(folder, present) as path:
+        # In a chat template, a byte-order mark raises nothing: it becomes part of every prompt.
+        if not any(folder.file(name).read(0, 3).startswith(_MARKS) for name in present):
+            with suppress(Exception):
+                return load(path)
+        with in_memory({name: _tidied(folder, name) for name in present}) as tidy:
+            for entry in path.iterdir():
+                if entry.name not in present:
+                    (tidy / entry.name).symlink_to(entry)
+            try:
+                return load(tidy)
+            except Exception as error:  # The tokenizers library raises plain exceptions.
+                cause = quote(" ".join(str(error).replace(str(tidy), str(folder)).split()))
+                raise CheckpointError(
+                    f"the tokenizer in {folder} cannot be loaded: {cause}"
+                ) from error
+
+
+def _tidied(folder: Folder, name: str) -> bytes:
+    file = folder.file(name)
+    if name.endswith(".json"):
+        return json.dumps(read_json(file, MAX_INDEX_BYTES)).encode()
+    if data := read_whole(file, MAX_INDEX_BYTES):
+        refuse_placeholder(file, data[:64])
+    return data if name.endswith(".model") else decoded(data).encode(errors="replace")
+
+
+CONFIG = "config.json"
+
+_COMPANION = re.compile(
+    r"((generation|tokenizer|scheduler|processor|(video_)?preprocessor)_config"
+    r"|special_tokens(_map)?|added_tokens|tokenizer|tekken|vocab|chat_template)\.json"
+    r"|(vocab|merges)\.txt|chat_template\.jinja|[\w.-]+\.(model(\.v\d+)?|tiktoken)"
+    r"|(LICEN[CS]E|NOTICE)(\.\w+)?"
+)
+
+
+def is_companion(name: str) -> bool:
+    """Whether it is one of the small files that go with a model's weights and its config."""
+    return bool(_COMPANION.fullmatch(name)) or name in SETTINGS_FILES
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DescribedFolder:
+    real: Folder
+    home: Folder
+    """Where the config lies."""
+    borrowed: Mapping[str, tuple[Folder, str]]
+    """The folder that has each of these files, and its name there."""
+    hidden: Sequence[str] = ()
+
+    def __str__(self) -> str:
+        return str(self.real)
+
+    @property
+    def path(self) -> Path | None:
+        return self.real.path
+
+    def names(self) -> list[str]:
+        return sorted(set(self.real.names()).difference(self.hidden).union(self.borrowed))
+
+    def subfolder(self, name: str) -> Folder:
+        is_companions = any(name in family.subfolders for family in all_families())
+        return (self.home if is_companions else self.real).subfolder(name)
+
+    def fetch(self, names: Sequence[str]) -> None:
+        self.real.fetch([name for name in names if name not in self.borrowed])
+        for folder, name in filter(None, map(self.borrowed.get, names)):
+            folder.fetch([name])
+
+    def file(self, name: str) -> ByteSource:
+        folder, name = self.borrowed.get(name, (self.real, name))
+        return folder.file(name)
+
+
+def without_borrowed(folder: Folder) -> Folder:
+    while isinstance(folder, DescribedFolder):
+        folder = folder.real
+    return folder
+
+
+def described(real: Folder, homes: Sequence[Folder], config_name: str = CONFIG) -> Folder:
+    """`real`, with each small file from the first of `homes` that has it.
+
+    The tokenizer's files all come from one. `config_name` is what the first calls its config.
+    """
+    owners: dict[str, tuple[Folder, str]] = {}
+    for home in reversed(homes):
+        owners |= {
+            name: (home, name) for name in home.names() if name == CONFIG or is_companion(name)
+        }
+    if config_name != CONFIG:
+        owners[CONFIG] = homes[0], config_name
+    tokens = next(filter(has_tokenizer, homes), homes[0])
+    owners = {name: owner for name, owner in owners.items() if name not in TOKENIZER_FILES}
+    owners |= {name: (tokens, name) for name in tokens.names() if name in TOKENIZER_FILES}
+    borrowed = {name: owner for name, owner in owners.items() if owner != (real, name)}
+    hidden = () if tokens is real else TOKENIZER_FILES
+    home, _ = owners.get(CONFIG, (real, CONFIG))
+    return DescribedFolder(real, home, borrowed, hidden) if borrowed else real

@@ -1,0 +1,1 @@
+"""Deciding every copy, from headers alone."""

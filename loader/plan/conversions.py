@@ -1,0 +1,275 @@
+"""A checkpoint of a transformers model, with the names and shapes that the model has in memory.
+
+transformers' own rules say which tensors make which parameter, and its own operations run on
+tensors without values (tracing.py). So the results are lazy views, and no table here can go stale.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from shardload.loader.core.checkpoint import Checkpoint, derived
+from shardload.loader.core.errors import CheckpointError, quote, quote_some, refuse_if
+from shardload.loader.core.names import respelled, shared_prefixes, without_wrappers
+from shardload.loader.core.report import Note
+from shardload.loader.core.values import LazyTensor, Shape
+from shardload.loader.plan import declarations
+from shardload.loader.plan.entries import StateEntries
+from shardload.loader.plan.tracing import Traced, Untraceable, lazy_of, traced
+
+_NUMBER = re.compile(r"(\d+)")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Converted(Checkpoint):
+    """It has the model's layout. Some conversions keep a tensor's name, so none may run twice."""
+
+
+class _Place(NamedTuple):
+    name: str
+    """In the model. Of several results, the first."""
+    converter: Any = None
+    pattern: str = ""
+    """Which of the converter's inputs the tensor is."""
+
+
+def converted(model: Any, entries: StateEntries, checkpoint: Checkpoint) -> Checkpoint:
+    """A tensor without a place keeps its name, so that the plan refuses it by that name."""
+    side = _ModelSide(model, entries)
+    places = side.places_of(checkpoint)
+    if not any(place.name in side.routes for place in places.values()):
+        return checkpoint
+    result = _Result(side, checkpoint, places)
+    refuse_if(result.problems, f"{checkpoint.source} does not fit the model")
+    done = derived(checkpoint, result.tensors, result.notes)
+    return Converted(**{f.name: getattr(done, f.name) for f in dataclasses.fields(done) if f.init})
+
+
+class _ModelSide:
+    def __init__(self, model: Any, entries: StateEntries) -> None:
+        self.model, self.entries, self.routes = model, entries, entries.routes()
+        self.known = self.routes.keys() | entries.transient.keys()
+        self.trunk = f"{model.base_model_prefix}."
+        self.children = {model.base_model_prefix, *(n.partition(".")[0] for n in entries.by_name)}
+
+    def whole_shape(self, name: str) -> Shape | None:
+        """Of a parameter before it was split, where that is known."""
+        if (stated := getattr(self.model, "whole_shapes", {}).get(name)) is not None:
+            return tuple(stated)
+        entry = self.entries.by_name.get(name)
+        if entry and entry.dtensor is not None:
+            return tuple(entry.dtensor.shape)
+        return tuple(entry.tensor.shape) if entry and entry.loader is None else None
+
+    def get_parameter(self, name: str) -> torch.Tensor:
+        """Conversions get this object as their model, and ask it for shapes and dtypes."""
+        if (shape := self.whole_shape(name)) is None:
+            raise ValueError(f"the model does not say which shape {name} has before it is split")
+        return torch.empty(shape, dtype=self.entries.by_name[name].tensor.dtype, device="meta")
+
+    def places_of(self, checkpoint: Checkpoint) -> dict[str, _Place]:
+        if isinstance(checkpoint, Converted):
+            return {name: _Place(self._with_trunk(name)) for name in checkpoint}
+        as_saved = respelled(checkpoint.tensors, self.routes, self.model.base_model_prefix, [])
+        cleaned = without_wrappers(checkpoint.tensors)
+        for prefix in shared_prefixes(cleaned.values()):  # Such as the `module.` of a trainer.
+            places = dict(self._by_transformers(cleaned, prefix))
+            if any(place.name in self.routes for place in places.values()):
+                break
+        unchanged = {name: _Place(known) for name, known in as_saved.items()}
+        if places != unchanged and self._has_current_layout(checkpoint, as_saved):
+            return unchanged
+        return places
+
+    def _by_transformers(
+        self, names: Mapping[str, str], prefix: str
+    ) -> Iterator[tuple[str, _Place]]:
+        renamings, converters = declarations.transforms_of(self.model)
+        for name in sorted(names, key=lambda name: list(map(_natural, names[name].split(".")))):
+            key = given = names[name].removeprefix(prefix)
+            if key in self.routes and key not in self.entries.by_name:
+                yield name, _Place(key)  # A part that the layer joins by itself.
+                continue
+            for renaming in renamings:
+                key, _ = renaming.rename_source_key(key)
+            for converter in converters:
+                target, pattern = converter.rename_source_key(key)
+                if pattern is not None:
+                    place = _Place(self._with_trunk(target), converter, pattern)
+                    break
+            else:
+                place = _Place(self._with_trunk(key))
+            if place.name not in self.routes and (plain := self._with_trunk(given)) in self.known:
+                place = _Place(plain)
+            yield name, place
+
+    def _with_trunk(self, name: str) -> str:
+        """A checkpoint of the trunk alone fits the model with a head, and the other way round."""
+        if name not in self.known:
+            for other in (name.removeprefix(self.trunk), self.trunk + name):
+                if other in self.known:
+                    return other
+        return name
+
+    def _has_current_layout(self, checkpoint: Checkpoint, names: Mapping[str, str]) -> bool:
+        """Whether it fits as it is, and the original layout would have other names."""
+        from transformers.core_model_loading import PrefixChange
+
+        placed = set()
+        for name, known in names.items():
+            if known in self.routes and self.whole_shape(known) in (None, checkpoint[name].shape):
+                placed.add(known)
+            elif known in self.routes or not (
+                self.entries.computes(known) or declarations.is_ignorable(self.model, known)
+            ):
+                return False
+        renamings, converters = declarations.transforms_of(self.model, legacy=False)
+        if not converters and len(placed) == len(self.routes):
+            return True
+        backwards = [
+            transform.reverse_transform()
+            for transform in (*converters, *renamings)
+            if not isinstance(transform, PrefixChange)
+        ]
+        return any(
+            transform.rename_source_key(name)[0] not in self.routes
+            for transform in backwards
+            for name in placed
+        )
+
+
+@functools.lru_cache(maxsize=4096)
+def _natural(part: str) -> tuple[int, str, int]:
+    """transformers' order, on which some of its renamings rely: numbers by value, then words."""
+    word = part.rstrip("0123456789")
+    return bool(word), word, int(part[len(word) :][:18] or -1)
+
+
+class _Result:
+    def __init__(self, side: _ModelSide, source: Checkpoint, places: Mapping[str, _Place]) -> None:
+        self._side, self._source = side, source
+        self.tensors: dict[str, LazyTensor] = {}
+        self.notes: list[Note] = []
+        self.problems: list[str] = []
+        self._origins: dict[str, str] = {}
+        groups: dict[tuple[str, Any], dict[str, list[str]]] = {}
+        self._has_head = side.model.base_model is side.model and any(
+            name.startswith(side.trunk) and place.name in side.routes
+            for name, place in places.items()
+            if not place.name.startswith(side.trunk)
+        )
+        for name, (target, converter, pattern) in places.items():
+            if converter is not None and target in side.routes:
+                groups.setdefault((target, converter), {}).setdefault(pattern, []).append(name)
+            elif self._put(name, target, source[name]) and name != target:
+                self.notes.append(Note("renamed", name, f"the model calls it {target}"))
+        for (target, converter), inputs in groups.items():
+            self._convert(target, converter, inputs)
+        self._follow_declared_ties()
+        self._add_initial_values()
+
+    def _put(self, name: str, target: str, value: LazyTensor) -> bool:
+        """Whether it has a place. `name` is the checkpoint's."""
+        side, kind = self._side, type(self._side.model).__name__
+        is_placed, reason = target in side.routes, None
+        if is_placed:
+            pass
+        elif side.entries.computes(target):
+            reason = "a buffer that the model computes"
+        elif any(declarations.is_ignorable(side.model, each) for each in (target, name)):
+            reason = f"{kind} declares that it has no use for it"
+        elif self._has_head and {name.partition(".")[0], target.partition(".")[0]}.isdisjoint(
+            side.children
+        ):
+            reason = f"part of a head, and {kind} is the trunk alone"
+        elif name not in side.routes:
+            target = name
+        if reason:
+            self.notes.append(Note("skipped", name, reason))
+        elif target in self._origins:
+            both = f"{quote(name)} and {quote(self._origins[target])}"
+            self.problems.append(f"{both} are both {quote(target)}; drop one")
+        else:
+            self.tensors[target], self._origins[target] = value, name
+        return is_placed
+
+    def _convert(self, target: str, converter: Any, inputs: Mapping[str, list[str]]) -> None:
+        names = [name for listed in inputs.values() for name in listed]
+        if problems := [p for listed in inputs.values() if (p := _numbering_problem(listed))]:
+            self.problems += problems
+            return
+        steps = ", ".join(type(operation).__name__ for operation in converter.operations)
+        failure = f"{quote_some(names, 2)} cannot become {quote(target)} by transformers' {steps}"
+        converter.collected_tensors.clear()
+        for pattern, listed in inputs.items():
+            converter.collected_tensors[pattern] = [traced(self._source[name]) for name in listed]
+        try:
+            results = converter.convert(target, model=self._side, config=self._side.model.config)
+            values = {name: _one_result(result) for name, result in results.items()}
+        except Untraceable as error:
+            self.problems.append(
+                f"{failure}: that needs {quote(error)}, and only rearranging is supported. Load "
+                "it with transformers, and save it with save_original_format=False"
+            )
+            return
+        except CheckpointError:
+            raise
+        except Exception as error:  # Their code meets shapes that it does not expect.
+            self.problems.append(f"{failure}: {type(error).__name__} {quote(error)}")
+            return
+        for name, value in values.items():
+            self._put(names[0], name, value)
+        if values.keys() != {names[0]} or values[names[0]] is not self._source[names[0]]:
+            reason = f"into {', '.join(values)}, by transformers' {steps}"
+            self.notes += [Note("renamed", name, reason) for name in names]
+
+    def _follow_declared_ties(self) -> None:
+        if (self._source.config or {}).get("tie_word_embeddings") is False:
+            return
+        tensors = self.tensors
+        for pair in declarations.lost_ties(self._side.model, self._side.entries):
+            lacking, stored = pair if pair[1] in tensors else pair[::-1]
+            if lacking in tensors or stored not in tensors:
+                continue
+            if declarations.follows_tie(self._side.model, self._side.entries.by_name[lacking]):
+                tensors[lacking] = tensors[stored]
+                reason = f"also fills {lacking}, which the config ties to it"
+                self.notes.append(Note("renamed", self._origins.get(stored, stored), reason))
+
+    def _add_initial_values(self) -> None:
+        model, tensors = self._side.model, self.tensors
+        for tied in self._side.entries.ties():
+            if tied[0].tensor.is_meta and not any(entry.name in tensors for entry in tied):
+                note = declarations.absence_note(model, tied[0])
+                if note and (values := declarations.initial_values(model, tied[0])) is not None:
+                    tensors[tied[0].name] = lazy_of(values)
+                    self.notes.append(note)
+
+
+def _one_result(result: object) -> LazyTensor:
+    tensor = result[0] if isinstance(result, list) and len(result) == 1 else result
+    if not isinstance(tensor, Traced):
+        raise Untraceable("a result that is no view of the checkpoint")
+    return tensor.lazy
+
+
+def _numbering_problem(names: Collection[str]) -> str | None:
+    """transformers stacks whatever it finds, so a gap would move experts to other places."""
+    if len(names) == 1:
+        return None
+    first, last = (_NUMBER.split(name) for name in (next(iter(names)), [*names][-1]))
+    differing = [n for n, (a, b) in enumerate(zip(first, last, strict=False)) if a != b]
+    if len(first) != len(last) or len(differing) != 1 or not differing[0] % 2:
+        return f"{quote(''.join(first))} and {quote(''.join(last))} have the same place; drop one"
+    before, after = "".join(first[: differing[0]]), "".join(first[differing[0] + 1 :])
+    for number, name in enumerate(names):
+        if name != (expected := f"{before}{number}{after}"):
+            return f"{quote(expected)} is missing, or {quote(name)} is one too many"
+    return None

@@ -1,1 +1,0 @@
-"""Deciding, from headers alone, where every tensor of a checkpoint goes."""

@@ -1,0 +1,1 @@
+"""Decoding quantized weights, and computing on those that stay packed."""

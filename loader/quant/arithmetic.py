@@ -1,0 +1,151 @@
+"""Running a decoder on tensors. Torch's arithmetic here defines what the kernels must give."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from shardload.loader.core.dtypes import element_of
+from shardload.loader.core.formulas import FORMULA_TARGETS
+from shardload.loader.core.interpreter import deferred
+from shardload.loader.core.values import Shape
+from shardload.loader.quant.decoder import Decoder, Held
+
+_KERNELS = {
+    "cpu": deferred("shardload.loader.transfer.cpu:expand"),
+    "cuda": deferred("shardload.loader.transfer.cuda.dequantizing:expand"),
+}
+"""Each fills a matrix from codes and grids, and says whether it could."""
+
+
+class Scales(NamedTuple):
+    """The float32 grids of a block of codes, with one value for each group that it touches."""
+
+    block: Shape
+    skipped: Shape
+    """How much of the first group lies before the codes."""
+    scale: torch.Tensor | None
+    zero: torch.Tensor | None
+    bias: torch.Tensor | None
+
+
+def decode(
+    decoder: Decoder, start: Shape, shape: Shape, held: Held, dtype: torch.dtype = torch.float32
+) -> torch.Tensor:
+    """It leaves `held` as it is."""
+    start, shape = decoder.turned(start), decoder.turned(shape)
+    scales = scales_of(decoder, start, shape, held)
+    values = _by_kernel(decoder, start, shape, held, scales, dtype)
+    if values is None:
+        values = _by_torch(decoder, start, shape, held, scales).to(dtype)
+    return values.mT if decoder.transposed else values
+
+
+def scales_of(decoder: Decoder, start: Shape, shape: Shape, held: Held) -> Scales:
+    if not any(decoder.grids):
+        return Scales((), (), None, None, None)
+    first, counts = decoder.touched(start, shape)
+    grids = [decode(grid, first, counts, held) if grid else None for grid in decoder.grids]
+    block = decoder.block_of(len(shape))
+    if width := decoder.flat_width:
+        # Narrower groups, which never cross the end of a row, make an ordinary grid.
+        size, device = block[-1], held[decoder.source].device
+        block = (1, step := math.gcd(width, size))
+        rows = torch.arange(start[0], start[0] + shape[0], device=device)
+        columns = torch.arange(start[1] // step * step, start[1] + shape[1], step, device=device)
+        places = (rows[:, None] * width + columns) // size - first[0]
+        grids = [None if grid is None else grid[places] for grid in grids]
+    return Scales(block, tuple(map(int.__mod__, start, block)), *grids)
+
+
+def stored_floats(
+    decoder: Decoder, start: Shape, shape: Shape, held: Held
+) -> Iterator[torch.Tensor]:
+    """The grids, at any depth, that are neither integers nor scaled by others."""
+    for grid in filter(None, decoder.grids):
+        touched = decoder.touched(decoder.turned(start), decoder.turned(shape))
+        if any(grid.grids):
+            yield from stored_floats(grid, *touched, held)
+        elif not grid.coding or grid.coding.floats or grid.coding.table:
+            yield decode(grid, *touched, held)
+
+
+def _with_whole_rows(stored: torch.Tensor) -> torch.Tensor:
+    if stored.stride(-1) == 1:
+        return stored
+    # Flattening gives even a dimension of size 1 the unit stride that a view as bytes needs.
+    return stored.clone(memory_format=torch.contiguous_format).view(-1).view(stored.shape)
+
+
+def whole_periods(stored: torch.Tensor, nbytes: int) -> torch.Tensor:
+    """As bytes. A row's last word may end before its period does."""
+    rows = _with_whole_rows(stored).view(torch.uint8)
+    padding = -rows.shape[-1] % nbytes
+    return torch.nn.functional.pad(rows, (0, padding)) if padding else rows
+
+
+def _codes_and_groups(decoder: Decoder, held: Held) -> tuple[torch.Tensor, torch.Tensor | None]:
+    return held[decoder.source], held[decoder.groups.source] if decoder.groups else None
+
+
+def _by_kernel(
+    decoder: Decoder, start: Shape, shape: Shape, held: Held, scales: Scales, dtype: torch.dtype
+) -> torch.Tensor | None:
+    stored, groups = _codes_and_groups(decoder, held)
+    kernel = _KERNELS.get(stored.device.type)
+    if not (kernel and (decoder.coding or decoder.scale) and element_of(dtype) in FORMULA_TARGETS):
+        return None
+    decoding = decoder.decoding(element_of(stored.dtype), start, shape, scales.block)
+    if decoding is None or stored.dim() != len(shape):
+        return None
+    grids = [None if grid is None else grid.float().contiguous() for grid in (*scales[2:], groups)]
+    values = torch.empty(shape, dtype=dtype, device=stored.device)
+    return values if kernel(decoding, [_with_whole_rows(stored), *grids], values) else None
+
+
+def _by_torch(
+    decoder: Decoder, start: Shape, shape: Shape, held: Held, scales: Scales
+) -> torch.Tensor:
+    stored, groups = _codes_and_groups(decoder, held)
+    if coding := decoder.coding:
+        values = coding.values(whole_periods(stored, coding.nbytes))
+        values = values.narrow(-1, start[-1] % coding.count, shape[-1])
+    else:
+        changes = any(decoder.grids) or decoder.times != 1 or decoder.plus != 0
+        values = stored.to(torch.float32, copy=changes).reshape(shape)
+    scale, zero, bias = (
+        None if grid is None else _spread(grid, scales, shape, groups) for grid in scales[2:]
+    )
+    if zero is not None:
+        values -= zero
+    if scale is not None:
+        values = values.div_(scale) if decoder.divides else values.mul_(scale)
+    if decoder.times != 1:
+        values *= decoder.times
+    if bias is not None:
+        values += bias
+    if decoder.plus:
+        values += decoder.plus
+    return values
+
+
+def _spread(
+    grid: torch.Tensor, scales: Scales, shape: Sequence[int], groups: torch.Tensor | None
+) -> torch.Tensor:
+    """So that it broadcasts to the codes."""
+    last = len(shape) - 1
+    for dim in range(last, -1, -1):
+        step, skipped = scales.block[dim], scales.skipped[dim]
+        if dim == last and groups is not None:
+            grid = grid.index_select(dim, groups)
+        elif step == 1 or grid.shape[dim] == 1:
+            continue
+        elif dim == last and step <= shape[dim]:
+            # Filling runs is several times faster than gathering single elements.
+            runs = grid.unsqueeze(-1).expand(*grid.shape, step)
+            grid = runs.flatten(-2).narrow(dim, skipped, shape[dim])
+        else:
+            positions = torch.arange(skipped, skipped + shape[dim], device=grid.device)
+            grid = grid.index_select(dim, positions // step)
+    return grid

@@ -1,0 +1,1 @@
+"""Reading byte ranges: from disks, the Hub, buckets, web servers and memory."""

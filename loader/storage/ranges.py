@@ -1,0 +1,149 @@
+"""Reading many ranges outside a transfer: at once, or in order while the next are fetched."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from shardload.loader.core.files import Access, ByteSource, range_reader, read_range
+from shardload.loader.core.values import LazyTensor
+from shardload.loader.core.waiting import in_parallel
+from shardload.loader.storage.fetch_buffer import SharedFetchBuffer, rendezvous
+from shardload.loader.storage.fetch_schedule import FetchBatch
+from shardload.loader.storage.fetcher import Fetcher, Need, is_remote
+from shardload.loader.storage.local import LocalFile
+from shardload.loader.storage.read_context import ReadContext
+
+ReadRanges = Callable[[ByteSource, Sequence[tuple[int, int]]], Generator[bytes, None, None]]
+
+_Item = TypeVar("_Item")
+
+
+def remote_needs(*values: LazyTensor) -> list[Need]:
+    """A store serves one range for each request, so a strided view needs all that it spans."""
+    return [
+        (part.file, part.offset, part.offset + part.span)
+        for value in values
+        for part in value.stored_parts()
+        if is_remote(part.file) and all(part.shape)
+    ]
+
+
+@contextmanager
+def fetching(
+    reading: ReadContext,
+    batches: Mapping[FetchBatch, Iterable[Need]],
+    host: SharedFetchBuffer,
+    poll: Callable[[], object],
+) -> Iterator[Fetcher]:
+    """Within this block, the jobs of `reading` take remote bytes from the fetcher."""
+    with Fetcher(batches, host, poll) as reading.fetcher:
+        try:
+            yield reading.fetcher
+        finally:
+            reading.fetcher = None
+
+
+def fetched_ahead(
+    items: Sequence[_Item],
+    needs_of: Callable[[_Item], Sequence[Need]],
+    reading: ReadContext,
+    poll: Callable[[], object] = lambda: None,
+    streams: int = 1,
+) -> Generator[_Item, None, None]:
+    """Each item, once `reading` has its bytes at hand. Close it if it is not used up."""
+    batches = {("", number): needs_of(item) for number, item in enumerate(items)}
+    if not any(batches.values()):
+        yield from items
+        return
+    with (
+        rendezvous(None, reading.local_world_size, streams) as host,
+        fetching(reading, batches, host, poll) as fetcher,
+    ):
+        for batch, item in zip(batches, items, strict=True):
+            fetcher.reach(batch)
+            yield item
+
+
+def read_ranges(
+    file: ByteSource,
+    ranges: Sequence[tuple[int, int]],
+    poll: Callable[[], object] = lambda: None,
+    streams: int = 1,
+) -> Generator[bytes, None, None]:
+    """The bytes of each (offset, length), as `file.read` gives them."""
+    if not is_remote(file):
+        with range_reader(file) as read:
+            yield from (read(offset, length) for offset, length in ranges)
+        return
+    reading = ReadContext()
+    needs = [(file, offset, min(offset + length, file.size)) for offset, length in ranges]
+    arrivals = fetched_ahead(needs, lambda need: [need], reading, poll, streams)
+    with file.opened() as direct, closing(arrivals):
+        for _, start, stop in arrivals:
+            assert callable(direct)
+            data = bytearray(stop - start)
+            reading.fill(file, direct, start, memoryview(data))
+            yield bytes(data)
+
+
+READS_AT_ONCE = 32
+
+
+class Range(NamedTuple):
+    file: ByteSource
+    offset: int
+    length: int
+
+
+@dataclass(frozen=True, eq=False)
+class Window(ByteSource):
+    """A range as a file of its own, for parsing. Tensors must be views of the real file."""
+
+    range: Range
+
+    def __str__(self) -> str:
+        return str(self.range.file)
+
+    @property
+    def size(self) -> int:
+        return self.range.length
+
+    def read(self, offset: int, length: int) -> bytes:
+        length = min(length, self.size - offset)
+        return self.range.file.read(self.range.offset + offset, length) if length > 0 else b""
+
+    def opened(self) -> AbstractContextManager[Access]:
+        raise TypeError(f"the engine cannot read a part of {self} as a file")
+
+
+def read_at_once(ranges: Iterable[Range]) -> dict[Range, bytes]:
+    """They lie within their files. Many are under way at once: each may be a request."""
+    by_file, distinct = defaultdict(list), dict.fromkeys(ranges)
+    for each in distinct:
+        by_file[each.file].append(each)
+    # A thread costs more than many reads from a disk.
+    threads = 1 if all(isinstance(file, LocalFile) for file in by_file) else READS_AT_ONCE
+    step = math.ceil(len(distinct) / threads) or 1
+    batches = [own[at : at + step] for own in by_file.values() for at in range(0, len(own), step)]
+    found = in_parallel(_read_batch, batches, READS_AT_ONCE)
+    return {each: data for batch in found for each, data in batch.items()}
+
+
+def _read_batch(batch: Sequence[Range]) -> dict[Range, bytes]:
+    with batch[0].file.opened() as access:
+        return {each: _read(access, each) for each in batch}
+
+
+def _read(access: Access, wanted: Range) -> bytes:
+    """Not through `read`, where a remote file fetches a whole block and lets one thread in."""
+    _, offset, length = wanted
+    if isinstance(access, int):
+        return read_range(access, offset, length)
+    if isinstance(access, memoryview):
+        return wanted.file.read(offset, length)
+    data = bytearray(length)
+    access(offset, memoryview(data))
+    return bytes(data)

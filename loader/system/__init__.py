@@ -1,1 +1,0 @@
-"""This process's machine: its devices, cores and memory, and what its launcher says."""

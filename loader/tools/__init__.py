@@ -1,0 +1,1 @@
+"""The work that needs no model: verify, convert and merge."""

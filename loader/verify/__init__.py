@@ -1,1 +1,0 @@
-"""Whether a checkpoint is whole."""

@@ -1,0 +1,49 @@
+"""Each block type, against the `gguf` package."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from gguf_files import SCALE_BYTES, random_blocks
+from shardload.loader.core.dtypes import BY_CODE, FLOAT32
+from shardload.loader.core.files import InMemory
+from shardload.loader.core.values import Stored
+from shardload.loader.quant.gguf_blocks import BLOCK_TYPES
+from shardload.loader.quant.recipe import decoded
+
+SHAPE = (7, 768)
+
+
+def both_readings(kind, blocks):
+    file = InMemory("blocks", memoryview(blocks.tobytes()))
+    stored = Stored(file, 0, blocks.shape, (blocks.shape[1], 1), BY_CODE["U8"])
+    with np.errstate(over="ignore"):
+        expected = torch.from_numpy(gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[kind]))
+    return decoded(BLOCK_TYPES[kind].decoder, [stored], tuple(expected.shape), FLOAT32), expected
+
+
+def test_the_types_have_the_sizes_that_the_package_gives_them():
+    sizes = {name: gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]] for name in SCALE_BYTES}
+    assert {name: (kind.values, kind.nbytes) for name, kind in BLOCK_TYPES.items()} == sizes
+
+
+@pytest.mark.parametrize("kind", SCALE_BYTES)
+def test_any_slice_equals_the_package_bit_for_bit(kind):
+    value, expected = both_readings(kind, random_blocks(kind, SHAPE))
+    for first, count in ((0, 768), (256, 256), (384, 384), (37, 300), (255, 2), (767, 1)):
+        part = value.crop((1, first), (5, count))
+        assert torch.equal(part.read(), expected[1:6, first : first + count])
+
+
+@pytest.mark.parametrize("kind", SCALE_BYTES)
+def test_a_slice_reads_only_the_blocks_that_it_touches(kind):
+    value, _ = both_readings(kind, random_blocks(kind, SHAPE))
+    assert value.crop((1, 255), (3, 2)).stored_bytes() == 3 * 2 * BLOCK_TYPES[kind].nbytes
+
+
+def test_mxfp4_has_every_scale_that_keeps_its_codes_finite():
+    blocks = random_blocks("MXFP4", (253, 32))
+    blocks[:, 0] = range(253)
+    value, expected = both_readings("MXFP4", blocks)
+    assert torch.equal(value.read(), expected)

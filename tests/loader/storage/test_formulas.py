@@ -1,0 +1,118 @@
+"""Dequantizing and merging in the engine. `make test-sanitizers` runs this file too."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from formula_cases import CODES, Matrix, in_memory, quantized_matrices
+from shardload import CheckpointError, _engine
+from shardload.loader.core.copies import Copy
+from shardload.loader.core.dtypes import FLOAT32
+from shardload.loader.quant.recipe import affine
+from shardload.loader.transfer.cpu import CpuTransfer
+from shardload.loader.transfer.moving import move
+from transfer_cases import FLOATS, bits
+
+
+def native_blocks(*pieces):
+    """Moves them, and gives the number of blocks that the engine computed."""
+    with mock.patch.object(
+        CpuTransfer, "apply", autospec=True, side_effect=CpuTransfer.apply
+    ) as spy:
+        move(pieces)
+    return spy.call_count
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)
+@pytest.mark.parametrize("kind", CODES)
+def test_dequantizing_equals_torch_bit_for_bit(kind, dtype):
+    for matrix in quantized_matrices(kind):
+        piece, expected = matrix.piece(dtype)
+        assert native_blocks(piece) == 1
+        assert torch.equal(bits(piece.tensor), bits(expected))
+
+
+@pytest.mark.parametrize("kind", ["float8_e4m3fnuz", "int8"])
+def test_torch_computes_what_the_engine_cannot(kind):
+    """Other floats, and float64."""
+    matrix = Matrix(kind, (9, 64), (2, 16))
+    target = torch.empty(9, 61, dtype=torch.float64 if kind == "int8" else torch.float32)
+    assert native_blocks(Copy.whole("matrix", matrix.value.narrow(1, 3, 61), target)) == 0
+    assert torch.equal(target.float(), matrix.expected[:, 3:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_every_fp8_code(dtype):
+    codes = torch.arange(256, dtype=torch.uint8).view(dtype).view(2, 128)
+    value = affine(in_memory(codes), in_memory(torch.ones(())), (2, 128), FLOAT32)
+    target = torch.empty(2, 128)
+    assert native_blocks(Copy.whole("codes", value, target)) == 1
+    torch.testing.assert_close(target, codes.float(), atol=0, rtol=0, equal_nan=True)
+
+
+def test_a_stack_is_computed_matrix_by_matrix():
+    matrix = Matrix("float8_e4m3fn", (3, 256, 300), (1, 128, 128))
+    target = torch.empty(3, 256, 300)
+    assert native_blocks(Copy.whole("stack", matrix.value, target)) == 3
+    assert torch.equal(target, matrix.expected)
+
+
+@pytest.mark.parametrize("ranks", [[1], [16], [5, 33]], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "block"), [("bfloat16", None), ("float32", None), ("int8", (4, 8))]
+)
+def test_low_rank_updates(kind, block, ranks):
+    for seed, shape in enumerate([(4, 6), (13, 50), (40, 2100)]):
+        matrix = Matrix(kind, shape, block, seed)
+        for rank in ranks:
+            matrix.with_lora(rank)
+        piece, expected = matrix.piece(torch.float32, step=1)
+        assert native_blocks(piece) == 1
+        torch.testing.assert_close(piece.tensor, expected, atol=1e-6, rtol=1e-6)
+
+
+def test_a_slice_has_the_bits_of_the_whole():
+    """Larger than a task, so that threads begin in the middle of the factors and of the scales."""
+    matrix = Matrix("float8_e4m3fn", (2100, 2100), (128, 128)).with_lora(8)
+    whole = matrix.value.read()
+    torch.testing.assert_close(whole, matrix.expected, atol=1e-6, rtol=1e-6)
+    assert torch.equal(matrix.value.crop((7, 13), (2090, 2080)).read(), whole[7:2097, 13:2093])
+
+
+def test_a_result_that_overflows_is_named():
+    codes, scale = torch.full((2, 16), 127, dtype=torch.int8), torch.tensor([[1.0], [520.0]])
+    value = affine(in_memory(codes), in_memory(scale), (1, 16), FLOAT32)
+    move([Copy.whole("fine", value, torch.empty(2, 16, dtype=torch.bfloat16))])
+    with pytest.raises(CheckpointError, match="'large' has values too large for float16"):
+        move([Copy.whole("large", value, torch.empty(2, 16, dtype=torch.float16))])
+
+
+def test_operands_that_do_not_fit_are_refused():
+    floats, formula = torch.zeros(64), _engine.Formula(4, 16)
+
+    def some(count):
+        return floats.data_ptr(), 4 * count
+
+    groups, f32 = torch.full((16,), 2.0), int(_engine.Element.F32)
+    order = groups.data_ptr(), groups.nbytes
+    formula.set_grids((2, 1), (8, 0), some(6), some(0), some(6), some(0), 1)
+    for wrong in (
+        lambda: _engine.Formula(0, 1),
+        lambda: _engine.Coding(1, [(4, [0, 5])], 0, 0, []),
+        lambda: _engine.Coding(2, [(5, [0]), (4, [8])], 0, 0, []),
+        lambda: _engine.Coding(2, [(4, [0, 4]), (1, [8])], 0, 0, []),
+        lambda: _engine.Coding(1, [(4, [0, 4])], 0, 0, [1.0] * 8),
+        lambda: formula.set_grids((2, 1), (8, 0), some(4), some(0), some(0), some(0), 1),
+        lambda: formula.set_grids((2, 0), (8, 0), some(4), some(2), some(0), some(0), 1),
+        lambda: formula.set_grids((0, 0), (8, 0), some(4), some(0), some(0), some(0), 1),
+        lambda: formula.set_grids((2, 0), (8, 0), some(4), some(0), some(0), some(15), 1),
+        lambda: formula.set_grids((2, 0), (8, 0), some(4), some(0), some(0), order, 1),
+        lambda: formula.run(some(63), 64, 16, f32, some(64), 64, f32, False, 1),
+        lambda: formula.run(some(64), 64, 16, f32, some(63), 64, f32, False, 1),
+        lambda: formula.run(some(64), 64, 15, f32, some(64), 64, f32, False, 1),
+        lambda: formula.run(some(64), 64, 16, f32, some(63), 16, f32, True, 1),
+        lambda: formula.add_product(some(8), some(16), 1),
+    ):
+        with pytest.raises(ValueError):
+            wrong()
