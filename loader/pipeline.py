@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from shardload._engine import ReadPath
-from shardload.loader.adapters.prepare import Adapters, open_adapters, prepare
+from shardload.loader.adapters.prepare import Adapters, in_floats, open_adapters, prepare
 from shardload.loader.core.checkpoint import Checkpoint, Source
 from shardload.loader.core.devices import FittingSize
 from shardload.loader.core.errors import refuse_if
@@ -26,7 +26,7 @@ from shardload.loader.plan.declarations import undo_rescaling
 from shardload.loader.plan.dtensors import largest_mesh
 from shardload.loader.plan.entries import StateEntries, find_entries
 from shardload.loader.plan.hooks import run_post_hooks
-from shardload.loader.plan.model import prepared_for, terms_of, with_defaults
+from shardload.loader.plan.model import dequantizes_for, in_layout_of, terms_of, with_defaults
 from shardload.loader.plan.planner import Plan, make_plan, with_ties_settled
 from shardload.loader.ranks.agreement import (
     Agreement,
@@ -39,7 +39,7 @@ from shardload.loader.ranks.agreement import (
 )
 from shardload.loader.ranks.checks import fingerprint
 from shardload.loader.ranks.groups import ranks_in
-from shardload.loader.state import STATES, LoadState, Opening, versions_of
+from shardload.loader.state import LoadState, Opening, set_state, state_of, versions_of
 from shardload.loader.storage.fetcher import is_remote
 from shardload.loader.storage.prefetch import Prefetch
 from shardload.loader.storage.read_context import ReadContext, reader_threads
@@ -177,26 +177,30 @@ class LoadPipeline:
         self,
         builder: Builder | None = None,
         device: torch.device | None = None,
-        preparing: Callable[[Checkpoint, Sequence[OpenAdapter]], Checkpoint] | None = None,
+        merging: Callable[[Checkpoint, Sequence[OpenAdapter]], Checkpoint] | None = None,
     ) -> None:
-        """Read the headers, then dequantize and merge lazily, or else call `preparing`.
+        """Read the headers, and lazily dequantize and merge the adapters, by `merging` if given.
 
         A `builder` then makes the model. If a `device` is to be filled, it and the disk start now.
         """
         request = self.request
         if builder is None:
             self._require_same_settings({})
-            preparing = preparing or functools.partial(prepared_for, self.model, self.entries)
-        else:
-            preparing = functools.partial(prepare, layout=builder.layout)
+        layout = builder.layout if builder else functools.partial(in_layout_of, self.model)
+        merging = merging or functools.partial(prepare, dequantize=False, layout=layout)
         with self.report.timing("open"):
-            last = None if builder else STATES.get(self.model)
+            last = None if builder else state_of(self.model)
             adapters = open_adapters(request.adapters, request.options)
             base, opening = self._open_source(adapters, last)
             allowed = as_patterns(request.allow_missing), as_patterns(request.allow_values)
-            self.state = LoadState(base, adapters, preparing(base, adapters), opening, *allowed)
+            if last and base is last.base:
+                unmerged = last.unmerged
+            else:
+                unmerged = in_floats(base) if builder or dequantizes_for(self.entries) else base
+            prepared = merging(unmerged, adapters)
+            self.state = LoadState(base, unmerged, adapters, prepared, opening, *allowed)
             if device and self._prefetches:
-                self._prefetch.add_checkpoint(self.state.prepared)
+                self._prefetch.add_checkpoint(prepared)
             if device and device.type == moving.RING_DEVICE:
                 share = sum(file.size for file in self.state.prepared.files) // self.agreement.size
                 self._ring = self._resources.enter_context(prepare_ring(device, share))
@@ -348,8 +352,7 @@ class LoadPipeline:
 
     def finish(self, plan: Plan, state: LoadState | None) -> None:
         """Record what the weights now are, for the next reload, and run the model's hooks."""
-        if state:
-            STATES[self.model] = state
+        set_state(self.model, state)
         run_post_hooks(self.model, self.entries, plan.checkpoint, self.state.allow_missing)
 
     def reading(self, check: ValueCheck | None = None, plan: Plan | None = None) -> ReadContext:
@@ -376,6 +379,8 @@ class LoadPipeline:
         if last and last.opening and last.opening.repeats(source, options, last.base):
             return last.base, last.opening
         base = open_checkpoint(source, **options)
+        if last and self.request.partial and base.config is None:  # It says how they are quantized.
+            return replace(base, config=last.base.config), None
         return base, Opening.of(source, options, base)
 
     def _require_same_settings(self, resolved: Mapping[str, object]) -> None:
@@ -414,7 +419,7 @@ class LoadPipeline:
 
     def _forget(self) -> None:
         """From here on, a failure leaves neither set of weights, so the next reload reads all."""
-        STATES.pop(self.model, None)
+        set_state(self.model, None)
         undo_rescaling(self.model)
 
     def _advance(self, count: int) -> None:

@@ -10,17 +10,15 @@ from torch import nn
 
 from shardload.loader.adapters.prepare import Adapters, open_adapters
 from shardload.loader.adapters.source import OpenAdapter
-from shardload.loader.adapters.vocabulary import find_tie
-from shardload.loader.core.checkpoint import Checkpoint, Source, derived
+from shardload.loader.core.checkpoint import Source
 from shardload.loader.core.errors import CheckpointError, UsageError, quote
 from shardload.loader.core.interpreter import gc_paused
-from shardload.loader.core.names import is_head
 from shardload.loader.core.report import LoadReport
 from shardload.loader.core.values import LazyTensor
 from shardload.loader.formats.opening import OpenOptions
 from shardload.loader.pipeline import LoadPipeline, LoadRequest, Progress, ranks_of
 from shardload.loader.plan.entries import StateEntries
-from shardload.loader.plan.model import prepared_for, with_defaults
+from shardload.loader.plan.model import with_defaults
 from shardload.loader.plan.planner import Plan
 from shardload.loader.plan.reloads import (
     among_the_rest,
@@ -31,11 +29,18 @@ from shardload.loader.plan.reloads import (
     only_given,
     plan_few,
     refuse_untying,
+    with_adapters,
     with_only,
 )
 from shardload.loader.ranks.agreement import Ranks
 from shardload.loader.ranks.checks import fingerprint
-from shardload.loader.state import STATES, LoadState, version_of, versions_of
+from shardload.loader.state import (
+    LoadState,
+    has_unknown_adapters,
+    state_of,
+    version_of,
+    versions_of,
+)
 from shardload.loader.storage.sources import refusing_fallbacks
 from shardload.loader.storage.tensors import Tensors, is_in_memory
 from shardload.loader.transfer.destinations import Destination
@@ -57,10 +62,10 @@ def reload(
 ) -> LoadReport:
     """Give a loaded model the weights of `source` and `adapters`, at the same addresses.
 
-    All ranks make this call. If it raises, every rank still has its old weights. Only tensors
-    that differ from the last load are read, unless `force` is set, and they are held twice until
-    it returns. `allow_values` is by default that of the last load. The other keywords are those
-    of `open_checkpoint`.
+    All ranks make this call. If it raises, every rank still has its old weights. If only the
+    adapters change, only their tensors are read, unless `force` is set. What is read is held twice
+    until it returns. `allow_values` is by default that of the last load. The other keywords are
+    those of `open_checkpoint`.
 
     `source` may also be a mapping or an iterable of names and tensors. With `partial`, it need
     not have all weights: the others stay as they are, and so do the adapters.
@@ -103,7 +108,7 @@ def _stage_reload(
     module = with_defaults(model).loaded_module
     if not isinstance(module, nn.Module):
         raise UsageError(f"a {type(model).__name__} is not a model that can be reloaded")
-    old = STATES.get(module)
+    old = state_of(module)
     if allow_values is None:
         allow_values = old.allow_values if old else ()
     allowed = old.allow_missing if old else (), allow_values
@@ -160,7 +165,7 @@ class StagedReload:
         pipeline = self._pipeline
         if not self._destinations:
             raise UsageError("this reload was already committed or discarded; stage it again")
-        if STATES.get(pipeline.model) is not self._replaces:
+        if state_of(pipeline.model) is not self._replaces:
             raise UsageError("the model was loaded again after this reload was staged")
         try:
             with self.report.timing("commit"):
@@ -203,20 +208,23 @@ def _open(pipeline: LoadPipeline, old: LoadState | None) -> dict[str, Any]:
     """Returns the attributes that the model is to get with the weights."""
     model, entries, request = pipeline.model, pipeline.entries, pipeline.request
     if request.partial:
+        if has_unknown_adapters(model):
+            raise UsageError(
+                "adapters were merged into these weights by the load of another module, or before "
+                "they were pickled, so a partial reload would lose them; reload all, or call "
+                "reload on the module that was loaded"
+            )
         standing = _standing_adapters(open_adapters(request.adapters, request.options), old)
-        pipeline.request = replace(request, adapters=standing)
-        pipeline.open(
-            preparing=functools.partial(among_the_rest, model, entries, old.base if old else None)
-        )
+        pipeline.request, last = replace(request, adapters=standing), old.unmerged if old else None
+        pipeline.open(merging=functools.partial(among_the_rest, model, entries, last))
     else:
-        pipeline.open(
-            preparing=lambda *given: _with_own_head(prepared_for(model, entries, *given), entries)
-        )
+        pipeline.open(merging=functools.partial(with_adapters, model, entries))
     new, built_from = pipeline.state, old.prepared.config if old else None
     if pipeline.has_source_in_memory:
         is_bare = not request.options.get("config")
     else:
-        is_bare = request.partial and not new.base.config
+        inherited = old.base.config if old else None
+        is_bare = request.partial and (not new.base.config or new.base.config is inherited)
     with pipeline.report.timing("check"):
         attributes = {} if is_bare else attributes_to_follow(model, new.prepared, built_from)
     if built_from and new.prepared.config is None:
@@ -237,19 +245,6 @@ def _standing_adapters(
     return standing
 
 
-def _with_own_head(checkpoint: Checkpoint, entries: StateEntries) -> Checkpoint:
-    """A head that an adapter has untied keeps its memory, so a tied table must fill both."""
-    heads = [
-        group[0].name for group in entries.ties() if len(group) == 1 and is_head(group[0].name)
-    ]
-    if all(name in checkpoint for name in heads):
-        return checkpoint
-    tie = find_tie(checkpoint)
-    if tie is None or tie.head not in heads:
-        return checkpoint
-    return derived(checkpoint, {tie.head: tie.stored, **checkpoint.tensors})
-
-
 def _plan_partial(pipeline: LoadPipeline) -> Plan:
     given = pipeline.state.base
     plan = pipeline.check(pipeline.plan(made_from(given, pipeline.adapted())))
@@ -258,12 +253,19 @@ def _plan_partial(pipeline: LoadPipeline) -> Plan:
 
 
 def _plan_changes(pipeline: LoadPipeline, old: LoadState | None) -> Plan:
-    """Without `old`, all counts as changed. An adapter swap must not plan the whole model."""
+    """A change of adapters alone plans and writes only their tensors. Any other writes all.
+
+    Nothing cheap shows that a parameter is as the last load left it: torch counts no writes
+    through `.data`.
+    """
     entries, agreement, checkpoint = pipeline.entries, pipeline.agreement, pipeline.adapted()
     # Tensors that were given in memory are gone, and a load hook might ask for them.
     if pipeline.has_source_in_memory or (old and is_in_memory(old.base)):
         old = None
     with pipeline.report.timing("plan"):
+        base = pipeline.state.base
+        if old and base is not old.base and changed_since(old.base.tensors, base.tensors):
+            old = None
         before: Mapping[str, LazyTensor] = {}
         with suppress(CheckpointError):  # A load hook may need values, from files that are gone.
             before = (
@@ -271,8 +273,9 @@ def _plan_changes(pipeline: LoadPipeline, old: LoadState | None) -> Plan:
             )
         versions = old.versions if old else {}
         written = {e for n, e in entries.by_name.items() if versions.get(n) != version_of(e.tensor)}
-        changed = changed_since(before, checkpoint.tensors)
-        few = None if written else plan_few(checkpoint, changed, before, entries)
+        swapped = changed_since(before, checkpoint.tensors)
+        changed = swapped or checkpoint.tensors
+        few = plan_few(checkpoint, changed, before, entries) if swapped and not written else None
     with pipeline.report.timing("check"):
         # Machines have their own copies of the files, so they may differ on what has changed.
         digest = few and (

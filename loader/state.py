@@ -6,7 +6,7 @@ import os
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from shardload.loader.core.checkpoint import Checkpoint, Source
+from shardload.loader.core.names import WRAPPERS
 from shardload.loader.core.tensors import Packed
 from shardload.loader.formats.companions import DescribedFolder
 from shardload.loader.plan.entries import StateEntries
@@ -32,6 +33,8 @@ class LoadState:
     """A reload compares it with what is asked for."""
 
     base: Checkpoint
+    unmerged: Checkpoint
+    """The base, dequantized if the model holds floats."""
     adapters: Sequence[OpenAdapter]
     prepared: Checkpoint
     opening: Opening | None
@@ -40,7 +43,64 @@ class LoadState:
     versions: Mapping[str, TensorVersion] = field(default_factory=dict)
 
 
-STATES: weakref.WeakKeyDictionary[nn.Module, LoadState] = weakref.WeakKeyDictionary()
+class _Record:
+    """An attribute of the module, so that a copy of the model has it too."""
+
+    def __init__(self, module: nn.Module, state: LoadState | None) -> None:
+        self.module, self.state = weakref.ref(module), state
+        _RECORDS.add(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Record:
+        state = self.state and replace(self.state, versions={})
+        original = self.module()
+        return _Record(memo.get(id(original), original), state) if original is not None else self
+
+    def __reduce__(self) -> tuple[type, tuple[bool]]:
+        """A pickle gets no path or token, and needs no shardload. It says if it has adapters."""
+        return bool, (self.has_adapters,)
+
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self.state and self.state.adapters)
+
+
+_ATTRIBUTE = "_shardload_state"
+_RECORDS: weakref.WeakSet[_Record] = weakref.WeakSet()
+
+
+def state_of(model: nn.Module) -> LoadState | None:
+    record = vars(_unwrapped(model)).get(_ATTRIBUTE)
+    return record.state if isinstance(record, _Record) else None
+
+
+def set_state(model: nn.Module, state: LoadState | None) -> None:
+    model = _unwrapped(model)
+    if isinstance(record := vars(model).get(_ATTRIBUTE), _Record):
+        record.state = state  # A shallow copy shares the record, as it does the parameters.
+    else:
+        vars(model)[_ATTRIBUTE] = _Record(model, state)
+
+
+def has_unknown_adapters(model: nn.Module) -> bool:
+    """Whether adapters were merged by a load that `state_of` does not describe.
+
+    That is the load of an unpickled model, of a part of this one, or of one that contains it.
+    """
+    own = _unwrapped(model)
+    modules = set(own.modules())
+    others = (record.module() for record in list(_RECORDS) if record.has_adapters)
+    return any(vars(module).get(_ATTRIBUTE) is True for module in modules) or any(
+        vars(other).get(_ATTRIBUTE) is not vars(own).get(_ATTRIBUTE)
+        and not modules.isdisjoint(other.modules())
+        for other in others
+        if other is not None
+    )
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside such a wrapper as that of torch.compile, which has the same names."""
+    inner = next((model._modules[name] for name in WRAPPERS if name in model._modules), None)
+    return model if inner is None else _unwrapped(inner)
 
 
 def version_of(tensor: torch.Tensor) -> TensorVersion:

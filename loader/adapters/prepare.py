@@ -36,11 +36,15 @@ def prepare(
     layout: ToModelLayout | None = None,
 ) -> Checkpoint:
     """Dequantize, then apply the adapters in order. `hub` has the options that opened `base`."""
-    checkpoint = per_component(base, dequantized) if dequantize else base
+    checkpoint = in_floats(base) if dequantize else base
     opened = open_adapters(adapters, hub)
     # An adapter is named after the modules that were trained, which need not be the file's names.
     in_memory = layout(checkpoint) if layout and opened else checkpoint
     return adapted_under_either_naming(in_memory, checkpoint, opened)[0]
+
+
+def in_floats(base: Checkpoint) -> Checkpoint:
+    return per_component(base, dequantized)
 
 
 def adapted_under_either_naming(

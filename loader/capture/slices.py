@@ -13,6 +13,7 @@ from contextlib import suppress
 import torch
 from torch import nn
 
+from shardload.loader.adapters.prepare import prepare
 from shardload.loader.adapters.source import OpenAdapter
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.dtypes import element_of
@@ -21,7 +22,7 @@ from shardload.loader.core.interpreter import gc_paused
 from shardload.loader.core.names import unwrapped, without_wrappers
 from shardload.loader.core.values import Joined, LazyTensor, Shape, Stored, row_major_strides
 from shardload.loader.plan.entries import StateEntries
-from shardload.loader.plan.model import prepared_for, with_defaults
+from shardload.loader.plan.model import dequantizes_for, in_layout_of, with_defaults
 from shardload.loader.plan.planner import make_plan
 from shardload.loader.storage.tensors import Placeholder, placeholders_for
 
@@ -80,7 +81,8 @@ class SlicePredictor:
         stored = placeholders_for(self._last)
         parts: dict[object, list[Stored]] = defaultdict(list)
         with suppress(CheckpointError):  # Some schemes need values. The true plan has the errors.
-            prepared = prepared_for(model, entries, stored, self._adapters)
+            layout, floats = functools.partial(in_layout_of, model), dequantizes_for(entries)
+            prepared = prepare(stored, self._adapters, dequantize=floats, layout=layout)
             checkpoint = with_defaults(model).adapt_checkpoint(prepared)
             plan = make_plan(model, entries, checkpoint, self._allow_missing)
             plan.check()

@@ -1,13 +1,11 @@
 """The model's side of a load."""
 
-import functools
 import hashlib
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 from torch import nn
 
-from shardload.loader.adapters.prepare import Adapters, prepare
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import MAX_INDEX_BYTES, CheckpointError
 from shardload.loader.core.files import Folder, read_whole
@@ -86,13 +84,6 @@ def in_layout_of(model: nn.Module, checkpoint: Checkpoint) -> Checkpoint:
 def dequantizes_for(entries: StateEntries) -> bool:
     """Not for a model that holds quantized tensors itself, nor for loaders that may expect them."""
     return not entries.has_foreign and not holds_quantized(entries.by_name)
-
-
-def prepared_for(
-    model: nn.Module, entries: StateEntries, base: Checkpoint, adapters: Adapters
-) -> Checkpoint:
-    layout = functools.partial(in_layout_of, model)
-    return prepare(base, adapters, dequantize=dequantizes_for(entries), layout=layout)
 
 
 def with_defaults(model: object) -> Loadable:

@@ -12,23 +12,24 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from shardload.loader.adapters.prepare import Adapters, prepare
-from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.adapters.vocabulary import find_tie
+from shardload.loader.core.checkpoint import Checkpoint, derived
 from shardload.loader.core.config import JsonObject
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.errors import CheckpointError, quote, quote_some, refuse_if
 from shardload.loader.core.files import ByteSource
-from shardload.loader.core.names import respelled
+from shardload.loader.core.names import is_head, respelled
 from shardload.loader.core.tensors import Packed
 from shardload.loader.core.values import Joined, LazyTensor, replaced
-from shardload.loader.formats.components import Pipeline, per_component
+from shardload.loader.formats.components import Pipeline
 from shardload.loader.plan.entries import StateEntries, StateEntry
-from shardload.loader.plan.model import dequantizes_for, in_layout_of, with_defaults
+from shardload.loader.plan.model import in_layout_of, with_defaults
 from shardload.loader.plan.planner import ALLOWED_MISSING, Plan, Target
 from shardload.loader.plan.regions import TensorMismatch
-from shardload.loader.quant.methods import dequantized
 from shardload.loader.storage.tensors import Placeholder, placeholders_for
 
 # Where a model came from, how it was stored or trained, and how its text is framed.
@@ -174,6 +175,24 @@ def with_only(checkpoint: Checkpoint, tensors: Mapping[str, LazyTensor]) -> Chec
     return replace(checkpoint, tensors=tensors, files=files)
 
 
+def with_adapters(
+    model: nn.Module, entries: StateEntries, base: Checkpoint, adapters: Adapters
+) -> Checkpoint:
+    """A head that an adapter has untied keeps its memory, so a tied table must then fill both."""
+    layout = functools.partial(in_layout_of, model)
+    merged = prepare(base, adapters, dequantize=False, layout=layout)
+    if all(name in merged for name in _own_heads(entries)):
+        return merged
+    tie = find_tie(merged)
+    if tie is None or tie.head not in _own_heads(entries):
+        return merged
+    return derived(merged, {tie.head: tie.stored, **merged.tensors})
+
+
+def _own_heads(entries: StateEntries) -> list[str]:
+    return [tied[0].name for tied in entries.ties() if len(tied) == 1 and is_head(tied[0].name)]
+
+
 def among_the_rest(
     model: nn.Module,
     entries: StateEntries,
@@ -181,32 +200,45 @@ def among_the_rest(
     given: Checkpoint,
     adapters: Adapters,
 ) -> Checkpoint:
-    """`given`, prepared as a part of the `last` checkpoint if it has that one's names."""
+    """`given`, with the adapters, as a part of the `last` checkpoint if it has that one's names."""
     if not given:
         raise CheckpointError(f"{given.source} has no tensors")
-    rest, layout = last, functools.partial(in_layout_of, model)
-    if last is not None and given.config is None:
-        given = dataclasses.replace(given, config=last.config)
-    if dequantizes_for(entries):
-        given = per_component(given, dequantized)
-        rest = rest and per_component(rest, _as_floats)
-    if not rest:
+    if not last:
         return prepare(given, dequantize=False)
-    rest = placeholders_for(rest)
-    whole = _placed(given, rest) or _placed(given, layout(rest))
-    if whole is None and adapters:
+    rest, layout = placeholders_for(last), functools.partial(in_layout_of, model)
+    given = _under_tied_names(given, last, entries)
+    if whole := _placed(given, rest) or _placed(given, layout(rest)):
+        return with_adapters(model, entries, whole, adapters)
+    if adapters:
         raise CheckpointError(
             f"the adapters of the model cannot be applied to {given.source}, whose names or shapes "
             f"are not those of {rest.source}; give those, or reload all"
         )
-    return prepare(whole or given, adapters, dequantize=False, layout=layout)
+    return prepare(given, dequantize=False)
 
 
-def _as_floats(checkpoint: Checkpoint) -> Checkpoint:
-    try:
-        return dequantized(checkpoint)
-    except CheckpointError:  # Some schemes read values, which may be gone.
-        return checkpoint
+def _under_tied_names(given: Checkpoint, last: Checkpoint, entries: StateEntries) -> Checkpoint:
+    """A tied table that is given under one name replaces all that `last` has of it.
+
+    The model's memory cannot tell what is tied, since an adapter may have untied its head.
+    """
+    if (tie := find_tie(last)) is None or tie.head is None:
+        return given
+    names = respelled(given.tensors, {*last, *tie.names}, "", [])
+    if len(found := [name for name, known in names.items() if known in tie.names]) != 1:
+        return given
+    stored = [name for name in tie.names if name in last]
+    if len(stored) > 1 and tie.head in _own_heads(entries):
+        try:
+            if not torch.equal(last[tie.head].read(), tie.stored.read()):
+                return given
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"only {last.source} can tell whether {quote(tie.head)} is tied, and {error}; "
+                f"give {quote_some(stored)} together"
+            ) from None
+    others = {known: given[name] for name, known in names.items() if name not in found}
+    return replace(given, tensors=others | dict.fromkeys(stored, given[found[0]]))
 
 
 def _placed(given: Checkpoint, rest: Checkpoint) -> Checkpoint | None:
@@ -218,24 +250,22 @@ def _placed(given: Checkpoint, rest: Checkpoint) -> Checkpoint | None:
     own = {field: getattr(given, field) for field in ("source", "folder", "files", "notes")}
     if isinstance(given, Pipeline) or not isinstance(rest, Pipeline):
         own["config"] = given.config
-    return dataclasses.replace(rest, tensors={**rest.tensors, **tensors}, **own)
+    return replace(rest, tensors={**rest.tensors, **tensors}, **own)
 
 
 def made_from(given: Checkpoint, whole: Checkpoint) -> Checkpoint:
     """The tensors of `whole` that have any part in `given`."""
     files = _files_in(given)
-    return dataclasses.replace(
-        whole, tensors={n: v for n, v in whole.items() if _is_given(v, files)}
-    )
+    return replace(whole, tensors={n: v for n, v in whole.items() if _is_given(v, files)})
 
 
 def only_given(plan: Plan, given: Checkpoint) -> Plan:
     files, targets = _files_in(given), []
     for target in plan.targets:
         if copies := [part for copy in target.copies for part in _given_parts(copy, files)]:
-            targets.append(dataclasses.replace(target, copies=copies))
+            targets.append(replace(target, copies=copies))
     notes = [note for note in plan.notes if note.reason != ALLOWED_MISSING]
-    return dataclasses.replace(plan, targets=targets, notes=notes)
+    return replace(plan, targets=targets, notes=notes)
 
 
 def _files_in(checkpoint: Checkpoint) -> set[ByteSource]:

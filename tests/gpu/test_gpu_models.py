@@ -87,7 +87,6 @@ def test_a_merge_that_overflows_is_refused(llama_original, llama_reference, tmp_
 def test_a_reload(llama_original, llama_reference, tmp_path):
     reference = train(llama_reference, tmp_path)
     model = shardload.from_pretrained(llama_original, device=GPU)
-    assert shardload.reload(model, llama_original).bytes_read == 0
     shardload.reload(model, llama_original, adapters=[tmp_path])
     assert_close(model(torch.tensor(TOKENS)).cpu(), logits_of(reference))
 

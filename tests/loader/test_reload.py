@@ -84,12 +84,14 @@ def test_other_weights_arrive_at_the_same_addresses(ranks, llama, other, retrain
         assert_close(logits, reference_logits(retrained))
 
 
-def test_an_unchanged_base_is_not_read_under_any_path(llama):
-    model = load(llama)
-    assert shardload.reload(model, llama).bytes_read == 0
+def test_a_swap_reads_only_the_adapters_tensors_under_any_path(llama, llama_reference, tmp_path):
+    model, lora = load(llama), save_lora(llama_reference, tmp_path / "lora", ["down_proj"], 1)
+    downs = sum(t.nbytes for name, t in model.state_dict().items() if "down_proj" in name)
+    assert shardload.reload(model, llama, adapters=[lora]).bytes_held == downs
     moved = llama.rename(llama.with_name("moved"))
-    assert shardload.reload(model, moved).bytes_read == 0
-    assert shardload.reload(model, moved, force=True).bytes_read > 0
+    assert shardload.reload(model, moved).bytes_held == downs
+    report = shardload.reload(model, moved, adapters=[lora], force=True)
+    assert report.bytes_held == sum(t.nbytes for t in model.state_dict().values())
 
 
 def test_retraining_in_place_is_noticed(llama, other, retrained):
@@ -109,12 +111,22 @@ def test_a_relative_path_follows_the_working_directory(llama, other, retrained, 
     assert_close(model(torch.tensor(TOKENS)), reference_logits(retrained))
 
 
-def test_a_parameter_that_was_changed_in_memory_is_restored(llama):
-    model = load(llama)
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_write_that_torch_does_not_count_is_undone(llama, inference):
+    with torch.inference_mode(inference):
+        model = load(llama)
+        before = snapshot(model)
+        model.model.layers[0].mlp.down_proj.weight.data.add_(0.5)
+    shardload.reload(model, llama)
+    assert_holds(model, before)
+
+
+def test_a_swap_of_adapters_undoes_the_writes_that_torch_counts(llama, llama_reference, tmp_path):
+    model = load(llama, adapters=[save_lora(llama_reference, tmp_path / "lora", ["q_proj"], 1)])
     before = snapshot(model)
     model.model.norm.weight.zero_()
-    assert shardload.reload(model, llama).bytes_held == model.model.norm.weight.nbytes
-    assert_holds(model, before)
+    assert shardload.reload(model, llama).bytes_held < model.lm_head.weight.nbytes * 8
+    assert_holds(model, before, snapshot(load(llama)))
 
 
 def test_any_module_can_be_reloaded_and_autograd_notices(tmp_path):
@@ -171,7 +183,8 @@ def failed_reload(group, source, sources, lose_file=False):
     with pytest.raises(CheckpointError) as refusal:
         shardload.reload(model, mine, progress=progress)
     assert_holds(model, before)
-    assert shardload.reload(model, source).bytes_read == 0
+    shardload.reload(model, source)
+    assert_holds(model, before)
     return str(refusal.value)
 
 
@@ -186,25 +199,24 @@ def test_ranks_that_see_different_weights_are_refused(ranks, llama, other):
         assert "a different checkpoint" in message
 
 
-def bytes_reloaded(group, sources):
-    model = load(sources[group.rank], group=group)
+def bytes_reloaded(group, sources, lora):
+    model = load(sources[group.rank], group=group, adapters=[lora])
     if group.rank == 1:
         os.utime(sources[1] / "model.safetensors", (1, 1))
     return shardload.reload(model, sources[group.rank]).bytes_read
 
 
-def test_only_the_rank_whose_copy_was_touched_reads(ranks, llama, tmp_path):
-    read = ranks.run(2, bytes_reloaded, [llama, shutil.copytree(llama, tmp_path / "copy")])
-    assert read[0] == 0 < read[1]
+def test_only_the_rank_whose_copy_was_touched_reads_all(ranks, llama, llama_reference, tmp_path):
+    lora = save_lora(llama_reference, tmp_path / "lora", ["k_proj"], 1)
+    read = ranks.run(2, bytes_reloaded, [llama, shutil.copytree(llama, tmp_path / "copy")], lora)
+    assert 0 < read[0] < read[1] / 4
 
 
 def refusal_with_room(group, source, other, room):
     model = load(source, group=group)
     before = snapshot(model)
-    with free_memory(room):
-        assert shardload.reload(model, source).bytes_held == 0
-        with pytest.raises(CheckpointError) as refusal:
-            shardload.reload(model, other)
+    with free_memory(room), pytest.raises(CheckpointError) as refusal:
+        shardload.reload(model, other)
     assert_holds(model, before)
     return str(refusal.value)
 
@@ -255,7 +267,7 @@ def test_quantized_bases_reload_as_they_load(tmp_path):
         return report.bytes_held
 
     keys = 2 * 8 * 36 * 4  # This rank has one KV head in each of two layers.
-    assert [bytes_staged(int4, lora), bytes_staged(int4), bytes_staged(int4)] == [keys, keys, 0]
+    assert [bytes_staged(int4, lora), bytes_staged(int4)] == [keys, keys]
     assert all([bytes_staged(fp8), bytes_staged(plain), bytes_staged(int4, lora)])
 
 

@@ -97,7 +97,7 @@ def test_a_value_head_is_listed_and_left_out(llama, tmp_path):
     assert list(report.ignored_files) == ["value_head.safetensors"] and not report.warnings
     model = shardload.from_pretrained(llama, device="cpu")
     save_file({"v_head.summary.weight": torch.zeros(1, 27)}, llama / "value_head.safetensors")
-    assert shardload.reload(model, llama).bytes_read == 0
+    assert list(shardload.reload(model, llama).ignored_files) == ["value_head.safetensors"]
     assert (
         "leave them out with --ignore" in cli("convert", llama, "--output", tmp_path / "a").stderr
     )

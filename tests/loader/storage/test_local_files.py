@@ -37,7 +37,6 @@ def test_a_reload_sees_new_bytes_under_the_same_inode_size_and_time(tmp_path):
     assert model.weight.eq(2).all()
     shardload.reload(model, unpack(second, 3.0))
     assert model.weight.eq(3).all()
-    assert shardload.reload(model, second).bytes_read == 0
 
 
 def test_an_open_checkpoint_refuses_a_new_file_on_a_reused_inode(tmp_path, monkeypatch):

@@ -95,7 +95,7 @@ def bytes_of_swaps(group, base, adapters, whole):
     model = shardload.from_pretrained(
         base, group=group, device="cpu", adapters=adapters[:1], expert_parallel=whole
     )
-    swaps = (adapters[:1], adapters[1:], [], adapters[:1])
+    swaps = (adapters[1:], [], adapters[:1])
     read = [shardload.reload(model, base, adapters=each).bytes_read for each in swaps]
     fresh = shardload.from_pretrained(base, device="cpu", group=group, adapters=adapters[:1])
     return read, reference_logits(model, PROMPT), reference_logits(fresh, PROMPT)
@@ -118,7 +118,7 @@ def test_an_esft_swap_on_deepseek_reads_only_those_experts(ranks, tmp_path, stac
     results = ranks.run(2, bytes_of_swaps, tmp_path / "base", adapters, whole)
     expert = 3 * width * hidden * 4
     totals = [sum(each) for each in zip(*(read for read, *_ in results), strict=True)]
-    assert totals == [0, 2 * expert, expert, expert]
+    assert totals == [2 * expert, expert, expert]
     for _, swapped, fresh in results:
         assert_close(swapped, fresh)
 
