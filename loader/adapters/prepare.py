@@ -5,8 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from shardload.loader.adapters.apply import apply
-from shardload.loader.adapters.dialects import open_adapter, translate
 from shardload.loader.adapters.source import (
     Adapter,
     AdapterLike,
@@ -68,6 +66,10 @@ def open_adapters(adapters: Adapters, hub: Mapping[str, Any] | None = None) -> l
             f"{len(listed):,} adapters are given, and the limit is {MAX_ADAPTERS}; "
             "write some of them into the base first, with `shardload merge`"
         )
+    if not listed:  # Most loads have none, and import none of their code.
+        return []
+    from shardload.loader.adapters.dialects import open_adapter
+
     return [
         each if isinstance(each, OpenAdapter) else open_adapter(Adapter.of(each), hub or {})
         for each in listed
@@ -76,7 +78,12 @@ def open_adapters(adapters: Adapters, hub: Mapping[str, Any] | None = None) -> l
 
 def adapted(base: Checkpoint, adapters: Sequence[OpenAdapter]) -> Checkpoint:
     refuse_adapter_as_model(base)
-    result = apply(base, [(each, translate(base, each)) for each in adapters]) if adapters else base
+    result = base
+    if adapters:
+        from shardload.loader.adapters.apply import apply
+        from shardload.loader.adapters.dialects import translate
+
+        result = apply(base, [(each, translate(base, each)) for each in adapters])
     notes = unapplied_adapter(base, (adapter.folder for adapter in adapters))
     notes += [note for adapter in adapters for note in fallback_notes(adapter.folder)]
     return derived(result, result.tensors, notes) if notes else result

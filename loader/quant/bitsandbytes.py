@@ -155,3 +155,7 @@ def _codes(weight: StoredWeight, shape: Shape, rows: int) -> LazyTensor:
             f"{list(shape)} takes {nbytes:,} of uint8"
         )
     return reshape(codes, (rows, -1))
+
+
+def read_bitsandbytes(settings: Settings, source: str) -> BitsAndBytes:
+    return BitsAndBytes()

@@ -9,26 +9,24 @@ from shardload.loader.core.checkpoint import Checkpoint, derived
 from shardload.loader.core.config import JsonObject, Settings
 from shardload.loader.core.errors import CheckpointError, quote, refuse_if
 from shardload.loader.core.files import Folder
+from shardload.loader.core.interpreter import deferred
 from shardload.loader.core.report import Note
 from shardload.loader.core.values import Computed, commonest_float
 from shardload.loader.core.views import transpose
-from shardload.loader.quant import gptq, scaled
-from shardload.loader.quant.bitsandbytes import BitsAndBytes
-from shardload.loader.quant.mxfp4 import Mxfp4
-from shardload.loader.quant.scaled import Scaled
 from shardload.loader.quant.stored import Method, Tensors, bytes_of, unsupported, word
 from shardload.loader.storage.sources import read_optional_json
 
+_QUANT = "shardload.loader.quant"
 METHODS: dict[str, Callable[[Settings, str], Method]] = {
-    "fp8": lambda settings, _: Scaled(scaled.fp8(settings)),
-    "fbgemm-fp8": lambda settings, _: Scaled(scaled.PLAIN_FP8),
-    "compressed-tensors": lambda *given: Scaled(scaled.compressed_tensors(*given)),
-    "modelopt": lambda *given: Scaled(scaled.modelopt(*given)),
-    "gptq": gptq.read_gptq,
-    "awq": gptq.read_awq,
-    "auto-round": gptq.read_auto_round,
-    "mxfp4": lambda *_: Mxfp4(),
-    "bitsandbytes": lambda *_: BitsAndBytes(),
+    "fp8": deferred(f"{_QUANT}.scaled:read_fp8"),
+    "fbgemm-fp8": deferred(f"{_QUANT}.scaled:read_fbgemm"),
+    "compressed-tensors": deferred(f"{_QUANT}.scaled:read_compressed_tensors"),
+    "modelopt": deferred(f"{_QUANT}.scaled:read_modelopt"),
+    "gptq": deferred(f"{_QUANT}.gptq:read_gptq"),
+    "awq": deferred(f"{_QUANT}.gptq:read_awq"),
+    "auto-round": deferred(f"{_QUANT}.gptq:read_auto_round"),
+    "mxfp4": deferred(f"{_QUANT}.mxfp4:read_mxfp4"),
+    "bitsandbytes": deferred(f"{_QUANT}.bitsandbytes:read_bitsandbytes"),
 }
 """By `quant_method`. Each gets the settings, and the checkpoint's name for messages."""
 _OTHER_NAMES = {

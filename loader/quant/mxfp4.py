@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from shardload.loader.core.config import Settings
 from shardload.loader.core.dtypes import ElementType
 from shardload.loader.core.formulas import EXPONENTS, FP4_PAIRS
 from shardload.loader.core.views import reshape
@@ -34,3 +35,7 @@ class Mxfp4:
         scales = weight.need("_scales", [UINT8], blocks.shape[:-1])
         sources = reshape(blocks, (experts, outputs, 16 * count)), scales
         return Decoded(decoded(_DECODER, sources, (experts, 32 * count, outputs), element), "MXFP4")
+
+
+def read_mxfp4(settings: Settings, source: str) -> Mxfp4:
+    return Mxfp4()

@@ -91,13 +91,17 @@ _PRESETS = {
 """The weights of compressed-tensors' named groups. The first pattern that fits counts."""
 
 
-def fp8(settings: Settings) -> Iterable[Scheme]:
+def read_fp8(settings: Settings, source: str) -> "Scaled":
     if settings.get("weight_block_size") is None:
-        return PLAIN_FP8
-    return [Scheme(True, 8, _block(settings, "weight_block_size"))]
+        return Scaled(PLAIN_FP8)
+    return Scaled([Scheme(True, 8, _block(settings, "weight_block_size"))])
 
 
-def modelopt(settings: Settings, source: str) -> list[Scheme]:
+def read_fbgemm(settings: Settings, source: str) -> "Scaled":
+    return Scaled(PLAIN_FP8)
+
+
+def read_modelopt(settings: Settings, source: str) -> "Scaled":
     layers = [settings.within(settings.section("quantization") or settings.values)]
     if word(layers[0].get("quant_algo")) == "mixed-precision":
         listed = settings.within(layers[0].section("quantized_layers"))
@@ -117,7 +121,7 @@ def modelopt(settings: Settings, source: str) -> list[Scheme]:
                 pass
             case _:
                 raise unsupported(source, f"ModelOpt's {quote(stated)}")
-    return _distinct(schemes, settings)
+    return Scaled(_distinct(schemes, settings))
 
 
 def _distinct(schemes: Iterable[Scheme], settings: Settings) -> list[Scheme]:
@@ -127,7 +131,7 @@ def _distinct(schemes: Iterable[Scheme], settings: Settings) -> list[Scheme]:
     return distinct
 
 
-def compressed_tensors(settings: Settings, source: str) -> list[Scheme]:
+def read_compressed_tensors(settings: Settings, source: str) -> "Scaled":
     if "config_groups" not in settings.values:  # Early releases had them one level down.
         settings = settings.within({**settings.values, **settings.section("quantization_config")})
     _require_format(settings.get("format", "dense"), source)
@@ -140,7 +144,7 @@ def compressed_tensors(settings: Settings, source: str) -> list[Scheme]:
         raise unsupported(source, "rotations (transform_config)")
     groups = settings.within(settings.section("config_groups"))
     schemes = (_group_scheme(groups, name, source) for name in groups.values)
-    return _distinct(filter(None, schemes), settings)
+    return Scaled(_distinct(filter(None, schemes), settings))
 
 
 def _group_scheme(groups: Settings, name: str, source: str) -> Scheme | None:

@@ -159,3 +159,12 @@ print(json.dumps([name for name in sys.modules if "flux" in name]))
 def test_a_folder_of_the_clone_is_not_imported_a_second_time(name):
     with pytest.raises(ImportError, match=f"import shardload.{name}"):
         runpy.run_path(str(Path(shardload.__file__).parent / name / "__init__.py"), run_name=name)
+
+
+def test_a_plain_load_imports_only_what_it_uses(llama):
+    code = "import sys, shardload; shardload.from_pretrained(sys.argv[1]); print(*sys.modules)"
+    printed = subprocess.check_output([sys.executable, "-c", code, llama], text=True, timeout=300)
+    ours = [name for name in printed.split() if name.startswith("shardload")]
+    unused = ("capture", "tools", "reload", "adapters.apply", "quant.gptq", "storage.hub")
+    assert len(ours) < 120
+    assert not [name for name in ours if name.removeprefix("shardload.loader.").startswith(unused)]
