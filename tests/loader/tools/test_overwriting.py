@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from shardload import CheckpointError, open_checkpoint
 from support import assert_close, cli, our_logits, reference_logits, tiny_model
 
-RELEASED = Path(__file__).parents[2] / "released" / "folders"
+RELEASED = Path(__file__).parent / "released" / "folders"
 OTHERS = """optimizer.pt epoch1.ckpt model-epoch2.ckpt train.py README.md LICENSE ranker.model
     training_args.bin .git/HEAD checkpoint-500/model.safetensors logs/config.json"""
 
