@@ -17,7 +17,7 @@ from shardload.loader.adapters.prepare import Adapters, in_floats, open_adapters
 from shardload.loader.core.checkpoint import Checkpoint, Source
 from shardload.loader.core.devices import FittingSize
 from shardload.loader.core.errors import refuse_if
-from shardload.loader.core.host import machine_id, ranks_on_this_machine
+from shardload.loader.core.host import machine_id, naming_limits, ranks_on_this_machine
 from shardload.loader.core.interpreter import gc_paused
 from shardload.loader.core.names import as_patterns
 from shardload.loader.core.report import LoadReport, Note, warn_of
@@ -136,6 +136,7 @@ class LoadPipeline:
     def __enter__(self) -> Self:
         with ExitStack() as block:
             block.enter_context(self.agreement)
+            block.enter_context(naming_limits())
             block.enter_context(self._resources).enter_context(self._prefetch)
             # Before anything else can fail: a trainer's other ranks would wait for this one.
             source = self.request.source

@@ -1,15 +1,27 @@
 """This machine and this process: the launcher's variables, the cores and the memory."""
 
+import errno
 import functools
 import math
 import os
+import re
+import resource
 import socket
 import warnings
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+
+from shardload.loader.core.errors import CheckpointError, quote
+
+_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
+# obstore panics if it gets no thread or descriptor, and that class cannot be imported.
+_SAYS_EXHAUSTED = re.compile(
+    r"PanicException: .*(spawn|Os \{ code: (11|12|23|24)\b)|MemoryError"
+    r"|RuntimeError: (can't start new thread|Resource temporarily unavailable)"
+)
 
 
 def world_size() -> int:
@@ -185,3 +197,26 @@ def _free_bytes(group: Path, limit: str, usage: str) -> int:
 
 def _counts_in(path: Path) -> dict[str, int]:
     return {name: int(count) for name, count, *_ in map(str.split, path.read_text().splitlines())}
+
+
+def free_address_space() -> float:
+    """What `ulimit -v` still allows. It counts memory that is mapped but never touched."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return (
+        math.inf if limit == resource.RLIM_INFINITY else limit - psutil.Process().memory_info().vms
+    )
+
+
+@contextmanager
+def naming_limits() -> Iterator[None]:
+    """Any call may meet a limit of the process, and each library says so in its own way."""
+    try:
+        yield
+    except BaseException as error:
+        is_limit = isinstance(error, OSError) and error.errno in _EXHAUSTED
+        if not (is_limit or _SAYS_EXHAUSTED.match(f"{type(error).__name__}: {error}")):
+            raise
+        raise CheckpointError(
+            f"this process has met a limit: {quote(str(error) or 'out of memory')}; raise its "
+            "limit on open files, threads or memory (`ulimit -n`, `-u`, `-v`)"
+        ) from None

@@ -9,6 +9,7 @@ from typing import Any, Unpack
 from shardload.loader.core.checkpoint import Checkpoint, Source, derived, without
 from shardload.loader.core.errors import CheckpointError, UsageError, quote, quote_some, refuse_if
 from shardload.loader.core.files import Folder
+from shardload.loader.core.host import naming_limits
 from shardload.loader.core.names import as_patterns, dotted, matches
 from shardload.loader.core.report import Note
 from shardload.loader.formats.companions import CONFIG, DescribedFolder, described, without_borrowed
@@ -157,6 +158,7 @@ class OpenOptions(HubOptions, total=False):
     ignore: str | Iterable[str] | None
 
 
+@naming_limits()
 def open_checkpoint(source: Source, **options: Unpack[OpenOptions]) -> Checkpoint:
     """Read the headers of a folder, a file or a Hub repository.
 

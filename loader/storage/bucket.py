@@ -1,7 +1,6 @@
 """A bucket of any provider, through obstore, and its failures in words that name the cure."""
 
 import asyncio
-import errno
 import html
 import math
 import os
@@ -17,6 +16,7 @@ from obstore import exceptions
 from obstore.store import ObjectStore
 
 from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.host import naming_limits
 from shardload.loader.core.waiting import stoppable
 from shardload.loader.storage import remote_file
 from shardload.loader.storage.credentials import Account, connect
@@ -44,10 +44,6 @@ _WRONG_REGION = {"AuthorizationHeaderMalformed", "PermanentRedirect", "InvalidRe
 _WRONG_REGION |= {"IllegalLocationConstraintException"}
 _NO_TOKEN = re.compile(r"token request|token response|TokenRequest|Azure CLI|az command", re.I)
 _BAD_NAME = re.compile(r'invalid path: (?:Path|Error parsing Path) "(.*?)"', re.S)
-_NO_RESOURCE = re.compile(
-    r"^PanicException: .*(spawn|Os \{ code: (11|12|23|24)\b)|^RuntimeError: can't start new thread"
-)
-_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN)
 _FAILURES = (exceptions.BaseError, FileNotFoundError, ValueError)
 _SLOW_LISTING_SECONDS = 1.0
 _KEYS_ON_THREE_PAGES = 15_000  # Azure's are the longest.
@@ -68,7 +64,7 @@ class Bucket:
     def __init__(self, url: str) -> None:
         self.url = url
         self._has_moved, self._moving = False, threading.Lock()
-        with _naming_limits(url):
+        with naming_limits():
             self._use(stoppable(lambda: connect(url)))  # Finding credentials may ask a server.
 
     def _use(self, account: Account) -> None:
@@ -165,7 +161,7 @@ class Bucket:
         account, name = self._account, self.name_of(key)
         refusals = account.guard and account.guard.refusals
         try:
-            with _naming_limits(name):
+            with naming_limits():
                 yield
         except _FAILURES as error:
             was_stopped = refusals != (account.guard and account.guard.refusals)
@@ -251,21 +247,6 @@ def _refuse_fork(url: str) -> None:
             "fork first, or start this process with multiprocessing's method 'spawn'"
         )
     _runtime_process = os.getpid()
-
-
-@contextmanager
-def _naming_limits(name: str) -> Iterator[None]:
-    """obstore panics if it gets no thread or descriptor, and that class cannot be imported."""
-    try:
-        yield
-    except BaseException as error:
-        is_limit = isinstance(error, OSError) and error.errno in _LIMITS
-        if not (is_limit or _NO_RESOURCE.search(f"{type(error).__name__}: {error}")):
-            raise
-        raise CheckpointError(
-            f"{name} cannot be reached: {quote(str(error))}; raise this process's limit on open "
-            "files, threads or memory (`ulimit -n`, `-u`, `-v`)"
-        ) from None
 
 
 @dataclass(frozen=True)

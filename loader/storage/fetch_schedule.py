@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from shardload import _engine
 from shardload.loader.core.errors import UsageError, quote
-from shardload.loader.core.host import ranks_on_this_machine
+from shardload.loader.core.host import free_address_space, ranks_on_this_machine
 
 FETCH_VARIABLE = "SHARDLOAD_FETCH_MB"
 
@@ -31,7 +31,8 @@ def host_bytes() -> int:
         raise UsageError(
             f"{FETCH_VARIABLE} is {quote(text)}; give a whole number of MB, from {_LEAST_MB} up"
         )
-    return int(text) * 1_000_000
+    # The weights and the threads' stacks need addresses too.
+    return int(max(_LEAST_MB * 1e6, min(int(text) * 1e6, free_address_space() / 8)))
 
 
 def own_bytes(local_world_size: int) -> int:

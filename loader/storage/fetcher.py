@@ -74,8 +74,12 @@ class Fetcher:
         ]
 
     def __enter__(self) -> Self:
-        for thread in self._threads:
-            thread.start()
+        try:
+            for thread in self._threads:
+                thread.start()
+        except RuntimeError:  # At the limit on threads. One that has started must end.
+            self.__exit__(RuntimeError)
+            raise
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -87,7 +91,7 @@ class Fetcher:
                 self._stopped = True
                 self._changed.notify_all()
             self.host.hang_up()
-            for thread in self._threads:
+            for thread in filter(threading.Thread.is_alive, self._threads):
                 thread.join()
             self._requests.shutdown(cancel_futures=True)
 
@@ -156,8 +160,8 @@ class Fetcher:
             self._changed.notify_all()
 
     def _listen(self) -> None:
-        for messages in self.host.messages():
-            self._note(*messages)
+        for message in self.host.messages():
+            self._note(*message)
 
     def _dispatch(self) -> None:
         for fetch in self._own:

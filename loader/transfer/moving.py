@@ -14,6 +14,7 @@ import torch
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.errors import UsageError
 from shardload.loader.core.files import ByteSource
+from shardload.loader.core.host import naming_limits
 from shardload.loader.core.values import LazyTensor, Stored
 from shardload.loader.storage.fetch_buffer import Peers, rendezvous
 from shardload.loader.storage.fetch_schedule import FetchBatch, FetchBudget
@@ -127,6 +128,7 @@ def open_transfer(
                 yield through_ring
 
 
+@naming_limits()
 def move(
     copies: Iterable[Copy[LazyTensor]],
     advance: Advance = lambda _: None,

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import random
+import resource
 import signal
 import socket
 import subprocess
@@ -13,6 +14,7 @@ import threading
 import traceback
 from contextlib import closing
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import save
@@ -289,6 +291,37 @@ def test_a_folder_opens_with_no_thread_to_spare(store, llama, monkeypatch):
 
     monkeypatch.setattr(threading.Thread, "start", start_only_the_stores)
     assert shardload.open_checkpoint(source).keys() == shardload.open_checkpoint(llama).keys()
+
+
+def load_with_few_addresses(source, spare):
+    shardload.from_pretrained(source, device="cpu")  # The imports, and the threads that stay.
+    limit = psutil.Process().memory_info().vms + spare
+    resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
+    try:
+        return shardload.from_pretrained(source, device="cpu").load_report.bytes_read
+    except CheckpointError as error:
+        return str(error)
+
+
+def test_a_limit_on_addresses_gives_the_model_or_is_named(store, llama):
+    store.push("run", llama)
+    source = store.address("http", "run")
+    roomy, tight = in_children(load_with_few_addresses, [source, 300 << 20], [source, 4 << 20])
+    assert roomy == sum(value.nbytes for value in shardload.open_checkpoint(llama).values())
+    assert "ulimit" in tight
+
+
+def test_a_load_with_no_thread_to_spare_names_the_limit(store, llama, monkeypatch):
+    checkpoint, start = shardload.open_checkpoint(store.push("run", llama)), threading.Thread.start
+
+    def start_only_the_stores(thread):
+        if threading.current_thread() is threading.main_thread():
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_only_the_stores)
+    with pytest.raises(CheckpointError, match=r"can't start new thread.*ulimit"):
+        shardload.from_pretrained(checkpoint, device="cpu")
 
 
 @pytest.mark.parametrize("scheme", ["s3", "http"])
