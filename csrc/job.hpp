@@ -14,10 +14,10 @@
 #include <thread>
 #include <vector>
 
-#include "value_stats.hpp"
 #include "pages.hpp"
 #include "source.hpp"
 #include "table.hpp"
+#include "value_stats.hpp"
 
 namespace shardload {
 

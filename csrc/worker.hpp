@@ -3,11 +3,11 @@
 
 #include <vector>
 
-#include "value_stats.hpp"
 #include "movers.hpp"
 #include "pages.hpp"
 #include "source.hpp"
 #include "table.hpp"
+#include "value_stats.hpp"
 
 namespace shardload {
 

@@ -17,10 +17,10 @@ import huggingface_hub
 import urllib3
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
-from huggingface_hub.utils import (
-    WeakFileLock,  # type: ignore[attr-defined]
-    build_hf_headers,  # type: ignore[attr-defined]
-    get_token_to_send,  # type: ignore[attr-defined]
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    WeakFileLock,
+    build_hf_headers,
+    get_token_to_send,
 )
 
 from shardload.loader.core.errors import (
