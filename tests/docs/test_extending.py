@@ -1,4 +1,4 @@
-"""The modules and registry entries that the architecture page prints, put where it says."""
+"""The modules and registry entries that the page on extending prints, put where it says."""
 
 import sys
 from types import ModuleType
@@ -17,7 +17,7 @@ from support import TOKENS, assert_close, our_logits, reference_logits, tiny_mod
 
 def add_module(patch, heading, name):
     """Returns the section's module, now importable as `name`, and the text of its entry."""
-    (_, code), (_, entry) = doc_blocks("internals/architecture.md", heading)
+    (_, code), (_, entry) = doc_blocks("internals/extending.md", heading)
     module = ModuleType(name)
     patch.setitem(sys.modules, name, module)
     exec(code, vars(module))
@@ -25,7 +25,7 @@ def add_module(patch, heading, name):
 
 
 def test_adding_a_source(monkeypatch, llama, llama_reference):
-    memory, entry = add_module(monkeypatch, "Adding a source", "shardload.loader.sources.memory")
+    memory, entry = add_module(monkeypatch, "Adding a source", "shardload.loader.storage.memory")
     monkeypatch.setitem(SOURCES, *eval(f"{{{entry}}}").popitem())
     memory.FILES |= {f"memory://llama/{path.name}": path.read_bytes() for path in llama.iterdir()}
     assert_close(our_logits(None, "memory://llama"), reference_logits(llama_reference))

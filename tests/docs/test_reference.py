@@ -14,7 +14,9 @@ from shardload.cli.app import build_app
 
 PYTHON = (DOCS / "reference/python.md").read_text()
 COMMAND_LINE = (DOCS / "reference/cli.md").read_text()
-PAGES = [DOCS.parent / "README.md", *sorted(DOCS.rglob("*.md"))]
+ROOT = DOCS.parent
+PAGES = [ROOT / f"{name}.md" for name in ("README", "CONTRIBUTING", "CHANGELOG")]
+PAGES += sorted(DOCS.rglob("*.md"))
 
 PUBLIC = {
     name: getattr(package, name) for package in (shardload, parallel) for name in package.__all__
@@ -95,3 +97,10 @@ def test_the_readme_leads_to_every_page():
     readme, *pages = PAGES
     paths = [page.relative_to(readme.parent) for page in pages]
     assert [path for path in paths if f"]({path})" not in readme.read_text()] == []
+
+
+def test_the_files_that_pages_name_exist():
+    to_be_written = {"loader/storage/memory.py", "loader/formats/npy.py", "parallel/models/gemma.py"}
+    pattern = r"`((?:loader|parallel|serving|csrc|src|tests|benchmarks|examples)/[\w./]*)`"
+    named = {path for page in PAGES for path in re.findall(pattern, prose_of(page))}
+    assert {path for path in named if not (ROOT / path).exists()} == to_be_written
