@@ -64,7 +64,7 @@ def from_pretrained(
 
     Without `group`, that is torchrun's ranks, else one rank; all of them must make this call.
     The result has the attribute `load_report`. `quantized` is "packed", "dequantize", or "auto",
-    which dequantizes if there is room. `allow_values` has the names, prefixes or globs of tensors
+    which dequantizes if that fits. `allow_values` has the names, prefixes or globs of tensors
     that may hold any value. The other keywords are those of `open_checkpoint`.
     """
     ranks = group or ParallelGroup.from_env(device)
@@ -80,7 +80,7 @@ def from_pretrained(
         pipeline.load(
             place,
             mode,
-            lambda room: smallest_fitting_size(prepared, builder.options(prepared), room),
+            lambda free: smallest_fitting_size(prepared, builder.options(prepared), free),
         )
         if place.type != "cpu":
             model.to(place)  # The buffers that it computed while it was built.

@@ -1,7 +1,7 @@
 """LoRAs for FLUX.1, as diffusers, PEFT, kohya, XLabs, ComfyUI, BFL and mflux write them.
 
 Trainers mix the dialects, so a key is read in three independent parts: a prefix for the
-component, a module's name (both in `lora_names`), and a suffix for the tensor's role.
+component, a module's name (both in flux_names.py), and a suffix for the tensor's role.
 """
 
 import dataclasses

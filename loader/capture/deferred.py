@@ -126,7 +126,7 @@ class Backing:
                 tensor.bind()
 
     def part(self, view: ViewLayout, into: torch.dtype) -> LazyTensor | None:
-        """The source of a step that puts a view in memory of that dtype, if a step can."""
+        """The source of a `Copy` that puts a view in memory of that dtype, if one can."""
         whole, seen, extent = self.value, element_of(view.dtype), view.extent
         if self.is_loaded or (into is not view.dtype and cast_problem(seen, element_of(into))):
             return None

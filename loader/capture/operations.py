@@ -117,7 +117,7 @@ class Operations:
                 self.settle()
 
     def copy(self, target: torch.Tensor, source: Deferred, is_watched: bool) -> bool:
-        """Make `target.copy_(source)` a step, if it can be one."""
+        """Make `target.copy_(source)` a `Copy`, if it can be one."""
         view, backing = source.place, source.backing
         if backing.owner is not self or torch._C._len_torch_dispatch_stack():
             return False  # An engine's own dispatch mode must see the copy.

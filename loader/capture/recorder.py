@@ -1,4 +1,4 @@
-"""Runs weight loaders that we do not own, with their copies as steps of one streaming job."""
+"""Runs weight loaders that we do not own, with their copies queued in one streaming job."""
 
 import gc
 import sys

@@ -1,6 +1,6 @@
 """Keeping only this rank's slices of a tensor that passes by.
 
-The plan needs all names, so it comes after the last tensor. What it will ask for is foreseen from
+The plan needs all names, so it comes after the last tensor. What it will ask for is predicted from
 the layers' loaders, and from a plan for the model's last checkpoint. The rest is a placeholder,
 so a wrong prediction ends in a refusal, never in wrong values.
 """

@@ -1,4 +1,4 @@
-"""Steps that arrive one by one, moved in batches while their maker goes on."""
+"""Copies that arrive one by one, moved in batches while the loaders go on."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -51,7 +51,7 @@ class CopyQueue:
         return {job: how for t in self._transfers.values() for job, how in t.backends.items()}
 
     def add(self, copy: Copy[LazyTensor], nbytes: int) -> None:
-        """It must overlap no piece that was added since the last `wait`."""
+        """It must overlap no copy that was added since the last `wait`."""
         if has_remote_source(copy):
             self._remote.append(copy)
             return
@@ -62,13 +62,13 @@ class CopyQueue:
                 self._start()
 
     def wait(self) -> None:
-        """Until every piece has arrived, since a loader may go on to use it on any stream."""
+        """Until every copy is done, since a loader may go on to use it on any stream."""
         with self._failing_for_good():
             self._finish()
 
     @contextmanager
     def _failing_for_good(self) -> Iterator[None]:
-        """A failure loses other loaders' steps, so one that catches it must not hide it."""
+        """A failure loses other loaders' copies, so one that catches it must not hide it."""
         if self._failure is not None:
             raise self._failure
         try:

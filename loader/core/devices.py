@@ -1,4 +1,4 @@
-"""Which device a rank loads to, and whether it has room."""
+"""Which device a rank loads to, and whether it has the memory."""
 
 import os
 import re

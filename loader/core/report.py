@@ -73,7 +73,7 @@ class LoadReport:
 
     @property
     def planned_share(self) -> float:
-        """Of `bytes_read`, what moved as steps of the streaming job."""
+        """Of `bytes_read`, what the streaming job moved."""
         return 1 - sum(self.bytes_unplanned.values()) / (self.bytes_read or 1)
 
     def describe_planned_share(self) -> str:

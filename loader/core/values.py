@@ -198,7 +198,7 @@ class Joined(LazyTensor):
 class Recipe(Protocol):
     """Makes any block of a tensor, given by its `start` and `shape`, from other tensors.
 
-    Make it a dataclass, so that its fields are its key (keys.py).
+    Make it a dataclass, so that its fields are its key (`key_of` in files.py).
     One that is dequantizing or a low-rank update also has a method `formula` (formulas.py).
     """
 

@@ -31,7 +31,7 @@ from shardload.loader.core.values import (
 if TYPE_CHECKING:
     import torch
 
-_LONGEST_GAP = 1 << 14  # Computing so many needless elements costs no more than another step.
+_LONGEST_GAP = 1 << 14  # Computing so many needless elements costs no more than another copy.
 _LARGEST_COVER = 4 * BLOCK_ELEMENTS
 
 

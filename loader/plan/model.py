@@ -64,7 +64,7 @@ class Loadable(Protocol):
 
 
 def add_build_notes(module: nn.Module, notes: Iterable[Note]) -> None:
-    """What building a model, or a part of one, found doubtful. Every plan for it repeats them."""
+    """The warnings from building a model, or a part of one. Every plan for it repeats them."""
     if notes := tuple(notes):
         vars(module)[_BUILD_NOTES] = vars(module).get(_BUILD_NOTES, ()) + notes
 

@@ -27,7 +27,7 @@ class TensorMismatch(CheckpointError):
 
 @dataclass(slots=True)
 class Region:
-    """Stands in for a parameter while planning: a block of it, which records what is written."""
+    """A parameter's placeholder in planning: a block of it, which records what is written."""
 
     start: Shape
     """The index of the block's first element. It also has the dimensions that were selected."""

@@ -125,7 +125,7 @@ def refuse_untying(plan: Plan) -> None:
 def plan_few(
     checkpoint: Checkpoint, changed: Values, before: Values, entries: StateEntries
 ) -> Plan | None:
-    """The copies of the changed tensors alone, or None where only a whole plan can judge them.
+    """The copies of the changed tensors alone, or None where only a whole plan can check them.
 
     A tensor with the name and shape of one that passed all checks goes to the same place.
     """

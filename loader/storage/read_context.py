@@ -1,4 +1,4 @@
-"""How one load reads: by which paths, on how many threads, and who judges the values."""
+"""How one load reads: by which paths, on how many threads, and who checks the values."""
 
 import mmap
 import os

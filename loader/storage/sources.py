@@ -105,7 +105,7 @@ def as_path(folder: Folder, names: Sequence[str]) -> Iterator[Path]:
 
 @contextmanager
 def in_memory(files: Mapping[str, bytes]) -> Iterator[Path]:
-    """A folder of links to this process's memory. It needs no room on any disk."""
+    """A folder of links to this process's memory. It needs no disk space."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(_temporary_folder()))
         for name, data in files.items():

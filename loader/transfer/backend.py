@@ -43,7 +43,7 @@ def tables_of(
 
 
 class BlockSizes(NamedTuple):
-    """How compute steps are cut for a device."""
+    """How computed copies are cut for a device."""
 
     elements: int
     """Of a block that torch computes, with temporaries of that size."""
@@ -64,16 +64,16 @@ class Transfer(Protocol):
         """For the report."""
 
     def start(self, copies: Sequence[Copy[Stored]]) -> int:
-        """Begin to fill the pieces, casting floats. Returns a ticket for `wait`.
+        """Begin the copies, casting floats. Returns a ticket for `wait`.
 
         Every tensor is contiguous, and no source is empty or transposed.
         """
 
     def wait(self, ticket: int) -> None:
-        """Work that is queued on the device afterwards sees these pieces, and all earlier ones."""
+        """Work that is queued on the device afterwards sees these copies, and all earlier ones."""
 
     def finish(self) -> None:
-        """Block the calling thread until all pieces and their compute steps are done."""
+        """Block the calling thread until all copies, plain and computed, are done."""
 
     def block_sizes(self) -> BlockSizes: ...
 

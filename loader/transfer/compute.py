@@ -1,4 +1,4 @@
-"""Compute steps: their inputs stream into bounded scratch on the device, ahead of their use."""
+"""Computed copies: their inputs stream into bounded scratch on the device, ahead of their use."""
 
 import functools
 import math
@@ -135,7 +135,7 @@ def _cut(copy: Copy[LazyTensor], elements: int) -> Iterator[Copy[LazyTensor]]:
 
 @dataclass
 class _Batch:
-    """Some reads, and the steps that can run after them."""
+    """Some reads, and the computations that can run after them."""
 
     transfer: Transfer
     magnitudes: Magnitudes

@@ -96,7 +96,7 @@ class Destination:
         raise NotImplementedError
 
     def check(self, reading: ReadContext, advance: Advance) -> None:
-        """After the move, refuse values that the engine could not judge on their way."""
+        """After the move, refuse values that the engine could not check on their way."""
 
     def commit(self) -> None:
         """Give the model the weights. It allocates nothing."""

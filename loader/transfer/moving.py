@@ -1,4 +1,4 @@
-"""One move: its pieces sorted by device, and each device's in one job."""
+"""One move: its copies sorted by device, and each device's in one job."""
 
 from __future__ import annotations
 
@@ -136,9 +136,9 @@ def move(
     ring: Ring | None = None,
     peers: Peers | None = None,
 ) -> dict[str, str]:
-    """Fill the pieces, whose shapes and dtypes have been checked. Returns the back ends used.
+    """Run the copies, whose shapes and dtypes have been checked. Returns the back ends used.
 
-    A cast that overflows raises, unless the caller gives a `reading`, and so judges that itself.
+    A cast that overflows raises, unless the caller gives a `reading`, and so checks that itself.
     All `peers` must make this call, and those on one host then share what they fetch.
     """
     is_judged, reading, backends = reading is not None, reading or ReadContext(), {}
@@ -214,11 +214,11 @@ def read_tensor(
 
 
 def sort_out(copies: Iterable[Copy[LazyTensor]]) -> dict[torch.device, tuple[_Copies, _Copies]]:
-    """For each device, the plain copies and the compute steps."""
+    """For each device, the plain copies and the computed ones."""
     by_device: dict[torch.device, tuple[_Copies, _Copies]]
     by_device, tensor = defaultdict(lambda: ([], [])), None
     for whole in copies:
-        if whole.tensor is not tensor:  # The pieces of a tensor follow each other.
+        if whole.tensor is not tensor:  # The copies into a tensor follow each other.
             tensor = whole.tensor
             (plain, computed), is_contiguous = by_device[tensor.device], tensor.is_contiguous()
         for copy in whole.unjoined():

@@ -22,7 +22,7 @@ class Metrics:
         self.generated_tokens = counter("generated_tokens", "New tokens.")
         self.reloads = counter("reloads", "Reloads, by outcome.", "outcome")
         self.open_requests = gauge("open_requests", "Requests that are running or waiting.")
-        self.free_cache_tokens = gauge("free_cache_tokens", "Room in the KV cache.")
+        self.free_cache_tokens = gauge("free_cache_tokens", "Free tokens in the KV cache.")
         self._load_seconds = gauge("load_seconds", "Rank 0's last load or reload.", "phase")
         self._load_bytes = gauge("load_bytes", "What rank 0 read in its last load or reload.")
 

@@ -28,7 +28,7 @@ def warm_up(rank: Rank) -> None:
         require_finite(logits)
     except torch.OutOfMemoryError:
         raise CheckpointError(
-            "the GPU has no room left to run the model; lower --cache-tokens, or raise --tp"
+            "the GPU has no memory left to run the model; lower --cache-tokens, or raise --tp"
         ) from None
     except Exception as error:
         reason = error if isinstance(error, CheckpointError) else failure_text(error)

@@ -100,7 +100,11 @@ def test_the_readme_leads_to_every_page():
 
 
 def test_the_files_that_pages_name_exist():
-    to_be_written = {"loader/storage/memory.py", "loader/formats/npy.py", "parallel/models/gemma.py"}
+    to_be_written = {
+        "loader/storage/memory.py",
+        "loader/formats/npy.py",
+        "parallel/models/gemma.py",
+    }
     pattern = r"`((?:loader|parallel|serving|csrc|src|tests|benchmarks|examples)/[\w./]*)`"
     named = {path for page in PAGES for path in re.findall(pattern, prose_of(page))}
     assert {path for path in named if not (ROOT / path).exists()} == to_be_written

@@ -74,7 +74,7 @@ class CompressedMember(ByteSource):
         except OSError as error:
             raise CheckpointError(
                 f"{self} is compressed, and cannot be unpacked to a temporary file: "
-                f"{error.strerror}; set TMPDIR to a folder with room"
+                f"{error.strerror}; set TMPDIR to a folder with more free space"
             ) from None
 
     def _scratch(self) -> IO[bytes]:

@@ -67,7 +67,7 @@ class Ring:
                 self._staging = torch.empty(shape, dtype=torch.uint8, device=device)
         except torch.OutOfMemoryError:
             raise CheckpointError(
-                f"{device} has no room for {STAGES * self.slot_bytes / 1e6:,.0f} MB of "
+                f"{device} has no memory for {STAGES * self.slot_bytes / 1e6:,.0f} MB of "
                 f"staging; free some memory, or set {RING_VARIABLE} lower"
             ) from None
         return self._staging

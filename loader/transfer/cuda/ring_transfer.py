@@ -89,7 +89,7 @@ class RingTransfer:
         self.job = Job(reading, advance, cpus=cpus, fills_ring=True)
         self._tickets = 0
         self._callers: set[CudaStream] = set()
-        """The streams that may have compute steps queued."""
+        """The streams that may have arithmetic queued."""
         self._waiting: deque[Iterator[_Shipment]] = deque()
         self._filling: deque[tuple[_Shipment, _Buffer, int]] = deque()
         self._unpacked_by: Counter[str] = Counter()

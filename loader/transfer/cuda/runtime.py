@@ -1,4 +1,4 @@
-"""The little that the pipeline needs of CUDA."""
+"""The little that the ring needs of CUDA."""
 
 import functools
 import os
