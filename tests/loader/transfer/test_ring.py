@@ -348,7 +348,7 @@ def test_a_full_device_gets_a_message(tmp_path):
     with (
         FakeCuda(),
         mock.patch("torch.empty", side_effect=torch.OutOfMemoryError),
-        pytest.raises(CheckpointError, match=r"no room .* SHARDLOAD_RING_MIB"),
+        pytest.raises(CheckpointError, match=r"no memory .* SHARDLOAD_RING_MIB"),
     ):
         move(pieces)
 

@@ -53,7 +53,7 @@ def test_a_full_device_fails_the_staging(turned, monkeypatch):
     del module.turned
     with FakeCuda() as cuda:
         monkeypatch.setattr(torch, "empty", full)
-        with pytest.raises(CheckpointError, match=r"no room for .* of staging"):
+        with pytest.raises(CheckpointError, match=r"no memory for .* of staging"):
             stage_reload(module, {"plain": values["plain"]})
         assert not cuda.pinned
     assert not module.plain.any()
