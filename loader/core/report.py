@@ -1,6 +1,6 @@
 """What a load did, and everything about the checkpoint that it did not take as it stood.
 
-Wrong is refused, doubtful is warned about, harmless loads:
+What is wrong is refused, what may be wrong gets a warning, and what is harmless loads:
 
 - Input that would give a wrong model raises a `CheckpointError`, and nothing is changed.
 - Input that may not be what its user meant gets a note of the kind "warning". Whatever finishes

@@ -329,7 +329,7 @@ def _locate_to_stream(address: str, options: HubOptions) -> tuple[Folder, str | 
     if isinstance(folder, HubFolder):
         token = folder.options.get("token")
         return locate_in(HubStore(repository, folder.snapshot.name, folder.listing, token), path)
-    for part in filter(None, path.split("/")):  # Without the Hub, the cache stands in.
+    for part in filter(None, path.split("/")):  # Without the Hub, the cache is used.
         if part in folder.names():
             return folder, part
         folder = folder.subfolder(part)
