@@ -34,7 +34,7 @@ def cropped(history: Iterable[FedTensor], shares: Shares) -> list[str]:
         if taken < fed.value.nbytes and (set(counts.values()) == {1} or _is_even(fed)):
             problems.append(
                 f"{quote(fed.name)} has the shape {list(fed.value.shape)}, but the model has "
-                f"room for only {taken // fed.value.element.size:,} of its "
+                f"space for only {taken // fed.value.element.size:,} of its "
                 f"{fed.value.numel():,} elements"
             )
     return problems

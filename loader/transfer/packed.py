@@ -84,7 +84,7 @@ def _computed(name: str, value: Computed, place: MatrixOffset) -> list[PackedPar
 Quantized = Literal["auto", "packed", "dequantize"]
 
 SHARE_FOR_WEIGHTS = 0.8
-"""Of the free memory, for "auto". The rest is room to run: activations and the KV cache."""
+"""Of the free memory, for "auto". The rest is for activations and the KV cache."""
 
 
 def quantized_mode(given: object) -> Quantized:
@@ -113,7 +113,7 @@ def keeps_packed(
     if mode == "auto":
         shortage = _shortage(with_room_to_run(plan.bytes_held), device, agreement)
         packs = shortage is not None
-        reason = f"since {shortage or 'that fits in memory with room to run'}"
+        reason = f"since {shortage or 'that fits in memory'}"
     report.backends["quantized weights"] = f"{'packed' if packs else 'dequantized'}, {reason}"
     return replace(plan, notes=list(map(_at_each_use, plan.notes))) if packs else plan, packs
 
