@@ -151,15 +151,6 @@ def _steps(shape: Shape, dims: Sequence[int]) -> Shape:
     return row_major_strides(tuple(shape[dim] for dim in dims))
 
 
-def beneath_views(value: LazyTensor) -> LazyTensor:
-    """The block of another tensor that `value` only rearranges, or else `value` itself."""
-    while isinstance(value, Computed) and isinstance(value.recipe, Permuted | Reshaped):
-        if not value.numel() or (block := value.recipe.block(value.start, value.shape)) is None:
-            break
-        value = block
-    return value
-
-
 _FEW_PARTS = 16
 _SHORTEST_RUN = 256  # In elements. With shorter runs, torch rearranges faster than the engine.
 

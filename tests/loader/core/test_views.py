@@ -9,7 +9,6 @@ from safetensors.torch import save_file
 
 import shardload
 from shardload.loader.core import views
-from shardload.loader.core import views as view_recipes
 from shardload.loader.core.dtypes import FLOAT32
 from shardload.loader.core.formulas import formula_of
 from shardload.loader.core.values import Computed, Joined, Stored
@@ -75,8 +74,8 @@ def random_view(rng, lazy, real):
 @pytest.mark.parametrize("gap", [0, 1 << 14])
 @pytest.mark.parametrize("kind", ["stored", "joined", "computed"])
 def test_chains_of_views_equal_torch_and_read_only_their_slice(stored, monkeypatch, kind, gap):
-    monkeypatch.setattr(view_recipes, "_LONGEST_GAP", gap)
-    monkeypatch.setattr(view_recipes, "_cover", view_recipes._cover.__wrapped__)
+    monkeypatch.setattr(views, "_LONGEST_GAP", gap)
+    monkeypatch.setattr(views, "_cover", views._cover.__wrapped__)
     whole = torch.arange(4 * 6 * 10, dtype=torch.float32).view(4, 6, 10)
     half = whole[:, 2:].half().contiguous()
     file = stored(whole=whole, half=half, negated=-whole)
@@ -119,7 +118,6 @@ def test_a_dequantized_matrix_is_still_known_beneath_its_views(stored):
     assert views.select(stack, 0, 1) == matrix.narrow(0, 4, 8)
     turned = views.select(views.transpose(stack).narrow(1, 0, 16), 0, 1)
     assert views.transpose(turned) == matrix.crop((4, 0), (8, 16))
-    assert view_recipes.beneath_views(turned) == matrix.crop((4, 0), (8, 16))
     assert torch.equal(turned.read(), matrix.read()[4:12, :16].T)
     assert turned.key() == views.transpose(matrix.crop((4, 0), (8, 16))).key()
 
