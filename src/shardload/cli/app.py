@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from shardload.cli import output, verbs
+from shardload.cli import flags, output, verbs
 from shardload.cli.ranks import exit_if_a_rank_is_gone, exit_with
 from shardload.loader.core.errors import CheckpointError
 
@@ -24,7 +24,7 @@ def build_app() -> typer.Typer:
     app.callback()(_program)
     for verb in pkgutil.iter_modules(verbs.__path__):
         module = importlib.import_module(f"{verbs.__name__}.{verb.name}")
-        app.command(verb.name)(module.command)
+        app.command(verb.name)(flags.with_groups(module.command))
     return app
 
 

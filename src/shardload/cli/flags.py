@@ -1,7 +1,11 @@
 """The arguments that several verbs share."""
 
+import functools
+import inspect
 import math
 import re
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
 from decimal import Decimal
 from typing import Annotated, Any
 
@@ -97,9 +101,54 @@ Overwrite = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
+@dataclass(frozen=True)
+class Opening:
+    revision: Revision = None
+    config: Config = None
+    variant: Variant = None
+    key: Key = None
+    prefix: Prefix = None
+    ignore: Ignore = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """As keywords for `open_checkpoint`."""
+        return given(**vars(self))
+
+
+@dataclass(frozen=True)
+class Loading:
+    tp: Tp = None
+    expert_parallel: ExpertParallel = False
+    quantized: Quantized = "auto"
+    device: Device = "auto"
+    dtype: Dtype = "auto"
+    adapter: Adapters = None
+    allow_values: AllowValues = None
+    verify: Verify = False
+
+
 def given(**options: Any) -> dict[str, Any]:
-    """The options that the user set, as keywords for `open_checkpoint`."""
+    """The options that the user set."""
     return {name: value for name, value in options.items() if value is not None}
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """For typer, a command whose dataclass arguments are replaced by their fields."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {n: p.annotation for n, p in own.items() if is_dataclass(p.annotation)}
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field: values.pop(field) for field in fields[name]})
+        command(**values)
+
+    flat = [each for name, p in own.items() for each in fields.get(name, {name: p}).values()]
+    run.__annotations__ = {each.name: each.annotation for each in flat}
+    vars(run)["__signature__"] = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])
+    return run
 
 
 def parse_size(text: str, flag: str, bare_unit: int = 1) -> int:

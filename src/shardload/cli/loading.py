@@ -2,11 +2,11 @@
 
 import gc
 import os
-from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from shardload.cli import output
+from shardload.cli.flags import Loading, Opening
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.host import local_rank, ranks_on_this_machine, world_size
@@ -18,14 +18,12 @@ if TYPE_CHECKING:
     from shardload.loader.adapters.source import OpenAdapter
 
 
-def open_on_all_ranks(
-    source: str, device: str, verify: bool, read_ahead: bool = False, **options: Any
-) -> Checkpoint:
+def open_on_all_ranks(source: str, opening: Opening, loading: Loading) -> Checkpoint:
     """Open the source, and meet the other ranks. Call it before importing torch.
 
-    With `read_ahead`, the disk works during that import and the meeting. It reads every tensor,
-    so it is not for loads in which adapters may replace some.
+    The disk works during that import and the meeting, unless adapters may replace some tensors.
     """
+    options = opening.options
     share = local_rank() or 0, ranks_on_this_machine()
     checkpoint, failure = None, None
     # A rank that dies in a download before it has met the others would pass for a late one.
@@ -35,7 +33,7 @@ def open_on_all_ranks(
             checkpoint = None if meets_first else open_checkpoint(source, **options)
         except CheckpointError as error:
             failure = error  # The other ranks must hear of it.
-        if read_ahead and checkpoint is not None and share == (0, world_size()):
+        if not loading.adapter and checkpoint is not None and share == (0, world_size()):
             from shardload.loader.storage.prefetch import Prefetch
 
             stack.enter_context(Prefetch()).add_checkpoint(checkpoint)
@@ -44,13 +42,13 @@ def open_on_all_ranks(
             from shardload.parallel.group import ParallelGroup
 
             gc.freeze()
-        group = ParallelGroup.from_env(device)
+        group = ParallelGroup.from_env(loading.device)
     with Agreement(group) as agreement:
         if failure:
             raise failure
         if checkpoint is None:
             checkpoint = open_checkpoint(source, **options)
-        if verify:
+        if loading.verify:
             from shardload.loader.tools.verify import require_whole
 
             require_whole(checkpoint, agreement.poll, share)
@@ -58,39 +56,31 @@ def open_on_all_ranks(
     return checkpoint
 
 
-def open_adapters_on_all_ranks(names: Sequence[str] | None, device: str) -> list["OpenAdapter"]:
+def open_adapters_on_all_ranks(loading: Loading) -> list["OpenAdapter"]:
     """For a verb that needs an adapter's tokenizer before the load, which then takes these."""
     from shardload.loader.adapters.prepare import open_adapters
     from shardload.loader.ranks.agreement import Agreement
     from shardload.parallel.group import ParallelGroup
 
-    if not names:
+    if not loading.adapter:
         return []
-    with Agreement(ParallelGroup.from_env(device)) as agreement:
-        adapters = open_adapters(names)
+    with Agreement(ParallelGroup.from_env(loading.device)) as agreement:
+        adapters = open_adapters(loading.adapter)
         agreement.exchange()
     return adapters
 
 
-def load_with_progress(
-    checkpoint: Checkpoint,
-    device: str,
-    dtype: str,
-    adapters: "Adapters | None",
-    expert_parallel: bool,
-    allow_values: Sequence[str] | None,
-    quantized: str,
-) -> Any:
+def load_with_progress(checkpoint: Checkpoint, loading: Loading, adapters: "Adapters") -> Any:
     from shardload.parallel.pretrained import from_pretrained
 
     with output.progress_bar("Loading") as progress:
         return from_pretrained(
             checkpoint,
-            device=device,
-            dtype=dtype,
-            adapters=adapters or (),
-            expert_parallel=expert_parallel,
-            quantized=quantized,
-            allow_values=allow_values or (),
+            device=loading.device,
+            dtype=loading.dtype,
+            adapters=adapters,
+            expert_parallel=loading.expert_parallel,
+            quantized=loading.quantized,
+            allow_values=loading.allow_values or (),
             progress=progress,
         )

@@ -45,37 +45,23 @@ def command(
     seed: Annotated[
         int | None, typer.Option(metavar="N", help="Makes sampling repeatable.")
     ] = None,
-    tp: flags.Tp = None,
-    expert_parallel: flags.ExpertParallel = False,
-    quantized: flags.Quantized = "auto",
-    device: flags.Device = "auto",
-    dtype: flags.Dtype = "auto",
-    adapter: flags.Adapters = None,
-    revision: flags.Revision = None,
-    config: flags.Config = None,
-    variant: flags.Variant = None,
-    key: flags.Key = None,
-    prefix: flags.Prefix = None,
-    ignore: flags.Ignore = None,
-    allow_values: flags.AllowValues = None,
-    verify: flags.Verify = False,
+    *,
+    loading: flags.Loading,
+    opening: flags.Opening,
     as_json: flags.Json = False,
 ) -> None:
     """Load a model and answer one prompt."""
     if (prompt is None) == (token_ids is None):
         raise UsageError("give either --prompt or --token-ids")
     ids = [] if token_ids is None else _parse_token_ids(token_ids)
-    options = flags.given(
-        revision=revision, config=config, variant=variant, key=key, prefix=prefix, ignore=ignore
-    )
     # Only what was typed wins over the model's own settings.
     typed = {
         name: context.params[name]
         for name in ("max_tokens", "temperature", "top_p", "top_k", "repetition_penalty")
         if (origin := context.get_parameter_source(name)) and origin.name != "DEFAULT"
     }
-    start_ranks(tp, source, not adapter, **options)
-    checkpoint = open_on_all_ranks(source, device, verify, not adapter, **options)
+    start_ranks(loading.tp, source, not loading.adapter, **opening.options)
+    checkpoint = open_on_all_ranks(source, opening, loading)
     from shardload.loader.adapters.source import tokenizer_folder
     from shardload.serving.generation import generate
     from shardload.serving.tokenizer import Tokenizer
@@ -83,7 +69,7 @@ def command(
     tokenizer = None
     if isinstance(checkpoint, Pipeline):
         raise UsageError(f"{source} is a pipeline, not a language model; use from_pretrained")
-    adapters = open_adapters_on_all_ranks(adapter, device)
+    adapters = open_adapters_on_all_ranks(loading)
     if prompt is not None:
         if (checkpoint.config or {}).get("model_type") == COSYVOICE_TYPE:
             raise UsageError(
@@ -94,9 +80,7 @@ def command(
         chat = tokenizer.has_chat_template and not raw
         message = {"role": "user", "content": prompt}
         ids = tokenizer.encode_chat([message]) if chat else tokenizer.encode(prompt)
-    model = load_with_progress(
-        checkpoint, device, dtype, adapters, expert_parallel, allow_values, quantized
-    )
+    model = load_with_progress(checkpoint, loading, adapters)
     result = generate(model, ids, seed=seed, generation_config=generation_config, **typed)
     if not output.is_first_rank():
         return

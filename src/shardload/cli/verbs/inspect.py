@@ -23,21 +23,14 @@ def command(
     every: Annotated[
         bool, typer.Option("--all", help="List every tensor, not one line for all layers.")
     ] = False,
-    revision: flags.Revision = None,
-    config: flags.Config = None,
-    variant: flags.Variant = None,
-    key: flags.Key = None,
-    prefix: flags.Prefix = None,
-    ignore: flags.Ignore = None,
+    *,
+    opening: flags.Opening,
     as_json: flags.Json = False,
 ) -> None:
     """Show what a checkpoint holds, from its headers."""
     if not output.is_first_rank():
         return
-    options = flags.given(
-        revision=revision, config=config, variant=variant, key=key, prefix=prefix, ignore=ignore
-    )
-    checkpoint = open_checkpoint(source, headers_only=True, **options)
+    checkpoint = open_checkpoint(source, headers_only=True, **opening.options)
     summary = _summarise(checkpoint)
     output.log_warnings(checkpoint.notes)
     if as_json:

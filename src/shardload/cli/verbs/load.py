@@ -19,20 +19,9 @@ from shardload.loader.storage.paths import path_to_write
 
 def command(
     source: flags.Source,
-    tp: flags.Tp = None,
-    expert_parallel: flags.ExpertParallel = False,
-    quantized: flags.Quantized = "auto",
-    device: flags.Device = "auto",
-    dtype: flags.Dtype = "auto",
-    adapter: flags.Adapters = None,
-    revision: flags.Revision = None,
-    config: flags.Config = None,
-    variant: flags.Variant = None,
-    key: flags.Key = None,
-    prefix: flags.Prefix = None,
-    ignore: flags.Ignore = None,
-    allow_values: flags.AllowValues = None,
-    verify: flags.Verify = False,
+    *,
+    loading: flags.Loading,
+    opening: flags.Opening,
     trace_file: Annotated[
         Path | None,
         typer.Option(
@@ -48,21 +37,16 @@ def command(
     trace_file = trace_file and path_to_write(trace_file, "--trace")
     if trace_file and output.is_first_rank() and not os.path.isdir(trace_file.parent):
         raise UsageError(f"{trace_file} cannot be written: its folder does not exist")
-    options = flags.given(
-        revision=revision, config=config, variant=variant, key=key, prefix=prefix, ignore=ignore
-    )
-    start_ranks(tp, source, not adapter, **options)
+    start_ranks(loading.tp, source, not loading.adapter, **opening.options)
     with trace.recording(trace_file is not None) as events:
         with (before := LoadReport()).timing("start"):
-            checkpoint = open_on_all_ranks(source, device, verify, not adapter, **options)
-        model = load_with_progress(
-            checkpoint, device, dtype, adapter, expert_parallel, allow_values, quantized
-        )
+            checkpoint = open_on_all_ranks(source, opening, loading)
+        model = load_with_progress(checkpoint, loading, loading.adapter or ())
     model.load_report.seconds = before.seconds | model.load_report.seconds
     from shardload.loader.ranks.agreement import Agreement
     from shardload.parallel.group import ParallelGroup
 
-    with Agreement(ParallelGroup.from_env(device)) as agreement:
+    with Agreement(ParallelGroup.from_env(loading.device)) as agreement:
         reports = agreement.exchange(model.load_report.to_dict())
         timelines = agreement.exchange(events)
     if not output.is_first_rank():

@@ -28,12 +28,8 @@ def command(
     expert_parallel: flags.ExpertParallel = False,
     dtype: flags.Dtype = "auto",
     adapter: flags.Adapters = None,
-    revision: flags.Revision = None,
-    config: flags.Config = None,
-    variant: flags.Variant = None,
-    key: flags.Key = None,
-    prefix: flags.Prefix = None,
-    ignore: flags.Ignore = None,
+    *,
+    opening: flags.Opening,
     as_json: flags.Json = False,
 ) -> None:
     """Tell from headers alone whether a model will load.
@@ -47,10 +43,7 @@ def command(
     from shardload.loader.pipeline import LoadRequest
     from shardload.parallel.dry_run import plan_every_rank
 
-    options = flags.given(
-        revision=revision, config=config, variant=variant, key=key, prefix=prefix, ignore=ignore
-    )
-    base = open_checkpoint(source, headers_only=True, **options)
+    base = open_checkpoint(source, headers_only=True, **opening.options)
     request = LoadRequest(base, adapter or ())
     result = plan_every_rank(request, tp or world_size(), rank, dtype, expert_parallel, budget)
     output.log_warnings(Note(**note) for note in result["notes"])

@@ -70,20 +70,9 @@ def command(
         typer.Option(metavar="S", min=0, help="How long open requests may go on after SIGTERM."),
     ] = Limits.drain_seconds,
     generation_config: flags.GenerationConfig = None,
-    tp: flags.Tp = None,
-    expert_parallel: flags.ExpertParallel = False,
-    quantized: flags.Quantized = "auto",
-    device: flags.Device = "auto",
-    dtype: flags.Dtype = "auto",
-    adapter: flags.Adapters = None,
-    revision: flags.Revision = None,
-    config: flags.Config = None,
-    variant: flags.Variant = None,
-    key: flags.Key = None,
-    prefix: flags.Prefix = None,
-    ignore: flags.Ignore = None,
-    allow_values: flags.AllowValues = None,
-    verify: flags.Verify = False,
+    *,
+    loading: flags.Loading,
+    opening: flags.Opening,
     as_json: flags.Json = False,
 ) -> None:
     """Serve a model over OpenAI's API.
@@ -93,14 +82,11 @@ def command(
     _require_extra()
     # torchrun would kill the ranks 30 seconds into a longer drain.
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", f"{min(drain_seconds, 1e6) + 5:.0f}")
-    options = flags.given(
-        revision=revision, config=config, variant=variant, key=key, prefix=prefix, ignore=ignore
-    )
-    start_ranks(tp, source, not adapter, **options)
+    start_ranks(loading.tp, source, not loading.adapter, **opening.options)
     listener = _bind(host, port) if output.is_first_rank() else None
     settings = ServerSettings(
         name or redacted(source),
-        Weights(source, adapter or (), options),
+        Weights(source, loading.adapter or (), opening.options),
         Limits(cache_tokens, max_context, max_batch, max_queue, max_body_bytes, drain_seconds),
         tokenizer,
         api_key=os.environ.get("SHARDLOAD_API_KEY", "").strip(),
@@ -110,15 +96,15 @@ def command(
         # On a network, the names of the machine are not known.
         any_host=not (allow_host or (listener and is_loopback(listener.getsockname()[0]))),
     )
-    checkpoint = open_on_all_ranks(source, device, verify, not adapter, **options)
+    checkpoint = open_on_all_ranks(source, opening, loading)
     from shardload.parallel.group import ParallelGroup
     from shardload.serving.server.run import prepare_to_serve, serve
 
-    adapters = open_adapters_on_all_ranks(adapter, device)
-    vocabulary = prepare_to_serve(checkpoint, adapters, settings, ParallelGroup.from_env(device))
-    model = load_with_progress(
-        checkpoint, device, dtype, adapters, expert_parallel, allow_values, quantized
+    adapters = open_adapters_on_all_ranks(loading)
+    vocabulary = prepare_to_serve(
+        checkpoint, adapters, settings, ParallelGroup.from_env(loading.device)
     )
+    model = load_with_progress(checkpoint, loading, adapters)
 
     def announce() -> None:
         assert listener is not None

@@ -11,12 +11,8 @@ from shardload.loader.formats.opening import open_checkpoint
 
 def command(
     source: flags.Source,
-    revision: flags.Revision = None,
-    config: flags.Config = None,
-    variant: flags.Variant = None,
-    key: flags.Key = None,
-    prefix: flags.Prefix = None,
-    ignore: flags.Ignore = None,
+    *,
+    opening: flags.Opening,
     as_json: flags.Json = False,
 ) -> None:
     """Check that a checkpoint is whole.
@@ -27,10 +23,7 @@ def command(
         return
     from shardload.loader.tools.verify import verify_with_schemes
 
-    options = flags.given(
-        revision=revision, config=config, variant=variant, key=key, prefix=prefix, ignore=ignore
-    )
-    checkpoint = open_checkpoint(source, **options)
+    checkpoint = open_checkpoint(source, **opening.options)
     with output.progress_bar("Verifying") as progress:
         verdict = verify_with_schemes(checkpoint, progress)
     verdict.warnings[:0] = warning_lines(checkpoint.notes)
