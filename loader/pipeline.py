@@ -17,7 +17,7 @@ from shardload.loader.adapters.prepare import Adapters, in_floats, open_adapters
 from shardload.loader.core.checkpoint import Checkpoint, Source
 from shardload.loader.core.devices import FittingSize
 from shardload.loader.core.errors import refuse_if
-from shardload.loader.core.host import machine_id, naming_limits, ranks_on_this_machine
+from shardload.loader.core.host import naming_limits, ranks_on_this_machine
 from shardload.loader.core.interpreter import gc_paused
 from shardload.loader.core.names import as_patterns
 from shardload.loader.core.report import LoadReport, Note, warn_of
@@ -31,16 +31,10 @@ from shardload.loader.plan.planner import Plan, make_plan, with_ties_settled
 from shardload.loader.ranks.agreement import (
     Agreement,
     Ranks,
-    SharedFailure,
-    differences,
-    plain,
-    refuse_differences,
-    versions,
 )
-from shardload.loader.ranks.checks import fingerprint
+from shardload.loader.ranks.checks import HostTopology, require_same_checkpoint, require_same_model
 from shardload.loader.ranks.groups import ranks_in
 from shardload.loader.state import LoadState, Opening, set_state, state_of, versions_of
-from shardload.loader.storage.fetcher import is_remote
 from shardload.loader.storage.prefetch import Prefetch
 from shardload.loader.storage.read_context import ReadContext, reader_threads
 from shardload.loader.storage.tensors import Tensors
@@ -121,16 +115,12 @@ class LoadPipeline:
         """Those about the job rather than the checkpoint."""
         if model is not None:
             self.model = model
-        self._progress, self._announce, self._local_world_size = (
-            progress,
-            announce,
-            local_world_size,
-        )
+        self._progress, self._announce = progress, announce
         self._done = self._total = 0
         self._ring: Ring | None = None
         self._prefetch = Prefetch()
         self._stream: TensorStream | None = None
-        self._fetches_together = False
+        self._hosts = HostTopology(local_world_size)
         self._block, self._resources = ExitStack(), ExitStack()
 
     def __enter__(self) -> Self:
@@ -207,8 +197,11 @@ class LoadPipeline:
                 self._ring = self._resources.enter_context(prepare_ring(device, share))
         if builder:
             self.build(builder)
-        with self.report.timing("check"):
-            self._require_same_model()
+        if self.agreement.connected:
+            with self.report.timing("check"):
+                terms = terms_of(self.model, prepared)
+                self._hosts, warnings = require_same_model(terms, prepared, self.agreement)
+                self.warnings += warnings
 
     def build(self, builder: Builder) -> None:
         with self.report.timing("build"):
@@ -235,16 +228,7 @@ class LoadPipeline:
             plan.check()
             share = (agreement.rank, agreement.size) if agreement.connected else (0, 1)
             differing = differing_ties(plan, *share, agreement.poll)
-            own = fingerprint(plan.checkpoint, by_inode=True) if agreement.connected else None
-            seen, found = zip(*agreement.exchange([own, differing]), strict=True)
-            if len(set(seen)) > 1:  # They may be copies.
-                seen = tuple(agreement.exchange(fingerprint(plan.checkpoint)))
-            if others := [rank for rank, digest in enumerate(seen) if digest != seen[0]]:
-                raise SharedFailure(
-                    f"ranks {others} see a different checkpoint at {plan.checkpoint.source} than "
-                    "rank 0; give every rank the same files, adapters and scales, and in a store "
-                    "the same ETags"
-                )
+            found = require_same_checkpoint(plan.checkpoint, agreement, differing)
             plan = with_ties_settled(plan, {(a, b) for pairs in found for a, b in pairs})
         self.report.bytes_by_split = plan.bytes_by_split()
         return plan
@@ -307,7 +291,7 @@ class LoadPipeline:
             def advance(count: int) -> None:
                 self._advance(min(count, end - self._done))
 
-            peers = self.agreement if self._fetches_together else None
+            peers = self.agreement if self._hosts.fetch_together else None
             report.backends |= move(copies, advance, reading, self._ring, peers)
             reading.check_values()
         with report.timing("check"):
@@ -357,7 +341,7 @@ class LoadPipeline:
         run_post_hooks(self.model, self.entries, plan.checkpoint, self.state.allow_missing)
 
     def reading(self, check: ValueCheck | None = None, plan: Plan | None = None) -> ReadContext:
-        ranks = self._local_world_size
+        ranks = self._hosts.local_world_size
         alone = ranks_on_this_machine(ranks) == 1
         # A direct read lands in a ring, but a parameter's alignment would cost it a copy anyway.
         is_direct = alone and self._ring is not None
@@ -394,25 +378,6 @@ class LoadPipeline:
         }
         with self.report.timing("check"):
             self.agreement.require_same({**own, **request.settings, **resolved})
-
-    def _require_same_model(self) -> None:
-        """All but the tensors. The ranks also learn which of them share a machine."""
-        if not self.agreement.connected:
-            return
-        checkpoint, (ours, libraries) = self.state.prepared, versions()
-        terms = plain({"shardload": ours, **terms_of(self.model, checkpoint)})
-        own = [terms, libraries, any(map(is_remote, checkpoint.files)), machine := machine_id()]
-        by_rank, installed, remote, machines = zip(*self.agreement.exchange(own), strict=True)
-        self._fetches_together, self._local_world_size = any(remote), machines.count(machine)
-        refuse_differences(by_rank)
-        shared = [
-            {k: v for k, v in found.items() if all(k in f for f in installed)}
-            for found in installed
-        ]
-        self.warnings += [
-            Note("warning", "ranks", f"{line}, and versions may differ in what they compute")
-            for line in differences(shared)
-        ]
 
     def _value_check(self, plan: Plan) -> ValueCheck:
         uses = functools.partial(uses_in_plan, self.model, self.entries, plan.checkpoint)

@@ -1,11 +1,11 @@
-"""What the ranks check together: the same files, a GPU for each, and enough host memory."""
+"""What the ranks check together: the same model, a GPU for each, and enough host memory."""
 
 import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,8 +13,17 @@ from shardload._engine import ReadPath
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.files import ByteSource, floats_in
 from shardload.loader.core.host import MACHINE, machine_id, memory_pools
+from shardload.loader.core.report import Note
 from shardload.loader.core.values import LazyTensor, Stored
-from shardload.loader.ranks.agreement import Agreement, Ranks, SharedFailure
+from shardload.loader.ranks.agreement import (
+    Agreement,
+    Ranks,
+    SharedFailure,
+    differences,
+    plain,
+    refuse_differences,
+    versions,
+)
 from shardload.loader.storage.job import gather
 from shardload.loader.storage.local import LocalFile
 from shardload.loader.storage.remote_file import RemoteFile
@@ -22,6 +31,46 @@ from shardload.loader.storage.sources import is_description
 
 SAMPLES_PER_FILE = 64
 SAMPLE_BYTES = 4096
+
+
+class HostTopology(NamedTuple):
+    local_world_size: int
+    """The ranks on this machine, this one included."""
+    fetch_together: bool = False
+    """Whether there are several ranks, and any of them has a remote file."""
+
+
+def require_same_model(
+    terms: Mapping[str, object], checkpoint: Checkpoint, agreement: Agreement
+) -> tuple[HostTopology, list[Note]]:
+    """All but the tensors. The same exchange tells which ranks share a machine."""
+    (ours, libraries), machine = versions(), machine_id()
+    remote = any(isinstance(file, RemoteFile) for file in checkpoint.files)
+    answers = agreement.exchange([plain({"shardload": ours, **terms}), libraries, remote, machine])
+    by_rank, installed, remotes, machines = zip(*answers, strict=True)
+    refuse_differences(by_rank)
+    shared = [{k: v for k, v in own.items() if all(k in f for f in installed)} for own in installed]
+    warnings = [
+        Note("warning", "ranks", f"{line}, and versions may differ in what they compute")
+        for line in differences(shared)
+    ]
+    return HostTopology(machines.count(machine), any(remotes)), warnings
+
+
+def require_same_checkpoint(
+    checkpoint: Checkpoint, agreement: Agreement, also: Any
+) -> Sequence[Any]:
+    """Returns each rank's `also`, which travels in the same exchange."""
+    own = fingerprint(checkpoint, by_inode=True) if agreement.connected else None
+    seen, gathered = zip(*agreement.exchange([own, also]), strict=True)
+    if len(set(seen)) > 1:  # They may be copies.
+        seen = tuple(agreement.exchange(fingerprint(checkpoint)))
+    if others := [rank for rank, digest in enumerate(seen) if digest != seen[0]]:
+        raise SharedFailure(
+            f"ranks {others} see a different checkpoint at {checkpoint.source} than rank 0; "
+            "give every rank the same files, adapters and scales, and in a store the same ETags"
+        )
+    return gathered
 
 
 def fingerprint(checkpoint: Checkpoint, by_inode: bool = False) -> str:

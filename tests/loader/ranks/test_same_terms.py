@@ -11,9 +11,9 @@ import torch
 
 import shardload
 from shardload import CheckpointError
-from shardload.loader import pipeline as steps
 from shardload.loader.core import host
 from shardload.loader.plan.model import terms_of
+from shardload.loader.ranks import checks
 from shardload.loader.ranks.agreement import differences, plain
 from shardload.parallel import RowParallelLinear, pretrained
 from support import edit_json, free_memory, tiny_model
@@ -131,7 +131,7 @@ def test_layers_that_the_caller_built(ranks, tmp_path):
 
 
 def load_with_versions(group, source, versions):
-    with mock.patch.object(steps, "versions", lambda: versions[group.rank]):
+    with mock.patch.object(checks, "versions", lambda: versions[group.rank]):
         return load_own(group, source).warnings
 
 

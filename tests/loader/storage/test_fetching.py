@@ -182,7 +182,7 @@ def test_a_reload_shares_too(ranks, store, folders, push):
 
 def load_from_either(group, folders):
     sources = [f"s3://{BUCKET}/dense", folders / "dense"]
-    with mock.patch("shardload.loader.pipeline.fingerprint", return_value=""):
+    with mock.patch("shardload.loader.ranks.checks.fingerprint", return_value=""):
         models = [
             shardload.from_pretrained(source, group=group, device="cpu")
             for source in (sources[group.rank == 0], sources[1])
