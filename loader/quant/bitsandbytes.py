@@ -12,6 +12,7 @@ from shardload.loader.core.formulas import stream
 from shardload.loader.core.values import LazyTensor, Shape, Stored
 from shardload.loader.core.views import reshape
 from shardload.loader.quant.decoder import Decoder
+from shardload.loader.quant.known_keys import BITSANDBYTES_STATE, refused_keys
 from shardload.loader.quant.recipe import decoded
 from shardload.loader.quant.stored import (
     INT8,
@@ -126,6 +127,7 @@ def _state_of(weight: StoredWeight) -> tuple[str, Settings]:
         parse_object(bytes_of(text).decode(errors="replace"), quote(weight.stem + part))
     )
     state.choice("quant_type", kinds, kinds[0])
+    state.problems += refused_keys(state.values, BITSANDBYTES_STATE)
     return kinds[0], state
 
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from shardload.loader.core.config import Fields, Settings
+from shardload.loader.core.config import Settings
 from shardload.loader.core.dtypes import PLAIN_FLOATS, ElementType
 from shardload.loader.core.errors import quote
 from shardload.loader.core.formulas import stream
@@ -43,16 +43,6 @@ _AUTO_ROUND_LAYOUTS = {
 }
 # These take the one off whole words, so a zero point of 0 borrows from its neighbour.
 _BORROWING_WRITERS = re.compile(r"gptqmodel:(0\.9|[1-5])\.")
-_ROTATED = "the weights alone do not define a model whose activations are rotated"
-_FIELDS = Fields(
-    honoured=(),
-    refused={
-        "is_marlin_format": "Marlin's order of the codes is not supported",
-        "rotation_config": _ROTATED,
-        "hadamard_config": _ROTATED,
-    },
-    warned={"adapter": "it is not applied unless you give it as an adapter"},
-)
 
 
 class Width(NamedTuple):
@@ -233,7 +223,6 @@ def read_auto_round(settings: Settings, source: str) -> Grouped:
 
 
 def _grouped(layout: str, settings: Settings) -> Grouped:
-    settings.review(_FIELDS)
     everywhere = [settings]
     shared = {key: settings.get(key) for key in ("bits", "group_size", "sym", "desc_act")}
     for key in ("dynamic", "extra_config"):  # Settings for single modules.

@@ -86,33 +86,37 @@ def with_settings_files(config: JsonObject, folder: Folder, names: Collection[st
         if file not in present or not any(name.endswith(ending) for name in names):
             continue
         stated = stated_in(config)
-        if stated is None:
-            apart = read_optional_json(folder, file) or {}
-            inner = apart.pop("quantization") if isinstance(apart.get("quantization"), dict) else {}
-            return config | {_KEY: {"quant_method": method} | apart | inner}
-        if method == quantization_method(config) == "gptq" and isinstance(stated, dict):
-            # Older releases of transformers copy the settings without this one.
-            version = (read_optional_json(folder, file) or {}).get(key := "checkpoint_format")
-            if version and stated.get(key) is None:
-                return config | {_KEY: stated | {key: version}}
-            if version and word(version) != word(stated[key]):
-                raise CheckpointError(
-                    f"the {key} of {folder} is {quote(stated[key])} in config.json and "
-                    f"{quote(version)} in {file}; correct the one that is wrong"
-                )
+        if stated is not None and method != quantization_method(config):
+            continue
+        apart = read_optional_json(folder, file) or {}
+        apart |= apart.pop("quantization") if isinstance(apart.get("quantization"), dict) else {}
+        if not isinstance(stated, Mapping):
+            return config | {_KEY: {"quant_method": method} | apart}
+        ours, theirs = (each.get("checkpoint_format") for each in (stated, apart))
+        if ours and theirs and word(ours) != word(theirs):
+            raise CheckpointError(
+                f"the checkpoint_format of {folder} is {quote(ours)} in config.json and "
+                f"{quote(theirs)} in {file}; correct the one that is wrong"
+            )
+        # transformers copies only the settings that it knows into config.json.
+        if lacking := {key: value for key, value in apart.items() if stated.get(key) is None}:
+            return config | {_KEY: {**stated, **lacking}}
     return config
 
 
-def read_method(stated: object, source: str) -> tuple[Method, list[Note]]:
-    """With warnings about the settings."""
+def read_method(stated: object, source: str) -> Method:
+    from shardload.loader.quant.known_keys import KEYS, refused_keys
+
     origin = f"the quantization_config of {source}"
     if not isinstance(stated, Mapping):
         raise CheckpointError(f"{origin} must be an object, not {quote(stated)}")
     name, settings = _method_of(stated), Settings(stated)
-    if not (read := METHODS.get(_OTHER_NAMES.get(word(name), word(name)))):
+    if (kind := _OTHER_NAMES.get(word(name), word(name))) not in METHODS:
         raise unsupported(source, _SPELLINGS.get(name) or f"the quant_method {quote(name)}")
-    method = read(settings, source)
-    return method, settings.check(origin)
+    method = METHODS[kind](settings, source)
+    settings.problems += refused_keys(stated, KEYS[kind])
+    settings.check(origin)
+    return method
 
 
 def _method_of(stated: Mapping[str, Any]) -> str:
@@ -164,7 +168,7 @@ def dequantized(checkpoint: Checkpoint) -> Checkpoint:
         if "model_type" in config:
             _refuse_telltales(checkpoint)
         return checkpoint
-    method, notes = read_method(stated, checkpoint.source)
+    method, notes = read_method(stated, checkpoint.source), []
     weights = method.weights(checkpoint.tensors)
     if not weights:
         reason = "it has a quantization_config, but none of its tensors is quantized in that way"

@@ -92,9 +92,18 @@ _PRESETS = {
 
 
 def read_fp8(settings: Settings, source: str) -> "Scaled":
-    if settings.get("weight_block_size") is None:
-        return Scaled(PLAIN_FP8)
-    return Scaled([Scheme(True, 8, _block(settings, "weight_block_size"))])
+    modules = settings.within(settings.section("dynamic"))  # GPTQModel's, for single modules.
+    own = (settings.within({**settings.values, **modules.section(name)}) for name in modules.values)
+    schemes: list[Scheme] = []
+    divides = settings.get(key := "weight_scale_semantics") is not None
+    for each in (settings, *own):
+        if word(each.get(key)) != ("inverse" if divides else "none"):
+            each.reject(key, "supported is inverse, for all modules")
+        if each.get("weight_block_size") is None:
+            schemes += PLAIN_FP8
+        else:
+            schemes.append(Scheme(True, 8, _block(each, "weight_block_size")))
+    return Scaled(_distinct(schemes, settings), divides)
 
 
 def read_fbgemm(settings: Settings, source: str) -> "Scaled":
@@ -138,10 +147,6 @@ def read_compressed_tensors(settings: Settings, source: str) -> "Scaled":
     sparsity = settings.section("sparsity_config").get("format") or "dense"
     if word(sparsity) != "dense":
         raise unsupported(source, f"the sparse format {quote(sparsity)}")
-    if settings.section("moe_sparsity_config"):
-        raise unsupported(source, "pruned experts (moe_sparsity_config)")
-    if settings.section("transform_config").get("config_groups"):
-        raise unsupported(source, "rotations (transform_config)")
     groups = settings.within(settings.section("config_groups"))
     schemes = (_group_scheme(groups, name, source) for name in groups.values)
     return Scaled(_distinct(filter(None, schemes), settings))
@@ -218,6 +223,8 @@ _PARTS = ("", "_packed", "_scale", "_scale_inv", "_zero_point", "_shape", "_g_id
 class Scaled:
     replaces_layers: ClassVar[bool] = False
     schemes: Iterable[Scheme]
+    divides: bool = False
+    """Whether `weight_scale_inv` is what its name says. For most exporters it is a factor."""
 
     def weights(self, tensors: Tensors) -> list[StoredWeight]:
         names: dict[str, None] = {}
@@ -238,7 +245,9 @@ class Scaled:
         self, weight: StoredWeight, element: ElementType, config: Mapping[str, Any]
     ) -> Decoded:
         codes = _one_of(weight, "", "_packed")
-        scale = _one_of(weight, "_scale", "_scale_inv")  # Both multiply, despite the name.
+        scale = _one_of(weight, "_scale", "_scale_inv")
+        if self.divides:
+            weight.need("_scale_inv", PLAIN_FLOATS)
         if codes.element in PLAIN_FLOATS:
             raise weight.problem(
                 f"is {codes.element.name} but has a scale, which may or may not be applied "
@@ -247,7 +256,7 @@ class Scaled:
         shape = _shape_of(weight, codes)
         possible = [each for each in self.schemes if _can_store(each, weight, codes, shape)]
         if FP8_PER_TENSOR in possible and len(weight.parts) == len(shape) == 2 and all(shape):
-            heights = _fused_rows(weight.name, shape[0], config)
+            heights = [] if self.divides else _fused_rows(weight.name, shape[0], config)
             if heights and scale.shape == (len(heights),) and scale.element in _SCALE_TYPES:
                 value = _with_a_scale_per_part(codes, scale, heights, element)
                 return Decoded(value, str(FP8_PER_TENSOR))
@@ -258,7 +267,7 @@ class Scaled:
         scales = _scale(weight, scheme, grid, sources)
         zero = _zero_point(weight, scheme, sources)
         groups = _groups(weight, shape, block, sources)
-        decoder = Decoder(0, coding, block, scales, zero, groups=groups)
+        decoder = Decoder(0, coding, block, scales, zero, divides=self.divides, groups=groups)
         return Decoded(decoded(decoder, sources, shape, element), str(scheme))
 
     def _choose(

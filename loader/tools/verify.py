@@ -324,7 +324,7 @@ def _examined(checkpoint: Checkpoint, problems: list[str], unchecked: list[str])
     if (stated := stated_in(config)) is None:
         return checkpoint
     try:
-        method, _ = read_method(stated, checkpoint.source)
+        method = read_method(stated, checkpoint.source)
     except CheckpointError as error:
         unchecked.append(f"whether the scales fit the weights: {error}")
         return checkpoint

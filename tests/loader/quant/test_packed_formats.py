@@ -230,7 +230,7 @@ def test_a_bias_of_zeros_that_the_model_lacks_is_skipped(model, tmp_path):
 )
 def test_presets_mean_what_they_do_in_compressed_tensors(preset):
     def schemes(groups):
-        return read_method({"config_groups": groups}, "test")[0].schemes
+        return read_method({"config_groups": groups}, "test").schemes
 
     weights = PRESET_SCHEMES[preset].get("weights")
     spelled_out = {"group_0": {"weights": weights and weights.model_dump(mode="json")}}
