@@ -28,7 +28,7 @@ struct OutOfRange : Extremes {
   bool in_result;  // Of a formula, and not in the source.
 };
 
-// A place in the source at which a piece begins or ends with zeros.
+// A place in the source at which a piece begins or ends with zeros, or has a long run of them.
 struct Zeros {
   int64_t tag, offset;
 };

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cstring>
 #include <new>
 
 namespace shardload {
@@ -10,6 +11,7 @@ namespace {
 
 constexpr size_t kScratchBytes = kTaskBytes + 2 * kDirectAlignment + kHugePage;
 constexpr int64_t kEdgeBytes = 32;
+constexpr int64_t kSectorBytes = 512, kBlockBytes = 4096;
 constexpr int64_t kPrefetchBytes = 4096;
 constexpr int64_t kFaultBytes = 64 << 10;  // What a fault maps where the cache has small pages.
 
@@ -160,13 +162,32 @@ void Worker::move(const Table& table, const Piece& piece, const std::byte* sourc
   note_zeros(piece, source);
 }
 
-// A run of zeros that passes from one tensor to the next covers an edge of a piece.
+// A run of zeros that passes from one tensor to the next covers an edge of a piece. Any other is
+// sought in the file's blocks, most of which show in their first bytes that they are not zero.
+// Only the longest is noted, since a pruned tensor has thousands.
 void Worker::note_zeros(const Piece& piece, const std::byte* source) {
-  const int64_t edge = std::min(kEdgeBytes, piece.source_run());
+  const auto are_zeros = [&](int64_t begin, int64_t end) {
+    static constexpr std::byte kZeros[kBlockBytes] = {};
+    if (end - begin >= 8 && load<uint64_t>(source + begin, 0)) return false;
+    return std::memcmp(source + begin, kZeros, end - begin) == 0;
+  };
+  const int64_t run = piece.source_run(), edge = std::min(kEdgeBytes, run);
   for (const int64_t at : {int64_t{0}, piece.source_span() - edge}) {
-    if (std::all_of(source + at, source + at + edge, [](std::byte b) { return b == std::byte{0}; }))
-      stats.zeros.push_back({piece.tag, piece.source_offset + at});
+    if (are_zeros(at, at + edge)) stats.zeros.push_back({piece.tag, piece.source_offset + at});
   }
+  int64_t first = kNone, longest = kSectorBytes - 1, found = kNone;
+  for (int64_t row = 0; row < piece.rows; ++row) {
+    for (int64_t at = row * piece.source_stride, stop = at + run, end; at < stop; at = end) {
+      end = std::min(stop, at + kBlockBytes - (piece.source_offset + at) % kBlockBytes);
+      if (!are_zeros(at, end)) {
+        first = kNone;
+        continue;
+      }
+      if (first == kNone) first = at;
+      if (end - first > longest) longest = end - first, found = first;
+    }
+  }
+  if (found != kNone) stats.zeros.push_back({piece.tag, piece.source_offset + found});
 }
 
 std::byte* Worker::scratch() {

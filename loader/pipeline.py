@@ -253,7 +253,7 @@ class LoadPipeline:
                 self._total += loaders.nbytes
             with self.report.timing("plan"):
                 plan, packs = keeps_packed(plan, quantized, device, self.agreement, self.report)
-                floats, packed = packed_apart(plan.targets, packs, device, self.state.allow_values)
+                floats, packed = packed_apart(plan.targets, packs, device)
             destinations = [Parameters(floats, device), *packed]
             self.run(plan, destinations, None if packs else fitting)  # It counts floats.
             self.commit(destinations)

@@ -124,10 +124,7 @@ def _stage_reload(
                 else:
                     plan = _plan_changes(pipeline, None if force else old)
                 with pipeline.report.timing("allocate"):
-                    allow_values = pipeline.state.allow_values
-                    floats, packed = packed_apart(
-                        plan.targets, False, None, allow_values, not force
-                    )
+                    floats, packed = packed_apart(plan.targets, False, None, not force)
                     destinations = [Staged(floats, may_borrow=commits_at_once), *packed]
             for each in destinations:
                 on_failure.callback(each.discard)

@@ -20,6 +20,7 @@ from shardload.loader.transfer.packed import quantized_mode
 from shardload.parallel.group import ParallelGroup
 from shardload.parallel.models import BuildOptions, build_model, choose_dtype
 from shardload.parallel.models.layout import in_model_layout
+from shardload.parallel.models.split_methods import refuse_saving_packed
 from shardload.parallel.sizing import smallest_fitting_size
 
 
@@ -82,6 +83,7 @@ def from_pretrained(
             mode,
             lambda free: smallest_fitting_size(prepared, builder.options(prepared), free),
         )
+        refuse_saving_packed(model)
         if place.type != "cpu":
             model.to(place)  # The buffers that it computed while it was built.
         pipeline.report.backends |= with_defaults(model).backends

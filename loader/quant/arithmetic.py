@@ -1,7 +1,7 @@
 """Running a decoder on tensors. Torch's arithmetic here defines what the kernels must give."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -59,16 +59,21 @@ def scales_of(decoder: Decoder, start: Shape, shape: Shape, held: Held) -> Scale
     return Scales(block, tuple(map(int.__mod__, start, block)), *grids)
 
 
-def stored_floats(
-    decoder: Decoder, start: Shape, shape: Shape, held: Held
-) -> Iterator[torch.Tensor]:
-    """The grids, at any depth, that are neither integers nor scaled by others."""
-    for grid in filter(None, decoder.grids):
-        touched = decoder.touched(decoder.turned(start), decoder.turned(shape))
-        if any(grid.grids):
-            yield from stored_floats(grid, *touched, held)
-        elif not grid.coding or grid.coding.floats or grid.coding.table:
-            yield decode(grid, *touched, held)
+def bound(decoder: Decoder, start: Shape, shape: Shape, held: Held) -> float:
+    """No magnitude is larger. It reads only the scales, and is NaN if one of those is."""
+    coding, stored = decoder.coding, held[decoder.source]
+    if not any(decoder.grids) and (not coding or coding.floats or coding.table):
+        return float(decode(decoder, start, shape, held).abs().amax())
+    if coding:
+        largest = max(map(abs, coding.table)) if coding.table else 1 << coding.bits
+    else:
+        largest = torch.finfo(stored.dtype).max if stored.is_floating_point() else 256
+    touched = decoder.touched(decoder.turned(start), decoder.turned(shape))
+    scale, zero, bias = (bound(grid, *touched, held) if grid else None for grid in decoder.grids)
+    if decoder.scale and decoder.divides:
+        scale = float(decode(decoder.scale, *touched, held).abs().amin().reciprocal())
+    factor = abs(decoder.times) * (1 if scale is None else scale)
+    return (largest + (zero or 0)) * factor + (bias or 0) + abs(decoder.plus)
 
 
 def _with_whole_rows(stored: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardload.loader.core.dtypes import BY_CODE, FLOAT32, ElementType
-from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.formulas import Coding, Formula
 from shardload.loader.core.values import Computed, Joined, LazyTensor, Shape, Stored
 from shardload.loader.quant.decoder import Decoder, GridBlock, Held
@@ -86,13 +85,10 @@ class Dequantize:
         order = decoder.groups and self.sources[n := decoder.groups.source].crop(*regions[n])
         return Formula(codes.crop(*regions[decoder.source]), decoding, (*grids, order))
 
-    def check(self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor]) -> None:
-        """For a block that is kept packed, and whose values nothing else looks at."""
-        from shardload.loader.quant.arithmetic import stored_floats
+    def bound(self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor]) -> float:
+        from shardload.loader.quant.arithmetic import bound
 
-        floats = stored_floats(self.decoder, start, shape, self._held(start, shape, inputs))
-        if not all(grid.isfinite().all() for grid in floats):
-            raise CheckpointError("its scales hold NaN or infinity, so the file is damaged")
+        return bound(self.decoder, start, shape, self._held(start, shape, inputs))
 
     def plain_form(self) -> PlainForm | None:
         """None for code tables, and for groups that are not blocks of the matrix."""

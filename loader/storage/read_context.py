@@ -52,7 +52,7 @@ class OutOfRange(NamedTuple):
 class ValueStats:
     out_of_range: list[OutOfRange] = field(default_factory=list)
     zeros: dict[ByteSource, set[int]] = field(default_factory=dict)
-    """Offsets at which something that was read begins or ends with zero bytes."""
+    """Offsets at which something that was read begins or ends with zero bytes, or has many."""
 
     def refuse_overflows(self) -> None:
         casts = {(e.name, e.element, e.held): None for e in self.out_of_range if e.overflowed}

@@ -1,7 +1,7 @@
 """Packed parameters: whether a load has any, and the destination that fills what stores them."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, cast, get_args
 
@@ -11,9 +11,7 @@ from torch import nn
 from shardload.loader.adapters.recipes import low_rank_apart
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.devices import free_bytes
-from shardload.loader.core.dtypes import PLAIN_FLOATS
 from shardload.loader.core.errors import CheckpointError, UsageError, quote
-from shardload.loader.core.names import matches
 from shardload.loader.core.report import LoadReport, Note
 from shardload.loader.core.values import Computed, Joined, LazyTensor, Stored
 from shardload.loader.core.views import Permuted, Reshaped
@@ -25,6 +23,7 @@ from shardload.loader.quant.packed_parts import (
     MatrixOffset,
     PackedPart,
     Update,
+    row_runs,
 )
 from shardload.loader.quant.packed_weight import HeldPart, Matrices, PackedWeight, is_packed
 from shardload.loader.quant.recipe import Dequantize, is_quantized
@@ -32,8 +31,9 @@ from shardload.loader.ranks.agreement import Agreement
 from shardload.loader.ranks.checks import host_shortage
 from shardload.loader.storage.job import Advance
 from shardload.loader.storage.read_context import ReadContext
+from shardload.loader.transfer.compute import Magnitudes
 from shardload.loader.transfer.destinations import Allocation, Destination
-from shardload.loader.transfer.value_checks import is_essential, is_table, refuse_damage
+from shardload.loader.transfer.value_checks import ABSURD, is_table
 
 
 def parts_of(copies: Iterable[Copy[LazyTensor]]) -> list[PackedPart]:
@@ -122,7 +122,6 @@ def packed_apart(
     targets: Sequence[Target],
     packs: bool,
     device: torch.device | None,
-    allow_values: Collection[str],
     keep_equal: bool = False,
 ) -> tuple[list[Target], list[Destination]]:
     """The ordinary targets, and a destination for any that are packed or, with `packs`, can be."""
@@ -130,7 +129,7 @@ def packed_apart(
     if not packed:
         return list(targets), []
     others = [target for target in targets if target not in packed]
-    return others, [PackedParameters(packed, device, allow_values, keep_equal)]
+    return others, [PackedParameters(packed, device, keep_equal)]
 
 
 def _at_each_use(note: Note) -> Note:
@@ -189,10 +188,8 @@ class PackedParameters(Destination):
         self,
         targets: Iterable[Target],
         device: torch.device | None,
-        allow_values: Collection[str] = (),
         keep_equal: bool = False,
     ) -> None:
-        self._allowed = allow_values
         self._reads: list[Copy[LazyTensor]] = []
         self._wanted: dict[Target, list[_Wanted]] = {}
         self._held: dict[Target, list[HeldPart]] = {}
@@ -223,15 +220,18 @@ class PackedParameters(Destination):
         return self._reads
 
     def check(self, reading: ReadContext, advance: Advance) -> None:
-        problems = []
+        magnitudes = Magnitudes(reading)
         for target, parts in self._wanted.items():
             for wanted in parts:
                 part = wanted.part
                 block = _block(part, [_turned_back(c.tensor, o) for c, o in wanted.operands])
                 self._held[target].append(HeldPart(part, [(part.place, block)]))
-                if (problem := _damage_in(block)) and _matters(target, part.name, self._allowed):
-                    problems.append(f"{quote(part.name)}: {problem}")
-        refuse_damage(set(problems))
+                if not _bound(block) < min(ABSURD, torch.finfo(target.tensor.dtype).max):
+                    copy = Copy.whole(part.name, part.values[0], target.tensor)
+                    for run in row_runs(block.size, self._places[target]):
+                        magnitudes.measure(copy, block.rows(*run, torch.float32))
+        magnitudes.report()
+        reading.check_values()
 
     def commit(self) -> None:
         for target, parts in self._held.items():
@@ -295,18 +295,11 @@ def _block(part: PackedPart, tensors: list[torch.Tensor]) -> Block:
     return Codes(value.recipe, value.start, value.shape, tensors)
 
 
-def _damage_in(block: Block) -> str | None:
-    """The engine has checked the scales that are tensors of floats, but not those among codes."""
-    if not isinstance(block, Codes) or any(s.element in PLAIN_FLOATS for s in block.recipe.sources):
-        return None
-    try:
-        block.recipe.check(block.start, block.shape, block.stored)
-    except CheckpointError as error:
-        return str(error)
-    return None
-
-
-def _matters(target: Target, name: str, allowed: Collection[str]) -> bool:
-    if any(matches(n, allowed) for n in (name, *(entry.name for entry in target.entries))):
-        return False
-    return any(is_essential(e.module, e.attribute, e.tensor) for e in target.entries)
+def _bound(block: Block) -> float:
+    """Of its magnitudes, without expanding it. Floats were checked while they were read."""
+    if isinstance(block, Update):
+        up, down = (float(factor.abs().amax()) for factor in (block.up, block.down))
+        return abs(block.scale) * len(block.down) * up * down
+    if isinstance(block, Codes):
+        return block.recipe.bound(block.start, block.shape, block.stored)
+    return 0

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from enum import IntEnum
 
 import numpy as np
 import torch
@@ -16,10 +17,11 @@ from torch import nn
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import quote, refuse_if
 from shardload.loader.core.files import ByteSource, range_reader
-from shardload.loader.core.names import matches
+from shardload.loader.core.names import is_embedding, matches
 from shardload.loader.core.values import LazyTensor, Stored, blocks
 from shardload.loader.plan.entries import StateEntries
 from shardload.loader.plan.planner import Plan, Target, match_names
+from shardload.loader.quant.recipe import is_quantized
 from shardload.loader.storage.ranges import fetched_ahead, remote_needs
 from shardload.loader.storage.read_context import OutOfRange, ReadContext, ValueStats
 from shardload.loader.storage.tensors import is_in_memory
@@ -27,12 +29,24 @@ from shardload.loader.transfer.moving import read_tensor
 
 # By name, since engines and libraries have classes of their own. The nearest ancestor decides: an
 # embedding may be a kind of linear layer, and a head a kind of embedding.
-_LAYER = re.compile(
-    r"(?P<table>Embedding$)|Linear|Norm|LMHead|Conv1D|Router|(?P<stack>Experts|MoE)"
-)
+_LAYER = re.compile(r"(?P<table>Embedding$)|Linear|LMHead")
+_NOT_OF_TOKENS = re.compile(r"pos(?!t)|wpe|type|segment|bias|rel_")
+_ONLY_IN_TRAINING = ("masked_spec_embed",)  # wav2vec 2.0 and its kin were saved with it unset.
+_LIMIT = re.compile(r"mask(ed_bias|_value)?$|(^|_)(min|max)(_val)?$|global_scale$")
 
-Holders = dict[str, bool]
-"""The model's names for one tensor, each with whether it is essential there."""
+
+class Role(IntEnum):
+    """What a tensor is to its model. Of tied ones, the highest counts."""
+
+    SPARE = 0
+    """Tokens use only their own rows, and released models have junk in those of no token."""
+    LIMIT = 1
+    """A mask, a bound or a divisor, which may be huge or infinite."""
+    ESSENTIAL = 2
+
+
+Holders = dict[str, Role]
+"""The model's names for one tensor."""
 
 
 def holders_by_name(model: nn.Module) -> dict[str, Holders]:
@@ -42,33 +56,30 @@ def holders_by_name(model: nn.Module) -> dict[str, Holders]:
         for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None:
                 name = f"{prefix}.{attribute}".removeprefix(".")
-                by_tensor[id(tensor)][name] = is_essential(module, attribute, tensor)
+                by_tensor[id(tensor)][name] = role_of(name, module)
     return {name: holders for holders in by_tensor.values() for name in holders}
 
 
-def is_essential(module: nn.Module, attribute: str, tensor: torch.Tensor) -> bool:
-    layer = _kind_of(module)
-    if layer is None or layer["table"] or not isinstance(tensor, nn.Parameter):
-        return False
-    is_stack = bool(layer["stack"]) and tensor.dim() == 3 and "scale" not in attribute
-    return is_stack or attribute in ("weight", "bias")
+def role_of(name: str, module: nn.Module) -> Role:
+    owner, attribute = f"..{name}".split(".")[-2:]
+    is_of_tokens = attribute == "weight" and is_table(module) and not _NOT_OF_TOKENS.search(owner)
+    if is_of_tokens or attribute in _ONLY_IN_TRAINING:
+        return Role.SPARE
+    return Role.LIMIT if _LIMIT.search(attribute) else Role.ESSENTIAL
 
 
 def is_table(module: nn.Module) -> bool:
-    layer = _kind_of(module)
+    layer = next(filter(None, (_LAYER.search(c.__name__) for c in type(module).__mro__)), None)
     return bool(layer and layer["table"])
-
-
-def _kind_of(module: nn.Module) -> re.Match[str] | None:
-    return next(filter(None, (_LAYER.search(c.__name__) for c in type(module).__mro__)), None)
 
 
 # Runs of zeros that no training leaves, as an unfinished download or a failed disk does.
 # Whole rows and matrices are often zero on purpose. A run that begins in the middle of a row and
-# goes on into other tensors knows nothing of the model.
+# goes on into other tensors, or ends in the middle of a row too, knows nothing of the model.
 
 _SHORTEST_RUN = 512  # A sector.
 _PAGE = 4096
+_WIDEST_VALUE = 8
 _SHORTEST_CROSSING = 32  # Numbers may well begin with a few zero bytes.
 _SAMPLE_ELEMENTS = 4096
 _FEWEST_SAMPLES = 8
@@ -97,7 +108,7 @@ def damaged_runs(
             view = next((view for _, view in first if view.span == view.nbytes), None)
             others = [other for _, other in later]
             if _is_a_lost_tail(run, view, others) or (
-                view and _crosses_from_within_a_row(read, run, view, others)
+                view and _ignores_the_rows(read, run, view, others)
             ):
                 yield run, list(dict.fromkeys(name for name, _ in (*first, *later)))
 
@@ -133,27 +144,36 @@ def _is_a_lost_tail(run: range, view: Stored | None, others: Sequence[Stored]) -
     return page - run.start < view.element.size and page < view.offset + view.nbytes
 
 
-def _crosses_from_within_a_row(
-    read: Read, run: range, view: Stored, others: Sequence[Stored]
-) -> bool:
+def _keeps_to_pages(run: range, file: ByteSource) -> bool:
+    """The values beside it may begin or end with zero bytes."""
+    return max(-run.start % _PAGE, run.stop % _PAGE if run.stop < file.size else 0) < _WIDEST_VALUE
+
+
+def _ignores_the_rows(read: Read, run: range, view: Stored, others: Sequence[Stored]) -> bool:
     """For a run that begins within `view`, which is dense, and reaches the `others`."""
-    if view.numel() < _FEWEST_SAMPLES:
+    size, total = view.element.size, view.numel()
+    first, stop = math.ceil((run.start - view.offset) / size), (run.stop - view.offset) // size
+    if min(first, total) < _FEWEST_SAMPLES:
         return False
-    size = view.element.size
     row = max(length for length, step in zip(view.shape, view.strides, strict=True) if step == 1)
-    first = math.ceil((run.start - view.offset) / size)
-    if row == view.numel():  # Padding leaves zeros at the end of a vector.
-        goes_on = any(len(o.shape) > 1 and o.offset + o.nbytes <= run.stop for o in others)
+    sample = max(_SAMPLE_ELEMENTS, 2 * row)
+
+    def chance(begin: int, end: int) -> int:
+        """Pruned and padded rows have runs of zeros too, but then their neighbours do as well."""
+        data = np.frombuffer(read(view.offset + begin * size, (end - begin) * size), np.uint8)
+        nonzero = np.flatnonzero(data.reshape(-1, size).any(axis=1))
+        return 2 * int(np.diff(nonzero, prepend=-1, append=end - begin).max()) - 1
+
+    before, cut = (max(first - sample, 0), first), -first % row
+    if row == total:  # Padding leaves zeros at the end of a vector, and fusing in its middle.
+        is_suspect = any(len(o.shape) > 1 and o.offset + o.nbytes <= run.stop for o in others)
+    elif stop < total:
+        ends = (max if _keeps_to_pages(run, view.file) else min)(cut, stop % row)
+        cut = min(ends, stop - first)
+        is_suspect = len(run) >= _PAGE and cut > 1 and cut > chance(stop, min(stop + sample, total))
     else:
-        goes_on = bool(others) or (run.stop == view.file.size and first + row < view.numel())
-    if not goes_on or first < _FEWEST_SAMPLES:
-        return False
-    # Pruned and padded rows end in zeros too, but then the rows before have runs as long.
-    count = min(first, max(_SAMPLE_ELEMENTS, 2 * row))
-    before = np.frombuffer(read(view.offset + (first - count) * size, count * size), np.uint8)
-    nonzero = np.flatnonzero(before.reshape(count, size).any(axis=1))
-    usual = int(np.diff(nonzero, prepend=-1).max()) - 1
-    return -first % row > 2 * usual + 1
+        is_suspect = bool(others) or (run.stop == view.file.size and first + row < total)
+    return is_suspect and cut > chance(*before)
 
 
 ABSURD = 1e9
@@ -163,9 +183,13 @@ Uses = Mapping[str, tuple[LazyTensor, Holders]]
 """For each name in a checkpoint, its tensor and what the model holds that in."""
 
 
+Finding = tuple[list[str], str, Role]
+"""The tensors, what is wrong with them, and the lowest role in which that is refused."""
+
+
 @dataclass
 class ValueCheck:
-    """Refuses damage in essential tensors. Elsewhere it warns: released models have junk there."""
+    """Refuses damage. It only warns of what may be junk in a spare tensor."""
 
     uses: Callable[[], Uses]
     """Asked only if something was found."""
@@ -175,46 +199,54 @@ class ValueCheck:
     def __call__(self, stats: ValueStats) -> None:
         uses = functools.cache(self.uses)
         problems = []
-        for names, predicate in (*_bad_values(stats), *_bad_zeros(stats, uses)):
-            held = {name: uses()[name][1] if name in uses() else {} for name in names}
-            named = [n for n in names if not any(matches(h, self.allowed) for h in (n, *held[n]))]
-            if essential := [name for name in named if any(held[name].values())]:
-                problems.append(f"{quote(essential[0])} {predicate}")
-            elif named:
-                self.warnings.setdefault(named[0], f"it {predicate}")
-        refuse_damage(problems)
+        for names, predicate, refused in (*_bad_values(stats, uses), *_bad_zeros(stats, uses)):
+            for name in names:
+                # An engine may put a tensor aside, to use it in a way that we do not see.
+                unseen = {name: Role.SPARE if is_embedding(name) else Role.ESSENTIAL}
+                held = (name in uses() and uses()[name][1]) or unseen
+                if any(matches(each, self.allowed) for each in (name, *held)):
+                    continue
+                if (role := max(held.values())) >= refused:
+                    problems.append(f"{quote(name)} {predicate}")
+                    break
+                if role is Role.SPARE:
+                    reason = f"it {predicate}; that is harmless only in rows that no input uses"
+                    self.warnings.setdefault(name, reason)
+        refuse_if(
+            sorted(problems),
+            "the weights are damaged; download or save them again. If such values are meant, "
+            "name the tensors in allow_values (--allow-values)",
+        )
 
 
-def refuse_damage(problems: Iterable[str]) -> None:
-    refuse_if(
-        sorted(problems),
-        "the weights are damaged; download or save them again. If such values are meant, "
-        "name the tensors in allow_values (--allow-values)",
-    )
-
-
-def _bad_values(stats: ValueStats) -> Iterable[tuple[list[str], str]]:
+def _bad_values(stats: ValueStats, uses: Callable[[], Uses]) -> Iterable[Finding]:
     by_place: dict[tuple[str, ByteSource | None], list[OutOfRange]] = defaultdict(list)
     for extreme in stats.out_of_range:
         # A result that is merely too large for its dtype has a better message of its own.
         is_absurd = extreme.largest > ABSURD and (extreme.file or not extreme.overflowed)
         if extreme.has_nan or extreme.has_infinity or is_absurd:
             by_place[extreme.name, extreme.file].append(extreme)
-    stored = {name for name, file in by_place if file is not None}
+    findings = []
     for (name, file), out_of_range in by_place.items():
+        refused = Role.ESSENTIAL
         if any(extreme.has_nan for extreme in out_of_range):
-            value = "NaN"
+            value, refused = "NaN", Role.LIMIT
         elif any(extreme.has_infinity for extreme in out_of_range):
             value = "infinity"
+        elif (name, None) not in by_place and name in uses() and is_quantized(uses()[name][0]):
+            continue  # The divisor of tiny weights is huge. The weights themselves are judged.
         else:
             value = f"a value of magnitude {max(extreme.largest for extreme in out_of_range):.3g}"
+        findings.append((name, file, value, refused))
+    stored = {name for name, file, *_ in findings if file is not None}
+    for name, file, value, refused in findings:
         if file is not None:
-            yield [name], f"gets {value} from {file}"
+            yield [name], f"gets {value} from {file}", refused
         elif name not in stored:  # Otherwise this only follows from that.
-            yield [name], f"gets {value} from the arithmetic of its scales or adapters"
+            yield [name], f"gets {value} from the arithmetic of its scales or adapters", refused
 
 
-def _bad_zeros(stats: ValueStats, uses: Callable[[], Uses]) -> Iterable[tuple[list[str], str]]:
+def _bad_zeros(stats: ValueStats, uses: Callable[[], Uses]) -> Iterable[Finding]:
     @functools.cache
     def layouts() -> Mapping[ByteSource, FileContents]:
         by_file: dict[ByteSource, list[tuple[str, Stored]]] = defaultdict(list)
@@ -230,13 +262,15 @@ def _bad_zeros(stats: ValueStats, uses: Callable[[], Uses]) -> Iterable[tuple[li
     for file, suspects in stats.zeros.items():
         for run, names in damaged_runs(file, suspects, functools.partial(layout_of, file)):
             place = f"the {len(run):,} zero bytes of {file} from offset {run.start:,} on"
-            yield names, f"lies in {place}, as after a copy that did not finish"
+            # Junk has runs of zeros too, but they do not keep to the pages of the file.
+            refused = Role.SPARE if _keeps_to_pages(run, file) else Role.LIMIT
+            yield names, f"lies in {place}, as after a copy that did not finish", refused
 
 
 def uses_in_plan(model: nn.Module, entries: StateEntries, checkpoint: Checkpoint) -> Uses:
     # From the entries, since a foreign loader may have changed the model by now.
     holders = {
-        entry: {e.name: is_essential(e.module, e.attribute, e.tensor) for e in tied}
+        entry: {e.name: role_of(e.name, e.module) for e in tied}
         for tied in entries.ties()
         for entry in tied
     }

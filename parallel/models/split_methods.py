@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from shardload.loader.core.errors import UsageError
+from shardload.loader.core.tensors import Packed
 from shardload.parallel.group import ParallelGroup
 
 _CURES = {
@@ -36,6 +37,21 @@ def guard_methods(model: nn.Module, group: ParallelGroup) -> None:
             if hasattr(kind, "generate") and not isinstance(module, _SharedSampling):
                 vars(module)["parallel_group"] = group
                 module.__class__ = _with_shared_sampling(kind)
+
+
+def refuse_saving_packed(model: nn.Module) -> None:
+    for module in model.modules():
+        can_save = hasattr(type(module), "save_pretrained")
+        if can_save and any(isinstance(weight, Packed) for weight in module.parameters()):
+            for name in ("save_pretrained", "push_to_hub"):
+                vars(module).setdefault(name, functools.partial(_refuse_packed, name))
+
+
+def _refuse_packed(name: str, /, *_: object, **__: object) -> NoReturn:
+    raise UsageError(
+        f"{name} cannot write packed weights; use `shardload convert`, or load the model with "
+        'quantized="dequantize"'
+    )
 
 
 def is_split(model: nn.Module) -> bool:

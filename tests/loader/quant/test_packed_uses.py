@@ -1,5 +1,6 @@
 """Packed models in the other things that a model is used for."""
 
+import contextlib
 import copy
 import gc
 import json
@@ -15,6 +16,7 @@ from gguf_files import quantized_as, write_model
 from packed_models import FORMATS, packable_model, random_weight, save_packed, save_tensors
 from quantized_models import to_fp8
 from shardload import CheckpointError
+from shardload.loader.core.errors import UsageError
 from shardload.loader.quant.packed_weight import PackedWeight, is_packed
 from support import TOKENS, assert_close, reference_logits, tiny_model
 
@@ -144,6 +146,50 @@ def test_nan_is_refused(tmp_path, name, part):
     save_tensors(tmp_path, {name: tensor.clone() for name, tensor in tensors.items()})
     with pytest.raises(CheckpointError, match=r"down_proj.*NaN"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("mode", ["packed", "dequantize"])
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [
+        *[("gptq", "scales"), ("gptq-reordered", "scales"), ("awq", "scales")],
+        *[("nvfp4", "weight_scale_2"), ("nf4-nested", "weight.nested_absmax")],
+        *[("bitsandbytes-int8", "SCB"), ("fp8", "weight_scale_inv")],
+    ],
+)
+def test_values_that_overflow_the_dtype_are_refused(tmp_path, name, part, mode):
+    model = packable_model()
+    save_fp8(model, tmp_path) if name == "fp8" else save_packed(model, tmp_path, name)
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors[f"{DOWN}.{part}"].view(-1)[0] = 30_000 if part == "scales" else 1e6
+    save_tensors(tmp_path, {name: tensor.clone() for name, tensor in tensors.items()})
+    with pytest.raises(CheckpointError, match=f"'{DOWN}.weight' has values too large for float16"):
+        load(tmp_path, mode, dtype="float16")
+    assert load(tmp_path, mode, dtype="bfloat16").get_submodule(DOWN).weight.isfinite().all()
+
+
+@pytest.mark.parametrize(("value", "fits"), [(6e4, True), (1e5, False)])
+def test_a_gguf_weight_near_the_end_of_float16(tmp_path, value, fits):
+    model = packable_model("llama")
+    model.get_submodule(DOWN).weight.data[3, 5] = value
+    path = write_model(tmp_path / "m.gguf", model, quantized_as("Q8_0"))
+    with contextlib.nullcontext() if fits else pytest.raises(CheckpointError, match="too large"):
+        assert load(path, dtype="float16").get_submodule(DOWN).weight.isfinite().all()
+
+
+def test_a_lora_that_overflows_is_refused(tmp_path):
+    train(save_packed(packable_model(), tmp_path / "q", "awq"), tmp_path / "a")
+    with pytest.raises(CheckpointError, match="too large for float16"):
+        load(tmp_path / "q", dtype="float16", adapters=[shardload.Adapter(tmp_path / "a", 1e8)])
+
+
+def test_save_pretrained_is_refused_before_it_writes(tmp_path):
+    save_packed(packable_model("granite"), tmp_path / "q", "awq")
+    with pytest.raises(UsageError, match="cannot write packed weights"):
+        load(tmp_path / "q").save_pretrained(tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    load(tmp_path / "q", "dequantize").save_pretrained(tmp_path / "out")
+    assert_close(logits(load(tmp_path / "out")), logits(load(tmp_path / "q")))
 
 
 def test_arranging_lets_go_of_the_stored_tensors(tmp_path):

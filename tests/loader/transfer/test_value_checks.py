@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import shutil
 import warnings
 
 import pytest
@@ -104,22 +105,39 @@ def test_one_expert_is_named(tmp_path):
         load(tmp_path)
 
 
-def test_any_module_has_roles(tmp_path):
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf, 1e30])
+def test_any_module_has_roles(tmp_path, value):
     def build():
-        module = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Embedding(4, 4))
-        module.register_buffer("mask", torch.zeros(4))
-        module.gain = nn.Parameter(torch.ones(4))
+        module = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Embedding(4, 4))
+        module.wpe, module.relative_attention_bias = nn.Embedding(4, 4), nn.Embedding(4, 4)
+        module.mask, module.input_min = nn.Buffer(torch.zeros(4)), nn.Buffer(torch.zeros(()))
+        module.gain, module.masked_spec_embed = (nn.Parameter(torch.ones(4)) for _ in "ab")
         return module
 
-    path, verdicts = tmp_path / "model.safetensors", {}
-    for name in (tensors := build().state_dict()):
+    path, tensors, verdicts = tmp_path / "model.safetensors", build().state_dict(), {}
+    for name in tensors.keys() - {"1.num_batches_tracked"}:
         save_file(tensors, path)
-        put(path, name, -torch.inf)
-        with pytest.raises((CheckpointError, UserWarning)) as raised:
+        put(path, name, value)
+        try:
             shardload.load_model(torch.compile(build()) if name == "0.bias" else build(), path)
-        verdicts.setdefault(raised.type, set()).add(name)
-    assert verdicts[UserWarning] == {"mask", "gain", "2.weight"}
-    assert verdicts[CheckpointError] == {"0.weight", "0.bias", "1.weight", "1.bias"}
+            verdicts[name] = None
+        except UserWarning:
+            verdicts[name] = "warns"
+        except CheckpointError as error:
+            assert f"'{name}' gets" in str(error)
+    limits = dict.fromkeys(["mask", "input_min"] if value == value else [])
+    assert verdicts == {"2.weight": "warns", "masked_spec_embed": "warns"} | limits
+
+
+def test_a_router_s_correction_is_essential(tmp_path):
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+    sizes = {"moe_intermediate_size": 8, "first_k_dense_replace": 1}
+    tiny_model("glm4_moe", **experts, **sizes).save_pretrained(tmp_path)
+    name = "model.layers.1.mlp.gate.e_score_correction_bias"
+    put(tmp_path / "model.safetensors", name, torch.nan)
+    with pytest.raises(CheckpointError, match=f"'{name}' gets NaN"):
+        load(tmp_path)
+    assert not load(tmp_path, allow_values=[name]).load_report.warnings
 
 
 @pytest.mark.parametrize("allowed", ["*.k_proj.weight", "model.layers.0", ["*.qkv_proj.*"]])
@@ -286,6 +304,72 @@ def test_zero_matrices_at_the_end_of_a_file_pass(tmp_path, ignore):
     if ignore:
         model.pop(ignore)
     assert not shardload.load_model(model, path, ignore=ignore).warnings
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Its matrices take 4 MiB."""
+    sizes = {"hidden_size": 256, "intermediate_size": 4096, "vocab_size": 1024}
+    folder = tmp_path_factory.mktemp("wide")
+    tiny_model(num_hidden_layers=1, **sizes).save_pretrained(folder)
+    return folder
+
+
+def with_a_hole(source, folder, name, size, shift=0):
+    """From a multiple of `size` in the file, plus `shift`."""
+    path = shutil.copytree(source, folder, dirs_exist_ok=True) / "model.safetensors"
+    offset = shardload.open_checkpoint(path)[name].offset + 100_000
+    zero(path, start := offset + -offset % size + shift, start + size)
+    return folder
+
+
+@pytest.mark.parametrize("name", ["up_proj", "down_proj"])
+@pytest.mark.parametrize(("size", "shift"), [(1 << 20, 0), (4096, 0), (10_000, 77)])
+def test_a_hole_within_one_tensor(wide, tmp_path, name, size, shift):
+    name = f"model.layers.0.mlp.{name}.weight"
+    with pytest.raises(CheckpointError, match=f"'{name}' lies in the .* zero bytes"):
+        load(with_a_hole(wide, tmp_path, name, size, shift))
+    assert not load(tmp_path, allow_values=[name]).load_report.warnings
+
+
+def test_a_hole_in_rows_that_ranks_share(ranks, wide, tmp_path):
+    with_a_hole(wide, tmp_path, "model.layers.0.mlp.down_proj.weight", 1 << 16)
+    assert all("zero bytes" in found for found in ranks.run(2, outcome, tmp_path))
+
+
+def test_a_hole_in_an_embedding_is_junk_unless_it_keeps_to_pages(wide, tmp_path):
+    with pytest.warns(UserWarning, match="zero bytes"):
+        load(with_a_hole(wide, tmp_path, EMBEDDING, 8192, 100))
+    with pytest.raises(CheckpointError, match="zero bytes"):
+        load(with_a_hole(wide, tmp_path, EMBEDDING, 8192))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda w: w[16:40].zero_(),
+        lambda w: w[::3].zero_(),
+        lambda w: (w[16:40].zero_(), w[15, -3:].zero_(), w[40, 0].zero_()),
+        lambda w: w[:, 1000:3500].zero_(),
+        lambda w: w[16:32, 1000:3500].zero_(),
+        lambda w: (w[16:40].zero_(), w[:, 3000:].zero_(), w[:, :500].zero_()),
+        lambda w: w.copy_(torch.block_diag(*[torch.ones(16, 1024)] * 4)),
+        lambda w: w.mul_(torch.rand(w.shape, generator=torch.manual_seed(0)) < 0.001),
+        lambda w: w.triu_(2000),
+    ],
+)
+def test_long_runs_of_zeros_on_purpose_pass(tmp_path, change):
+    layer = nn.Linear(4096, 64)
+    change(layer.weight.data)
+    save_file(layer.state_dict(), path := tmp_path / "model.safetensors")
+    assert not shardload.load_model(layer, path).warnings
+
+
+def test_a_fused_bias_may_be_zero_for_the_keys(tmp_path):
+    layer = nn.Linear(2, 3 * 4096)
+    layer.bias.data[4096:8192] = 0
+    save_file(layer.state_dict(), path := tmp_path / "model.safetensors")
+    assert not shardload.load_model(layer, path).warnings
 
 
 def pruned(weight):
