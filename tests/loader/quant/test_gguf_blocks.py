@@ -47,3 +47,11 @@ def test_mxfp4_has_every_scale_that_keeps_its_codes_finite():
     blocks[:, 0] = range(253)
     value, expected = both_readings("MXFP4", blocks)
     assert torch.equal(value.read(), expected)
+
+
+@pytest.mark.parametrize("kind", SCALE_BYTES)
+def test_the_scales_alone_bound_the_values(kind):
+    value, expected = both_readings(kind, random_blocks(kind, SHAPE))
+    inputs = [part.read() for part in value.recipe.inputs(value.start, value.shape)]
+    largest = expected.abs().max().item()
+    assert largest <= value.recipe.bound(value.start, value.shape, inputs) < 16 * largest
