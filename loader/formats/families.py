@@ -152,7 +152,28 @@ def _model_type(checkpoint: Checkpoint) -> str:
     return str((checkpoint.config or {}).get("model_type"))
 
 
+PERHAPS_PARTS = (
+    "these files do not say how many ranks saved them, so this one may be missing, and the tensors "
+    "may be only parts; a load compares their shapes with the model's"
+)
+"""The reason of a note. Notes outlast every edit, so whatever is made of such tensors has it."""
+
+
+def _refuse_parts(checkpoint: Checkpoint) -> None:
+    missing = next(note.name for note in checkpoint.notes if note.reason == PERHAPS_PARTS)
+    raise CheckpointError(
+        f"{checkpoint.source} is not written, since nothing shows that its tensors are whole: "
+        f"{missing} may be missing. Run `shardload convert` with the model's config as --config. "
+        "If that does not help and all ranks' files are there, join them with torch's "
+        "consolidate_safetensors_files"
+    )
+
+
 FAMILIES = [
+    Family(
+        claims=lambda checkpoint: any(note.reason == PERHAPS_PARTS for note in checkpoint.notes),
+        check_writable=_refuse_parts,
+    ),
     Family(
         claims=lambda checkpoint: MFLUX_LEVEL in checkpoint.metadata,
         on_open=deferred("shardload.loader.formats.flux:from_mflux"),

@@ -14,10 +14,11 @@ from shardload.loader.core.values import LazyTensor, Stored
 from shardload.loader.core.waiting import in_parallel
 from shardload.loader.formats.families import families_of, opened_by_families
 from shardload.loader.formats.registry import read_file
-from shardload.loader.formats.shard import Shard
+from shardload.loader.formats.safetensors import counters_in
+from shardload.loader.formats.shard import Shard, require_one_step
 from shardload.loader.formats.weight_files import WEIGHTS_KEY, WeightFiles, choose_files
 from shardload.loader.quant.methods import with_settings_files
-from shardload.loader.storage.remote_file import version_notes
+from shardload.loader.storage.remote_file import sample_unversioned
 from shardload.loader.storage.sources import fallback_notes, is_on_disk, read_optional_json
 
 _SHARDS_AT_ONCE = 16
@@ -65,12 +66,15 @@ def open_folder(
         config.pop(WEIGHTS_KEY, None)
 
     shards, rivals = _without_rivals(shards, layout)
+    own = (shard for name, shard in shards.items() if name not in layout.spare)
+    require_one_step((shard.file, counters_in(shard.metadata)) for shard in own)
     tensors, notes = _merge(shards, layout, source, config)
     config = config and with_settings_files(config, folder, tensors)
     metadata = {k: v for shard in shards.values() for k, v in shard.metadata.items()}
     files = tuple(shard.file for shard in shards.values())
     notes = [*layout.notes, *(note for shard in shards.values() for note in shard.notes), *notes]
-    notes += [*rivals, *fallback_notes(folder), *version_notes(files)]
+    notes += [*rivals, *fallback_notes(folder)]
+    sample_unversioned(files)
     tensors |= dict.fromkeys(unseen, _UNSEEN)
     spare = tuple(shards[name].file for name in layout.spare if name in shards)
     checkpoint = Checkpoint(

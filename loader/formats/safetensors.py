@@ -1,6 +1,7 @@
 """The safetensors header. It is validated here, once, before native code sees an offset."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, TypeGuard
 
@@ -23,6 +24,9 @@ METADATA = "__metadata__"
 SHARD_OF_A_RANK = r"shard-(\d{5})-model-(\d{5})-of-(\d{5})\.safetensors"
 """What DCP's writer calls its files. The numbers are the rank, from 1, and the usual two."""
 _SHARDING = "DCP_SHARDING_INFO"
+_COUNTER = re.compile(
+    r"(?i)(.*[./])?((global|train|training|current|ss)[-_]?)?(step|iter|iteration|epoch)s?(_num)?"
+)
 
 
 def is_header(start: bytes) -> bool:
@@ -45,6 +49,11 @@ def read_as_safetensors(file: ByteSource, key: str | None) -> Shard:
                 "files of all ranks, under the names that DCP gave them"
             )
     return shard
+
+
+def counters_in(metadata: Mapping[str, str]) -> dict[str, str]:
+    """The entries that say when in a run the file was saved."""
+    return {key: value for key, value in metadata.items() if _COUNTER.fullmatch(key[-64:])}
 
 
 def saved_offsets(file: ByteSource, metadata: Mapping[str, str]) -> dict[str, Shape] | None:

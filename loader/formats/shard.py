@@ -1,9 +1,10 @@
 """What the reader of a format makes of one file."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.files import ByteSource
 from shardload.loader.core.report import Note
 from shardload.loader.core.values import LazyTensor
@@ -36,3 +37,17 @@ class Merged(NamedTuple):
     tensors: Mapping[str, LazyTensor]
     files: tuple[ByteSource, ...]
     notes: Sequence[Note] = ()
+
+
+def require_one_step(counters: Iterable[tuple[ByteSource, Mapping[str, Any]]]) -> None:
+    """Two saves of a run have one layout, so only what each file counts tells them apart."""
+    firsts: dict[str, tuple[ByteSource, Any]] = {}
+    for file, own in counters:
+        for name, count in own.items():
+            first, expected = firsts.setdefault(name, (file, count))
+            if count != expected:
+                raise CheckpointError(
+                    f"{first} and {file} are of different steps: {quote(name)} is "
+                    f"{quote(expected)} and {quote(count)}; let the save finish, or take all "
+                    "files from one save"
+                )

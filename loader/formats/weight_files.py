@@ -18,6 +18,7 @@ from shardload.loader.core.errors import (
 )
 from shardload.loader.core.files import Folder
 from shardload.loader.core.report import Note
+from shardload.loader.formats.companions import without_borrowed
 from shardload.loader.formats.families import all_families
 from shardload.loader.formats.registry import (
     FORMATS,
@@ -205,8 +206,7 @@ def choose_files(folder: Folder, named: str | None, variant: str | None = None) 
     names = [name for name in folder.names() if not name.startswith(".")]
     if standalone := _standalone_files(names):
         return WeightFiles(only_model(folder, standalone, variant), None, [])
-    stated, notes = (None, []) if variant else _stated_file(folder, names)
-    if stated:
+    if not variant and (stated := _stated_file(folder, names)):
         layout = replace(choose_files(folder, stated), is_stated=True)
         reason = f"config.json names {stated}"
     else:
@@ -214,25 +214,26 @@ def choose_files(folder: Folder, named: str | None, variant: str | None = None) 
         reason = f"not named in {layout.index}" if layout.index else "not part of the model"
     chosen, suffixes = set(layout.files), weight_suffixes()
     ignored = [name for name in names if name.endswith(suffixes) and name not in chosen]
-    notes += [*layout.notes, *(Note("ignored_file", name, reason) for name in ignored)]
+    notes = [*layout.notes, *(Note("ignored_file", name, reason) for name in ignored)]
     return replace(layout, notes=notes)
 
 
-def _stated_file(folder: Folder, names: list[str]) -> tuple[str | None, list[Note]]:
-    """The weights or the index that config.json names, which transformers prefers."""
+def _stated_file(folder: Folder, names: list[str]) -> str | None:
+    """The weights or the index that its own config.json names, which transformers prefers."""
     try:
-        config = Settings(read_optional_json(folder, "config.json") or {})
+        config = Settings(read_optional_json(without_borrowed(folder), "config.json") or {})
     except CheckpointError:
-        return None, []  # Opening reports it, along with what is wrong with the other files.
+        return None  # Opening reports it, along with what is wrong with the other files.
     if (stated := config.get(WEIGHTS_KEY)) is None:
-        return None, []
+        return None
     path = path_inside(folder, stated) if isinstance(stated, str) else ""
     if not path.removesuffix(_INDEX_SUFFIX).endswith(readable_suffixes()):
         config.reject(WEIGHTS_KEY, "it must name weights or an index inside the folder")
     elif path not in names and "/" not in path:
-        config.warn(WEIGHTS_KEY, "there is no such file, so the folder's other weights are read")
-        path = ""
-    return path or None, config.check(f"the config of {folder}")
+        cure = "copy it there, or give the path of the weights that you want"
+        config.reject(WEIGHTS_KEY, f"there is no such file; {cure}")
+    config.check(f"the config of {folder}")
+    return path
 
 
 def _choose_among(folder: Folder, names: list[str], variant: str | None) -> WeightFiles:

@@ -20,6 +20,7 @@ from shardload.loader.core.errors import CheckpointError, quote, quote_some, ref
 from shardload.loader.core.names import respelled, shared_prefixes, without_wrappers
 from shardload.loader.core.report import Note
 from shardload.loader.core.values import LazyTensor, Shape
+from shardload.loader.core.views import transpose
 from shardload.loader.plan import declarations
 from shardload.loader.plan.entries import StateEntries
 from shardload.loader.plan.tracing import Traced, Untraceable, lazy_of, traced
@@ -170,6 +171,7 @@ class _Result:
                 groups.setdefault((target, converter), {}).setdefault(pattern, []).append(name)
             elif self._put(name, target, source[name]) and name != target:
                 self.notes.append(Note("renamed", name, f"the model calls it {target}"))
+        self._turned = self._transposed_squares(places)
         for (target, converter), inputs in groups.items():
             self._convert(target, converter, inputs)
         self._follow_declared_ties()
@@ -200,6 +202,30 @@ class _Result:
             self.tensors[target], self._origins[target] = value, name
         return is_placed
 
+    def _transposed_squares(self, places: Mapping[str, _Place]) -> dict[str, LazyTensor]:
+        """transformers transposes some stacks only if their shape does not fit.
+
+        A square one always fits, so it follows those that are not square.
+        """
+        squares, misfits = {}, set()
+        for name, (target, converter, _) in places.items():
+            step = converter.operations[0] if converter and target in self._side.routes else None
+            if step is None or not getattr(step, "check_dims", False):
+                continue
+            value, wanted = self._source[name], self._side.whole_shape(target)
+            if wanted is None or len(wanted) != len(value.shape):
+                continue  # The conversion refuses it.
+            if (turned := transpose(value, step.dim0, step.dim1)).shape == value.shape:
+                squares[name] = turned
+            elif wanted in (value.shape, turned.shape):
+                misfits.add(wanted != value.shape)
+        if squares and len(misfits) != 1:
+            self.problems.append(
+                f"{quote_some(squares, 2)} may be stored transposed, which a square shape does not "
+                "show; give the experts' other stacks too, all in one layout"
+            )
+        return squares if True in misfits else {}
+
     def _convert(self, target: str, converter: Any, inputs: Mapping[str, list[str]]) -> None:
         names = [name for listed in inputs.values() for name in listed]
         if problems := [p for listed in inputs.values() if (p := _numbering_problem(listed))]:
@@ -209,7 +235,8 @@ class _Result:
         failure = f"{quote_some(names, 2)} cannot become {quote(target)} by transformers' {steps}"
         converter.collected_tensors.clear()
         for pattern, listed in inputs.items():
-            converter.collected_tensors[pattern] = [traced(self._source[name]) for name in listed]
+            given = (self._turned.get(name, self._source[name]) for name in listed)
+            converter.collected_tensors[pattern] = list(map(traced, given))
         try:
             results = converter.convert(target, model=self._side, config=self._side.model.config)
             values = {name: _one_result(result) for name, result in results.items()}

@@ -99,9 +99,18 @@ def absence_note(model: nn.Module, entry: StateEntry) -> Note | None:
     is_computed = name in (declaring._keys_to_ignore_on_save or ())
     if not is_computed and not _any_matches(declaring._keys_to_ignore_on_load_missing, name):
         return None
-    reason = f"missing, which {kind} allows: it has the model's initial values"
-    is_doubtful = isinstance(entry.tensor, nn.Parameter) and not is_computed
-    return Note("warning" if is_doubtful else "skipped", name, reason)
+    if not is_computed and not entry.tensor.is_meta and not _is_as_new(declaring, entry):
+        return None
+    return Note("skipped", name, f"missing, which {kind} allows: it has the model's initial values")
+
+
+def _is_as_new(model: Any, entry: StateEntry) -> bool:
+    """Not if it has random values, or those of an earlier checkpoint."""
+    if not entry.tensor.is_floating_point():  # A counter of batches, or the like.
+        return True
+    if (values := initial_values(model, entry)) is None:
+        return not isinstance(entry.tensor, nn.Parameter)
+    return torch.equal(values, entry.tensor.cpu())
 
 
 def initial_values(model: Any, entry: StateEntry) -> torch.Tensor | None:

@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import functools
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -207,6 +207,7 @@ def among_the_rest(
         return prepare(given, dequantize=False)
     rest, layout = placeholders_for(last), functools.partial(in_layout_of, model)
     given = _under_tied_names(given, last, entries)
+    _require_known_layout(given, rest, layout)
     if whole := _placed(given, rest) or _placed(given, layout(rest)):
         return with_adapters(model, entries, whole, adapters)
     if adapters:
@@ -215,6 +216,20 @@ def among_the_rest(
             f"are not those of {rest.source}; give those, or reload all"
         )
     return prepare(given, dequantize=False)
+
+
+def _require_known_layout(
+    given: Checkpoint, rest: Checkpoint, layout: Callable[[Checkpoint], Checkpoint]
+) -> None:
+    """A square stack of experts fits the model, and also files that store it transposed."""
+    squares = [n for n, v in given.items() if len(v.shape) == 3 and v.shape[1] == v.shape[2]]
+    if squares and _placed(given, rest) and _placed(given, in_memory := layout(rest)):
+        names = respelled({n: given[n] for n in squares}, rest.tensors, "", []).values()
+        refuse_if(
+            [quote(n) for n in names if n in in_memory and in_memory[n].key() != rest[n].key()],
+            f"{rest.source} has these square stacks in another layout than the model, and they "
+            "could be in either; give the experts' other stack too",
+        )
 
 
 def _under_tied_names(given: Checkpoint, last: Checkpoint, entries: StateEntries) -> Checkpoint:

@@ -86,6 +86,8 @@ class Fetcher:
         try:
             if kind is None:
                 self._pass_batch()
+                for file in self._files.values():
+                    file.require_same_samples()
         finally:
             with self._changed:
                 self._stopped = True

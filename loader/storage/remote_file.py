@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.files import ByteSource
-from shardload.loader.core.report import Note
 from shardload.loader.core.waiting import REQUESTS_AT_ONCE, in_parallel, stoppable
 from shardload.loader.storage.retry import STORE, RetryableError, RetryLimits, retry
 
@@ -90,6 +89,7 @@ BLOCK_BYTES = 64 << 10
 """Short reads are fetched and kept in blocks. The first holds the whole header of most shards."""
 
 _MAX_BLOCKS = 32
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
 _JOINED_GAP_BYTES = 16 << 10
 _PROGRESS_BYTES = 256 << 10  # A request that brought this much does not count as a failure.
 
@@ -104,6 +104,7 @@ class RemoteFile(ByteSource):
         self._ahead = (0, 1)  # The block after the last request, and that request's blocks.
         self._scattered: list[tuple[int, bytes]] = []
         self._lock = threading.Lock()
+        self.first_samples: list[bytes] = []
 
     def __str__(self) -> str:
         return str(self.client)
@@ -146,6 +147,15 @@ class RemoteFile(ByteSource):
 
     def require_unchanged(self) -> None:
         self._fetch(0, min(1, self.size))
+
+    def require_same_samples(self) -> None:
+        if self.first_samples and self.samples() != self.first_samples:
+            raise Replaced(self)
+
+    def samples(self) -> list[bytes]:
+        starts = range(0, self.size, max(self.size // _SAMPLES, _SAMPLE_BYTES))
+        spans = [(start, min(start + _SAMPLE_BYTES, self.size)) for start in starts]
+        return in_parallel(lambda span: self._fetch(*span), spans, REQUESTS_AT_ONCE)
 
     def read_ahead(self, ranges: Iterable[range]) -> None:
         """Fetch many short ranges at once, and keep them for `read` until the next call."""
@@ -246,10 +256,11 @@ class RemoteFile(ByteSource):
                 raise
 
 
-def version_notes(files: Iterable[object]) -> list[Note]:
-    reason = "its server states no version, so it could be replaced during the load unnoticed"
-    unknown = (f for f in files if isinstance(f, RemoteFile) and f.pin() == Version(f.size))
-    return [Note("warning", str(file), reason) for file in unknown]
+def sample_unversioned(files: Iterable[object]) -> None:
+    """Where a server states neither an ETag nor a date, only a file's bytes show a replacement."""
+    for file in files:
+        if isinstance(file, RemoteFile) and file.pin() == Version(file.size):
+            file.first_samples = file.first_samples or file.samples()
 
 
 class _Sink:

@@ -46,8 +46,13 @@ def train_and_save(group, root, layout):
         (root / "verl" / "latest_checkpointed_iteration.txt").write_text("1")
         for folder in (root / "dcp", root / "safetensors", actor / "huggingface"):
             model.config.save_pretrained(folder)
+    wholes = {name: _whole(value).clone() for name, value in weights.items()}
+    if layout == "fsdp":
+        optimizer.step()
+        weights, moments = get_state_dict(model, optimizer)
+        save({"app": {"model": weights, "optim": moments}, "step": 2}, checkpoint_id=root / "later")
     dist.barrier(group.process_group)
-    return {name: _whole(value) for name, value in weights.items()}, logits
+    return wholes, logits
 
 
 def _sharded_model(group, layout):

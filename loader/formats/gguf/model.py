@@ -74,7 +74,7 @@ class HeaderFolder:
             makers["tokenizer.json"] = vocabulary.tokenizer_json
             makers["tokenizer_config.json"] = lambda: _json(vocabulary.tokenizer_config())
             if template:
-                makers["chat_template.jinja"] = lambda: template
+                makers["chat_template.jinja"] = lambda: vocabulary.chat_template(template)
         return makers
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -66,6 +67,13 @@ _ENDS = ("eos", "eot", "eom")
 _SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 # A header names one end token where a model's generation_config.json had several.
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>")
+_STARTS_WITH_BOS = re.compile(r"\{\{-?\s*bos_token\s*-?\}\}")
+# The signs + keep the template's own white space at both ends.
+_BEFORE_TEMPLATE = "{% set whole_prompt +%}"
+_AFTER_TEMPLATE = (
+    "{%+ endset %}{% if not whole_prompt.startswith(bos_token) %}{{ bos_token }}{% endif %}"
+    "{{ whole_prompt }}"
+)
 _LONGEST_PIECE = 512  # SentencePiece's own limit.
 _SPACE = "\u2581"
 
@@ -112,6 +120,13 @@ class Vocabulary:
             },
         }
 
+    def chat_template(self, stated: str) -> str:
+        """llama.cpp puts the start token before a chat that lacks it. transformers does not."""
+        if "bos" not in self._framing or _STARTS_WITH_BOS.match(stated):
+            return stated
+        # Jinja drops the line break that ends a template.
+        return _BEFORE_TEMPLATE + re.sub(r"\r?\n\Z", "", stated) + _AFTER_TEMPLATE
+
     def tokenizer_json(self) -> str:
         from tokenizers import AddedToken
 
@@ -127,7 +142,7 @@ class Vocabulary:
                     if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
                 ]
             )
-            self._frame(tokenizer, is_pieces or SPLITTINGS[self.values["pre"]].adds_bos)
+            self._frame(tokenizer)
         except Exception as error:  # The tokenizers library raises plain exceptions.
             raise self._damaged(error) from error
         return str(tokenizer.to_str())
@@ -168,7 +183,7 @@ class Vocabulary:
         return tokenizer
 
     def _of_pieces(self, ids: dict[str, int]) -> Tokenizer:
-        from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+        from tokenizers import Tokenizer, decoders, models, normalizers
 
         # SentencePiece joins the two neighbours that give the piece with the best score.
         pieces = zip(self._texts, self._types, self.values["scores"].decoded(), strict=True)
@@ -185,23 +200,28 @@ class Vocabulary:
         model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
         tokenizer = Tokenizer(model)
         spaced = bool(self.values.get("add_space_prefix", True))
-        scheme = "first" if spaced else "never"
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
+        # As in llama.cpp, each text between special tokens gets a space, even if it has one.
+        prefix = [normalizers.Prepend(_SPACE)] if spaced else []
+        tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
         steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(spaced))])
         return tokenizer
 
-    def _frame(self, tokenizer: Tokenizer, usually_adds_bos: bool) -> None:
-        """Have it put the start and end tokens around a text, if the model wants them."""
+    @property
+    def _framing(self) -> list[str]:
+        """Which of the start and end tokens the model wants around a text."""
+        is_pieces = self.values["model"] == _SENTENCEPIECE
+        usual = {"bos": is_pieces or SPLITTINGS[self.values["pre"]].adds_bos, "eos": False}
+        return [r for r in usual if self.values.get(f"add_{r}_token", usual[r]) and r in self.ids]
+
+    def _frame(self, tokenizer: Tokenizer) -> None:
         from tokenizers import processors
 
-        wanted = {"bos": usually_adds_bos, "eos": False}
         marks = {
             role: {"id": role, "ids": [self.ids[role]], "tokens": [self._texts[self.ids[role]]]}
-            for role, usual in wanted.items()
-            if self.values.get(f"add_{role}_token", usual) and role in self.ids
+            for role in self._framing
         }
-        before, after = ([role] if role in marks else [] for role in wanted)
+        before, after = ([role] if role in marks else [] for role in ("bos", "eos"))
         first, second = ([*before, text, *after] for text in ("$A", "$B"))
         tokenizer.post_processor = processors.TemplateProcessing(
             first, first + second, list(marks.values())

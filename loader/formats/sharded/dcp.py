@@ -1,5 +1,6 @@
 """torch.distributed.checkpoint: a pickle `.metadata` says where each tensor's chunks lie."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,10 +11,9 @@ from shardload.loader.core.dtypes import ElementType
 from shardload.loader.core.errors import MAX_HEADER_BYTES, CheckpointError, quote, refuse_if
 from shardload.loader.core.files import ByteSource, Folder, InMemory, read_whole, refuse_placeholder
 from shardload.loader.core.interpreter import gc_paused
-from shardload.loader.core.report import Note
 from shardload.loader.core.values import Shape, Stored, row_major_strides
 from shardload.loader.formats import safetensors
-from shardload.loader.formats.shard import SNIFFED_BYTES, Merged
+from shardload.loader.formats.shard import SNIFFED_BYTES, Merged, require_one_step
 from shardload.loader.formats.sharded.pieces import (
     Pieces,
     SavedPiece,
@@ -26,6 +26,7 @@ from shardload.loader.formats.sharded.pieces import (
     list_of,
     named,
     shape_of,
+    step_in,
 )
 from shardload.loader.formats.torch_file.archive import ZIP_MAGIC
 from shardload.loader.formats.torch_file.pickles import (
@@ -72,8 +73,10 @@ class Chunk(NamedTuple):
     """None if it is empty."""
 
 
-def views_of(chunks: Sequence[Chunk], files: Mapping[str, ByteSource]) -> list[Stored]:
-    """In the order of `chunks`, which lie within their files."""
+def views_of(
+    chunks: Sequence[Chunk], files: Mapping[str, ByteSource]
+) -> list[tuple[Stored, bytes]]:
+    """Each with the first bytes of its values. The chunks lie within their files."""
 
     def head_of(place: ChunkRange) -> Range:
         return Range(files[place.path], place.offset, min(place.length, _HEAD_BYTES))
@@ -84,7 +87,7 @@ def views_of(chunks: Sequence[Chunk], files: Mapping[str, ByteSource]) -> list[S
     for chunk in chunks:
         _, _, shape, element, place = chunk
         if place is None:
-            views.append(Stored(_NOWHERE, 0, shape, row_major_strides(shape), element))
+            views.append((Stored(_NOWHERE, 0, shape, row_major_strides(shape), element), b""))
             continue
         file, head, form = files[place.path], heads[head_of(place)], (shape, element, place.length)
         prefix, inner = forms.get(form) or (b"", None)
@@ -92,7 +95,8 @@ def views_of(chunks: Sequence[Chunk], files: Mapping[str, ByteSource]) -> list[S
             with blaming(file, chunk.name):
                 inner = _parsed(chunk, Window(Range(file, place.offset, place.length)), head)
             forms[form] = head[: inner.offset], inner
-        views.append(Stored(file, place.offset + inner.offset, shape, inner.strides, element))
+        view = Stored(file, place.offset + inner.offset, shape, inner.strides, element)
+        views.append((view, head[inner.offset : inner.offset + element.size]))
     return views
 
 
@@ -123,6 +127,7 @@ METADATA = ".metadata"
 
 _MAX_STEPS = 50_000_000  # A chunk takes about 90, and 220 bytes.
 _METADATA_OF_A_RANK = re.compile(r"__\d+\.metadata")
+_STATE = ".state."  # Between the names of an optimizer and of a parameter.
 _TENSOR = "a tensor of the metadata"  # No pickle can make this a call's name: it has no dot.
 
 _Places = dict[tuple[str, Shape | None], ChunkRange]
@@ -147,10 +152,23 @@ def read(folder: Folder, key: str | None, config: JsonObject | None) -> Merged:
             shapes[name] = shape_of(entry.get("size"), "its shape")
             chunks += _chunks(name, stored_name, entry, places, budget)
     files = _files(folder, chunks)
-    notes += _compare_sizes(folder, files, places, chunks)
+    ends = _ends(places)
+    _require_finished(folder, files, ends, chunks)
     tensors = {name: Pieces(shape, []) for name, shape in shapes.items()}
-    for chunk, view in zip(chunks, views_of(chunks, files), strict=True):
+    for chunk, (view, _) in zip(chunks, views_of(chunks, files), strict=True):
         tensors[chunk.name].pieces.append(SavedPiece(chunk.start, view))
+    with blaming(file):
+        _require_apart(places)
+        counters = _counters(entries, places, files, budget)
+    refuse_if(
+        [
+            f"{quote(path)} has {own.size:,} bytes, but {METADATA} says {ends[path]:,}"
+            for path, own in files.items()
+            if own.size > ends[path]
+        ],
+        f"the files of {folder} disagree; take all from one save",
+    )
+    _require_one_step(counters, files)
     return Merged(joined(tensors, folder), (file, *files.values()), notes)
 
 
@@ -266,13 +284,22 @@ def _files(folder: Folder, chunks: list[Chunk]) -> dict[str, ByteSource]:
     return {listed: folder.file(path) for listed, path in paths.items()}
 
 
-def _compare_sizes(
-    folder: Folder, files: Mapping[str, ByteSource], places: _Places, chunks: list[Chunk]
-) -> list[Note]:
+def _ends(places: _Places) -> dict[str, int]:
+    return {place.path: place.offset + place.length for place in sorted(places.values())}
+
+
+def _require_apart(places: _Places) -> None:
+    """A chunk does not hold its name, so one with another's offset would get that one's values."""
+    ordered = sorted((place, name) for (name, _), place in places.items())
+    for (place, name), (following, other) in itertools.pairwise(ordered):
+        if place.path == following.path and place.offset + place.length > following.offset:
+            raise Damaged(f"{quote(name)} and {quote(other)} overlap in {quote(place.path)}")
+
+
+def _require_finished(
+    folder: Folder, files: Mapping[str, ByteSource], ends: Mapping[str, int], chunks: list[Chunk]
+) -> None:
     """A save over an older one leaves the old metadata in place until its end."""
-    ends: dict[str, int] = defaultdict(int)
-    for place in places.values():
-        ends[place.path] = max(ends[place.path], place.offset + place.length)
     if short := [path for path, file in files.items() if file.size < ends[path]]:
         holders = _holders(chunks)
         raise CheckpointError(
@@ -283,5 +310,33 @@ def _compare_sizes(
                 for path in short
             ],
         )
-    reason = f"it is longer than {METADATA} says, and so may come from another save"
-    return [Note("warning", path, reason) for path, file in files.items() if file.size > ends[path]]
+
+
+def _counters(
+    entries: Mapping[str, Any],
+    places: _Places,
+    files: Mapping[str, ByteSource],
+    budget: PickleBudget,
+) -> list[Chunk]:
+    """Those of Adam's scalars `step` that share a file with the model."""
+    return [
+        chunk
+        for (name, start), place in places.items()
+        if start == () and place.path in files and name.endswith(".step") and _STATE in f".{name}"
+        for chunk in _chunks(name, name, fields_of(entries.get(name), "an entry"), places, budget)
+        if chunk.place == place
+    ]
+
+
+def _require_one_step(counters: Sequence[Chunk], files: Mapping[str, ByteSource]) -> None:
+    """The counter of a parameter that had no gradient lags, which is no fault.
+
+    So an optimizer's counters tell a file's step only if there are several, and no file's differ.
+    """
+    found: dict[str, dict[ByteSource, list[int | None]]] = defaultdict(lambda: defaultdict(list))
+    for chunk, (view, data) in zip(counters, views_of(counters, files), strict=True):
+        optimizer = f".{chunk.name}".partition(_STATE)[0]
+        found[f"{optimizer}{_STATE}*.step"[1:]][view.file].append(step_in(view, data))
+    for name, by_file in found.items():
+        if all(len(set(steps)) == 1 for steps in by_file.values()):
+            require_one_step((f, {name: steps[0]}) for f, steps in by_file.items() if steps[1:])

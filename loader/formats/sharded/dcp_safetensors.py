@@ -6,7 +6,7 @@ without the last rank's file the tensors only seem smaller, which the config has
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from shardload.loader.core.config import JsonObject
 from shardload.loader.core.errors import CheckpointError, UsageError, quote, refuse_if
@@ -14,6 +14,7 @@ from shardload.loader.core.files import ByteSource, Folder, refuse_placeholder
 from shardload.loader.core.names import is_embedding
 from shardload.loader.core.report import Note
 from shardload.loader.core.values import LazyTensor, Shape
+from shardload.loader.formats.families import PERHAPS_PARTS
 from shardload.loader.formats.safetensors import SHARD_OF_A_RANK, read_header, saved_offsets
 from shardload.loader.formats.shard import SNIFFED_BYTES, Merged
 from shardload.loader.formats.sharded.pieces import (
@@ -112,17 +113,16 @@ def _check_last_rank(
         is_wide = tables[name].shape[1] == (width or tables[name].shape[1])
         if is_wide and _speaks_for_all(len(pieces[name]), pieces.values(), ranks):
             return []
-    cure = "give the model's config with --config (config= in Python)"
-    reason = (
-        "these files do not say how many ranks saved them, so this one may be missing, "
-        "and the tensors may be only parts"
-    )
-    return [Note("warning", following, reason if config else f"{reason}; to check, {cure}")]
+    return [Note("warning", following, PERHAPS_PARTS)]
 
 
-def _speaks_for_all(count: int, others: Iterable[Sequence[SavedPiece]], ranks: int) -> bool:
+def _speaks_for_all(count: int, others: Collection[Sequence[SavedPiece]], ranks: int) -> bool:
     """Whether a whole embedding of `count` pieces shows that the other tensors are whole.
 
     Ranks with copies of a piece take turns to save them, so the last may have none of this one's.
     """
-    return count == ranks or (count > 1 and not any(len(own) % count for own in others))
+    if count == 1:
+        return False
+    if count == ranks and all(len(own) > 1 or len(own[0].start) < 2 for own in others):
+        return True
+    return not any(len(own) % count for own in others)

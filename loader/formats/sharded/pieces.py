@@ -1,6 +1,7 @@
 """Whole tensors from the pieces that ranks saved, and what the readers of all formats share."""
 
 import math
+import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ from shardload.loader.formats.torch_file.tensors import (
     read_container,
     view_of,
 )
+
+_COUNTERS = {"float32": "<f", "float64": "<d", "int32": "<i", "int64": "<q"}
 
 
 @contextmanager
@@ -64,6 +67,15 @@ class Saved:
             if not is_tensor(value):
                 raise Damaged("it is missing, or no tensor")
             return view_of(value, self.locate)
+
+
+def step_in(counter: Stored, data: bytes) -> int | None:
+    """The value of an optimizer's counter, whose bytes start `data`. None if it is no count."""
+    code = _COUNTERS.get(counter.element.name)
+    if code is None or counter.numel() != 1 or len(data) < counter.nbytes:
+        return None
+    (value,) = struct.unpack_from(code, data)
+    return int(value) if math.isfinite(value) else None
 
 
 def fields_of(value: Any, what: str) -> dict[Any, Any]:

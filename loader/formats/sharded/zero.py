@@ -15,7 +15,7 @@ from shardload.loader.core.report import Note
 from shardload.loader.core.values import LazyTensor, Shape
 from shardload.loader.core.views import concatenate, reshape
 from shardload.loader.core.waiting import in_parallel
-from shardload.loader.formats.shard import Merged
+from shardload.loader.formats.shard import Merged, require_one_step
 from shardload.loader.formats.sharded.pieces import (
     Saved,
     blaming,
@@ -27,14 +27,16 @@ from shardload.loader.formats.sharded.pieces import (
     require_few_ranks,
     require_files,
     shape_of,
+    step_in,
 )
 from shardload.loader.formats.torch_file.pickles import Call, Damaged, safe_key
-from shardload.loader.formats.torch_file.tensors import Unsupported, is_tensor
+from shardload.loader.formats.torch_file.tensors import Unsupported, is_count, is_tensor
 from shardload.loader.storage.ranges import READS_AT_ONCE
 
 _OPTIMIZER = re.compile(r"((?:bf16_)?zero_pp_rank_)\d+_mp_rank_00_optim_states\.pt")
 _MODEL_PARALLEL = re.compile(r"(.*_)?mp_rank_(?!00_)\d+_.*\.pt|(layer|expp_rank)_.*_states\.pt")
 _MODEL = "mp_rank_00_model_states.pt"
+_COUNTER_DEPTH = 4  # As in base_optimizer_state.state.0.step.
 _CURE = "export the model with DeepSpeed's own tools"
 
 
@@ -47,6 +49,7 @@ class _Partition(NamedTuple):
     groups: list[LazyTensor]
     paddings: Any
     """For each group, the elements after each of its parameters. Usually None."""
+    steps: dict[str, int]
 
 
 def read(folder: Folder, key: str | None, config: JsonObject | None) -> Merged:
@@ -70,6 +73,7 @@ def read(folder: Folder, key: str | None, config: JsonObject | None) -> Merged:
     parts = [first, *map(_partition, _read_files(folder, names[1:]))]
     for part in parts:
         _require_alike(first, part)
+    require_one_step((part.saved.file, part.steps) for part in parts)
     holders = [model]
     if frozen:
         require_files(folder, models, f"a piece of {quote(next(iter(frozen)))}")
@@ -134,7 +138,28 @@ def _partition(saved: Saved) -> _Partition:
         groups = [_flat(saved, group, entry) for group in list_of(state.get(entry), entry)]
         if len({group.element for group in groups}) > 1:
             raise Damaged(f"the dtypes of {entry} differ")
-        return _Partition(saved, stage, ranks.pop(), groups, state.get("param_alignment_paddings"))
+        paddings = state.get("param_alignment_paddings")
+        return _Partition(saved, stage, ranks.pop(), groups, paddings, dict(_steps(saved, state)))
+
+
+def _steps(saved: Saved, value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, int]]:
+    """The optimizer's counters. Where they lie depends on the stage and on the optimizer.
+
+    They need not equal the model file's `global_steps`, since a trainer may skip steps.
+    """
+    if path and path[-1] in ("step", "base_optimizer_state_step"):
+        if is_tensor(value):
+            counter = saved.tensor(value, ".".join(path))
+            value = step_in(counter, counter.file.read(counter.offset, counter.element.size))
+        if is_count(value):
+            yield ".".join(path), value
+    elif len(path) < _COUNTER_DEPTH:
+        inner = value.items if isinstance(value, Call) else value
+        entries = dict(enumerate(inner)) if isinstance(inner, list) else inner
+        for key, entry in entries.items() if isinstance(entries, dict) else ():
+            saved.budget.spend(1)
+            if isinstance(key, str) or is_count(key):
+                yield from _steps(saved, entry, (*path, str(key)))
 
 
 def _flat(saved: Saved, value: Any, name: str) -> LazyTensor:

@@ -163,6 +163,8 @@ def read_container(file: ByteSource, start: bytes, budget: PickleBudget) -> tupl
 
 def read_zip(file: ByteSource, budget: PickleBudget) -> tuple[Any, Locate]:
     archive = Archive(file)
+    if archive.start:  # A zip is read from its end, which would give the second one's values.
+        raise Damaged("another zip follows its own")
     pickles = [name for name in archive.members if f"/{name}".endswith("/data.pkl")]
     if len(pickles) != 1:
         raise CheckpointError(

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from shardload import open_checkpoint
+from shardload import CheckpointError, open_checkpoint
 from support import TOKENS, assert_close, our_logits, tiny_model
 from trainer_saves import assert_same_tensors
 from zero_saves import save_zero
@@ -54,7 +54,11 @@ def train(group, folder, stage, bfloat16):
     if group.rank == 0:
         model.config.save_pretrained(folder)
     with torch.no_grad():
-        return engine(tokens).logits[0]
+        logits = engine(tokens).logits[0]
+    engine.backward(engine(tokens, labels=tokens).loss)
+    engine.step()
+    engine.save_checkpoint(str(folder / "later"), tag="step")
+    return logits
 
 
 def zero_to_fp32(folder):
@@ -74,6 +78,10 @@ def test_what_deepspeed_saved(trainers, ranks, tmp_path, stage, bfloat16):
     for size in () if bfloat16 else (1, 2, 4):
         for logits in ranks.run(size, our_logits, tmp_path):
             assert_close(logits, expected)
+    (later,) = tmp_path.glob("later/step/*rank_1_*optim_states.pt")
+    later.replace(tmp_path / "global_step1" / later.name)
+    with pytest.raises(CheckpointError, match="of different steps"):
+        open_checkpoint(tmp_path)
 
 
 @pytest.mark.parametrize(("stage", "paddings"), [(2, False), (2, True), (3, False)])

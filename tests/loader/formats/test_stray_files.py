@@ -1,6 +1,7 @@
 """Files and indexes that lie beside a model, against what transformers reads."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -71,12 +72,47 @@ def test_the_config_can_name_the_weights(llama, tmp_path, stated):
 
 def test_the_config_names_weights_that_cannot_be_read(llama):
     edit_json(llama / "config.json", transformers_weights="gone.safetensors")
-    with pytest.warns(UserWarning, match="there is no such file"):
-        shardload.from_pretrained(llama)
+    with pytest.raises(CheckpointError, match="there is no such file"):
+        open_checkpoint(llama)
+    assert "lm_head.weight" in open_checkpoint(llama / WHOLE)
     for stated in ("../llama/model.safetensors", "config.json", 7):
         edit_json(llama / "config.json", transformers_weights=stated)
         with pytest.raises(CheckpointError, match="inside the folder"):
             open_checkpoint(llama)
+
+
+def test_a_borrowed_config_does_not_choose_the_weights(llama, tmp_path):
+    config = shutil.copy(llama / "config.json", tmp_path / "other.json")
+    edit_json(config, transformers_weights="gone.safetensors")
+    assert "lm_head.weight" in open_checkpoint(llama, config=config)
+
+
+@pytest.mark.parametrize("key", ["step", "global_step", "epoch"])
+def test_shards_of_two_steps(llama, key):
+    model = shardload.from_pretrained(llama, device="cpu")
+    tensors = list(tiny_model(seed=1).state_dict().items())
+    (llama / WHOLE).unlink()
+
+    def write(number, metadata):
+        path = llama / f"model-0000{number + 1}-of-00002.safetensors"
+        save_file(dict(tensors[number::2]), path, {"shard": str(number), **metadata})
+
+    write(0, {key: "200"})
+    write(1, {key: "100"})
+    with pytest.raises(CheckpointError, match=f"different steps: '{key}' is '200' and '100'"):
+        shardload.reload(model, llama)
+    for metadata in ({key: "200"}, {}):
+        write(1, metadata)
+        shardload.reload(model, llama)
+        assert_close(model(torch.tensor(TOKENS)), reference_logits(tiny_model(seed=1)))
+
+
+def test_a_torch_file_with_another_one_appended(tmp_path):
+    with open(path := tmp_path / "model.pt", "wb") as file:
+        for value in (0.0, 1.0):
+            torch.save({"w": torch.tensor(value)}, file)
+    with pytest.raises(CheckpointError, match="another zip follows"):
+        open_checkpoint(path)
 
 
 def test_an_index_may_name_an_absent_head_only_if_it_is_tied(tmp_path):

@@ -175,10 +175,21 @@ def test_a_missing_weight_that_the_class_allows_is_never_made_up(tmp_path):
     (model := MODELS["vit"]()).save_pretrained(tmp_path)
     rewrite(tmp_path, lambda tensors: {n: t for n, t in tensors.items() if "classifier.w" not in n})
     model._keys_to_ignore_on_load_missing = {"classifier"}
-    with pytest.warns(UserWarning, match="initial values"):
+    load_model(model, tmp_path, allow_missing="classifier.weight")
+    for device in ("cpu", "meta"):
+        with pytest.raises(CheckpointError, match=r"'classifier\.weight' is missing"):
+            load_model(model.to(device), tmp_path, device="cpu")
+
+
+def test_a_missing_weight_that_the_class_allows_keeps_no_earlier_values(tmp_path):
+    (model := MODELS["vit"]()).save_pretrained(tmp_path)
+    name = "vit.layernorm.weight"
+    rewrite(tmp_path, lambda tensors: {n: t for n, t in tensors.items() if n != name})
+    model._keys_to_ignore_on_load_missing = {name}
+    with pytest.raises(CheckpointError, match="is missing"):
         load_model(model, tmp_path)
-    with pytest.raises(CheckpointError, match=r"'classifier\.weight' is missing"):
-        load_model(model.to("meta"), tmp_path, device="cpu")
+    model.get_parameter(name).data.fill_(1)
+    assert name in load_model(model, tmp_path).skipped
 
 
 class Doubled(rules.ConversionOps):

@@ -26,7 +26,7 @@ from shardload import CheckpointError
 from shardload.loader.core.waiting import wait_until
 from shardload.loader.storage import bucket, remote_file, retry
 from shardload.loader.storage.sources import file_at
-from support import cli
+from support import cli, tiny_model
 
 DATA = random.Random(0).randbytes(3 << 20)
 MIB = 1 << 20
@@ -115,6 +115,18 @@ def test_a_replaced_object_fails_a_load(store, llama):
     store.put("run/model.safetensors", store.objects["run/model.safetensors"][:-1] + b"\1")
     with pytest.raises(CheckpointError, match=r"run/model\.safetensors was replaced"):
         shardload.from_pretrained(checkpoint, device="cpu")
+
+
+def test_a_replacement_is_noticed_on_a_server_that_states_no_version(store, llama, tmp_path):
+    store.gives_etags = store.gives_dates = False
+    store.push("run", llama)
+    checkpoint = shardload.open_checkpoint(store.address("http", "run"))
+    assert not shardload.from_pretrained(checkpoint, device="cpu").load_report.warnings
+    tiny_model(seed=1).save_pretrained(tmp_path / "next")
+    store.put("run/model.safetensors", (tmp_path / "next/model.safetensors").read_bytes())
+    for job in (shardload.from_pretrained, lambda source: source.save(tmp_path / "out")):
+        with pytest.raises(CheckpointError, match=r"run/model\.safetensors was replaced"):
+            job(checkpoint)
 
 
 def test_a_stopped_read_leaves_its_buffer_alone(store, remote):

@@ -136,3 +136,32 @@ def test_quantized_experts_are_stacked(tmp_path):
     shardload.load_model(model, tmp_path / "fp8")
     expected = type(model).from_pretrained(tmp_path / "plain")
     assert_close(dict(model.state_dict()), dict(expected.state_dict()))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("parts", [1, 2])
+def test_a_square_stack_of_experts_has_the_layout_of_the_other(tmp_path, parts, transposed):
+    small = base_model("qwen3_vl_moe")
+    text = small.config.text_config
+    text.moe_intermediate_size = text.hidden_size // parts
+    (base := randomise(type(small)(small.config).eval())).save_pretrained(tmp_path)
+    expected = {name: value.clone() for name, value in base.state_dict().items()}
+    stacks = {name: value for name, value in expected.items() if ".experts." in name}
+    square = next(name for name, value in stacks.items() if value.shape[1] == value.shape[2])
+    turned = {name: value.mT.contiguous() for name, value in stacks.items() if transposed}
+    save_file(expected | turned, tmp_path / "model.safetensors")
+    model = shardload.from_pretrained(tmp_path, device="cpu")
+    assert_close(dict(model.state_dict()), expected)
+    for given in (stacks, stacks | turned):
+        shardload.reload(model, given, partial=True)
+        assert_close(dict(model.state_dict()), expected)
+
+    alone = {square: stacks[square]}
+    with pytest.raises(shardload.CheckpointError, match="may be stored transposed"):
+        shardload.load_model(base, alone, allow_missing="*")
+    if transposed:
+        with pytest.raises(shardload.CheckpointError, match="could be in either"):
+            shardload.reload(model, alone, partial=True)
+    else:
+        shardload.reload(model, alone, partial=True)
+        assert_close(dict(model.state_dict()), expected)

@@ -1,13 +1,15 @@
 """shardload convert"""
 
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from shardload.cli import flags, output
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.errors import UsageError, quote
+from shardload.loader.core.errors import CheckpointError, UsageError, quote
 from shardload.loader.core.names import dotted, matches, without_wrappers
+from shardload.loader.formats.families import PERHAPS_PARTS
 from shardload.loader.formats.opening import open_checkpoint
 
 
@@ -58,7 +60,7 @@ def command(
     options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
     checkpoint = open_checkpoint(source, config=None if base else config, **options)
     _warn_of_idle_patterns(checkpoint, ignore or [], prefix or "")
-    checkpoint = checkpoint.rename(renaming)
+    checkpoint = _shown_whole(checkpoint.rename(renaming), config or base)
     if checkpoint.sharded_as:  # transformers would find none of the names that have a wrapper.
         checkpoint = checkpoint.rename(without_wrappers(checkpoint.tensors).get)
     result = checkpoint if base is None else open_checkpoint(base)
@@ -98,3 +100,20 @@ def _parse_renaming(pairs: list[str]) -> dict[str, str]:
         if not equals or renaming.setdefault(old, new) != new:
             raise UsageError(f"--rename is {quote(pair)}; give OLD=NEW, once for each OLD")
     return renaming
+
+
+def _shown_whole(checkpoint: Checkpoint, config: str | None) -> Checkpoint:
+    """Tensors that may be only parts are whole if they fill the model. Else writing is refused."""
+    others = tuple(note for note in checkpoint.notes if note.reason != PERHAPS_PARTS)
+    if len(others) == len(checkpoint.notes):
+        return checkpoint
+    from shardload.loader.pipeline import LoadRequest
+    from shardload.parallel.dry_run import plan_every_rank
+
+    try:
+        request = LoadRequest(open_checkpoint(checkpoint, config=config))
+        plan = plan_every_rank(request, 1, None, "auto", False, None)
+    except CheckpointError:  # No config, or none of a model that can be built.
+        return checkpoint
+    is_whole = len(plan["problems"]) == len(plan["unexpected"])
+    return replace(checkpoint, notes=others) if is_whole else checkpoint

@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import random
+import shutil
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from shardload.loader.core.dtypes import FLOAT32
 from shardload.loader.core.files import InMemory
 from shardload.loader.core.values import Stored
 from shardload.loader.formats.sharded.pieces import Pieces, SavedPiece, joined
-from support import cli
+from support import cli, tiny_model
 from trainer_saves import assert_same_tensors, save_state
 
 EMBED = "app.model.model.embed_tokens.weight"
@@ -86,6 +87,56 @@ def test_the_metadata_of_another_save(tmp_path):
     save_state(tmp_path / "new", {"w": torch.ones(6, 2)})
     (tmp_path / "old/.metadata").replace(tmp_path / "new/.metadata")
     refused(tmp_path / "new", r"'w' in .*__0_0.distcp is damaged.*\[6, 2\], but .* \[2, 6\]")
+
+
+def test_a_file_of_a_later_step(saved, trained):
+    folder = saved("dcp")
+    shutil.copy(trained().root / "later/__2_0.distcp", folder)
+    refused(folder, r"__2_0.distcp.* of different steps: 'app.optim.state.\*.step' is . and .")
+
+
+def save_with_counters(group, folder, optimizers):
+    """Each rank has a weight of its own, and its own counters of each optimizer."""
+    state = {"model": {f"w{group.rank}": torch.ones(2)}}
+    for name, by_rank in optimizers.items():
+        steps = enumerate(map(torch.tensor, by_rank[group.rank]))
+        state[name] = {"state": {f"p{group.rank}{n}": {"step": step} for n, step in steps}}
+    dcp.save(state, process_group=group.process_group, checkpoint_id=folder)
+
+
+@pytest.mark.parametrize(
+    "optimizers",
+    [
+        {"optim": [[5.0, 3.0], [3.0, 3.0]]},
+        {"optim": [[5.0, 5.0], [3.0]]},
+        {"g_optim": [[5.0, 5.0], []], "d_optim": [[], [3.0, 3.0]]},
+    ],
+)
+def test_counters_that_lag_are_no_other_step(ranks, tmp_path, optimizers):
+    ranks.run(2, save_with_counters, tmp_path, optimizers)
+    assert sorted(open_checkpoint(tmp_path)) == ["w0", "w1"]
+
+
+def test_a_file_that_is_longer_than_the_metadata_says(saved):
+    path = saved("dcp") / "__1_0.distcp"
+    os.truncate(path, path.stat().st_size + 100)
+    refused(path.parent, "disagree.*'__1_0.distcp' has .* bytes, but .metadata says")
+
+
+def test_no_wrong_place_of_a_chunk_gives_other_values(tmp_path):
+    state = {name: torch.randn(4, 4) for name in "abcde"}
+    index, data = (
+        MetadataIndex("b", (0, 0)),
+        (save_state(tmp_path, state) / ".metadata").read_bytes(),
+    )
+    place = pickle.loads(data).storage_data[index]
+    changes = [{"length": place.length ^ 1 << bit} for bit in range(14)]
+    changes += [{"length": 2 * place.length}, {"offset": place.offset + place.length}]
+    for change in changes:
+        metadata = pickle.loads(data)
+        metadata.storage_data[index] = dataclasses.replace(place, **change)
+        (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
+        refused(tmp_path, "damaged|unfinished")
 
 
 def test_a_gap(saved):
@@ -190,6 +241,35 @@ def test_safetensors_shards_without_a_config_are_in_doubt(saved):
     (folder / "config.json").unlink()
     [note] = open_checkpoint(folder).notes
     assert note.kind == "warning" and note.name.startswith("shard-00004")
+
+
+def test_tensors_that_may_be_parts_are_not_written(saved, trained, tmp_path):
+    folder, output = saved("safetensors"), tmp_path / "out"
+    config = (folder / "config.json").rename(tmp_path / "config.json")
+    assert (
+        cli("convert", folder, "--config", config, "--output", tmp_path / "whole").returncode == 0
+    )
+    (folder / SHARD.format(3)).unlink()
+    done = cli("convert", folder, "--output", output)
+    assert done.returncode == 1 and "--config" in done.stderr
+    with pytest.raises(CheckpointError, match="shard-00003"):
+        open_checkpoint(folder).select("model").save(output)
+    assert not output.exists()
+
+
+@pytest.mark.parametrize("lost", [False, True])
+def test_only_the_model_shows_tensors_whole_where_the_embedding_is_not_split(tmp_path, lost):
+    model, name = tiny_model(), "model.layers.0.mlp.up_proj.weight"
+    model.config.save_pretrained(tmp_path)
+    first, second = model.state_dict()[name].split([30, model.config.intermediate_size - 30])
+    files = [({**model.state_dict(), name: first}, 0), ({name: second}, 30)]
+    for rank, (tensors, row) in enumerate(files[: 2 - lost], 1):
+        starts = {n: {"saved_offsets": [row, 0][: value.dim()]} for n, value in tensors.items()}
+        save_file(tensors, tmp_path / SHARD.format(rank), {"DCP_SHARDING_INFO": json.dumps(starts)})
+    done = cli("convert", tmp_path, "--output", tmp_path / "out")
+    assert done.returncode == lost, done.stderr
+    if not lost:
+        assert_same_tensors(open_checkpoint(tmp_path / "out"), model.state_dict())
 
 
 def test_a_rank_file_in_the_place_of_another(saved):

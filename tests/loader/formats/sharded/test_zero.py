@@ -120,3 +120,22 @@ def test_latest_as_editors_leave_it_and_where_it_leads_nowhere(model, tmp_path):
         (tmp_path / "run/latest").write_text(text)
         with pytest.raises(CheckpointError, match="latest leads to"):
             open_checkpoint(tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("stage", "counters"),
+    [
+        (2, lambda n: {"base_optimizer_state": {"state": {0: {"step": torch.tensor(float(n))}}}}),
+        (2, lambda n: {"base_optimizer_state": {"param_groups": [{"step": 3}, {"step": n}]}}),
+        (1, lambda n: {"base_optimizer_state_step": n}),
+        (3, lambda n: {"optimizer_state_dict": {"state": {0: {"step": 3}, 1: {"step": n}}}}),
+    ],
+)
+def test_files_of_two_steps(model, tmp_path, stage, counters):
+    folder = save_zero(model, tmp_path, stage, 3)
+    for rank in (1, 2):  # The first has no counter.
+        edit(folder / OPTIMIZER.format(rank), lambda state: state.update(counters(100)))
+    assert_same_tensors(open_checkpoint(folder), model.state_dict())
+    edit(folder / OPTIMIZER.format(2), lambda state: state.update(counters(200)))
+    with pytest.raises(CheckpointError, match=r"rank_1.*rank_2.*step' is 100 and 200"):
+        open_checkpoint(folder)
