@@ -116,12 +116,12 @@ def test_the_headers_within_a_torch_file_are_fetched_at_once(store, tmp_path):
     assert store.bytes_sent(".pt") < 4 * BLOCK_BYTES
 
 
-def test_a_reload_fetches_only_what_has_a_new_etag(store, llama, other):
-    address = store.push("run", llama)
+def test_a_swap_of_adapters_goes_by_the_etag(store, llama, llama_reference, other, tmp_path):
+    address, lora = store.push("run", llama), tmp_path / "lora"
+    train(llama_reference, lora, target_modules=["k_proj"])
     model = shardload.from_pretrained(address, device="cpu")
-    store.requests.clear()
-    shardload.reload(model, address)
-    assert store.bytes_sent(".safetensors") == BLOCK_BYTES
+    keys = sum(p.nbytes for name, p in llama_reference.named_parameters() if "k_proj" in name)
+    assert shardload.reload(model, address, adapters=[lora]).bytes_held == keys
     shardload.reload(model, store.push("run", other[1]))
     assert_close(model(torch.tensor(TOKENS)), reference_logits(other[0]))
 
