@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,7 +21,14 @@ from shardload.loader.core.errors import (
 from shardload.loader.core.files import ByteSource, Folder
 from shardload.loader.core.names import as_patterns, dotted, matches, may_be_table
 from shardload.loader.core.report import Note, warn_of
-from shardload.loader.core.values import Computed, LazyTensor, Shape, Stored, replaced
+from shardload.loader.core.values import (
+    Computed,
+    LazyTensor,
+    MeanRow,
+    Shape,
+    Stored,
+    replaced,
+)
 from shardload.loader.core.views import concatenate
 
 if TYPE_CHECKING:
@@ -61,6 +67,10 @@ class Contents(Mapping[str, LazyTensor]):
     """The format's name, if a trainer saved the tensors in pieces."""
     effects: tuple[Callable[[], None], ...] = ()
     """What a model's load hooks do beside filling its tensors. A load runs them at its end."""
+    lacks: tuple[str, ...] = ()
+    """The extra state that a model's modules have asked it for in vain."""
+    adapter_files: tuple[ByteSource, ...] = ()
+    """Those of `files` that adapters have brought."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "source", redacted(self.source))
@@ -81,7 +91,6 @@ class Contents(Mapping[str, LazyTensor]):
 Renaming = Mapping[str, str] | Callable[[str], str | None]
 
 _Checkpoint = TypeVar("_Checkpoint", bound=Contents)
-_PADDED = "padded with zeros"
 
 
 def derived(
@@ -211,9 +220,8 @@ def overlay(base: _Checkpoint, top: Contents, allow_new: bool) -> _Checkpoint:
 
     reason = f"the copy in {base.source}: {top.source} replaces it"
     notes = [*top.notes, *(Note("skipped", name, reason) for name in taken if name in base)]
-    standing = [n for n in base.notes if not (n.name in taken and n.reason.startswith(_PADDED))]
     tensors = {**base.tensors, **{name: top[source] for name, source in taken.items()}}
-    return derived(replace(base, notes=tuple(standing)), tensors, notes, top.files)
+    return derived(base, tensors, notes, top.files)
 
 
 def _replacement_problem(old: LazyTensor, new: LazyTensor) -> str | None:
@@ -235,8 +243,10 @@ def tie_key(value: LazyTensor) -> object:
 
 
 def resize_vocab(
-    checkpoint: _Checkpoint, size: int, patterns: Sequence[str], keep: int | None
+    checkpoint: _Checkpoint, size: int, patterns: Sequence[str], keep: int | None, fill: str
 ) -> _Checkpoint:
+    if fill not in ("mean", "zeros"):
+        raise UsageError(f"new rows cannot be filled with {quote(fill)}; give mean or zeros")
     if size < 1:
         raise UsageError(f"a vocabulary cannot have {size} rows")
     if keep is not None and not 0 <= keep <= size:
@@ -254,10 +264,10 @@ def resize_vocab(
         if kept < rows:
             notes.append(Note("skipped", name, f"rows from {kept} on are cut, as asked"))
         if kept < size:
+            # A head's mean row gives the mean of the old logits, which cannot beat the best.
+            recipe = MeanRow(parts[0]) if fill == "mean" and kept else Zeros(value.element)
             padding = replaced(value.shape, 0, size - kept)
-            parts.append(Computed.whole(Zeros(value.element), padding, value.element))
-            reason = f"{_PADDED} from row {kept} on; such tokens can still be sampled"
-            notes.append(Note("warning", name, reason))
+            parts.append(Computed.whole(recipe, padding, value.element))
         tensors[name] = resized.setdefault(tie_key(value), concatenate(parts))
     config = checkpoint.config
     # A config borrowed from a base model has that model's size. Named tables may be other ones.
@@ -361,14 +371,19 @@ class Checkpoint(Contents):
         return overlay(self, open_checkpoint(other), allow_new)
 
     def resize_vocab(
-        self, size: int, *, names: str | Iterable[str] = (), keep: int | None = None
+        self,
+        size: int,
+        *,
+        names: str | Iterable[str] = (),
+        keep: int | None = None,
+        fill: str = "mean",
     ) -> Checkpoint:
-        """Cut the embedding and the head to `size` rows, or pad them with zeros.
+        """Cut the embedding and the head to `size` rows, or pad them with their mean row.
 
         `names` has patterns for tables with unusual names. With `keep`, only so many old rows
-        stay. The config's `vocab_size` follows.
+        stay. `fill="zeros"` pads with zeros instead. The config's `vocab_size` follows.
         """
-        return resize_vocab(self, size, as_patterns(names), keep)
+        return resize_vocab(self, size, as_patterns(names), keep, fill)
 
     def join(self, name: str, parts: Iterable[str | LazyTensor]) -> Checkpoint:
         """With a tensor `name` that has the rows of `parts`. Parts given by name are used up."""
@@ -376,7 +391,7 @@ class Checkpoint(Contents):
 
     def with_config(self, config: Mapping[str, Any]) -> Checkpoint:
         """With another content of config.json, which trainer files lack."""
-        return dataclasses.replace(self, config=dict(config))
+        return replace(self, config=dict(config))
 
     def save(
         self,

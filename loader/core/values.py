@@ -8,8 +8,10 @@ is every view (views.py).
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 import math
+import operator
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -251,6 +253,30 @@ def blocks(shape: Shape, limit: int = BLOCK_ELEMENTS) -> Iterator[tuple[Shape, S
     for row in range(0, shape[0], step):
         for start, inner in blocks(shape[1:], limit):
             yield (row, *start), (min(step, shape[0] - row), *inner)
+
+
+@dataclass(frozen=True)
+class MeanRow:
+    """Every row is the mean of the rows of `table`."""
+
+    table: LazyTensor
+
+    @functools.cached_property
+    def _mean(self) -> torch.Tensor:
+        """Every block needs all rows. They are read once, a few at a time, and not as inputs."""
+        shape = self.table.shape
+        runs = blocks(shape, max(BLOCK_ELEMENTS, math.prod(shape[1:])))
+        sums = (self.table.crop(*run).read().double().sum(0, keepdim=True) for run in runs)
+        return functools.reduce(operator.add, sums) / shape[0]
+
+    def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
+        return ()
+
+    def compute(
+        self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device
+    ) -> torch.Tensor:
+        columns = (slice(a, a + n) for a, n in zip(start[1:], shape[1:], strict=True))
+        return self._mean[:, *columns].expand(shape).to(device, self.table.dtype, copy=True)
 
 
 def commonest_float(values: Iterable[LazyTensor]) -> ElementType:

@@ -1,7 +1,5 @@
 """Surgery equals the same steps on real tensors, and reads nothing until a load."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -11,7 +9,7 @@ from safetensors.torch import save_file
 import shardload
 from shardload import CheckpointError, ParallelGroup, open_checkpoint
 from shardload.parallel import VocabParallelEmbedding
-from support import tiny_model
+from support import cli, tiny_model
 from torch_files import assert_holds, save
 
 
@@ -106,12 +104,39 @@ def test_an_overlay_adds_names_on_request(stored):
 
 def test_resizing_touches_only_the_vocabulary(stored):
     tensors = {"wte.weight": table(4, 1), "lm_head.bias": torch.ones(4), "up.weight": table(4)}
-    result = stored(tensors).with_config({"vocab_size": 4}).resize_vocab(5, keep=3)
+    result = stored(tensors).with_config({"vocab_size": 4}).resize_vocab(5, keep=3, fill="zeros")
     padded = torch.cat([table(3, 1), torch.zeros(2, 3)])
     bias = torch.tensor([1.0, 1, 1, 0, 0])
     assert_holds(result, {**tensors, "wte.weight": padded, "lm_head.bias": bias})
     assert result.config == {"vocab_size": 5}
-    assert {n.name for n in result.notes if n.kind == "warning"} == {"wte.weight", "lm_head.bias"}
+
+
+def test_new_rows_are_the_mean_of_those_that_stay(stored):
+    large = torch.rand(1100, 1000).bfloat16()  # It is summed in two runs.
+    tensors = {"wte.weight": large, "lm_head.bias": torch.arange(1100.0)}
+    result = stored(tensors).resize_vocab(1102, keep=1099)
+    for name, old in tensors.items():
+        mean = old[:1099].double().mean(0, keepdim=True).to(old.dtype)
+        assert torch.equal(result[name].read(), torch.cat([old[:1099], mean, mean, mean]))
+    part = result["wte.weight"].crop((1100, 7), (2, 5))
+    assert torch.equal(part.read(), result["wte.weight"].read()[1100:, 7:12])
+
+
+def test_padding_is_not_chosen_where_all_logits_are_negative(tmp_path):
+    model, prompt = tiny_model("llama", tie_word_embeddings=False), torch.tensor([[1, 2, 3]])
+    model.model.embed_tokens.weight.data[:, 0], model.lm_head.weight.data[:, 0] = 100, -5
+    model.model.norm.weight.data.fill_(1)
+    model.save_pretrained(base := tmp_path / "base")
+    size, expected = model.config.vocab_size, model(prompt).logits[0].argmax(1)
+    ours = shardload.from_pretrained(open_checkpoint(base).resize_vocab(size + 8), device="cpu")
+    assert torch.equal(ours(prompt[0]).argmax(1), expected) and not ours.load_report.warnings
+    for flags, is_zero in ([], False), (["--vocab-fill", "zeros"], True):
+        out = tmp_path / str(is_zero)
+        assert not cli(
+            "convert", base, "--vocab-size", size + 8, *flags, "--output", out
+        ).returncode
+        chosen = shardload.from_pretrained(out, device="cpu")(prompt[0]).argmax(1)
+        assert (chosen >= size).all() if is_zero else torch.equal(chosen, expected)
 
 
 def test_resizing_pythia_equals_that_of_transformers(tmp_path):
@@ -142,6 +167,7 @@ def test_resizing_does_not_guess(stored):
         ({"names": "q"}, "quantized"),
         ({"names": "a", "keep": 5}, "has 4 rows"),
         ({"names": "a", "keep": 9}, "cannot have 8 rows"),
+        ({"names": "a", "fill": "ones"}, "give mean or zeros"),
     ]:
         with pytest.raises(CheckpointError, match=cause):
             checkpoint.resize_vocab(8, **options)
@@ -184,14 +210,13 @@ def two_formats(tmp_path_factory):
 def test_each_rank_reads_only_its_slice_of_the_result(two_formats, taken, rows, size):
     first, other = two_formats
     joined = first.join("weight", ["a", other.narrow(0, 0, taken), "b"])
-    checkpoint = joined.resize_vocab(rows, names="weight")
+    checkpoint = joined.resize_vocab(rows, names="weight", fill="zeros")
     expected = torch.cat([table(9), table(taken, 60), table(4, 30), torch.zeros(25, 3)])[:rows]
     row_bytes = [12] * (9 + taken) + [6] * 4
     slices = []
     for rank in range(size):
         layer = VocabParallelEmbedding(rows, 3, group=ParallelGroup(rank, size), device="meta")
-        with pytest.warns(match="padded") if rows > len(row_bytes) else nullcontext():
-            report = shardload.load_model(layer, checkpoint, device="cpu")
+        report = shardload.load_model(layer, checkpoint, device="cpu")
         assert report.bytes_read == sum(row_bytes[layer.rows.start : layer.rows.stop])
         slices.append(layer.weight)
     assert torch.equal(torch.cat(slices), expected)

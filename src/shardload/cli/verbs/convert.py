@@ -37,6 +37,10 @@ def command(
         int | None,
         typer.Option(metavar="N", min=1, help="Cut or pad the embedding and head to so many rows."),
     ] = None,
+    vocab_fill: Annotated[
+        str,
+        typer.Option(metavar="FILL", help="What new rows hold: mean, of the old rows, or zeros."),
+    ] = "mean",
     base: Annotated[
         str | None,
         typer.Option(
@@ -66,7 +70,7 @@ def command(
     result = checkpoint if base is None else open_checkpoint(base)
     result = open_checkpoint(result, config=config)  # As it is, whatever opening made of it.
     if vocab_size is not None:
-        result = result.resize_vocab(vocab_size)
+        result = result.resize_vocab(vocab_size, fill=vocab_fill)
     if base is not None:
         result = result.overlay(checkpoint, allow_new=allow_new)
     if not output.is_first_rank():  # Under torchrun, one writer is enough.
