@@ -6,7 +6,7 @@ is recorded, so that a load which is refused later has still changed nothing.
 
 import functools
 from collections import UserDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -47,6 +47,7 @@ class Outcome(NamedTuple):
     """For the module's own entries, and for those below it."""
     effects: list[Callable[[], None]]
     """All else that the code does to the model."""
+    missing: Sequence[str] = ()
 
 
 @contextmanager
@@ -100,18 +101,8 @@ def run_on_values(
     state = _State({name: _Unread(value) for name, value in given.items()})
     with undone(module) as assignments, _Copies(module) as copies:
         missing, left = call_load_code(module, prefix, state, metadata)
-
-    def as_lazy(name: str, values: Any) -> LazyTensor:
-        """What is still as the file has it stays a read of the file, with all its checks."""
-        if isinstance(values, _Unread):
-            if values.tensor is None:
-                return values.lazy
-            values = values.tensor
-        is_same = isinstance(values, torch.Tensor) and name in given
-        is_same = is_same and _same(given[name].read().to(values.dtype), values)
-        return given[name] if is_same else lazy_of(values)
-
-    outcome = Outcome({name: as_lazy(name, state.data[name]) for name in left}, [])
+    as_lazy = functools.partial(lazy_result, given)
+    outcome = Outcome({name: as_lazy(name, state.data[name]) for name in left}, [], missing)
     replaced = {}
     for made in assignments:
         replaces = made.name in stored_tensors(made.module) and made.value is not _ABSENT
@@ -139,6 +130,17 @@ def run_on_values(
             raise Untraceable("writes to a tensor of a module below it")
         outcome.effects.append(functools.partial(_write, tensor, copy))
     return outcome
+
+
+def lazy_result(given: Mapping[str, LazyTensor], name: str, values: Any) -> LazyTensor:
+    """What is still as the file has it stays a read of the file, with all its checks."""
+    if isinstance(values, _Unread):
+        if values.tensor is None:
+            return values.lazy
+        values = values.tensor
+    is_same = isinstance(values, torch.Tensor) and name in given
+    is_same = is_same and _same(given[name].read().to(values.dtype), values)
+    return given[name] if is_same else lazy_of(values)
 
 
 class _Unread:

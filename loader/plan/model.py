@@ -14,7 +14,7 @@ from shardload.loader.formats.components import Pipeline, files_in
 from shardload.loader.plan.conversions import converted
 from shardload.loader.plan.declarations import transformers_model
 from shardload.loader.plan.entries import StateEntries, find_entries
-from shardload.loader.plan.hooks import hooked_layers, through_hooks, uncalled_code
+from shardload.loader.plan.hooks import through_load_code
 from shardload.loader.quant.methods import holds_quantized
 from shardload.loader.storage.sources import is_description, open_file, read_optional_json
 
@@ -70,8 +70,7 @@ def add_build_notes(module: nn.Module, notes: Iterable[Note]) -> None:
 
 
 def build_notes(model: nn.Module) -> list[Note]:
-    notes = [note for module in model.modules() for note in vars(module).get(_BUILD_NOTES, ())]
-    return notes + uncalled_code(model)
+    return [note for module in model.modules() for note in vars(module).get(_BUILD_NOTES, ())]
 
 
 def in_layout_of(model: nn.Module, checkpoint: Checkpoint) -> Checkpoint:
@@ -121,9 +120,8 @@ class _WithDefaults:
     def adapt_checkpoint(self, checkpoint: Checkpoint) -> Any:
         adapt = self._own("adapt_checkpoint", None)
         checkpoint = in_layout_of(self._model, adapt(checkpoint) if adapt else checkpoint)
-        if isinstance(self._model, nn.Module) and (layers := hooked_layers(self._model)):
-            entries = find_entries(self._model)
-            checkpoint = through_hooks(layers, entries, checkpoint, self.base_model_prefix)
+        if isinstance(self._model, nn.Module):
+            checkpoint = through_load_code(self._model, checkpoint, self.base_model_prefix)
         return checkpoint
 
     def attributes_from(self, checkpoint: Checkpoint) -> Any:

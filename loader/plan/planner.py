@@ -187,6 +187,12 @@ def make_plan(
         for name, buffer in entries.transient.items()
         if buffer.is_meta
     ]
+    plan.problems += [
+        f"{quote(name)} is missing, or is no tensor. To load without it, list it in "
+        "allow_missing, and call the module's set_extra_state yourself"
+        for name in checkpoint.lacks
+        if not matches(name, allow_missing)
+    ]
     if plan.problems:
         plan.problems[:0] = with_defaults(model).explain_mismatch(checkpoint)
     return Plan(given, targets, plan.notes, plan.problems, plan.missing, matching.unexpected)

@@ -18,7 +18,7 @@ from shardload.loader.core import views
 from shardload.loader.core.dtypes import PLAIN_FLOATS, ElementType, element_of
 from shardload.loader.core.values import Computed, Joined, LazyTensor, Shape, checked_dim
 
-_QUESTIONS = frozenset(
+QUESTIONS = frozenset(
     {"shape", "dtype", "ndim", "dim", "size", "numel", "__len__", "is_floating_point"}
     | {"element_size", "requires_grad", "layout", "is_meta", "is_sparse", "grad_fn", "is_leaf"}
 )
@@ -36,7 +36,7 @@ class Traced(torch.Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name, kwargs = operation_name(func), kwargs or {}
-        if name in _QUESTIONS and func.__name__ != "__set__":
+        if name in QUESTIONS and func.__name__ != "__set__":
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if name in _ANSWERS:

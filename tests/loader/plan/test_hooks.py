@@ -1,8 +1,10 @@
 """Modules with load code of their own, and tensors that are no plain memory, against torch."""
 
+import contextlib
+
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn.utils import parametrizations
 
@@ -199,13 +201,169 @@ def test_a_parents_hook_that_splits_and_drops(tmp_path):
         load_model(make(), stored(tmp_path, {"fused": torch.randn(5, 4)}))
 
 
-def test_a_load_state_dict_of_its_own_is_warned_about(tmp_path):
-    class Own(nn.Linear):
-        def load_state_dict(self, state):
-            return super().load_state_dict({"weight": state["weight"].T})
+def with_method(method, inner=lambda: nn.Linear(4, 4)):
+    """A model whose `load_state_dict` is `method(model, state, torchs_own)`."""
 
-    with pytest.warns(UserWarning, match="load_state_dict"):
-        load_model(Own(2, 2, bias=False), stored(tmp_path, {"weight": torch.eye(2)}))
+    class Own(nn.Sequential):
+        def load_state_dict(self, state):
+            return method(self, state, super().load_state_dict)
+
+    return lambda: Own(nn.Linear(4, 4), inner())
+
+
+def each(change):
+    return lambda model, state, load: load({name: change(value) for name, value in state.items()})
+
+
+def delegating(model, state, load):
+    for index, child in enumerate(model):
+        child.load_state_dict({name: state[f"{1 - index}.{name}"] for name in ("weight", "bias")})
+
+
+def looping(model, state, load):
+    for name, tensor in model.state_dict().items():
+        tensor.copy_(state[name])
+
+
+def filtering(model, state, load):
+    own = model.state_dict()
+    load(own | {name: value for name, value in state.items() if value.shape == own[name].shape})
+
+
+def noting(model, state, load):
+    load(state)
+    model.total = float(state["0.bias"].sum())
+
+
+METHODS = {
+    "passes on": (lambda model, state, load: load(state, strict=False), False),
+    "calls torch's by name": (lambda m, state, _: nn.Module.load_state_dict(m, state), False),
+    "filters": (filtering, False),
+    "loops": (looping, False),
+    "notes": (noting, False),
+    "transposes": (each(lambda value: value.t()), True),
+    "scales": (each(lambda value: value * 2), True),
+    "delegates": (delegating, True),
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize(("method", "changes"), METHODS.values(), ids=METHODS)
+def test_a_load_state_dict_of_its_own(tmp_path, method, changes, device):
+    make = with_method(method)
+    report = assert_loads_like_torch(tmp_path, make, held(randomise(make())), device)
+    assert bool(report.renamed) == changes and not report.warnings
+
+
+def test_a_load_state_dict_comes_before_the_hooks_and_serves_reloads(tmp_path):
+    def method(model, state, load):
+        noting(model, {f"{name[4:]}": value.t() for name, value in state.items()}, load)
+
+    make = with_method(method, loading_by(changing(lambda weight: weight.flip(0))))
+    model, expected, calls = make(), make(), []
+    model.register_load_state_dict_post_hook(lambda *_: calls.append(1))
+    for seed, load in enumerate([load_model, shardload.reload]):
+        tensors = {f"old_{name}": value for name, value in held(randomise(make(), seed)).items()}
+        expected.load_state_dict(tensors)
+        load(model, stored(tmp_path, tensors, seed))
+        torch.testing.assert_close(held(model), held(expected), atol=0, rtol=0)
+        assert model.total == expected.total
+    assert len(calls) == 2 and "_load_from_state_dict" not in vars(model)
+
+
+def doubling_afterwards(model, state, load):
+    load(state)
+    with contextlib.suppress(Exception):
+        model[0].weight.data *= 2
+
+
+def tying(model, state, load):
+    load(state)
+    model[1][0].weight = model[0].weight
+
+
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [
+        (doubling_afterwards, "on a tensor of the model"),
+        (tying, "replaces weight"),
+        (looping, "bypasses the load hooks of 1.1"),
+        (lambda m, state, load: load(state | {"1.0.bias": m[0].bias}), "from the model itself"),
+        (lambda m, state, load: state["absent"], "raised KeyError"),
+    ],
+)
+def test_a_load_state_dict_that_cannot_be_followed_is_refused(tmp_path, method, message):
+    model = with_method(method, loading_by(checking))()
+    before = held(model)
+    with pytest.raises(CheckpointError, match=f"load_state_dict of Own .*{message}"):
+        load_model(model, stored(tmp_path, {name: value + 1 for name, value in before.items()}))
+    torch.testing.assert_close(held(model), before, atol=0, rtol=0)
+
+
+def test_a_weight_loader_is_not_run_twice_for_a_load_state_dict_that_calls_it(tmp_path):
+    def method(model, state, load):
+        model[0].weight.weight_loader(model[0].weight, state["0.weight"])
+
+    model = with_method(method)()
+    model[0].weight.weight_loader = lambda param, weight: param.data.copy_(weight.T)
+    with pytest.raises(CheckpointError, match=r"load_state_dict of Own .*copy_ on a tensor"):
+        load_model(model, stored(tmp_path, held(model)))
+
+
+def test_what_a_load_state_dict_fills_in_from_the_model_is_missing(tmp_path):
+    model, path = with_method(filtering)(), stored(tmp_path, {"0.weight": torch.eye(4)})
+    with pytest.raises(CheckpointError, match=r"'0\.bias' is missing"):
+        load_model(model, path)
+    load_model(model, path, allow_missing=["0.bias", "1"])
+    assert torch.equal(model[0].weight, torch.eye(4))
+
+
+@pytest.mark.parametrize(
+    "make", [with_method(each(lambda value: value.t())), loading_by(REARRANGING["transposes"])]
+)
+def test_an_adapter_is_not_merged_before_code_that_changes_its_tensor(tmp_path, make):
+    base = stored(tmp_path, held(make()))
+    factors = {"1.lora_A.weight": torch.rand(1, 4), "1.lora_B.weight": torch.rand(4, 1)}
+    adapters = [shardload.Adapter(stored(tmp_path, factors, "lora"), alpha=1)]
+    with pytest.raises(CheckpointError, match=r"'1\.weight' is changed by an adapter and then"):
+        load_model(make(), base, adapters=adapters)
+    load_model(model := with_method(filtering)(), base, adapters=adapters)
+    delta = factors["1.lora_B.weight"] @ factors["1.lora_A.weight"]
+    torch.testing.assert_close(model[1].weight, load_file(base)["1.weight"] + delta)
+
+
+class Scaled(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+        self.settings = {}
+
+    def set_extra_state(self, state):
+        self.settings["scale"] = state
+
+
+def test_extra_state_that_is_a_tensor_is_set(tmp_path):
+    model = nn.Sequential(Scaled())
+    load_model(model, stored(tmp_path, held(model) | {"0._extra_state": torch.tensor(3.0)}))
+    assert model[0].settings["scale"].item() == 3
+
+
+def test_other_extra_state_is_not_dropped_unasked(tmp_path):
+    model = nn.Sequential(Scaled())
+    tensors = held(randomise(nn.Sequential(Scaled())))
+    torch.save(tensors | {"0._extra_state": {"scale": 3}}, path := tmp_path / "model.pt")
+    with pytest.raises(CheckpointError, match=r"'0\._extra_state' is missing, or is no tensor"):
+        load_model(model, path)
+    load_model(model, path, allow_missing=["*._extra_state"])
+    torch.testing.assert_close(held(model), tensors)
+
+
+def test_load_code_that_is_set_on_one_module(tmp_path):
+    def make():
+        model = nn.Linear(2, 2, bias=False)
+        model._load_from_state_dict = lambda state, *_: model.weight.data.copy_(state["weight"].T)
+        return model
+
+    assert_loads_like_torch(tmp_path, make, {"weight": torch.rand(2, 2)})
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
