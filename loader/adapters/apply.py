@@ -155,8 +155,9 @@ def apply(base: Checkpoint, adapters: Sequence[tuple[OpenAdapter, Translation]])
         if tie.head not in base:
             reason = f"no longer tied to {tie.inputs[0]}: an adapter changes them differently"
             notes.append(Note("renamed", tie.head, reason))
-    files = (file for adapter, _ in adapters for file in adapter.files)
-    return dataclasses.replace(derived(base, tensors, notes, files), config=config)
+    files = tuple(file for adapter, _ in adapters for file in adapter.files)
+    result = derived(base, tensors, notes, files)
+    return dataclasses.replace(result, config=config, adapter_files=files)
 
 
 def _is_resized(name: str, base: Checkpoint, value: LazyTensor) -> bool:

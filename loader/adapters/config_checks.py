@@ -1,9 +1,10 @@
 """Holding a LoRA's file against its PEFT config, which says what the file must have.
 
-What PEFT raises for is a problem, and what it warns of is a warning.
+Where they disagree, one of them is not as training left it. PEFT mostly warns, and we refuse.
 """
 
 import dataclasses
+import math
 import re
 from collections.abc import Collection, Iterable, Iterator
 
@@ -12,22 +13,23 @@ from shardload.loader.adapters.peft_config import LoraConfig
 from shardload.loader.adapters.targets import BaseNames, Targets, as_in_memory, stacks_of
 from shardload.loader.adapters.vocabulary import find_tie
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.config import Settings
 from shardload.loader.core.errors import pattern_of, quote, quote_some
 from shardload.loader.core.names import is_head, is_table
 from shardload.loader.core.report import Note
 
-_LAYER = re.compile(r"(?:model\.)?layers\.(\d{1,9})\.")
+_LAYER = re.compile(r"(?:model\.|language_model\.)*layers\.(\d{1,9})\.(self_attn\.[kv]_)?")
 _TRUNKS = ("model.", "transformer.")
+TO_DROP_KEYS = "give the adapter as shardload.open_checkpoint(path).ignore(pattern)"
 
 
-def skip_untargeted(result: Translation, config: LoraConfig, keys: Collection[str]) -> None:
-    """Account for keys that PEFT would not load, because the config has no place for them."""
+def refuse_untargeted(result: Translation, keys: Collection[str]) -> None:
+    """For keys that PEFT would not load, because the config has no place for them."""
     if keys:
-        reason = f"it does not ask for {quote_some(keys, 2)}, which are skipped, as PEFT does"
-        result.notes.append(Note("warning", config.origin, reason))
-        result.notes += [Note("skipped", key, "the config does not ask for it") for key in keys]
-        if not result.edits:
-            result.problems.append(f"its config selects none of its keys: {quote_some(keys, 2)}")
+        result.problems.append(
+            f"its config does not ask for {quote_some(keys, 2)}; give the config that it was "
+            f"trained with, or to go without those keys, {TO_DROP_KEYS}"
+        )
 
 
 def check_promises(
@@ -56,14 +58,21 @@ class _Audit:
 
     def run(self, targets: Targets) -> None:
         config = self._config
-        self._warn_of_lack("a LoRA", self._lacking(self._targeted(targets), LowRank))
+        lacking = self._lacking(self._targeted(targets), LowRank)
+        cure = "name them in exclude_modules, or the others in layers_to_transform"
+        self._settle_lack("a LoRA", lacking, cure)
         adapted = (name for name in self._shapes if name in self._done[LowRank])
         own = [name.removesuffix("weight") + "bias" for name in adapted]
         own = [name for name in own if len(self._shapes.get(name, ())) == 1]
         every = [n for n, shape in self._shapes.items() if n.endswith(".bias") and len(shape) == 1]
         trained = {"lora_only": own, "all": every}.get(config.trained_biases, [])
-        self._warn_of_lack("a trained bias", self._lacking(trained, Replacement))
-        self._warn_of_lack("a LoRA bias", self._lacking(own if config.lora_bias else [], Delta))
+        lacking = self._lacking(trained, Replacement)
+        if lacking == own and config.trained_biases == "lora_only":
+            self._warn_of_lack("a trained bias", lacking)  # Many releases of PEFT saved none.
+        else:
+            self._settle_lack("a trained bias", lacking, 'set bias to "none"')
+        lacking = self._lacking(own if config.lora_bias else [], Delta)
+        self._settle_lack("a LoRA bias", lacking, "set lora_bias to false")
         self._check_saved_modules()
         self._check_tokens()
         self._warn_if_unmatched("rank_pattern", config.ranks.unused())
@@ -147,6 +156,28 @@ class _Audit:
             and not (shares_tables and is_table(name))
         ]
 
+    def _settle_lack(self, what: str, names: list[str], cure: str) -> None:
+        """Training may never have built a whole tower, or have had its experts in stacks, which
+        `target_modules` does not reach. Any other gap is something that the file has lost.
+        """
+        if not names:
+            return
+        edited = {self._names.essence(edit.target) for edit in self._result.edits}
+        towers = set(map(_tower, edited))
+        has_experts = self._config.parameters or any(".experts." in name for name in edited)
+        lost = [
+            name
+            for name in names
+            if is_table(name) or _tower(self._names.essence(name)) in towers
+            if has_experts or ".experts." not in name
+        ]
+        if lost:
+            self._result.problems.append(
+                f"its config promises {what} for {quote_some(lost, 3)}, which its file lacks; "
+                f"save the adapter again, or if those were not trained, {cure}"
+            )
+        self._warn_of_lack(what, names)
+
     def _warn_of_lack(self, what: str, names: Collection[str]) -> None:
         if names:
             self._warn(
@@ -169,12 +200,23 @@ class _Audit:
         self._result.notes.append(Note("warning", self._config.origin, reason))
 
 
+def _tower(name: str) -> str:
+    """What comes before the layer's number. An encoder and its decoder are trained as one."""
+    return re.sub(r"(en|de)(?=coder)|single_|\.\d+\..*", "", name)
+
+
 def _built_names(base: Checkpoint) -> Iterator[str]:
-    """Without the layers for multi-token prediction, which files have and transformers drops."""
-    depth = (base.config or {}).get("num_hidden_layers")
+    """Without what files have and transformers drops.
+
+    Those are the layers for multi-token prediction, and K and V of layers that reuse another's.
+    """
+    outer = Settings(base.config or {})
+    config = Settings(outer.section("text_config") or outer.values)
+    depth = config.size("num_hidden_layers") if config.get("num_hidden_layers") else math.inf
+    sharing = config.size("num_kv_shared_layers", 0, minimum=0)
     for name in base:
         layer = _LAYER.match(name)
-        is_beyond = layer and isinstance(depth, int) and int(layer[1]) >= depth
+        is_beyond = layer and int(layer[1]) >= depth - (sharing if layer[2] else 0)
         if not is_beyond and ".mtp" not in f".{name}":
             yield name
 

@@ -75,12 +75,28 @@ def own_layout(file_name: str, config: Mapping[str, Any]) -> AdapterFiles | None
 
 def translate(base: Checkpoint, adapter: OpenAdapter) -> Translation:
     """By a dialect that claims the adapter, else by that of the base's family, else as PEFT's."""
+    _refuse_ungathered(adapter)
     candidates: list[Translate | None] = [d.translate for d in DIALECTS if d.claims(adapter)]
     candidates += [family.translate_adapter for family in families_of(base)]
     for candidate in filter(None, candidates):
         if translation := candidate(base, adapter):
             return translation
     return _PLAIN_LORA(base, adapter)
+
+
+_FACTOR = re.compile(r"\.lora_(embedding_)?[AB]\b(?!.*\.bias$)")
+
+
+def _refuse_ungathered(adapter: OpenAdapter) -> None:
+    """ZeRO-3 leaves a parameter empty until it is gathered, and FSDP leaves a flat shard."""
+    for key, value in adapter.tensors.items():
+        if value.shape == (0,) or (len(value.shape) == 1 and _FACTOR.search(key)):
+            raise CheckpointError(
+                f"{quote(key)} in {adapter} has the shape {list(value.shape)}: it was saved "
+                "without gathering it from the ranks of ZeRO-3 or FSDP. Save the adapter again "
+                "from the gathered state dict (in DeepSpeed, set "
+                "stage3_gather_16bit_weights_on_model_save)"
+            )
 
 
 _USUAL_FILES = (*PEFT_FILES, "pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin")

@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping
 
-from shardload.loader.adapters.config_checks import check_promises, skip_untargeted
+from shardload.loader.adapters.config_checks import TO_DROP_KEYS, check_promises, refuse_untargeted
 from shardload.loader.adapters.edits import Delta, Edit, LowRank, Replacement, Translation, Update
 from shardload.loader.adapters.flux_names import PREFIXES, FusedPart, places_by_name, underscored
 from shardload.loader.adapters.lora import COMMON_SUFFIXES, Role, Roles, group_by_module
@@ -33,17 +33,12 @@ class UnmatchedKeys:
         """The components in which some key has found its module."""
         self._strays: dict[str, dict[str, str]] = {}
         """For each component, its other keys, with the modules that they name."""
-        self._foreign: list[str] = []
 
     def add(self, component: str, module: str, keys: Iterable[str], *, found: bool) -> None:
         if found:
             self._matched.add(component)
         else:
             self._strays.setdefault(component, {}).update(dict.fromkeys(keys, module))
-
-    def add_foreign(self, key: str) -> None:
-        """A key that is no part of a LoRA, such as an embedding that was trained along with it."""
-        self._foreign.append(key)
 
     def settle(
         self, result: Translation, adapter: str, base: str, modules: Mapping[str, Iterable[str]]
@@ -69,13 +64,8 @@ class UnmatchedKeys:
             nearest = NameFinder(modules[component]).nearest(strays[rest[0]])
             fault = f"{quote_some(rest, 1)} matches nothing in the {component}"
             fault += f"; the nearest module there is {quote(nearest)}" if nearest else ""
-            if component in self._matched:
-                skip(rest, f"it matches nothing in the {component}", f"{fault}; those are skipped")
-            else:
-                result.problems.append(f"{fault}; the adapter is for another model")
-        if self._foreign:
-            warning = f"{quote_some(self._foreign, 3)} belong to no known LoRA format: skipped"
-            skip(self._foreign, "it belongs to no known LoRA format", warning)
+            cure = f", or to go without such keys, {TO_DROP_KEYS}" * (component in self._matched)
+            result.problems.append(f"{fault}; the adapter is for another model. Load that{cure}")
         if not result.edits and not result.problems:
             parts = quote_some([name for name in self._strays if name not in modules])
             result.problems.append(
@@ -150,12 +140,9 @@ class _Reader:
             self._read_module(module, roles)
         for name in whole:
             self._read_whole(name, modules)
-        result.notes += dict.fromkeys(n for config in self._configs.values() for n in config.notes)
-        config = self._configs.get("transformer") if self._is_pefts else None
-        if config:
-            skip_untargeted(result, config, self._untargeted)
+        refuse_untargeted(result, self._untargeted)
         self._passengers.settle(result, str(adapter), self._base.source, self._places)
-        if config:
+        if self._is_pefts and (config := self._configs.get("transformer")):
             check_promises(
                 self._base.select(self._start("transformer")),
                 config,
@@ -216,7 +203,8 @@ class _Reader:
             self._refuse(name, "belongs to no known LoRA format, but may change its module's LoRA")
             return
         if suffix not in _WHOLE_SUFFIXES:
-            self._passengers.add_foreign(self._keys[name])
+            cure = f"to go without it, as for a trained embedding, {TO_DROP_KEYS}"
+            self._refuse(name, f"belongs to no known LoRA format; {cure}")
             return
         component, path = _split(module)
         if places := self._find(component, path, [name]):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal
 
-from shardload.loader.adapters.config_checks import check_promises, skip_untargeted
+from shardload.loader.adapters.config_checks import check_promises, refuse_untargeted
 from shardload.loader.adapters.edits import (
     Delta,
     Edit,
@@ -75,7 +75,7 @@ def group_by_module(
 # Whether a LoRA is for a weight that is stored as [in, out].
 # PEFT goes by each module's class, whatever `fan_in_fan_out` says, and files do not record classes.
 
-_LORALIB_EMBEDDING = re.compile(r"(emb[^.]*|wte|wpe)\.lora_A$")
+_LORALIB_EMBEDDING = re.compile(r"(emb(?![^.]*(proj|linear|dense|fc|out))[^.]*|wte|wpe)\.lora_A$")
 # All models of transformers that have `Conv1D` layers, and the names of those.
 CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 _CONV1D_MODULES = (".c_attn", ".q_attn", ".c_proj", ".c_fc")
@@ -100,15 +100,17 @@ def transposed_linears(
     squares = {m for m in shapes if m not in oblong and not is_head(f"{m}.weight")}
     if config.get("model_type") and not turned:
         squares = squares & named if config.get("auto_map") else set()
-    if turned:
+    signs = {is_turned for module, is_turned in oblong.items() if not is_head(f"{module}.weight")}
+    if not squares or signs == {False}:
+        note = Note("skipped", "fan_in_fan_out", "the adapted layers are nn.Linear")
+        return turned, [] if turned else [note]
+    if signs == {True} or squares <= named:
         return turned | squares, []
-    if not squares or any(not is_head(f"{module}.weight") for module in oblong):
-        return set(), [Note("skipped", "fan_in_fan_out", "the adapted layers are nn.Linear")]
-    warning = (
-        "'fan_in_fan_out' is followed, since all adapted weights are square and nothing tells "
-        "their class; set it to false if they are nn.Linear, for which PEFT ignores it"
+    raise CheckpointError(
+        f"{origin} sets fan_in_fan_out, but {quote_some(sorted(squares - named), 2)} are square, "
+        "and nothing tells whether they are transposed. For nn.Linear, set it to false or give "
+        "the base's config; for Conv1D, merge the adapter with PEFT"
     )
-    return squares, [Note("warning", origin, warning)]
 
 
 _SUFFIXES: dict[str, Role] = {
@@ -135,14 +137,13 @@ def translate(base: Checkpoint, adapter: OpenAdapter) -> Translation:
             f"adapter, put its {ESFT_CONFIG} beside it or give that file as its config"
         )
     config = lora_config(adapter)
-    result.notes += config.notes
     loralib = any(name.endswith(".lora_A") for name in keys)
     reader = _Reader(base, adapter, config, keys, result)
     modules, whole, untargeted = reader.targeted(modules, whole)
     for name in whole:
         reader.read_whole(name, loralib=loralib)
     reader.read_modules(modules)
-    skip_untargeted(result, config, untargeted)
+    refuse_untargeted(result, untargeted)
     check_promises(base, config, result)
     return result
 
@@ -317,7 +318,11 @@ class _Reader:
 
     def _transposed(self, modules: dict[str, Roles]) -> set[str]:
         pairs = {module: roles for module, roles in modules.items() if "down" in roles}
-        embeddings = {module for module, roles in pairs.items() if is_for_embedding(roles["down"])}
+        embeddings = {
+            module
+            for module, roles in pairs.items()
+            if is_for_embedding(roles["down"]) and not self._names.find(f"{module}.bias")
+        }
         shapes = {}
         for module in pairs.keys() - embeddings:
             up, down = (self._tensors[pairs[module][role]].shape for role in ("up", "down"))

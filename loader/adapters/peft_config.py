@@ -13,7 +13,6 @@ from shardload.loader.adapters.targets import Overrides, Targets, listed_names, 
 from shardload.loader.core.config import Fields, Settings, decoded
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.files import ByteSource, read_whole
-from shardload.loader.core.report import Note
 from shardload.loader.storage.paths import is_address
 from shardload.loader.storage.sources import file_at
 
@@ -52,8 +51,6 @@ def _stated(settings: Settings, default: str | None) -> str | None:
     return settings.choice(KEY, [RANK_MAJOR, BY_EXPERT], RANK_MAJOR)
 
 
-_NEWEST_KNOWN = (0, 22)
-
 _HONOURED = """peft_type peft_version r lora_alpha use_rslora rank_pattern alpha_pattern use_dora
     target_modules exclude_modules layers_to_transform layers_pattern target_parameters bias
     lora_bias fan_in_fan_out modules_to_save trainable_token_indices ensure_weight_tying
@@ -63,7 +60,7 @@ _OF_TRAINING = """task_type lora_dropout inference_mode base_model_name_or_path 
     astra_config lora_ga_config loftq_config velora_config monteclora_config modules_to_tie
     target_modules_to_tie merge_weights"""
 _OF_TRAINERS = """_target_ unsloth_training_method lora_dtype lorap_lr_ratio lorap_emb_lr
-    loraplus_lr_ratio loraplus_lr_embedding"""
+    loraplus_lr_ratio loraplus_lr_embedding unsloth_version transformers_version"""
 _NOT_A_MERGE = {
     "alora_invocation_tokens": "an activated LoRA applies only after certain tokens",
     "arrow_config": "Arrow chooses among adapters for each token",
@@ -80,25 +77,20 @@ FIELDS = Fields(
     refused={
         key: f"that cannot be merged into weights: {why}" for key, why in _NOT_A_MERGE.items()
     },
-    unknown="shardload does not know this setting, and merges as PEFT does, without it",
 )
 
 _PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
-# How PEFT's forks name a variant of LoRA, as in `use_mora`, or another order of its values.
-_VARIANT = re.compile(r"use_(?!q?lora$)\w*(lora|[dm]ora|vera)|\w+_layout", re.IGNORECASE)
-_PEFT_OPTION = re.compile(r"use_\w+|\w+_config")
-_ALPHA = re.compile(r"(lora_?|network_)?(alpha|scale|scaling)", re.IGNORECASE)
 
 
-def review(settings: Settings, version: tuple[int, ...]) -> None:
-    """Reject what no merge can follow, and unknown settings whose names say that they change it."""
+def review(settings: Settings) -> None:
+    """Reject what no merge can follow. A fork or a later PEFT may mean anything by a new key."""
     settings.review(FIELDS)
     for key in FIELDS.unlisted(filter(settings.get, map(str, settings.values))):
-        if _VARIANT.fullmatch(key) or (version > _NEWEST_KNOWN and _PEFT_OPTION.fullmatch(key)):
-            cure = "merge the adapter with the library that trained it"
-            settings.reject(key, f"its effect on a merge is unknown; {cure}")
-        elif _ALPHA.fullmatch(key) and settings.get("lora_alpha") is None:
-            settings.reject(key, "it may set the scale, which is read from lora_alpha; add that")
+        settings.reject(
+            key,
+            "its effect on a merge is unknown. If it has none, remove it, or give a copy without "
+            "it as config=; otherwise merge the adapter with the library that trained it",
+        )
     init = settings.get("init_lora_weights", True)
     if not isinstance(init, bool) and str(init).lower() not in _PLAIN_INITS:
         settings.reject(
@@ -136,7 +128,6 @@ class LoraConfig:
     """By the end of a module's name. "" stands for the embedding."""
     expert_layouts: ExpertLayouts = field(default_factory=ExpertLayouts)
     version: tuple[int, ...] = ()
-    notes: Sequence[Note] = ()
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], origin: str) -> "LoraConfig":
@@ -144,9 +135,8 @@ class LoraConfig:
         settings = Settings(values)
         settings.choice("peft_type", ["LORA"], "LORA")
         settings.check(origin)  # Another method's settings would only bury that message.
+        review(settings)
         numbers = re.findall(r"\d{1,6}", str(settings.get("peft_version", "")))
-        version = tuple(map(int, numbers[:2]))
-        review(settings, version)
         ranks, alphas = (
             settings.within(settings.section(key)) for key in ("rank_pattern", "alpha_pattern")
         )
@@ -170,9 +160,10 @@ class LoraConfig:
             parameters=dict.fromkeys(listed_names(settings, "target_parameters")),
             token_indices=_token_indices(settings),
             expert_layouts=ExpertLayouts.parse(settings),
-            version=version,
+            version=tuple(map(int, numbers[:2])),
         )
-        return dataclasses.replace(config, notes=settings.check(origin))
+        settings.check(origin)
+        return config
 
     def scale(self, path: str, rank: int) -> float:
         """The factor of `up @ down` for a module, whose matrices must have the rank set for it."""
@@ -201,6 +192,11 @@ def lora_config(adapter: OpenAdapter) -> LoraConfig:
     request = adapter.request
     if adapter.config is not None:
         config = LoraConfig.parse(adapter.config, f"the config of {adapter}")
+        if adapter.config.get("lora_alpha") is None and request.alpha is None:
+            raise CheckpointError(
+                f"{config.origin} has no lora_alpha, which sets the LoRA's strength; add the "
+                "value that it was trained with (PEFT's default is 8), or give it as alpha="
+            )
     elif request.config is not None:
         config = _named_or_yaml(os.fspath(request.config))
     elif request.alpha is not None:

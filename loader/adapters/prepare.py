@@ -10,7 +10,7 @@ from shardload.loader.adapters.source import (
     AdapterLike,
     OpenAdapter,
     refuse_adapter_as_model,
-    unapplied_adapter,
+    refuse_unapplied_adapter,
 )
 from shardload.loader.core.checkpoint import Checkpoint, derived
 from shardload.loader.core.errors import CheckpointError, UsageError
@@ -78,12 +78,12 @@ def open_adapters(adapters: Adapters, hub: Mapping[str, Any] | None = None) -> l
 
 def adapted(base: Checkpoint, adapters: Sequence[OpenAdapter]) -> Checkpoint:
     refuse_adapter_as_model(base)
+    refuse_unapplied_adapter(base, [adapter.folder for adapter in adapters])
     result = base
     if adapters:
         from shardload.loader.adapters.apply import apply
         from shardload.loader.adapters.dialects import translate
 
         result = apply(base, [(each, translate(base, each)) for each in adapters])
-    notes = unapplied_adapter(base, (adapter.folder for adapter in adapters))
-    notes += [note for adapter in adapters for note in fallback_notes(adapter.folder)]
+    notes = [note for adapter in adapters for note in fallback_notes(adapter.folder)]
     return derived(result, result.tensors, notes) if notes else result

@@ -4,7 +4,7 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from shardload.loader.core.checkpoint import Checkpoint
@@ -18,9 +18,9 @@ from shardload.loader.core.errors import (
     redacted,
 )
 from shardload.loader.core.files import ByteSource, Folder
-from shardload.loader.core.report import Note
 from shardload.loader.core.values import LazyTensor
 from shardload.loader.formats.companions import has_tokenizer
+from shardload.loader.formats.components import source_of
 from shardload.loader.storage.sources import read_optional_json
 
 PEFT_CONFIG = "adapter_config.json"
@@ -57,21 +57,23 @@ def refuse_run_folder(folder: Folder) -> None:
         )
 
 
-def unapplied_adapter(base: Checkpoint, applied: Iterable[Folder]) -> list[Note]:
+def refuse_unapplied_adapter(base: Checkpoint, applied: Sequence[Folder]) -> None:
     """transformers applies an adapter that lies in a model's folder, merged into it or not."""
     ignored = (note.name for note in base.notes if note.kind == "ignored_file")
-    name = next((name for name in ignored if name in PEFT_FILES), None)
-    if name is None or PEFT_CONFIG not in base.folder.names():
-        return []
-    if _place(base.folder) in map(_place, applied):
-        return []
-    reason = (
-        "this adapter lies beside the model and is not applied, since the weights may have it "
-        f"merged already; to apply it, give --adapter {_shell_word(base.source)} (adapters= in "
-        "Python)"
-    )
-    note = Note("warning", name, reason)
-    return [] if note in base.notes else [note]
+    for component, _, name in (path.rpartition("/") for path in ignored):
+        if name not in PEFT_FILES:
+            continue
+        folder, source = base.folder, base.source
+        if component and any(tensor.startswith(f"{component}.") for tensor in base):
+            folder, source = folder.subfolder(component), source_of(source, component)
+        if {name, PEFT_CONFIG} <= {*folder.names()} and _place(folder) not in map(_place, applied):
+            raise CheckpointError(
+                f"{source} holds a model and also the adapter {quote(name)}, and nothing says "
+                "whether the weights have it merged already. To apply it, add --adapter "
+                f"{_shell_word(source)} (adapters= in Python). To load the weights as they are, "
+                "give the path of their file or index (hf://OWNER/NAME/FILE on the Hub), or move "
+                "the adapter out of the folder"
+            )
 
 
 def _place(folder: Folder) -> str:

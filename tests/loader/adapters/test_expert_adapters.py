@@ -100,7 +100,7 @@ def test_unsloths_two_orders_of_columns(regrouped, stated, models, tmp_path):
         assert_close(our_logits(None, base, adapters=[tmp_path]), expected)
 
 
-def test_a_layer_whose_experts_the_file_lacks_is_warned_of(models, tmp_path):
+def test_a_layer_whose_experts_the_file_lacks_is_refused(models, tmp_path):
     model, *bases = models["mixtral"]
     train(model, tmp_path, **parameters("gate_up_proj", "down_proj"))
     edit_tensors(
@@ -108,7 +108,9 @@ def test_a_layer_whose_experts_the_file_lacks_is_warned_of(models, tmp_path):
         lambda tensors: {k: v for k, v in tensors.items() if "1.mlp.experts" not in k},
     )
     for base in bases:
-        with pytest.warns(UserWarning, match=r"promises a LoRA for 'model.layers.1.\w+.experts"):
+        with pytest.raises(
+            CheckpointError, match=r"promises a LoRA for 'model.layers.1.\w+.experts"
+        ):
             our_logits(None, base, adapters=[tmp_path])
 
 

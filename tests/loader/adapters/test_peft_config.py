@@ -9,6 +9,7 @@ import shutil
 import warnings
 from unittest import mock
 
+import loralib
 import peft
 import pytest
 import torch
@@ -74,16 +75,35 @@ EDITED = {
         UNASKED + "lora_B.bias",
     ),
     "lora_bias on": ({"target_modules": ["q_proj"]}, {"lora_bias": True}, "promises a LoRA bias"),
+}
+IDLE = {
     "rank_pattern": ({}, {"rank_pattern": {"q_porj": 2}}, "'q_porj' in rank_pattern"),
     "alpha_pattern": ({}, {"alpha_pattern": {"q_proj": 1, "x+": 2}}, r"matches 'x\+' in alpha"),
     "exclude_modules": ({}, {"exclude_modules": ["q_porj"]}, "'q_porj' in exclude_modules"),
     "target_parameters": ({}, {"target_parameters": ["experts.w"]}, "in target_parameters"),
-    "a trainer's record": ({}, {"run": {"epochs": 3}, "use_cache": True}, "'run' is .*'use_cache'"),
 }
 
 
 @pytest.mark.parametrize(("options", "changes", "message"), EDITED.values(), ids=EDITED)
-def test_an_edited_config_gives_pefts_result_and_a_warning(
+def test_a_config_that_is_not_the_files_is_refused(options, changes, message, square, tmp_path):
+    model, base = square
+    train(model, tmp_path, **options)
+    assert warnings_of(base, tmp_path) == ""
+    edit_json(tmp_path / CONFIG, **changes)
+    with pytest.raises(CheckpointError, match=message):
+        adapted(base, tmp_path)
+
+
+def test_keys_that_are_left_out_as_the_refusal_says_give_pefts_result(square, tmp_path):
+    model, base = square
+    train(model, tmp_path)
+    edit_json(tmp_path / CONFIG, layers_to_transform=[0])
+    part = shardload.open_checkpoint(tmp_path).ignore("*.layers.1.*")
+    assert_close(our_logits(None, base, adapters=[part]), by_peft(model, tmp_path)[0])
+
+
+@pytest.mark.parametrize(("options", "changes", "message"), IDLE.values(), ids=IDLE)
+def test_a_setting_that_matches_nothing_gives_pefts_result_and_a_warning(
     options, changes, message, square, tmp_path
 ):
     model, base = square
@@ -103,16 +123,90 @@ def test_an_edited_config_gives_pefts_result_and_a_warning(
         ({}, "layers.0.mlp.up_proj", NO_LORA + "layers.0.mlp.up_proj"),
         ({"target_modules": ["q_proj", "embed_tokens"]}, "embed_tokens", NO_LORA + "embed_tokens"),
         ({"bias": "all"}, "k_proj.base_layer.bias", "a trained bias for .*k_proj.bias"),
+        ({"bias": "lora_only"}, "k_proj.base_layer.bias", "a trained bias for .*k_proj.bias"),
+        ({}, "v_proj", NO_LORA + "v_proj"),
     ],
 )
-def test_a_file_that_lacks_a_part_gives_pefts_result_and_a_warning(
-    options, lost, message, square, tmp_path
-):
+def test_a_file_that_lacks_a_part_is_refused(options, lost, message, square, tmp_path):
     model, base = square
     train(model, tmp_path, **options)
     drop(tmp_path, lost)
-    with pytest.warns(UserWarning, match=message):
+    with pytest.raises(CheckpointError, match=message):
+        adapted(base, tmp_path)
+
+
+def test_biases_that_older_releases_of_peft_did_not_save(square, tmp_path):
+    model, base = square
+    train(model, tmp_path, bias="lora_only")
+    drop(tmp_path, ".bias")
+    with pytest.warns(UserWarning, match="a trained bias"):
         assert_close(our_logits(None, base, adapters=[tmp_path]), by_peft(model, tmp_path)[0])
+
+
+@pytest.mark.parametrize(
+    ("extra", "config", "outcome"),
+    [
+        ("model.vision_tower.encoder.layers.0.self_attn.q_proj", {}, "promises a LoRA"),
+        ("model.layers.1.mlp.experts.0.up_proj", {}, "promises a LoRA"),
+        ("model.layers.2.self_attn.q_proj", {"text_config": {"num_hidden_layers": 2}}, ""),
+        ("model.layers.2.self_attn.k_proj", {"num_kv_shared_layers": 1}, ""),
+        ("model.layers.2.self_attn.q_proj", {"num_kv_shared_layers": 1}, None),
+        ("model.layers.2.self_attn.k_proj", {}, None),
+    ],
+)
+def test_what_training_cannot_have_adapted_is_not_lost(extra, config, outcome, square, tmp_path):
+    model, folder = square
+    train(model, tmp_path / "lora")
+    save_file({f"{extra}.weight": torch.ones(24, 24)}, path := tmp_path / "extra.safetensors")
+    base = shardload.open_checkpoint(folder).overlay(path, allow_new=True)
+    base = base.with_config({"num_hidden_layers": 3, **config})
+    if outcome is None:
+        with pytest.raises(CheckpointError, match=NO_LORA + extra):
+            adapted(base, tmp_path / "lora")
+    else:
+        warned = warnings_of(base, tmp_path / "lora")
+        assert outcome in warned and bool(outcome) == bool(warned)
+
+
+def test_a_lora_that_has_lost_its_decoder_is_refused(tmp_path):
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2, "vocab_size": 8}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes))
+    base = saved(model, tmp_path / "base")
+    train(model, tmp_path, target_modules=["q"])
+    assert warnings_of(base, tmp_path) == ""
+    drop(tmp_path, ".decoder.")
+    with pytest.raises(CheckpointError, match=NO_LORA + "decoder"):
+        adapted(base, tmp_path)
+
+
+@pytest.mark.parametrize("length", [0, 5])
+def test_factors_that_were_not_gathered_are_not_blamed_on_the_config(length, square, tmp_path):
+    model, base = square
+    train(model, tmp_path)
+    edit_tensors(tmp_path / WEIGHTS, lambda old: {key: torch.ones(length) for key in old})
+    with pytest.raises(CheckpointError, match=rf"lora_A.* shape \[{length}\].* ZeRO-3 or FSDP"):
+        adapted(base, tmp_path)
+
+
+def test_a_given_alpha_completes_a_config_that_has_none(square, tmp_path):
+    model, base = square
+    expected = logits_of(train(model, tmp_path))
+    edit_json(tmp_path / CONFIG, lora_alpha=None)
+    assert_close(our_logits(None, base, adapters=[Adapter(tmp_path, alpha=5)]), expected)
+
+
+@pytest.mark.parametrize(("module", "bias"), [("embed_proj", False), ("time_embed", True)])
+def test_loralibs_square_linear_is_no_embedding_for_its_name(module, bias, tmp_path):
+    layer = loralib.Linear(4, 4, r=2, lora_alpha=2, bias=bias)
+    torch.nn.init.normal_(layer.lora_B)
+    state = {f"{module}.{name}": value.clone() for name, value in layer.state_dict().items()}
+    save_file(
+        {k: v for k, v in state.items() if "lora" not in k}, base := tmp_path / "b.safetensors"
+    )
+    save_file({k: v for k, v in state.items() if "lora" in k}, tmp_path / WEIGHTS)
+    merged = adapted(base, Adapter(tmp_path / WEIGHTS, alpha=2))[f"{module}.weight"]
+    layer.eval()  # It merges.
+    assert_close(merged.read(), layer.weight)
 
 
 @pytest.mark.parametrize(
@@ -185,7 +279,16 @@ def test_fan_in_fan_out_without_the_bases_config_goes_by_the_shapes(square, tmp_
     assert_close(adapted(base, tmp_path)[name].read(), expected)
     train(model, tmp_path, target_modules=["q_proj"])
     edit_json(tmp_path / CONFIG, fan_in_fan_out=True)
-    assert "'fan_in_fan_out' is followed" in warnings_of(base, tmp_path)
+    with pytest.raises(CheckpointError, match=r"fan_in_fan_out, but .*q_proj.* are square"):
+        adapted(base, tmp_path)
+
+
+def test_fan_in_fan_out_is_followed_for_squares_with_the_names_of_conv1d(tmp_path):
+    model = tiny_model("gpt2", num_attention_heads=3)
+    base = shardload.open_checkpoint(saved(model, tmp_path / "base")).with_config({})
+    name = "transformer.h.0.attn.c_proj.weight"
+    merged = train(model, tmp_path, target_modules=["attn.c_proj"]).merge_and_unload()
+    assert_close(adapted(base, tmp_path)[name].read(), merged.state_dict()[name])
 
 
 def test_names_of_other_architectures_are_reported(square, tmp_path):
@@ -288,13 +391,16 @@ def test_a_mutated_config_loads_or_is_refused(square, tmp_path):
     assert outcomes == {True, "refused"}
 
 
-def test_an_adapter_saved_into_the_bases_folder_is_named_and_not_applied(square, tmp_path):
+def test_an_adapter_saved_into_the_bases_folder_must_be_named_or_passed_over(square, tmp_path):
     model, original = square
     base = shutil.copytree(original, tmp_path / "base")
     expected = logits_of(train(model, base))
-    with pytest.warns(UserWarning, match=f"not applied.* --adapter {base} "):
-        assert_close(our_logits(None, base), logits_of(model))
+    train(model, tmp_path / "other")
+    for adapters in [], [tmp_path / "other"]:
+        with pytest.raises(CheckpointError, match=f"merged already.* --adapter {base} .* file"):
+            our_logits(None, base, adapters=adapters)
     with warnings.catch_warnings(action="error"):
+        assert_close(our_logits(None, base / "model.safetensors"), logits_of(model))
         assert_close(our_logits(None, base, adapters=[base]), expected)
 
 

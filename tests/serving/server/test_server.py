@@ -498,7 +498,7 @@ def test_the_log_and_the_model_card_follow_reloads(server, first, tmp_path, rest
     folder = shutil.copytree(first.folder, tmp_path / "model")
     edit_json(folder / "generation_config.json", max_time=1.7)
     train(first.model, adapter := tmp_path / "adapter")
-    edit_json(adapter / "adapter_config.json", trained_on="Tuesday")
+    edit_json(adapter / "adapter_config.json", rank_pattern={"absent": 2})
     for _ in range(2):
         assert server.reload(source=folder, adapters=[adapter])[0] == 200
     for source in (tmp_path / "absent", "a\0b", "\ud800", "wrong://me:hunter2@127.0.0.1/m"):
@@ -511,7 +511,7 @@ def test_the_log_and_the_model_card_follow_reloads(server, first, tmp_path, rest
     assert f" loaded '{first.folder}' with no adapter in " in log
     assert log.count(f"reloaded '{folder}' with '{adapter}' in ") == 2
     assert log.count("'max_time' is 1.7; it is not applied") == 2
-    assert log.count("'trained_on' is 'Tuesday'; shardload does not know this setting") == 2
+    assert log.count("nothing matches 'absent' in rank_pattern") == 2
     assert re.search("the reload was refused.*absent", log)
     assert "POST '/v1/completions' got 400 invalid_value" in log
     assert not any(secret in log for secret in ("hunter2", "private", API_KEY, ADMIN_KEY))

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 
 import diffusers
 import peft
@@ -328,16 +329,15 @@ def test_onetrainers_dora_has_a_length_for_each_column(flux_original, tmp_path, 
         assert_close(image, whole)
 
 
-def test_a_dev_lora_with_passengers_on_schnell_is_applied_as_in_diffusers(tmp_path):
+def test_a_dev_lora_on_schnell_is_applied_as_in_diffusers(tmp_path):
     reference = copy.deepcopy(reference_pipeline())
     config = {**reference.transformer.config, "guidance_embeds": False}
     reference.transformer = diffusers.FluxTransformer2DModel.from_config(config)
     reference.save_pretrained(tmp_path / "schnell")
     strays = pair("transformer.time_text_embed.guidance_embedder.linear_2")
-    strays |= pair("transformer.transformer_blocks.7.attn.to_q") | {"emb_params": (1, WIDTH)}
     shapes = pair(double("attn.to_q")[0]) | strays
     path = written(tmp_path / "lora.safetensors", {k: torch.randn(s) for k, s in shapes.items()})
-    with pytest.warns(UserWarning, match="guidance are skipped.*blocks.7.*emb_params"):
+    with pytest.warns(UserWarning, match="guidance are skipped"):
         ours = shardload.from_pretrained(tmp_path / "schnell/transformer", adapters=[path])
     assert ours.load_report.skipped.keys() == strays.keys()
     reference.load_lora_weights(load_file(path))
@@ -353,13 +353,36 @@ def test_a_peft_folder_is_held_against_its_config(component, flux_original, tmp_
 
     config = peft.LoraConfig(r=2, target_modules=["to_q", "to_v"])
     randomise(peft.get_peft_model(fresh(), config)).save_pretrained(tmp_path)
-    edit_json(tmp_path / "adapter_config.json", target_modules=["to_k", "to_v"])
-    with pytest.warns(UserWarning, match="to_k"):
-        expected = peft.PeftModel.from_pretrained(fresh(), tmp_path).merge_and_unload()
-    with pytest.warns(UserWarning, match="does not ask for .*to_q.*promises a LoRA for .*to_k"):
-        ours = shardload.from_pretrained(flux_original / component, adapters=[tmp_path])
+    expected = peft.PeftModel.from_pretrained(fresh(), tmp_path).merge_and_unload()
+    ours = shardload.from_pretrained(flux_original / component, adapters=[tmp_path])
     ours = ours if component else ours.transformer
     assert_same_weights(ours.state_dict(), expected.state_dict(), 1e-6)
+    for targets, message in [
+        (["to_v"], "does not ask for .*to_q"),
+        (["to_q", "to_k", "to_v"], "promises a LoRA for .*to_k"),
+    ]:
+        edit_json(tmp_path / "adapter_config.json", target_modules=targets)
+        with pytest.raises(CheckpointError, match=message):
+            shardload.from_pretrained(flux_original / component, adapters=[tmp_path])
+
+
+def test_an_adapter_in_a_components_folder_must_be_named(flux_original, tmp_path):
+    base = shutil.copytree(flux_original, tmp_path / "base")
+    transformer = copy.deepcopy(reference_pipeline().transformer)
+    tuned = peft.get_peft_model(transformer, peft.LoraConfig(r=2, target_modules=["to_q"]))
+    tuned.save_pretrained(inner := base / "transformer")
+    for options in {}, {"prefix": "transformer"}:
+        with pytest.raises(CheckpointError, match=f"merged already.* --adapter {inner} "):
+            shardload.from_pretrained(base, **options)
+        shardload.from_pretrained(base, adapters=[inner], **options)
+    shardload.from_pretrained(shardload.open_checkpoint(base).select("vae"))
+
+
+def test_keys_without_a_place_may_be_left_out(flux_original, tmp_path):
+    tensors, deltas = make_lora(*DIALECTS["kohya"])
+    path = written(tmp_path / "lora.safetensors", tensors | {"emb_params": torch.ones(1, WIDTH)})
+    adapter = shardload.open_checkpoint(path).ignore("emb_params")
+    assert_same_weights(loaded_weights(flux_original, adapter), merged((1, deltas)), 1e-6)
 
 
 def test_a_given_alpha_applies_where_the_file_has_none(flux_original, tmp_path):
@@ -392,6 +415,8 @@ def pair(module, outputs=WIDTH, inputs=WIDTH):
     ("shapes", "message"),
     [
         (pair("lora_te1_text_model_layers_9_fc1"), "matches nothing in the text_encoder.*another"),
+        (pair("transformer.transformer_blocks.7.attn.to_q"), "blocks.7.*matches nothing.*ignore"),
+        ({"emb_params": (1, WIDTH)}, "emb_params.* no known LoRA format.*ignore"),
         (pair("double_blocks.0.img_attn.qkv", outputs=4 * WIDTH), "192 rows"),
         (pair("double_blocks.0.img_attn.proj", inputs=32), "does not fit"),
         (pair("transformer.transformer_blocks.1.attn.to_q"), "both change"),
