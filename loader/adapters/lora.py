@@ -86,14 +86,14 @@ def is_for_embedding(down_key: str) -> bool:
 
 
 def transposed_linears(
-    base: Checkpoint, flag: bool, shapes: Mapping[str, tuple[Shape, Shape]], origin: str
+    base: Checkpoint, lora: LoraConfig, shapes: Mapping[str, tuple[Shape, Shape]]
 ) -> tuple[set[str], list[Note]]:
     """`shapes` has, for each adapted module, the shape of its weight and that of `up @ down`."""
     config = base.config or {}
     named = {module for module in shapes if module.endswith(_CONV1D_MODULES)}
     if config.get("model_type") in CONV1D_MODELS:
         return named, []
-    if not flag:
+    if not lora.fan_in_fan_out:
         return set(), []
     oblong = {m: own == product[::-1] for m, (own, product) in shapes.items() if own != own[::-1]}
     turned = {module for module, is_turned in oblong.items() if is_turned}
@@ -106,8 +106,11 @@ def transposed_linears(
         return turned, [] if turned else [note]
     if signs == {True} or squares <= named:
         return turned | squares, []
+    if lora.version and not signs:  # PEFT corrects the flag to the layers' class before it saves.
+        reason = "'fan_in_fan_out' is followed, as PEFT saved it: these squares are transposed"
+        return turned | squares, [Note("warning", lora.origin, reason)]
     raise CheckpointError(
-        f"{origin} sets fan_in_fan_out, but {quote_some(sorted(squares - named), 2)} are square, "
+        f"{lora.origin} sets fan_in_fan_out, but {quote_some(sorted(squares - named), 2)} are square, "
         "and nothing tells whether they are transposed. For nn.Linear, set it to false or give "
         "the base's config; for Conv1D, merge the adapter with PEFT"
     )
@@ -329,10 +332,7 @@ class _Reader:
             stored = self._names.find(f"{module}.weight")
             if stored and len(own := self._base[stored].shape) == 2:
                 shapes[module] = own, (*up[:1], *down[1:])
-        config = self._config
-        linears, notes = transposed_linears(
-            self._base, config.fan_in_fan_out, shapes, config.origin
-        )
+        linears, notes = transposed_linears(self._base, self._config, shapes)
         self._result.notes += notes
         return embeddings | linears
 

@@ -88,7 +88,7 @@ def test_a_new_format(register, plain, tmp_path):
     # A merge keeps the base's format, and a reader alone cannot give it that.
     flags = ["--adapter", tmp_path / "lora", "--output", tmp_path / "out"]
     (tmp_path / "lora").mkdir()
-    (tmp_path / "lora/adapter_config.json").write_text("{}")
+    (tmp_path / "lora/adapter_config.json").write_text('{"lora_alpha": 8}')
     save_file({"bias": BIAS}, tmp_path / "lora/adapter_model.safetensors")
     assert "cannot be written" in cli("merge", folder, *flags).stderr
     assert not (tmp_path / "out").exists()
@@ -137,7 +137,7 @@ def test_a_llama_meets_no_family(tmp_path):
     module = "model.layers.0.mlp.up_proj"
     factors = {"lora_A": torch.ones(8, 27), "lora_B": torch.ones(41, 8)}
     (tmp_path / "lora").mkdir()
-    (tmp_path / "lora/adapter_config.json").write_text("{}")
+    (tmp_path / "lora/adapter_config.json").write_text('{"lora_alpha": 8}')
     tensors = {f"{module}.{role}.weight": value for role, value in factors.items()}
     save_file(tensors, tmp_path / "lora/adapter_model.safetensors")
     code = """

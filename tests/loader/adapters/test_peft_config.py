@@ -277,8 +277,9 @@ def test_fan_in_fan_out_without_the_bases_config_goes_by_the_shapes(square, tmp_
     expected = train(model, tmp_path).merge_and_unload().state_dict()[name]
     edit_json(tmp_path / CONFIG, fan_in_fan_out=True)
     assert_close(adapted(base, tmp_path)[name].read(), expected)
-    train(model, tmp_path, target_modules=["q_proj"])
-    edit_json(tmp_path / CONFIG, fan_in_fan_out=True)
+    train(model, tmp_path, target_modules=["q_proj"], fan_in_fan_out=True)
+    assert not json.loads((tmp_path / CONFIG).read_text())["fan_in_fan_out"]
+    edit_json(tmp_path / CONFIG, fan_in_fan_out=True, peft_version=None)
     with pytest.raises(CheckpointError, match=r"fan_in_fan_out, but .*q_proj.* are square"):
         adapted(base, tmp_path)
 
@@ -288,6 +289,7 @@ def test_fan_in_fan_out_is_followed_for_squares_with_the_names_of_conv1d(tmp_pat
     base = shardload.open_checkpoint(saved(model, tmp_path / "base")).with_config({})
     name = "transformer.h.0.attn.c_proj.weight"
     merged = train(model, tmp_path, target_modules=["attn.c_proj"]).merge_and_unload()
+    edit_json(tmp_path / CONFIG, peft_version=None)
     assert_close(adapted(base, tmp_path)[name].read(), merged.state_dict()[name])
 
 
