@@ -110,9 +110,9 @@ def transposed_linears(
         reason = "'fan_in_fan_out' is followed, as PEFT saved it: these squares are transposed"
         return turned | squares, [Note("warning", lora.origin, reason)]
     raise CheckpointError(
-        f"{lora.origin} sets fan_in_fan_out, but {quote_some(sorted(squares - named), 2)} are square, "
-        "and nothing tells whether they are transposed. For nn.Linear, set it to false or give "
-        "the base's config; for Conv1D, merge the adapter with PEFT"
+        f"{lora.origin} sets fan_in_fan_out, but nothing tells whether the square weights of "
+        f"{quote_some(sorted(squares - named), 2)} are transposed. For nn.Linear, set it to false "
+        "or give the base's config; for Conv1D, merge the adapter with PEFT"
     )
 
 

@@ -280,7 +280,7 @@ def test_fan_in_fan_out_without_the_bases_config_goes_by_the_shapes(square, tmp_
     train(model, tmp_path, target_modules=["q_proj"], fan_in_fan_out=True)
     assert not json.loads((tmp_path / CONFIG).read_text())["fan_in_fan_out"]
     edit_json(tmp_path / CONFIG, fan_in_fan_out=True, peft_version=None)
-    with pytest.raises(CheckpointError, match=r"fan_in_fan_out, but .*q_proj.* are square"):
+    with pytest.raises(CheckpointError, match=r"fan_in_fan_out, but .* square .*q_proj"):
         adapted(base, tmp_path)
 
 
