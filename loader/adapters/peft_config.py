@@ -77,6 +77,8 @@ FIELDS = Fields(
     refused={
         key: f"that cannot be merged into weights: {why}" for key, why in _NOT_A_MERGE.items()
     },
+    unknown="its effect on a merge is unknown. If it has none, remove it, or give a copy without "
+    "it as config=; otherwise merge the adapter with the library that trained it",
 )
 
 _PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
@@ -85,12 +87,6 @@ _PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
 def review(settings: Settings) -> None:
     """Reject what no merge can follow. A fork or a later PEFT may mean anything by a new key."""
     settings.review(FIELDS)
-    for key in FIELDS.unlisted(filter(settings.get, map(str, settings.values))):
-        settings.reject(
-            key,
-            "its effect on a merge is unknown. If it has none, remove it, or give a copy without "
-            "it as config=; otherwise merge the adapter with the library that trained it",
-        )
     init = settings.get("init_lora_weights", True)
     if not isinstance(init, bool) and str(init).lower() not in _PLAIN_INITS:
         settings.reject(

@@ -90,7 +90,6 @@ def _check_structure(text: str, origin: str) -> None:
 
 
 _MAX_SIZE = 2**30  # Products of two sizes still fit torch's 64-bit byte counts.
-_MAX_DOUBTS = 20
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,7 @@ class Fields:
     neutral: Mapping[str, Collection[object]] = field(default_factory=dict)
     """The values with which a field does nothing, if those are not false, zero and empty."""
     unknown: str | None = None
-    """The warning for any other key. None if the library is known to ignore those too."""
+    """Why any other key is refused. None if the library is known to ignore those too."""
 
     def unlisted(self, names: Iterable[str]) -> list[str]:
         groups = (self.honoured, self.harmless, self.refused, self.warned)
@@ -153,7 +152,7 @@ class Settings:
             elif key in fields.warned:
                 self.warn(key, fields.warned[key])
             elif key in unlisted and fields.unknown:
-                self.warn(key, fields.unknown)
+                self.reject(key, fields.unknown)
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
@@ -203,10 +202,7 @@ class Settings:
     def check(self, origin: str) -> list[Note]:
         """Refuse what was rejected. Returns the warnings, for the report."""
         refuse_if(list(dict.fromkeys(self.problems)), f"{origin} cannot be used")
-        warnings = list(dict.fromkeys(self.warnings))
-        if len(warnings) > _MAX_DOUBTS:
-            warnings[_MAX_DOUBTS:] = [f"and {len(warnings) - _MAX_DOUBTS:,} more such settings"]
-        return [Note("warning", origin, warning) for warning in warnings]
+        return [Note("warning", origin, warning) for warning in dict.fromkeys(self.warnings)]
 
     def _sentence(self, key: str, reason: str) -> str:
         value = self.values.get(key)

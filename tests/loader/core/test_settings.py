@@ -28,20 +28,20 @@ def test_settings_that_do_nothing_pass_in_silence():
 
 def test_wrong_settings_are_refused_together():
     with pytest.raises(CheckpointError) as raised:
-        reviewed(cap=30, causal=False)
+        reviewed(cap=30, causal=False, other="x")
     assert raised.value.problems == (
         "'cap' is 30; it is not supported",
         "'causal' is False; it always is",
+        "'other' is 'x'; its meaning is unknown",
     )
 
 
 def test_doubtful_settings_become_one_warning():
     with pytest.warns(UserWarning, match="the config") as caught:
-        warn_of(reviewed(penalty=0, other="x"))
+        warn_of(reviewed(penalty=0))
     assert [str(each.message) for each in caught] == [
-        "the config: 'penalty' is 0; it is not applied; 'other' is 'x'; its meaning is unknown"
+        "the config: 'penalty' is 0; it is not applied"
     ]
-    assert reviewed(**{f"key{n}": 1 for n in range(1000)})[-1].reason.startswith("and 980 more")
 
 
 def test_a_new_field_of_the_library_is_unlisted():

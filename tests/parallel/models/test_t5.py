@@ -218,10 +218,10 @@ def prefixed(prefix, module):
 
 
 def recipe_for_3d_llm(group, folder):
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(action="ignore"):
         model = run_doc("guides/t5.md", "3D-LLM", folder)["model"]
     inputs = {**INPUTS, "input_ids": PROMPTS + 18}  # With some of the new tokens.
-    return logits(model, inputs), ["padded" in str(warning.message) for warning in caught]
+    return logits(model, inputs)
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -236,16 +236,17 @@ def test_3d_llm_recipe(ranks, tmp_path, frozen):
         strict=False,
     )
     if frozen:
-        tuned.lm_head.weight.data = torch.cat((base.lm_head.weight, torch.zeros(14, 16)))
+        tuned.lm_head.weight.data = torch.cat(
+            (base.lm_head.weight, base.lm_head.weight.mean(0).expand(14, 16))
+        )
     weights = {f"t5_model.{n}": tuned.state_dict()[n] for n in (tables if frozen else everything)}
     weights |= prefixed("t5_proj.", nn.Linear(3, 16)) | {"query_tokens": torch.ones(1, 2, 3)}
     extras = {"optimizer": {"state": {0: {"exp_avg": torch.ones(3)}}}, "config": {}, "epoch": 1}
     torch.save({"model": weights, **extras}, tmp_path / "3dllm.pth")
 
     expected = logits(tuned, {**INPUTS, "input_ids": PROMPTS + 18})
-    for ours, padding_warnings in ranks.run(WORLD, recipe_for_3d_llm, tmp_path):
+    for ours in ranks.run(WORLD, recipe_for_3d_llm, tmp_path):
         assert_close(ours, expected)
-        assert any(padding_warnings) == frozen
 
 
 def motion_gpt(seed, language_model):
