@@ -1,8 +1,11 @@
 """What engines let pass: layers that nothing filled, and tensors that they cropped or dropped."""
 
 import functools
+import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -67,6 +70,8 @@ class Layers:
 
     reported: Collection[str] | None = None
     """The parameters that the model says it has loaded, if it says."""
+    config: object | None = None
+    """Of the language model. None if the load may take little of its tensors, as a draft's does."""
 
     def is_required(self, layer: nn.Module, attribute: str) -> bool:
         """Whether the checkpoint must fill this parameter."""
@@ -96,6 +101,10 @@ class Layers:
         """Into how many different shares, at most, the ranks cut what goes to this place."""
         return None
 
+    def pads_unasked(self, layer: nn.Module) -> bool:
+        """Whether its loader pads a weight that is too small, although the config needs none."""
+        return False
+
 
 def mismatches(
     model: nn.Module, recorder: CopyRecorder, layers: Layers, allowed: Collection[str]
@@ -109,7 +118,9 @@ def mismatches(
     return [
         *_missing(modules, recorder, layers, allowed),
         *cropped(recorder.history, shares),
+        *_padded(modules, recorder, layers, allowed),
         *_dropped_biases(model, recorder, allowed),
+        *(_dropped_from_layers(recorder.history, layers.config, allowed) if layers.config else ()),
     ]
 
 
@@ -163,6 +174,27 @@ def _short_experts(
     return [expert for expert, written in enumerate(counts) if written < full]
 
 
+def _padded(
+    modules: Mapping[str, Any], recorder: CopyRecorder, layers: Layers, allowed: Collection[str]
+) -> Iterator[str]:
+    places = defaultdict(list)
+    for fed in recorder.history:
+        for _, name, place in fed.copies:
+            places[name].append(place)
+    computed = {n for fed in recorder.history if fed.computed_on for n in fed.written_meanwhile}
+    for prefix, layer in modules.items():
+        name = f"{prefix}.weight"
+        if name in computed or _TOWER.search(name) or not layers.pads_unasked(layer):
+            continue
+        is_full = recorder.writes.bytes_in(layer.weight) == layer.weight.nbytes
+        if (
+            is_full
+            and 0 < union_bytes(places[name]) < layer.weight.nbytes
+            and not matches(name, allowed)
+        ):
+            yield f"{quote(name)} gets too small a tensor, which would be padded with zeros"
+
+
 def _dropped_biases(
     model: nn.Module, recorder: CopyRecorder, allowed: Collection[str]
 ) -> Iterator[str]:
@@ -182,6 +214,46 @@ def _dropped_biases(
 
 def _bias_beside(name: str) -> str:
     return f"{name.rpartition('.')[0]}.bias"
+
+
+_IN_LAYER = re.compile(r"((?:.*?\.)??(?:layers?|blocks|h))\.(\d{1,9})\.(.+)")
+# Engines build a tower only up to the layer whose output they use.
+_TOWER = re.compile(r"vis(ion|ual)|image|audio|tower")
+_PREDICTING = re.compile(r"num_(nextn|mtp)\w*")
+_LEARNED = re.compile(r"(\.weight|correction_bias|sinks)$")
+# Of other ranks, of layers that reuse the results of earlier ones, or of adapters served apart.
+_MAY_BE_DROPPED = re.compile(r"(^|\.)(experts\.|[kv]_(proj|norm)\.|indexer\.|lora_)")
+
+
+def _dropped_from_layers(
+    history: Sequence[FedTensor], config: object, allowed: Collection[str]
+) -> Iterator[str]:
+    """Engines skip layers beyond the config's, as those of another stage, and unknown names."""
+    found = [(fed, m) for fed in history if (m := _IN_LAYER.fullmatch(fed.name))]
+    held: dict[str, set[int]] = defaultdict(set)
+    known = set()
+    for fed, match in found:
+        if fed.used and not _TOWER.search(match[1]):
+            held[match[1]].add(int(match[2]))
+            known.add((match[1], match[3]))
+    depth = getattr(config, "num_hidden_layers", None) or math.inf
+    counts = (n for key, n in vars(config).items() if _PREDICTING.fullmatch(key))
+    predicting = max((n for n in counts if isinstance(n, int)), default=0)
+    problems = {}
+    for fed, match in found:
+        stack, index, rest = match[1], int(match[2]), match[3]
+        if fed.used or stack not in held or matches(fed.name, allowed):
+            continue
+        if index >= depth + predicting and max(held[stack]) < depth:
+            layer = quote(f"{stack}.{index}")
+            problems[layer] = f"{layer} is stored, but the config gives the model {depth} layers"
+        elif index in held[stack] and (stack, rest) not in known and _is_needed(rest):
+            problems[fed.name] = f"{quote(fed.name)} has no place in the model"
+    yield from problems.values()
+
+
+def _is_needed(name: str) -> bool:
+    return bool(_LEARNED.search(name)) and not _MAY_BE_DROPPED.search(name)
 
 
 def uses_of(model: nn.Module, recorder: CopyRecorder) -> Uses:

@@ -29,8 +29,19 @@ class SglangLayers(Layers):
 
     reported = ()  # Few of SGLang's models say what they have loaded, so only writes count.
 
-    def __init__(self, *, is_draft: bool, is_partial: bool) -> None:
-        self._is_draft, self._is_partial = is_draft, is_partial
+    def __init__(self, model_config: Any, *, is_partial: bool) -> None:
+        self._is_draft, self._is_partial = model_config.is_draft_model, is_partial
+        config = model_config.hf_text_config
+        self.config = None if self._is_draft or is_partial else config
+        # For CPUs, SGLang enlarges the sizes that the ranks cannot share, and notes the old ones.
+        self._is_enlarged = any(
+            old
+            != getattr(
+                config, key.removeprefix("original_").replace("total_num_kv", "num_key_value"), old
+            )
+            for key, old in vars(config).items()
+            if key.startswith("original_") and key != "original_max_position_embeddings"
+        )
         self._ranks: int = get_parallel().tp_size
 
     def is_required(self, layer: Any, attribute: str) -> bool:
@@ -51,6 +62,11 @@ class SglangLayers(Layers):
         is_qkv = isinstance(layer, QKVParallelLinear) and len(sizes) == 3
         names = "qkv" if is_qkv else map(str, range(len(sizes)))
         return dict(zip(names, param.data.tensor_split(ends, dim), strict=True))
+
+    def pads_unasked(self, layer: Any) -> bool:
+        return (
+            isinstance(layer, LinearBase) and layer.quant_config is None and not self._is_enlarged
+        )
 
     def stacks_experts(self, layer: Any) -> bool:
         return isinstance(layer, FusedMoE)

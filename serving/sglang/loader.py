@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import json
 import logging
 import os
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from sglang.srt.configs.load_config import LoadFormat
 from sglang.srt.hf_transformers.mistral_utils import is_mistral_native_checkpoint
+from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
 from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.model_loader.weight_utils import (
     RUNAI_STREAMER_TENSOR_ATTR,
@@ -24,21 +26,19 @@ from shardload.loader.capture.recorder import CopyRecorder
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import UsageError
 from shardload.loader.core.values import LazyTensor
-from shardload.loader.formats.model_folder import open_folder
 from shardload.loader.ranks.groups import ranks_among
-from shardload.loader.storage.paths import HubOptions
-from shardload.loader.storage.sources import locate
 from shardload.serving.plugins.hooks import LOAD_FORMAT
 from shardload.serving.plugins.loading import (
     Options,
     captured_load,
     engine_pipeline,
-    log_notes,
-    mistral_weights,
+)
+from shardload.serving.plugins.weights import (
+    KEEPS_ADAPTERS,
+    Values,
+    WeightSources,
+    has_adapters,
     open_files,
-    require_true_tie,
-    used_names,
-    with_adapters,
 )
 from shardload.serving.sglang.layers import NEVER_STORED, SglangLayers
 
@@ -46,10 +46,14 @@ logger = logging.getLogger("sglang.shardload")
 
 Weights = Iterator[tuple[str, torch.Tensor]]
 
-_UNTIE = """add --json-model-override-args '{"tie_word_embeddings": false}'"""
 
+class ShardloadLoader(WeightSources, DefaultModelLoader):  # type: ignore[misc]
+    _logger = logger
+    _how_to_untie = (
+        "SGLang ties them; start it with "
+        """--json-model-override-args '{"tie_word_embeddings": false}'"""
+    )
 
-class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
     def __init__(self, load_config: Any) -> None:
         given, server = load_config.model_loader_extra_config, get_model()
         if not given and server.load_format == LOAD_FORMAT:  # An update from disk comes without.
@@ -72,13 +76,13 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
         self._model_config = model_config
         sources = [self.Source.init_new(model_config, model)]
         sources += getattr(model, "secondary_weights", ())
-        values = [self._values(source, is_primary=source is sources[0]) for source in sources]
+        values = [self._values_of(source, is_primary=source is sources[0]) for source in sources]
         return (pair for each in values for pair in self._tensors(each))
 
     def _get_weights_iterator(self, source: Any) -> Weights:
         """SGLang calls this for an update from disk, on all ranks of a pipeline stage."""
         self._model_config = source.model_config
-        self._update = self._tensors(self._values(source, is_primary=True))
+        self._update = self._tensors(self._values_of(source, is_primary=True))
         return self._update
 
     def load_weights_and_postprocess(
@@ -98,7 +102,7 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
             max(1, parallel.tp_size * parallel.pp_size // parallel.nnodes),
             ranks,
         )
-        layers = SglangLayers(is_draft=config.is_draft_model, is_partial=is_partial)
+        layers = SglangLayers(config, is_partial=is_partial)
         quantized = config.quantization is not None
         try:
             with (
@@ -120,33 +124,27 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
             yield name, tensor
             del tensor  # One that is still held at the end of a load is read whole.
 
-    def _values(self, source: Any, *, is_primary: bool) -> Iterable[tuple[str, LazyTensor]]:
-        config = self._model_config
-        hub: HubOptions = {"revision": source.revision, "cache_dir": self.load_config.download_dir}
-        base = self._open(source, hub)
-        # A draft model shares the target's options, but the adapters are not meant for it.
-        is_target = is_primary and not config.is_draft_model
-        checkpoint = with_adapters(base, self._options.adapters if is_target else (), hub)
-        tied = getattr(config.hf_config, "tie_word_embeddings", False)
-        if tied and is_target and config.is_generation:
-            require_true_tie(base, checkpoint, "SGLang", _UNTIE)
-        log_notes(logger, checkpoint.notes)
+    def _values_of(self, source: Any, *, is_primary: bool) -> Values:
+        config = self._model_config  # It stands for the model, which an update does not name.
+        values = self._values(
+            source,
+            config,
+            config if is_primary else None,
+            is_draft=config.is_draft_model,
+            has_head=is_primary and config.is_generation,
+        )
         if (draft := self.load_config.draft_model_idx) is not None:
-            values = ((name, checkpoint[name]) for name in used_names(base, None))
             return list(self._filter_mtp_weights(values, source.prefix, draft))
-        names = used_names(base, None if source.prefix else source.is_unused_weight)
-        return [(source.prefix + name, checkpoint[name]) for name in names]
+        return [(source.prefix + name, value) for name, value in values]
 
-    def _open(self, source: Any, hub: HubOptions) -> Checkpoint:
-        path = self._maybe_download_from_modelscope(source.model_or_path, source.revision)
-        name = self._options.source_of(path)
-        if source.allow_patterns_overrides or get_model().model_checksum is not None:
-            return open_files(self._files_of_sglang(source), name)
-        folder, named = locate(name, hub)
-        if named is None and (mistral := mistral_weights(folder)):
-            named = mistral if is_mistral_native_checkpoint(path, source.revision) else None
-        checkpoint = open_folder(folder, named, name)
-        if folder.path and source.model_config:
+    def _unused_in(self, source: Any) -> Callable[[str], bool] | None:
+        takes_all = source.prefix or self.load_config.draft_model_idx is not None
+        return None if takes_all else super()._unused_in(source)
+
+    def _open(self, source: Any, model_config: Any) -> Checkpoint:
+        checkpoint = super()._open(source, model_config)
+        folder, name = checkpoint.folder, checkpoint.source
+        if folder.path and not source.allow_patterns_overrides and source.model_config:
             paths = [os.path.join(folder.path, Path(str(file)).name) for file in checkpoint.files]
             hf_config = source.model_config.hf_config
             found = maybe_add_mtp_safetensors(paths, str(folder.path), "the index", hf_config)
@@ -154,8 +152,16 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
                 return checkpoint.overlay(open_files(found[len(paths) :], name), allow_new=True)
         return checkpoint
 
-    def _files_of_sglang(self, source: Any) -> list[str]:
-        """The model names its files itself, or SGLang is to compare their checksums."""
+    def _path_of(self, source: Any) -> str:
+        return str(self._maybe_download_from_modelscope(source.model_or_path, source.revision))
+
+    def _builds_from_params(self, source: Any, model_config: Any) -> bool:
+        return bool(is_mistral_native_checkpoint(self._path_of(source), source.revision))
+
+    def _engine_chooses_files(self, source: Any, name: str) -> bool:
+        return get_model().model_checksum is not None  # SGLang compares their checksums.
+
+    def _files_of_engine(self, source: Any) -> list[str]:
         _, paths, _ = self._prepare_weights(
             source.model_or_path,
             source.revision,
@@ -176,5 +182,29 @@ def _with_plain_config(initialise: Callable[[Any, Any], None]) -> Callable[[Any,
     return method
 
 
+def _from_our_loader(update: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(update)
+    def method(updater: Any, model_path: str, load_format: str, *args: Any, **kwargs: Any) -> Any:
+        if has_adapters(updater.model_config) and str(load_format).lower() != LOAD_FORMAT:
+            return False, KEEPS_ADAPTERS
+        return update(updater, model_path, load_format, *args, **kwargs)
+
+    return method
+
+
+def _from_disk_only(rejection: Callable[[Any, str], str | None]) -> Callable[..., str | None]:
+    """SGLang's scheduler asks this before any update."""
+
+    def method(updater: Any, op: str) -> str | None:
+        if has_adapters(updater.model_config) and op != "update_weights_from_disk":
+            return KEEPS_ADAPTERS
+        return rejection(updater, op)
+
+    return method
+
+
 # SGLang also hands our config to its own loader, which reads the LoRAs of --lora-paths.
 DefaultModelLoader.__init__ = _with_plain_config(DefaultModelLoader.__init__)
+# No other update passes our loader, which merges the adapters.
+WeightUpdater.update_weights_from_disk = _from_our_loader(WeightUpdater.update_weights_from_disk)
+WeightUpdater.load_rejection = _from_disk_only(WeightUpdater.load_rejection)

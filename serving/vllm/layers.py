@@ -27,6 +27,7 @@ class VllmLayers(Layers):
         tied = getattr(model_config.hf_config, "tie_word_embeddings", False)
         self._may_lack_head = is_reload and tied
         self._is_draft = model_config.runner_type == "draft"
+        self.config = None if self._is_draft else model_config.hf_text_config
         self._ranks: int = get_tensor_model_parallel_world_size()
 
     def is_required(self, layer: Any, attribute: str) -> bool:

@@ -3,8 +3,8 @@
 import copy
 import os
 import time
-from collections.abc import Generator, Iterator
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,8 +12,10 @@ from torch import nn
 from vllm.config import LoadConfig, get_current_vllm_config_or_none, set_current_vllm_config
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.logger import init_logger
+from vllm.model_executor.model_loader.base_loader import _has_online_quant
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
+from vllm.model_executor.model_loader.reload import inplace
 from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
 from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
 
@@ -21,35 +23,39 @@ from shardload.loader.capture.recorder import CopyRecorder
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, UsageError
 from shardload.loader.core.report import LoadReport
-from shardload.loader.core.values import LazyTensor
-from shardload.loader.formats.model_folder import open_folder
 from shardload.loader.pipeline import LoadPipeline
 from shardload.loader.ranks.agreement import Ranks
 from shardload.loader.ranks.groups import ranks_among
-from shardload.loader.storage.paths import HubOptions, is_address
-from shardload.loader.storage.sources import locate
+from shardload.loader.storage.paths import is_address
+from shardload.loader.storage.sources import read_optional_json
 from shardload.serving.plugins.loading import (
     Options,
     captured_load,
     engine_pipeline,
-    log_notes,
-    mistral_weights,
-    open_files,
-    require_true_tie,
-    used_names,
-    with_adapters,
+)
+from shardload.serving.plugins.weights import (
+    KEEPS_ADAPTERS,
+    Values,
+    WeightSources,
+    has_adapters,
+    require_first_config,
 )
 from shardload.serving.vllm.dry_run import Placeholders
 from shardload.serving.vllm.layers import VllmLayers
 
 logger = init_logger("vllm.shardload")  # Only loggers below "vllm" reach vLLM's handlers.
 
-Weights = Generator[tuple[str, torch.Tensor], None, None]
+Weights = Iterator[tuple[str, torch.Tensor]]
 
-_UNTIE = """add --hf-overrides '{"tie_word_embeddings": false}'"""
+_ORIGIN = "_shardload_origin"
 
 
-class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
+class ShardloadLoader(WeightSources, DefaultModelLoader):  # type: ignore[misc]
+    _logger = logger
+    _how_to_untie = (
+        """vLLM ties them; start it with --hf-overrides '{"tie_word_embeddings": false}'"""
+    )
+
     def __init__(self, load_config: Any) -> None:
         self._options = Options.read(load_config.model_loader_extra_config)
         inherited = copy.copy(load_config)
@@ -64,7 +70,18 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
         self._open(self.Source(model_config.model, model_config.revision), model_config)
 
     def load_weights(self, model: nn.Module, model_config: Any) -> None:
+        config = get_current_vllm_config_or_none()
+        if self._options.adapters and config and config.weight_transfer_config:
+            raise UsageError(
+                "the tensors that arrive by --weight-transfer-config would drop the adapters; "
+                "start without adapters, and send merged tensors"
+            )
         layers = VllmLayers(model_config)
+        _note_origin(model, model_config)
+        if _has_online_quant(model) and not self._is_torchao():
+            # vLLM quantizes copies of its own, which hide what a tensor fills.
+            with self._pipeline(model, model_config) as pipeline:
+                _dry_run(pipeline, model_config, self._all_values(model_config, model))
         try:
             with (
                 self._pipeline(model, model_config) as pipeline,
@@ -86,15 +103,27 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
     def reload_model(
         self, vllm_config: Any, model_config: Any, model: nn.Module, **options: Any
     ) -> None:
+        """vLLM has already noted the new path, from which it may later fetch single experts."""
+        try:
+            self._reload(vllm_config, model_config, model, **options)
+        except CheckpointError:
+            vars(model_config).update(vars(model).get(_ORIGIN, {}))
+            raise
+        _note_origin(model, model_config)
+
+    def _reload(
+        self, vllm_config: Any, model_config: Any, model: nn.Module, **options: Any
+    ) -> None:
         """All ranks check the new weights on placeholders before the model changes."""
         if self._is_torchao() or not options.get("is_checkpoint_format", True):
-            super().reload_model(vllm_config, model_config, model, **options)
+            weights = self.get_all_weights(model_config, model)
+            _reload_tensors(vllm_config, model, weights, options.get("is_checkpoint_format", True))
             return
         with (
             set_current_vllm_config(vllm_config),
             self._pipeline(model, model_config, _ranks_of_the_model()) as pipeline,
         ):
-            values = list(self._values(model_config, model))
+            values = self._all_values(model_config, model)
             _dry_run(pipeline, model_config, values)
         # vLLM fills new tensors and repacks them at once, so each copy reads its slice and waits.
         with CopyRecorder(
@@ -115,17 +144,22 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
         return bool(self.load_config.safetensors_load_strategy == "torchao")
 
     def get_all_weights(self, model_config: Any, model: nn.Module) -> Weights:
+        """Not a generator, so that a reload is refused before vLLM takes the model apart."""
         self.counter_before_loading_weights = time.perf_counter()
-        if self._is_torchao():
-            if self._options.adapters:
-                raise UsageError("adapters cannot be merged into a torchao checkpoint")
-            yield from super().get_all_weights(model_config, model)
-        elif self._recorder:
-            yield from self._recorder.tensors(self._values(model_config, model))
-        else:
-            yield from ((name, value.read()) for name, value in self._values(model_config, model))
+        if not self._is_torchao():
+            values = self._all_values(model_config, model)
+            if self._recorder:
+                return self._recorder.tensors(values)
+            return ((name, value.read()) for name, value in values)
+        if self._options.adapters:
+            raise UsageError("adapters cannot be merged into a torchao checkpoint")
+        folder, _ = self._locate(self.Source(model_config.model, model_config.revision))
+        config = read_optional_json(folder, "config.json")
+        require_first_config(model, Checkpoint({}, model_config.model, folder, (), config))
+        weights: Weights = super().get_all_weights(model_config, model)
+        return weights
 
-    def _values(self, model_config: Any, model: nn.Module) -> Iterator[tuple[str, LazyTensor]]:
+    def _all_values(self, model_config: Any, model: nn.Module) -> Values:
         primary = self.Source(
             model_config.model,
             model_config.revision,
@@ -133,65 +167,59 @@ class ShardloadLoader(DefaultModelLoader):  # type: ignore[misc]
             allow_patterns_overrides=getattr(model, "allow_patterns_overrides", None),
             is_unused_weight=getattr(model, "is_unused_checkpoint_weight", None),
         )
-        tied = getattr(model_config.hf_config, "tie_word_embeddings", False)
-        for source in (primary, *getattr(model, "secondary_weights", ())):
-            base = self._open(source, model_config)
-            # A draft model shares the target's options, but the adapters are not meant for it.
-            is_target = source is primary and model_config.runner_type != "draft"
-            adapters = self._options.adapters if is_target else ()
-            checkpoint = with_adapters(base, adapters, self._hub(source))
-            # vLLM unties a head that it finds in safetensors, but not one in a torch file.
-            if tied and model_config.runner_type == "generate":
-                require_true_tie(base, checkpoint, "vLLM", _UNTIE)
-            log_notes(logger, checkpoint.notes)
-            for name in used_names(base, source.is_unused_weight):
-                if not should_skip_weight(name, self.local_expert_ids):
-                    yield source.prefix + name, checkpoint[name]
+        kind = model_config.runner_type
+        return [
+            (source.prefix + name, value)
+            for source in (primary, *getattr(model, "secondary_weights", ()))
+            for name, value in self._values(
+                source,
+                model_config,
+                model if source is primary else None,
+                is_draft=kind == "draft",
+                has_head=kind == "generate",
+            )
+            if not should_skip_weight(name, self.local_expert_ids)
+        ]
 
-    def _hub(self, source: Any) -> HubOptions:
-        return {"revision": source.revision, "cache_dir": self.load_config.download_dir}
+    def _path_of(self, source: Any) -> str:
+        path = source.model_or_path
+        return str(maybe_download_from_modelscope(path, source.revision) or path)
 
-    def _open(self, source: Any, model_config: Any) -> Checkpoint:
-        name = self._options.source_of(source.model_or_path)
-        if source.allow_patterns_overrides or self._ignores_files_of(name):
-            return self._open_files_of_vllm(source)
-        local = None if is_address(name) else maybe_download_from_modelscope(name, source.revision)
-        folder, named = locate(local or name, self._hub(source))
-        if source.subfolder:
-            folder = folder.subfolder(source.subfolder)
-        if named is None and model_config.config_format in ("auto", "mistral"):
-            named = mistral_weights(folder)
-        try:
-            return open_folder(folder, named, name)
-        except CheckpointError:
-            # To us, several torch files are several models. To vLLM they are the parts of one.
-            names = folder.names()
-            is_listed = any(name.endswith((".safetensors", ".index.json")) for name in names)
-            if not is_listed and sum(name.endswith((".bin", ".pt")) for name in names) > 1:
-                with suppress(CheckpointError, RuntimeError):
-                    return self._open_files_of_vllm(source)
-            raise
+    def _builds_from_params(self, source: Any, model_config: Any) -> bool:
+        return model_config.config_format in ("auto", "mistral")
 
-    def _ignores_files_of(self, name: str) -> bool:
+    def _engine_chooses_files(self, source: Any, name: str) -> bool:
         """As in vLLM, --ignore-patterns concerns only what is downloaded from the Hub."""
         is_given = self.load_config.ignore_patterns != LoadConfig().ignore_patterns
         return is_given and not is_address(name) and not os.path.exists(name)
 
-    def _open_files_of_vllm(self, source: Any) -> Checkpoint:
-        """vLLM chooses the files. Of a model in an object store, it sees only the metadata."""
-        path, name = source.model_or_path, self._options.source_of(source.model_or_path)
-        patterns = source.allow_patterns_overrides
+    def _files_of_engine(self, source: Any) -> list[str]:
         _, files, *_ = self._prepare_weights(
-            path, source.subfolder, source.revision, source.fall_back_to_pt, patterns
+            source.model_or_path,
+            source.subfolder,
+            source.revision,
+            source.fall_back_to_pt,
+            source.allow_patterns_overrides,
         )
-        if name != path:
-            files = [f"{name.rstrip('/')}/{os.path.relpath(file, path)}" for file in files]
-        return open_files(files, name)
+        return list(files)
 
 
-def _dry_run(
-    pipeline: LoadPipeline, model_config: Any, values: list[tuple[str, LazyTensor]]
-) -> None:
+def _note_origin(model: nn.Module, model_config: Any) -> None:
+    fields = ("model", "model_weights", "revision")
+    vars(model)[_ORIGIN] = {field: getattr(model_config, field) for field in fields}
+
+
+def _reload_tensors(vllm_config: Any, model: nn.Module, *arguments: Any, **options: Any) -> None:
+    """Tensors that a caller gives to `reload_weights` pass no loader."""
+    if has_adapters(model):
+        raise UsageError(KEEPS_ADAPTERS)
+    reload_weights_from_iterator(vllm_config, model, *arguments, **options)
+
+
+inplace.reload_weights_from_iterator = _reload_tensors
+
+
+def _dry_run(pipeline: LoadPipeline, model_config: Any, values: Values) -> None:
     model: Any = pipeline.model
     layers, placeholders = VllmLayers(model_config, is_reload=True), Placeholders()
     with placeholders.placed_in(model), _captured(pipeline, model_config, layers) as recorder:

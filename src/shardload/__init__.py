@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.report import LoadReport
-from shardload.loader.formats.opening import open_checkpoint
 
 if TYPE_CHECKING:
     from shardload.loader.adapters.esft import mark_trainable
     from shardload.loader.adapters.source import Adapter
+    from shardload.loader.formats.opening import open_checkpoint
     from shardload.loader.load import load_model
     from shardload.loader.reload import reload
     from shardload.parallel import ParallelGroup
@@ -39,6 +39,7 @@ _LAZY_NAMES = {
     "generate": "shardload.serving.generation",
     "load_model": "shardload.loader.load",
     "mark_trainable": "shardload.loader.adapters.esft",
+    "open_checkpoint": "shardload.loader.formats.opening",
     "reload": "shardload.loader.reload",
 }
 

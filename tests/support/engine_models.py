@@ -75,6 +75,24 @@ def damaged_dense():
         ({"model.norm.weight": torch.full((128,), 1e30)}, r"norm\.weight' gets a value of"),
         ({KEY.replace("weight", "bias"): torch.ones(32)}, r"k_proj\.bias' is not zero"),
         ({DOWN.replace("weight", "bias"): torch.ones(128)}, r"down_proj\.bias' is not zero"),
+        ({f"{LAYER}.post_feedforward_layernorm.weight": torch.ones(128)}, "post_feedforward"),
+        ({DOWN.replace("1", "2"): torch.ones(128, 256)}, r"layers\.2"),
+    ]
+
+
+HARMLESS_SETTINGS = {"transformers_version": "4.40.0", "use_cache": False}
+
+
+def other_configs(original):
+    """Folders whose tensors fit the model but mean something else, with patterns for refusals."""
+    settings = {
+        "rope_theta": {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0}},
+        "rms_norm_eps": {"rms_norm_eps": 0.1},
+        "quantization": {"quantization_config": QUANTIZED["fp8"][1]},
+    }
+    return [
+        (changed(original, original.with_name(key), {}, **config), f"(?s)another model.*{key}")
+        for key, config in settings.items()
     ]
 
 

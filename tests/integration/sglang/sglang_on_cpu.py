@@ -51,13 +51,13 @@ def import_models(*modules):
             ModelRegistry.models[model_class.__name__] = model_class
 
 
-def on_ranks(function, model, *arguments, size=1, flags=()):
+def on_ranks(function, model, *arguments, size=1, stages=1, flags=()):
     """`function(model_config, *arguments)` on each rank of a server with these flags."""
-    flags = ["--model-path", str(model), "--tp-size", str(size), *flags]
+    flags = ["--model-path", str(model), "--tp-size", str(size), "--pp-size", str(stages), *flags]
     flags += ["--device", "cpu", "--host", "127.0.0.1", "--skip-tokenizer-init"]
     with tempfile.TemporaryDirectory() as folder:
         shared = function, arguments, flags, f"file://{folder}/rendezvous"
-        return in_children(_as_rank, *((rank, *shared) for rank in range(size)))
+        return in_children(_as_rank, *((rank, *shared) for rank in range(size * stages)))
 
 
 @contextlib.contextmanager

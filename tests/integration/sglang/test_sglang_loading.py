@@ -12,6 +12,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.configs.update_config import adjust_config_with_unaligned_cpu_tp
+from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
 from sglang.srt.model_executor.model_runner_components.load_model_utils import (
     build_model_selection_load_config,
 )
@@ -20,17 +22,19 @@ from sglang.srt.model_loader import get_model, get_model_loader
 from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.runtime_context import get_serving
 from sglang_loading import compare, filled, loaded
-from sglang_on_cpu import CPU, building, import_models, in_children, on_ranks
+from sglang_on_cpu import CPU, ModelConfig, building, import_models, in_children, on_ranks
 
 from doc_blocks import doc_blocks
 from engine_models import (
     DOWN,
     EXPERTS,
+    HARMLESS_SETTINGS,
     KEY,
     assert_same,
     changed,
     damaged_dense,
     damaged_experts,
+    other_configs,
     state_of,
     write_lora,
     write_model,
@@ -58,6 +62,11 @@ def check_refusals(model_config, cases):
             filled(model_config, source=source)
 
 
+def too_small():
+    tensors = {DOWN: torch.ones(128, 200), KEY: torch.ones(16, 128)}
+    return [({name: tensor}, "too small a tensor") for name, tensor in tensors.items()]
+
+
 def missing_scales():
     return [({f"{name}_scale": None}, r"weight_scale' is missing") for name in (DOWN, KEY)]
 
@@ -67,6 +76,7 @@ def missing_scales():
     [
         ("llama", damaged_dense, 1),
         ("llama", damaged_dense, 2),
+        ("llama", too_small, 1),
         ("qwen3_moe", damaged_experts, 2),
         ("fp8", missing_scales, 1),
     ],
@@ -77,6 +87,16 @@ def test_missing_and_damaged_weights_are_refused(models, tmp_path, name, damage,
         for number, (tensors, pattern) in enumerate(damage())
     ]
     on_ranks(check_refusals, models / name, cases, size=size)
+
+
+def check_enlarged(model_config):
+    compare(adjust_config_with_unaligned_cpu_tp(model_config, LoadConfig(), 2))
+    assert model_config.hf_config.intermediate_size > 200
+
+
+def test_sizes_that_sglang_enlarges_are_padded(models, tmp_path):
+    write_model(tmp_path, "llama", intermediate_size=200, num_key_value_heads=2)
+    on_ranks(check_enlarged, tmp_path, size=2)
 
 
 def check_options(model_config):
@@ -102,16 +122,32 @@ def started(model_config):
     """The model and its updater, from the server's flags."""
     load_config = build_model_selection_load_config(None)
     model = get_model(model_config=model_config, load_config=load_config, device_config=CPU)
-    runner = SimpleNamespace(load_config=load_config)
-    updater = mock.Mock(model_config=model_config, device="cpu", gpu_id=0)
-    updater.get_model, updater.get_model_runner = lambda: model, lambda: runner
+    updater = WeightUpdater(
+        tp_rank=0,
+        device="cpu",
+        gpu_id=0,
+        model_config=model_config,
+        custom_weight_loaders={},
+        get_model=lambda: model,
+        update_model_fields=mock.Mock(),
+        recapture_cuda_graph=mock.Mock(),
+        get_model_runner=lambda: SimpleNamespace(load_config=load_config),
+        weight_scope=lambda: building(model_config, load_config),
+    )
 
-    def update(source, **options):
-        with building(model_config, load_config):
-            function = WeightUpdater.update_weights_from_disk.__wrapped__
-            return function(updater, str(source), "shardload", **options)
+    def update(source, load_format="shardload", **options):
+        return updater.update_weights_from_disk(str(source), load_format, **options)
 
-    return model, update
+    return model, update, updater
+
+
+def rejections(updater):
+    """What the scheduler answers to each kind of update, before it starts one."""
+    scheduler = mock.Mock(draft_worker=None)
+    scheduler._select_runners.return_value = [("target", SimpleNamespace(weight_updater=updater))]
+    kinds = [f"update_weights_from_{kind}" for kind in ("disk", "tensor", "distributed", "ipc")]
+    ask = SchedulerWeightUpdaterManager._weight_update_error
+    return [ask(scheduler, kind) for kind in (*kinds, "begin_weight_update")]
 
 
 def assert_close(model, model_config, merged):
@@ -120,8 +156,12 @@ def assert_close(model, model_config, merged):
 
 
 def check_server(model_config, name, merged):
-    model, update = started(model_config)
+    model, update, updater = started(model_config)
     assert get_serving().served_model_name == name
+    from_disk, *others = rejections(updater)
+    succeeded, message = update(merged[1], "auto")
+    assert from_disk is None and not succeeded
+    assert all("adapters merged in" in reason for reason in (*others, message))
     assert_close(model, model_config, merged[0])
     assert update(name.replace("old", "new"))[0]
     assert_close(model, model_config, merged[1])
@@ -147,16 +187,21 @@ def test_the_documented_flags_merge_an_adapter_also_in_an_update(
     on_ranks(check_server, source, source, merged, size=2, flags=flags)
 
 
-def check_updates(model_config, new, cases):
-    model, update = started(model_config)
+def check_updates(model_config, new, cases, resaved):
+    model, update, updater = started(model_config)
+    assert not any(rejections(updater))
     before = state_of(model)
     for source, pattern in cases:
         succeeded, message = update(source)
         assert not succeeded and re.search(pattern, message), message
         assert_same(state_of(model), before)
     # Rebalancing experts loads a few names, and leaves the others as they are.
-    assert update(new, weight_name_filter=lambda name: name == DOWN)[0]
+    succeeded, message = update(new, weight_name_filter=lambda name: name == DOWN)
+    assert succeeded, message
     assert_same(state_of(model), before | {DOWN: loaded(model_config, "auto", new)[DOWN]})
+    for load_format in ("shardload", "auto"):
+        assert update(resaved, load_format)[0]
+        assert_same(state_of(model), loaded(model_config, "auto", new))
 
 
 def test_a_refused_update_is_rolled_back_on_every_rank(models, tmp_path):
@@ -167,8 +212,27 @@ def test_a_refused_update_is_rolled_back_on_every_rank(models, tmp_path):
         (changed(tmp_path / "new", tmp_path / "missing", {KEY: None}), "missing its part 'k'"),
         (changed(tmp_path / "new", tmp_path / "half", {DOWN: half}), "gets NaN"),
         (tmp_path / "absent", "does not exist"),
+        *other_configs(tmp_path / "new"),
     ]
-    on_ranks(check_updates, models / "llama", tmp_path / "new", cases, size=2, flags=OURS)
+    resaved = changed(tmp_path / "new", tmp_path / "resaved", {}, **HARMLESS_SETTINGS)
+    on_ranks(check_updates, models / "llama", tmp_path / "new", cases, resaved, size=2, flags=OURS)
+
+
+def check_depths(model_config, deeper, declared):
+    with pytest.raises(CheckpointError, match=r"'model\.layers\.2' is stored, but .* 2 layers"):
+        filled(model_config, source=deeper)
+    compare(model_config)
+    default = loaded(model_config, "auto", deeper)
+    assert_same(loaded(model_config, source=deeper, allow_missing="model.layers.2"), default)
+    compare(ModelConfig(str(declared)))
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_layers_beyond_the_config_are_refused_on_every_stage(models, tmp_path, stages):
+    write_model(tmp_path / "three", "llama", num_hidden_layers=3)
+    deeper = changed(tmp_path / "three", tmp_path / "deeper", {}, num_hidden_layers=2)
+    declared = changed(deeper, tmp_path / "declared", {}, num_nextn_predict_layers=1)
+    on_ranks(check_depths, models / "llama", deeper, declared, stages=stages)
 
 
 def check_sources(model_config, split, crowded):

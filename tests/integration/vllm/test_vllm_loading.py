@@ -108,6 +108,25 @@ def test_a_missing_scale_is_refused(tmp_path, models, scheme):
     assert_refused(valid, tmp_path, cases, dtype="bfloat16")
 
 
+def check_quantizing(config, cases):
+    layer = filled(config, "auto").model.layers[0].mlp.down_proj
+    assert layer.quant_method.uses_meta_device
+    compare(config)
+    for source, pattern in cases:
+        with pytest.raises(CheckpointError, match=pattern):
+            filled(config, source=source)
+
+
+def test_weights_that_vllm_quantizes_are_checked(models, tmp_path):
+    cases = [
+        (changed(models / "qwen3", tmp_path / str(number), tensors), pattern)
+        for number, (tensors, pattern) in enumerate(damaged_dense())
+    ]
+    on_ranks(
+        check_quantizing, models / "qwen3", cases, quantization="fp8_per_block", dtype="bfloat16"
+    )
+
+
 def test_our_choice_of_files(models, tmp_path):
     original, weights = models / "mistral", load_file(models / "mistral/model.safetensors")
     crowded, pickled, pointer = (shutil.copytree(original, tmp_path / name) for name in "abc")

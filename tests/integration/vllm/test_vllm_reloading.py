@@ -3,16 +3,20 @@
 import pytest
 import torch
 import vllm_on_cpu
+from safetensors.torch import load_file
 from vllm import LLM, SamplingParams
+from vllm.config import WeightTransferConfig
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
 from vllm_loading import loader_for
 from vllm_on_cpu import PROMPT, SETTINGS, in_children, on_ranks
 
 from engine_models import (
     DOWN,
+    HARMLESS_SETTINGS,
     assert_same,
     changed,
     damaged_dense,
+    other_configs,
     state_of,
     write_lora,
     write_model,
@@ -23,9 +27,9 @@ from shardload.serving.vllm import dry_run
 WIDE = {"intermediate_size": 8192}  # The stand-ins of so large a layer are given back.
 
 
-def running(config, load_format):
+def running(config, load_format, **options):
     config.compilation_config.static_forward_context.clear()
-    return loader_for(config, load_format).load_model(config, config.model_config)
+    return loader_for(config, load_format, **options).load_model(config, config.model_config)
 
 
 def reloaded(config, model, source):
@@ -56,17 +60,23 @@ def test_a_reload_gives_what_the_default_loader_gives(tmp_path, model_type, sett
     on_ranks(check_reload, tmp_path / "old", tmp_path / "new", **flags)
 
 
-def check_refusals(config, cases):
-    model = running(config, "shardload")
-    before = reloaded(config, model, config.model_config.model)
+def check_refusals(config, cases, resaved):
+    model, path = running(config, "shardload"), config.model_config.model
+    before = reloaded(config, model, path)
     for source, pattern in cases:
         with pytest.raises(CheckpointError, match=pattern):
             reloaded(config, model, source)
         assert_same(state_of(model), before)
+        assert config.model_config.model == path
+    now = reloaded(config, model, resaved)
+    assert_same(now, state_of(running(config, "auto")))
+    assert not any(torch.equal(now[name], before[name]) for name in now)
 
 
-@pytest.mark.parametrize("model_type", ["qwen3", "llama"])
-def test_a_refused_reload_changes_no_rank(tmp_path, model_type):
+@pytest.mark.parametrize(
+    ("model_type", "size", "stages"), [("qwen3", 2, 1), ("llama", 2, 1), ("qwen3", 2, 2)]
+)
+def test_a_refused_reload_changes_no_rank(tmp_path, model_type, size, stages):
     vllm_on_cpu.import_models()
     write_model(tmp_path / "old", model_type)
     write_model(tmp_path / "new", model_type, seed=1)
@@ -77,8 +87,81 @@ def test_a_refused_reload_changes_no_rank(tmp_path, model_type):
         (changed(tmp_path / "new", tmp_path / str(number), tensors), pattern)
         for number, (tensors, pattern) in enumerate(damage)
     ]
-    flags = {"load_format": "shardload", "tensor_parallel_size": 2}
-    on_ranks(check_refusals, tmp_path / "old", cases, **flags)
+    cases += other_configs(tmp_path / "new")
+    resaved = changed(tmp_path / "new", tmp_path / "resaved", {}, **HARMLESS_SETTINGS)
+    sizes = {"tensor_parallel_size": size, "pipeline_parallel_size": stages}
+    on_ranks(check_refusals, tmp_path / "old", cases, resaved, load_format="shardload", **sizes)
+
+
+def check_replicas(config, sources):
+    model = running(config, "shardload")
+    try:
+        reloaded(config, model, sources[torch.distributed.get_rank() // 2])
+    except CheckpointError as error:
+        return str(error)
+
+
+def test_the_stages_of_one_replica_fail_together_and_alone(tmp_path):
+    vllm_on_cpu.import_models()
+    write_model(valid := tmp_path / "valid", "qwen3")
+    sources = valid, changed(valid, tmp_path / "damaged", {DOWN: None})  # Of the second stage.
+    settings = {"load_format": "shardload", "pipeline_parallel_size": 2, "replicas": 2}
+    answers = on_ranks(check_replicas, valid, sources, **settings)
+    assert answers[:2] == [None, None]
+    assert all("down_proj.weight' is missing" in answer for answer in answers[2:])
+
+
+def check_untying(config, untied):
+    model = running(config, "shardload")
+    with pytest.raises(CheckpointError, match=r"'lm_head\.weight' differs .* vLLM ties them"):
+        reloaded(config, model, untied)
+
+
+def test_a_tied_model_refuses_weights_with_a_head_of_their_own(tmp_path):
+    vllm_on_cpu.import_models()
+    for tied in (True, False):
+        write_model(tmp_path / str(tied), "qwen3", tie_word_embeddings=tied)
+    on_ranks(check_untying, tmp_path / "True", tmp_path / "False", load_format="shardload")
+
+
+def check_given_tensors(config, new, adapter):
+    tensors = list(load_file(new / "model.safetensors").items())
+    adapted = running(config, "shardload", adapters=adapter)
+    before = state_of(adapted)
+    with pytest.raises(CheckpointError, match="adapters merged in"):
+        reload_weights(config, adapted, tensors, None, True)
+    assert_same(state_of(adapted), before)
+
+    plain = running(config, "shardload")
+    reload_weights(config, plain, tensors, None, True)
+    config.model_config.model = str(new)
+    config.weight_transfer_config = WeightTransferConfig()
+    assert_same(state_of(plain), state_of(running(config, "shardload")))
+    with pytest.raises(CheckpointError, match="--weight-transfer-config would drop the adapters"):
+        running(config, "shardload", adapters=adapter)
+
+
+def test_tensors_from_memory_are_taken_only_without_adapters(tmp_path):
+    vllm_on_cpu.import_models()
+    write_lora(tmp_path / "lora", write_model(tmp_path / "old", "qwen3"), ["q_proj"])
+    write_model(tmp_path / "new", "qwen3", seed=1)
+    arguments = tmp_path / "new", str(tmp_path / "lora")
+    on_ranks(check_given_tensors, tmp_path / "old", *arguments, load_format="shardload")
+
+
+def check_torchao(config, other, pattern):
+    """Its plain tensors stand in for torchao's, which is not installed."""
+    model = running(config, "shardload")
+    config.load_config.safetensors_load_strategy = "torchao"
+    with pytest.raises(CheckpointError, match=pattern):
+        reloaded(config, model, other)
+
+
+def test_files_that_vllm_reads_itself_must_have_the_same_config(tmp_path):
+    vllm_on_cpu.import_models()
+    write_model(tmp_path / "old", "qwen3")
+    case = other_configs(tmp_path / "old")[0]
+    on_ranks(check_torchao, tmp_path / "old", *case, load_format="shardload")
 
 
 def tokens_after_reloads(model, sources, settings):

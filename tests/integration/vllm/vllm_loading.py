@@ -12,6 +12,7 @@ from engine_models import assert_same, overwrite, state_of
 
 # vLLM builds these only where it could run them, but loading runs nothing.
 CPUFp8BlockScaledMMKernel.is_supported = lambda *_: (True, None)
+CPUFp8BlockScaledMMKernel.process_weights_after_loading = lambda *_: None
 for experts in (cpu_moe.CPUExpertsMxfp4, cpu_moe.CPUExpertsInt4, cpu_moe.CPUExpertsInt8):
     experts.is_supported_config = staticmethod(lambda *_: (True, None))
 torch.ops._C.gelu_new = torch.ops._C.gelu_quick = None

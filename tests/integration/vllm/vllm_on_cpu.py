@@ -65,12 +65,12 @@ def import_models():
     importlib.import_module("vllm.v1.worker.cpu_worker")
 
 
-def on_ranks(function, model, *arguments, **settings):
+def on_ranks(function, model, *arguments, replicas=1, **settings):
     """`function(vllm_config, *arguments)` on each of vLLM's ranks, which have no engine."""
     with tempfile.TemporaryDirectory() as folder:
         sizes = (settings.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "pipeline"))
-        ranks = range(math.prod(sizes))
-        shared = function, arguments, model, settings, f"file://{folder}/rendezvous"
+        ranks = range(math.prod(sizes) * replicas)
+        shared = len(ranks), function, arguments, model, settings, f"file://{folder}/rendezvous"
         return in_children(_as_rank, *((rank, *shared) for rank in ranks))
 
 
@@ -98,10 +98,10 @@ def configured(model, **settings):
         yield config
 
 
-def _as_rank(rank, function, arguments, model, settings, rendezvous):
+def _as_rank(rank, world_size, function, arguments, model, settings, rendezvous):
     with configured(model, **settings) as config:
         sizes = config.parallel_config
-        init_distributed_environment(sizes.world_size, rank, rendezvous, rank, "gloo")
+        init_distributed_environment(world_size, rank, rendezvous, rank, "gloo")
         ensure_model_parallel_initialized(sizes.tensor_parallel_size, sizes.pipeline_parallel_size)
         try:
             return function(config, *arguments)
