@@ -220,7 +220,7 @@ _IN_LAYER = re.compile(r"((?:.*?\.)??(?:layers?|blocks|h))\.(\d{1,9})\.(.+)")
 # Engines build a tower only up to the layer whose output they use.
 _TOWER = re.compile(r"vis(ion|ual)|image|audio|tower")
 _PREDICTING = re.compile(r"num_(nextn|mtp)\w*")
-_LEARNED = re.compile(r"(\.weight|correction_bias|sinks)$")
+_LEARNED = re.compile(r"(\.weight(_scale(_inv)?)?|correction_bias|sinks)$")
 # Of other ranks, of layers that reuse the results of earlier ones, or of adapters served apart.
 _MAY_BE_DROPPED = re.compile(r"(^|\.)(experts\.|[kv]_(proj|norm)\.|indexer\.|lora_)")
 

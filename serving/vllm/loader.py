@@ -233,7 +233,10 @@ def _dry_run(pipeline: LoadPipeline, model_config: Any, values: Values) -> None:
 def _captured(
     pipeline: LoadPipeline, model_config: Any, layers: VllmLayers
 ) -> AbstractContextManager[CopyRecorder]:
-    return captured_load(pipeline, layers, logger, quantized=model_config.quantization is not None)
+    is_declared = getattr(model_config.hf_config, "quantization_config", None)
+    takes_floats = not is_declared and _has_online_quant(pipeline.model)
+    quantized = model_config.quantization is not None and not takes_floats
+    return captured_load(pipeline, layers, logger, quantized=quantized)
 
 
 def _ranks_of_the_model() -> Ranks:

@@ -76,6 +76,7 @@ def damaged_dense():
         ({KEY.replace("weight", "bias"): torch.ones(32)}, r"k_proj\.bias' is not zero"),
         ({DOWN.replace("weight", "bias"): torch.ones(128)}, r"down_proj\.bias' is not zero"),
         ({f"{LAYER}.post_feedforward_layernorm.weight": torch.ones(128)}, "post_feedforward"),
+        ({f"{DOWN}_scale_inv": torch.ones(1, 2)}, "weight_scale_inv"),
         ({DOWN.replace("1", "2"): torch.ones(128, 256)}, r"layers\.2"),
     ]
 
