@@ -45,6 +45,7 @@ from shardload.serving.sglang.layers import NEVER_STORED, SglangLayers
 logger = logging.getLogger("sglang.shardload")
 
 Weights = Iterator[tuple[str, torch.Tensor]]
+Outcome = tuple[bool, str]
 
 
 class ShardloadLoader(WeightSources, DefaultModelLoader):  # type: ignore[misc]
@@ -182,14 +183,40 @@ def _with_plain_config(initialise: Callable[[Any, Any], None]) -> Callable[[Any,
     return method
 
 
-def _from_our_loader(update: Callable[..., Any]) -> Callable[..., Any]:
+def _checked(update: Callable[..., Outcome]) -> Callable[..., Outcome]:
     @functools.wraps(update)
-    def method(updater: Any, model_path: str, load_format: str, *args: Any, **kwargs: Any) -> Any:
-        if has_adapters(updater.model_config) and str(load_format).lower() != LOAD_FORMAT:
-            return False, KEEPS_ADAPTERS
-        return update(updater, model_path, load_format, *args, **kwargs)
+    def method(
+        updater: Any,
+        model_path: str,
+        load_format: str,
+        weight_name_filter: Any = None,
+        **kwargs: Any,
+    ) -> Outcome:
+        run = functools.partial(
+            update, updater, model_path, load_format, weight_name_filter, **kwargs
+        )
+        if str(load_format).lower() != LOAD_FORMAT:
+            return (False, KEEPS_ADAPTERS) if has_adapters(updater.model_config) else run()
+        if weight_name_filter or updater.model_config.is_draft_model or get_parallel().pp_size == 1:
+            return run()
+        return _after_earlier_stages(run, updater.get_model())
 
     return method
+
+
+def _after_earlier_stages(update: Callable[[], Outcome], model: Any) -> Outcome:
+    """Stages update in turn, and only the first answers. None may serve a mixture."""
+    stages = ranks_among(get_parallel().pp_group.ranks)
+    key = f"shardload/update/{stages.store.add(f'shardload/updates/{stages.rank}', 1)}"
+    succeeded, message = False, "An earlier pipeline stage has refused the weights."
+    try:
+        if stages.rank == 0 or stages.store.get(f"{key}/{stages.rank - 1}") == b"True":
+            succeeded, message = update()
+            if stages.rank and not succeeded:  # With this, SGLang runs no forward pass.
+                model._weights_invalid_error = f"Earlier stages have new weights. {message}"
+    finally:
+        stages.store.set(f"{key}/{stages.rank}", str(succeeded))
+    return succeeded, message
 
 
 def _from_disk_only(rejection: Callable[[Any, str], str | None]) -> Callable[..., str | None]:
@@ -206,5 +233,5 @@ def _from_disk_only(rejection: Callable[[Any, str], str | None]) -> Callable[...
 # SGLang also hands our config to its own loader, which reads the LoRAs of --lora-paths.
 DefaultModelLoader.__init__ = _with_plain_config(DefaultModelLoader.__init__)
 # No other update passes our loader, which merges the adapters.
-WeightUpdater.update_weights_from_disk = _from_our_loader(WeightUpdater.update_weights_from_disk)
+WeightUpdater.update_weights_from_disk = _checked(WeightUpdater.update_weights_from_disk)
 WeightUpdater.load_rejection = _from_disk_only(WeightUpdater.load_rejection)

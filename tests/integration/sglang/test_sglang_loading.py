@@ -20,7 +20,7 @@ from sglang.srt.model_executor.model_runner_components.load_model_utils import (
 from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
 from sglang.srt.model_loader import get_model, get_model_loader
 from sglang.srt.model_loader.loader import DefaultModelLoader
-from sglang.srt.runtime_context import get_serving
+from sglang.srt.runtime_context import get_parallel, get_serving
 from sglang_loading import compare, filled, loaded
 from sglang_on_cpu import CPU, ModelConfig, building, import_models, in_children, on_ranks
 
@@ -216,6 +216,24 @@ def test_a_refused_update_is_rolled_back_on_every_rank(models, tmp_path):
     ]
     resaved = changed(tmp_path / "new", tmp_path / "resaved", {}, **HARMLESS_SETTINGS)
     on_ranks(check_updates, models / "llama", tmp_path / "new", cases, resaved, size=2, flags=OURS)
+
+
+def check_stages(model_config, first, second, new):
+    model, update, _ = started(model_config)
+    before, is_first = state_of(model), get_parallel().pp_rank == 0
+    assert not update(first)[0]
+    assert_same(state_of(model), before)
+    assert not model.__dict__.get("_weights_invalid_error")
+    assert update(second)[0] == is_first
+    assert is_first or "Earlier stages have new weights" in model._weights_invalid_error
+    assert update(new)[0] and not model._weights_invalid_error
+    assert_same(state_of(model), loaded(model_config, "auto", new))
+
+
+def test_pipeline_stages_never_serve_a_mixture(models, tmp_path):
+    write_model(new := tmp_path / "new", "llama", seed=1)
+    first, second = (changed(new, tmp_path / n, {DOWN.replace("1", n): None}) for n in "01")
+    on_ranks(check_stages, models / "llama", first, second, new, size=2, stages=2, flags=OURS)
 
 
 def check_depths(model_config, deeper, declared):
