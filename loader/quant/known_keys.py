@@ -58,7 +58,7 @@ _AUTO_ROUND = _AUTO_ROUND_MODULE | _keys("""
     enable_quanted_input use_quant_input gradient_accumulate_steps low_gpu_mem_usage regex_config
     block_name_to_quantize to_quant_block_names quant_block_list supported_types static_kv_dtype
     static_kv_granularity static_attention_dtype static_attention_granularity
-    attention_input_activations fp8_dtype_flavor
+    attention_input_activations fp8_dtype_flavor model_free
     """)
 _AUTO_ROUND["extra_config"] = {_EACH: _AUTO_ROUND_MODULE}
 
