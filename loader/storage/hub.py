@@ -225,6 +225,10 @@ class HubFolder:
         inside = (n.removeprefix(self.prefix) for n in self.listing if n.startswith(self.prefix))
         return sorted(name for name in inside if "/" not in name)
 
+    def subfolders(self) -> set[str]:
+        inside = (n.removeprefix(self.prefix) for n in self.listing if n.startswith(self.prefix))
+        return {name.partition("/")[0] for name in inside if "/" in name}
+
     def subfolder(self, name: str) -> "HubFolder":
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}/")
 

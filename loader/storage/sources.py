@@ -81,7 +81,7 @@ def read_optional_json(folder: Folder, name: str) -> JsonObject | None:
 
 def subfolders_of(folder: Folder) -> list[str]:
     """Their names, sorted. A source without a `path` has none, unless it has `subfolders`."""
-    if folder.path is not None:
+    if folder.path is not None and not hasattr(folder, "subfolders"):
         return sorted(path.name for path in folder.path.glob("*") if os.path.isdir(path))
     return sorted(getattr(folder, "subfolders", list)())
 

@@ -3,6 +3,9 @@
 Weights go up as they are written. The indexes and configs, which make them a model, are held back
 until all else is there. An earlier model stays whole until the new one has been written beside it,
 and that copy stays whole until the new one is in place. So there is always one that loads.
+
+One writer at a time holds the folder. It leaves a mark there, and rewrites an object beside it to
+show that it lives. A later writer removes the mark only after a long silence.
 """
 
 from __future__ import annotations
@@ -15,6 +18,7 @@ import queue
 import re
 import secrets
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -22,16 +26,18 @@ from typing import IO, Any, cast
 
 import obstore
 
-from shardload.loader.core.errors import CheckpointError, UsageError, quote_some
+from shardload.loader.adapters.dialects import config_names
+from shardload.loader.core.errors import CheckpointError, UsageError
 from shardload.loader.core.files import ByteSource, InMemory
+from shardload.loader.core.report import Note
 from shardload.loader.core.waiting import stoppable, wait_until
 from shardload.loader.formats.components import INDEX
 from shardload.loader.formats.registry import weight_suffixes
 from shardload.loader.storage.bucket import Bucket
-from shardload.loader.storage.remote_file import RemoteFile
+from shardload.loader.storage.remote_file import Missing, RemoteFile, Replaced
 from shardload.loader.storage.remote_folder import RemoteFolder
 from shardload.loader.storage.retry import RetryableError
-from shardload.loader.tools.replacing import is_model_folder, own_files, own_folders
+from shardload.loader.tools.replacing import is_model_folder, own_files, own_folders, rivals
 
 PART_BYTES = 16 << 20
 MAX_COPY_BYTES = 5 << 30
@@ -164,7 +170,9 @@ class Upload(io.RawIOBase):
 
 
 _DRAFT = re.compile(r"\.partial-[0-9a-f]{16}/")
-_MARK = "writing"
+_MARK, _PULSE = "writing", "pulse"
+_PULSE_SECONDS = 1.0  # Google allows no more writes to one object.
+_SILENCE_SECONDS = 15.0
 _WEIGHTS, _INDEXES, _CONFIGS, _PIPELINES = 1, 2, 3, 4
 
 
@@ -224,57 +232,116 @@ class _Held(io.BytesIO):
         """Its content is needed later."""
 
 
+class _LostError(CheckpointError):
+    """The folder is another writer's now."""
+
+
 @contextmanager
 def bucket_folder(
-    bucket: Bucket, key: str, *, overwrite: bool, inputs: Iterable[ByteSource]
+    bucket: Bucket, key: str, *, overwrite: bool, inputs: Iterable[ByteSource], notes: list[Note]
 ) -> Iterator[Draft]:
-    prefix = key and f"{key.rstrip('/')}/"
-    target, before = RemoteFolder(bucket, prefix), bucket.keys_under(prefix)
-    replaced = _replaced(target, before, overwrite, inputs)
-    # The mark keeps a second writer out. With `overwrite`, it is taken for a killed writer's.
-    own = f".partial-{secrets.token_hex(8)}/"
-    mark, require_alone = prefix + own + _MARK, functools.partial(_require_alone, target, own)
-    draft = Draft(bucket, prefix + own if replaced else prefix, require_alone)
-    # These go only after a success: they may be all that a failed overwrite has left of a model.
-    leftovers = [name for name in before if _DRAFT.match(name)]
-    put(bucket, mark, b"")
-    try:
-        delete(bucket, [prefix + n for n in leftovers if _DRAFT.sub("", n, 1) == _MARK])
+    prefix, own = key and f"{key.rstrip('/')}/", f".partial-{secrets.token_hex(8)}/"
+    target = RemoteFolder(bucket, prefix)
+    if held := next((file for file in inputs if str(file).startswith(f"{target}/")), None):
+        raise UsageError(f"{target} holds the input {held}; give another output")
+    _present(bucket, prefix, own, overwrite)  # Before anything is touched.
+    with _holding(bucket, prefix, own) as require_alone:
+        present = _present(bucket, prefix, own, overwrite)
+        leftovers = list(filter(_DRAFT.match, present))
+        is_empty = present == leftovers
+        draft = Draft(bucket, prefix if is_empty else prefix + own, require_alone)
+        try:
+            yield draft
+            replaced = [] if is_empty else _replaced(target, draft, notes)
+            _fill(draft, draft.prefix)
+        except BaseException:
+            with suppress(CheckpointError):  # The first error says more.
+                # Without the mark, the files in the folder itself are another writer's.
+                check = require_alone if is_empty else lambda: None
+                _delete(bucket, draft.prefix, draft.files, check)
+            raise
+        try:
+            # Until now they may have been all that a failed overwrite left of a model. From now
+            # on, a late request to copy from them must find nothing.
+            _delete(bucket, prefix, leftovers, require_alone)
+            if not is_empty:
+                _delete(bucket, prefix, replaced, require_alone)
+                _fill(draft, prefix)
+        except CheckpointError as error:
+            if isinstance(error, _LostError | Missing):  # A successor deletes the draft.
+                require_alone()
+            raise CheckpointError(
+                f"{error}. {target} may be incomplete, but the whole new model is in {draft}; "
+                "load it from there, or write it again with --overwrite"
+            ) from None
         require_alone()
-        yield draft
-        require_alone()
-        _fill(draft, draft.prefix)
-    except BaseException:
-        with suppress(CheckpointError):  # The first error says more.
-            # Without the mark, the files in the folder itself are another writer's.
-            if replaced or _has_mark(target, own):
-                _delete(bucket, draft.prefix, draft.files)
-                delete(bucket, [mark])
-        raise
+        _delete(bucket, prefix + own, [] if is_empty else draft.files, lambda: None)
+
+
+@contextmanager
+def _holding(bucket: Bucket, prefix: str, own: str) -> Iterator[Callable[[], None]]:
+    """Gives a function that raises once another writer has taken this one for dead."""
+    mark, pulse, done = prefix + own + _MARK, prefix + own + _PULSE, threading.Event()
+    busy = f"another process is writing to {bucket.name_of(prefix)}; give another output"
+
+    def beat() -> None:
+        while not done.wait(_PULSE_SECONDS):
+            with suppress(CheckpointError):
+                put(bucket, pulse, secrets.token_bytes(8))
+
+    def require_alone() -> None:
+        if _MARK not in bucket.listing(prefix + own):
+            raise _LostError(busy)
+
+    heart = threading.Thread(target=beat, daemon=True)
+    put(bucket, pulse, b"first")
     try:
-        if replaced:
-            _delete(bucket, prefix, replaced)
-            _fill(draft, prefix)
-    except CheckpointError as error:
-        raise CheckpointError(
-            f"{error}. {target} may be incomplete, but the whole new model is in {draft}; "
-            "load it from there, or write it again with --overwrite"
-        ) from None
-    _delete(bucket, prefix + own, bucket.keys_under(prefix + own))
-    _delete(bucket, prefix, leftovers)
+        heart.start()
+        put(bucket, mark, b"")  # Before looking, so that of two writers one sees the other.
+        for other in filter(_DRAFT.match, bucket.listing(prefix)):
+            # Of two that begin together, the one with less patience gives way.
+            if other != own and _lives(bucket, prefix + other, patience=1 if own > other else 3):
+                raise CheckpointError(busy)
+        yield require_alone
+    finally:
+        done.set()
+        if heart.is_alive():
+            heart.join(_ABORT_SECONDS)
+        with suppress(CheckpointError):
+            delete(bucket, [mark, pulse])
+
+
+def _lives(bucket: Bucket, draft: str, patience: int) -> bool:
+    """Whether its writer gives so many signs of life. A dead one's mark is removed."""
+    last, since = None, time.monotonic()
+    while {_MARK, _PULSE} <= bucket.listing(draft).keys():
+        if time.monotonic() - since > _SILENCE_SECONDS:
+            delete(bucket, [draft + _MARK])
+            break
+        with suppress(Missing, Replaced):
+            if (pulse := RemoteFile(bucket.client(draft + _PULSE)).read(0, 8)) != last:
+                last, since, patience = pulse, time.monotonic(), patience - 1
+        if patience < 0:
+            return True
+        time.sleep(_PULSE_SECONDS / 4)
+    return False
 
 
 def _fill(draft: Draft, prefix: str) -> None:
     """Put the files under `prefix` that are not there yet."""
     for name in _in_order(draft.files):
-        if held := draft.files[name]:
-            put(draft.bucket, prefix + name, held.getvalue())
-        elif draft.prefix != prefix:
+        if draft.prefix != prefix:
+            draft.require_alone()
             copy(draft.bucket, draft.prefix + name, prefix + name)
+        elif held := draft.files[name]:
+            draft.require_alone()
+            put(draft.bucket, prefix + name, held.getvalue())
 
 
-def _delete(bucket: Bucket, prefix: str, names: Iterable[str]) -> None:
-    delete(bucket, [prefix + name for name in reversed(_in_order(names))])
+def _delete(bucket: Bucket, prefix: str, names: Iterable[str], check: Callable[[], None]) -> None:
+    for name in reversed(_in_order(names)):
+        check()
+        delete(bucket, [prefix + name])
 
 
 def _in_order(names: Iterable[str]) -> list[str]:
@@ -284,47 +351,33 @@ def _in_order(names: Iterable[str]) -> list[str]:
 def _stage(path: str) -> int:
     """Files appear in this order, and go in the opposite one."""
     name = posixpath.basename(path)
-    if name in ("config.json", INDEX):
+    if name in ("config.json", INDEX, *config_names()):
         return _PIPELINES if name == INDEX else _CONFIGS
     if ".index." in name and name.endswith(".json"):
         return _INDEXES
     return _WEIGHTS if name.endswith(weight_suffixes()) else 0
 
 
-def _replaced(
-    target: RemoteFolder, present: list[str], overwrite: bool, inputs: Iterable[ByteSource]
-) -> list[str]:
-    """The files of the earlier model. Others stay."""
-    if present and not overwrite:
+def _present(bucket: Bucket, prefix: str, own: str, overwrite: bool) -> list[str]:
+    """What the folder holds, if it may be written to."""
+    present = [name for name in bucket.keys_under(prefix) if not name.startswith(own)]
+    files, target = [name for name in present if not _DRAFT.match(name)], bucket.name_of(prefix)
+    has_model = any(_stage(name) >= _INDEXES for name in present)  # It may be in a draft only.
+    if (files or has_model) and not overwrite:
         raise UsageError(f"{target} exists; give a new folder, or replace it with --overwrite")
-    if held := next((file for file in inputs if str(file).startswith(f"{target}/")), None):
-        raise UsageError(f"{target} holds the input {held}; give another output")
-    if all(map(_DRAFT.match, present)):
-        return []
-    inner = sorted(own_folders(target).intersection(target.subfolders()))
-    folders = {"": target} | {f"{name}/": target.subfolder(name) for name in inner}
-    own, rivals = [], []
-    for place, folder in folders.items():
-        names = own_files(folder).intersection(folder.names())
-        own += [place + name for name in sorted(names)]
-        rivals += [place + n for n in folder.names() if n not in names and _stage(n) == _WEIGHTS]
-    # A writer that was killed leaves no config, but its mark.
-    was_cut_short = any(_DRAFT.match(f"{name}/") for name in target.subfolders())
-    if not (is_model_folder(target.names()) or was_cut_short):
+    # A writer that was killed leaves no config, but its draft.
+    if files and files == present and not is_model_folder([n for n in files if "/" not in n]):
         raise UsageError(f"{target} holds no checkpoint, so it is not replaced; give a new folder")
-    if rivals:
-        raise UsageError(
-            f"{target} also holds {quote_some(rivals)}, which a load could take for the new "
-            "model's; give another output, or move those files away"
-        )
-    return own
+    return present
 
 
-def _require_alone(target: RemoteFolder, own: str) -> None:
-    entries = target.store.listing(target.prefix) or ()
-    if [name for name in entries if _DRAFT.match(name) and _has_mark(target, name)] != [own]:
-        raise CheckpointError(f"another process is writing to {target}; give another output")
-
-
-def _has_mark(target: RemoteFolder, draft: str) -> bool:
-    return _MARK in (target.store.listing(target.prefix + draft) or ())
+def _replaced(target: RemoteFolder, draft: Draft, notes: list[Note]) -> set[str]:
+    """The files of the earlier model. Others stay."""
+    replaced: set[str] = set()
+    inner = own_folders(target).intersection(target.subfolders())
+    for place in {"", *inner, *map(posixpath.dirname, draft.files)}:
+        old, new = target.subfolder(place), draft / place
+        own = own_files(old).union(new.names())
+        replaced.update(posixpath.join(place, name) for name in own.intersection(old.names()))
+        notes += rivals(old, new, [name for name in old.names() if name not in own])
+    return replaced

@@ -1,19 +1,22 @@
 """Writing any checkpoint as a folder of indexed safetensors, with the files that go with it."""
 
 import os
+import posixpath
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from shardload.loader.adapters.dialects import config_names
+from shardload.loader.adapters.source import PEFT_CONFIG, PEFT_FILES
 from shardload.loader.core.checkpoint import Checkpoint, names_in
 from shardload.loader.core.config import JsonObject
 from shardload.loader.core.dtypes import ElementType, float_element
 from shardload.loader.core.errors import CheckpointError, quote, quote_some, refuse_if
 from shardload.loader.core.files import Folder
 from shardload.loader.core.report import Note
-from shardload.loader.formats.companions import is_companion
+from shardload.loader.formats.companions import CONFIG, Carried, carried
 from shardload.loader.formats.components import (
     INDEX,
     SCHEDULER_CONFIG,
@@ -23,14 +26,22 @@ from shardload.loader.formats.components import (
     per_component,
 )
 from shardload.loader.formats.families import families_of, optional_subfolder
-from shardload.loader.formats.weight_files import WEIGHTS_KEY
-from shardload.loader.quant.methods import SETTINGS_FILES, dequantized, stated_in
-from shardload.loader.storage.sources import open_file, read_optional_json
+from shardload.loader.formats.registry import weight_suffixes
+from shardload.loader.formats.weight_files import WEIGHTS_KEY, has_model_stem
+from shardload.loader.quant.methods import (
+    SETTINGS_FILES,
+    dequantized,
+    is_activation_scale,
+    stated_in,
+)
+from shardload.loader.storage.sources import open_file
+from shardload.loader.tools.digests import SUMS_NAME
 from shardload.loader.tools.output import atomic_folder, files_under
 from shardload.loader.tools.writers import (
     OutputPath,
     counting,
     stored_bytes,
+    write_file,
     write_json,
     write_shards,
 )
@@ -38,48 +49,51 @@ from shardload.loader.tools.writers import (
 _CHUNK_BYTES = 1 << 20
 
 
-def copy_companions(
-    source: Folder,
-    target: OutputPath,
-    config: Mapping[str, Any] | None,
-    only: Callable[[str], bool] = lambda name: True,
-) -> None:
-    """Copy the tokenizer, generation settings and licence, and write `config` as config.json."""
-    outdated = () if config is None or stated_in(config) else SETTINGS_FILES
-    names = [
-        name for name in filter(only, source.names()) if is_companion(name) and name not in outdated
-    ]
-    source.fetch(names)
-    target.mkdir(parents=True, exist_ok=True)
-    for name in names:
-        file = open_file(source, name)
-        with (target / name).open("xb") as copy:
+def _companions_of(model: Checkpoint, also: Sequence[str] = ()) -> Carried:
+    """With those that its family keeps in subfolders, whose weights are not the model's."""
+    files = carried(model.folder, also)
+    for name in (name for family in families_of(model) for name in family.subfolders):
+        if inner := optional_subfolder(model.folder, name):
+            own = carried(inner) | ({CONFIG: (inner, CONFIG)} if CONFIG in inner.names() else {})
+            files |= {f"{name}/{path}": file for path, file in own.items()}
+    outdated = {posixpath.basename(str(file)) for file in model.files}  # Its code may name them.
+    if model.config and not (stated_in(model.config) or any(map(is_activation_scale, model))):
+        outdated.update([*SETTINGS_FILES, "quantization_config.json"])  # They describe no tensor.
+    return {path: file for path, file in files.items() if path not in outdated}
+
+
+def copy_files(files: Carried, target: OutputPath, config: Mapping[str, Any] | None) -> None:
+    """Also writes `config` as config.json."""
+    for path, (folder, name) in files.items():
+        file = open_file(folder, name)
+        (target / path).parent.mkdir(parents=True, exist_ok=True)
+        with (target / path).open("xb") as copy:
             for offset in range(0, file.size, _CHUNK_BYTES):
                 copy.write(file.read(offset, _CHUNK_BYTES))
     if config is not None:
-        write_json(target / "config.json", config)
+        write_json(target / CONFIG, config)
 
 
-def copy_subfolders(model: Checkpoint, target: OutputPath) -> None:
-    """The configs and tokenizers that the model's family keeps in subfolders."""
-    for name in (name for family in families_of(model) for name in family.subfolders):
-        if inner := optional_subfolder(model.folder, name):
-            copy_companions(inner, target / name, read_optional_json(inner, "config.json"))
+def left_behind(folder: Folder, written: list[str]) -> Iterator[Note]:
+    """Opening has listed the weights that are not the model's."""
+    for name in sorted(set(folder.names()).difference(written, [SUMS_NAME])):
+        if not (name.startswith(".") or name.endswith(weight_suffixes()) or ".index." in name):
+            yield Note("ignored_file", name, "not copied, since the model does not name it")
 
 
 def write_folders(
     checkpoint: Checkpoint,
     target: OutputPath,
-    write_model: Callable[[Checkpoint, OutputPath], None],
+    write_model: Callable[[Checkpoint, Carried, OutputPath], None],
 ) -> None:
-    """`write_model` writes one model, with its config, into a folder that exists."""
+    """`write_model` writes one model, with its config and companions, into a folder that exists."""
     if exports := exports_in(checkpoint):
         name, _, difference = exports[0]
         text = f"{checkpoint.source} is {name}, but the output is not: {difference}"
         warnings.warn(text, stacklevel=2)
     if not isinstance(checkpoint, Pipeline):
         _check_writable(checkpoint)
-        write_model(checkpoint, target)
+        write_model(checkpoint, _companions_of(checkpoint), target)
         return
     components = checkpoint.components()
     refuse_if(
@@ -88,17 +102,26 @@ def write_folders(
     )
     for component in components.values():
         _check_writable(component)
-    copy_companions(checkpoint.folder, target, None)
+    shared = carried(checkpoint.folder).items()
+    own = {path: file for path, file in shared if path.partition("/")[0] not in checkpoint.classes}
+    copy_files(own, target, None)
     write_json(target / INDEX, checkpoint.index())
     for name in checkpoint.weightless:
+        folder = checkpoint.folder.subfolder(name)
+        files = carried(folder, _code_of(checkpoint, name)) if files_in(folder) else {}
         if config := checkpoint.configs.get(name):  # It may have been inferred.
+            files.pop(SCHEDULER_CONFIG, None)
             (target / name).mkdir()
             write_json(target / name / SCHEDULER_CONFIG, config)
-        elif files_in(folder := checkpoint.folder.subfolder(name)):
-            copy_companions(folder, target / name, None)
+        copy_files(files, target / name, None)
     for name, component in components.items():
         (target / name).mkdir()
-        write_model(component, target / name)
+        write_model(component, _companions_of(component, _code_of(checkpoint, name)), target / name)
+
+
+def _code_of(pipeline: Pipeline, component: str) -> list[str]:
+    """Where the index names no library for it, it names a file in the component's folder."""
+    return [f"{(pipeline.config or {})[component][0]}.py"]
 
 
 def _check_writable(model: Checkpoint) -> None:
@@ -124,10 +147,14 @@ def save(
     total = sum(stored_bytes(value, floats) for value in checkpoint.values())
     advance = counting(progress, total)
 
-    def write_model(model: Checkpoint, folder: OutputPath) -> None:
-        config = model.config or {}
-        copy_companions(model.folder, folder, _stating(model.config, floats))
-        copy_subfolders(model, folder)
+    def write_model(model: Checkpoint, companions: Carried, folder: OutputPath) -> None:
+        config, adapter = model.config or {}, _adapter_configs(model)
+        companions |= {name: (model.folder, name) for name in adapter}
+        copy_files(companions, folder, _stating(model.config, floats))
+        if adapter:  # PEFT reads no shards.
+            path = folder / PEFT_FILES[0]
+            write_file(path, model, metadata=model.metadata, floats=floats, advance=advance)
+            return
         is_diffusers = "_class_name" in config and "model_type" not in config
         write_shards(
             folder,
@@ -145,7 +172,22 @@ def save(
     ) as draft:
         write_folders(checkpoint, draft, write_model)
         files = files_under(draft)
-    return files, notes
+    return files, [*notes, *left_behind(checkpoint.folder, files)]
+
+
+def _adapter_configs(model: Checkpoint) -> list[str]:
+    """Those beside it, if it is an adapter. Refuses a model that one would be applied to."""
+    configs = [name for name in config_names() if name in model.folder.names()]
+    unread = [note.name for note in model.notes if note.kind == "ignored_file"]
+    names = [posixpath.basename(str(file)) for file in model.files]
+    if set(names) <= set(PEFT_FILES) or not (model.config or any(map(has_model_stem, names))):
+        return configs
+    if PEFT_CONFIG in configs and not set(PEFT_FILES).isdisjoint(unread):
+        raise CheckpointError(
+            f"{model.source} also holds an adapter, which the output would lack; apply it with "
+            "`shardload merge`, or give the path of the model's weights or index to go without it"
+        )
+    return []
 
 
 def _spare_notes(checkpoint: Checkpoint) -> Iterator[Note]:

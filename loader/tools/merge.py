@@ -27,12 +27,13 @@ from shardload.loader.core.files import ByteSource, Folder
 from shardload.loader.core.report import Note
 from shardload.loader.core.values import Computed, LazyTensor, Shape, blocks
 from shardload.loader.formats import safetensors
+from shardload.loader.formats.companions import TEMPLATES, Carried, carried
 from shardload.loader.formats.components import Pipeline
 from shardload.loader.formats.opening import OpenOptions, open_checkpoint
 from shardload.loader.formats.shard import SNIFFED_BYTES
 from shardload.loader.formats.torch_file.weights import is_torch_file
 from shardload.loader.storage.sources import name_within, open_file
-from shardload.loader.tools.convert import copy_companions, copy_subfolders, write_folders
+from shardload.loader.tools.convert import copy_files, left_behind, write_folders
 from shardload.loader.tools.merge_validation import TensorChange, have_same_bytes, validate
 from shardload.loader.tools.output import atomic_folder, files_under, read_back
 from shardload.loader.tools.writers import (
@@ -46,7 +47,12 @@ from shardload.loader.tools.writers import (
 )
 
 _INDEX = re.compile(r"[^.].*\.index(\.\w+)?\.json")
-_OF_THE_TOKENIZER = re.compile(r"token|vocab|merges|tekken|chat_template|\.model")
+_OF_THE_TOKENIZER = re.compile(
+    rf"{TEMPLATES}/.*|(?!audio_|.*(/|\.py$)).*(token|vocab|merges|tekken|chat_template|\.model).*"
+)
+_PARAMS = "params.json"
+"""The config of Meta's and Mistral's own files."""
+_ONLY_THE_BASE_S = re.compile(r"(generation|.*quant.*)_config\.json|(LICEN[CS]E|NOTICE).*")
 
 
 def write_weights(
@@ -110,16 +116,23 @@ def _index_of(folder: Folder, files: set[str]) -> tuple[str | None, JsonObject]:
     return None, {}
 
 
-def copy_small_files(model: Checkpoint, tokenizer: Folder, target: OutputPath) -> None:
-    """The config and companions of `model`, but the tokenizer of the folder `tokenizer`."""
-    copy_subfolders(model, target)
-    # Files of two tokenizers must not mix: one's tokenizer.json would hide the other's tokens.
-    copy_companions(model.folder, target, model.config, lambda name: not _is_of_tokenizer(name))
-    copy_companions(tokenizer, target, None, _is_of_tokenizer)
+def _with_companions_of(
+    adapters: Sequence[OpenAdapter], base: Checkpoint, files: Carried
+) -> Carried:
+    """What was saved with an adapter, such as a processor or a pooling, replaces the base's."""
+    tokenizer = tokenizer_folder(base, adapters)
+    for folder in (adapter.folder for adapter in adapters if adapter.has_own_folder):
+        theirs = {p: f for p, f in carried(folder).items() if not _ONLY_THE_BASE_S.fullmatch(p)}
+        # Files of two tokenizers must not mix: one's tokenizer.json would hide the other's tokens.
+        loser = files if folder is tokenizer else theirs
+        for path in list(filter(_OF_THE_TOKENIZER.fullmatch, loser)):
+            del loser[path]
+        files |= theirs
+    return files
 
 
-def _is_of_tokenizer(name: str) -> bool:
-    return bool(_OF_THE_TOKENIZER.search(name))
+def _is_consolidated(file: ByteSource) -> bool:
+    return os.path.basename(str(file)).startswith("consolidated")
 
 
 def adapted_as_stored(
@@ -207,12 +220,15 @@ def merge(
     advance = counting(progress, total)
     written: dict[str, LazyTensor] = {}
 
-    def write_model(model: Checkpoint, folder: OutputPath) -> None:
+    def write_model(model: Checkpoint, companions: Carried, folder: OutputPath) -> None:
         if isinstance(base, Pipeline):
-            original, prefix, tokens = base.components()[folder.name], f"{folder.name}.", None
+            original, prefix = base.components()[folder.name], f"{folder.name}."
         else:
-            original, prefix, tokens = base, "", tokenizer
-        copy_small_files(model, tokens or model.folder, folder)
+            original, prefix = base, ""
+            companions = _with_companions_of(opened, base, companions)
+        if _PARAMS in model.folder.names() and any(map(_is_consolidated, original.files)):
+            companions[_PARAMS] = model.folder, _PARAMS
+        copy_files(companions, folder, model.config)
         result = read_back(write_weights(original, model, folder, advance))
         written.update((prefix + name, value) for name, value in result.items())
 
@@ -222,6 +238,7 @@ def merge(
         write_folders(merged, draft, write_model)
         changes = validate(base, merged, written)
         files = files_under(draft)
+    notes += left_behind(base.folder, files)
     if not any(change.changed for change in changes):
         reason = "no value changed: the adapter is untrained, or its scale or alpha is too small"
         notes.append(Note("warning", ", ".join(map(str, opened)), reason))

@@ -2,12 +2,14 @@
 
 import errno
 import fcntl
+import hashlib
 import os
 import re
 import secrets
 import shutil
+import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -16,18 +18,26 @@ from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, UsageError
 from shardload.loader.core.files import ByteSource
 from shardload.loader.core.report import Note
+from shardload.loader.core.waiting import wait_until
 from shardload.loader.formats.model_folder import open_folder
 from shardload.loader.formats.opening import open_checkpoint
 from shardload.loader.storage.local import LocalFile
 from shardload.loader.storage.paths import is_in_bucket, path_to_write
 from shardload.loader.storage.remote_folder import open_bucket
-from shardload.loader.tools.replacing import is_model_folder, plan_replacement, replace_files
+from shardload.loader.tools.replacing import (
+    inherit_access,
+    is_model_folder,
+    plan_replacement,
+    replace_files,
+    restore,
+)
 from shardload.loader.tools.writers import OutputPath
 
 if TYPE_CHECKING:
     from shardload.loader.tools.bucket_output import Draft
 
 _MAX_STEM = 48  # In UTF-8, a draft's name then fits the 255 bytes that file systems allow.
+_LOCK_SECONDS = 5.0
 
 
 @contextmanager
@@ -49,20 +59,28 @@ def atomic_folder(
         bucket, key = open_bucket(str(output).strip())
         from shardload.loader.tools.bucket_output import bucket_folder
 
-        with bucket_folder(bucket, key, overwrite=overwrite, inputs=inputs) as remote:
+        with bucket_folder(bucket, key, overwrite=overwrite, inputs=inputs, notes=notes) as remote:
             yield remote
         return
     target = Path(os.path.realpath(path_to_write(output, "the output")))
     try:
-        check_output(target, overwrite=overwrite, inputs=inputs)
+        _require_replaceable(target)
         target.parent.mkdir(parents=True, exist_ok=True)
-        with _draft_beside(target) as draft:
+        with ExitStack() as stack:
+            with _locked(target):
+                _check_content(target, overwrite, inputs)
+                draft, held = stack.enter_context(_draft_beside(target))
+            usual_mode = _make_private(draft)
             _require_room(draft, needed_bytes)
             yield draft
             for path in (*draft.rglob("*"), draft):
                 _sync(path)
-            check_output(target, overwrite=overwrite)  # Writing can take minutes.
-            notes += _publish(draft, target, overwrite)
+            with _locked(target):  # Writing can take minutes, so all is checked again.
+                _require_replaceable(target)
+                _check_content(target, overwrite, ())
+                if not _is_at(draft, held):  # Over NFS, a folder's lock holds on one machine only.
+                    raise _busy(target)
+                notes += _publish(draft, target, usual_mode)
         _sync(target.parent)
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -88,14 +106,15 @@ def files_under(folder: OutputPath) -> list[str]:
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 
 
-def check_output(target: Path, *, overwrite: bool, inputs: Iterable[ByteSource] = ()) -> None:
-    if not os.path.lexists(target):
-        return
-    if not target.is_dir():
+def _require_replaceable(target: Path) -> None:
+    if os.path.lexists(target) and not target.is_dir():
         raise UsageError(f"{target} is a file; give the path of a new folder as the output")
     if os.path.ismount(target) or Path.cwd().is_relative_to(target):
         raise UsageError(f"{target} is in use and cannot be replaced; give a new folder inside it")
-    if not any(target.iterdir()):
+
+
+def _check_content(target: Path, overwrite: bool, inputs: Iterable[ByteSource]) -> None:
+    if not (target.exists() and any(target.iterdir())):
         return
     if not overwrite:
         raise UsageError(f"{target} exists; give a new folder, or replace it with --overwrite")
@@ -104,27 +123,93 @@ def check_output(target: Path, *, overwrite: bool, inputs: Iterable[ByteSource] 
         if any(place.is_relative_to(target) for place in places):
             raise UsageError(f"{target} holds the input {path.name}; give another output")
     if not is_model_folder(os.listdir(target)):
-        raise UsageError(f"{target} holds no checkpoint, so it is not replaced; give a new folder")
+        cure = "give a new folder"
+        for earlier in _hidden_folders(target, "replaced"):
+            cure += f". An overwrite was cut short, and the earlier model's files are in {earlier}"
+        raise UsageError(f"{target} holds no checkpoint, so it is not replaced; {cure}")
+
+
+def _beside(target: Path, ending: str) -> Path:
+    name = target.name
+    if len(name) > _MAX_STEM:
+        name = name[: _MAX_STEM - 8] + hashlib.sha256(os.fsencode(name)).hexdigest()[:8]
+    return target.with_name(f".{name}.{ending}")
+
+
+def _hidden_folders(target: Path, kind: str) -> list[Path]:
+    pattern = re.escape(_beside(target, kind).name) + "-[0-9a-f]{16}"
+    return [path for path in target.parent.iterdir() if re.fullmatch(pattern, path.name)]
+
+
+def _earlier(draft: Path) -> Path:
+    """Where the old model's files go. It is not named as a draft, which would be cleared away."""
+    return draft.with_name(".replaced-".join(draft.name.rsplit(".partial-", 1)))
 
 
 @contextmanager
-def _draft_beside(target: Path) -> Iterator[Path]:
+def _locked(target: Path) -> Iterator[None]:
+    """One writer at a time changes `target`. It first undoes what a killed one had begun."""
+    path = _beside(target, "lock")
+    with ExitStack() as stack:
+
+        def take() -> bool:
+            is_new = not os.path.lexists(path)
+            with ExitStack() as attempt:
+                flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW  # NFS locks only what is writable.
+                descriptor = attempt.enter_context(_opened(path, flags))
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except OSError as error:  # Where there are no locks, the file itself is one.
+                    if isinstance(error, BlockingIOError) or not is_new:
+                        return False
+                if not _is_at(path, descriptor):
+                    return False
+                stack.enter_context(attempt.pop_all())
+                stack.callback(path.unlink, missing_ok=True)
+                return True
+
+        if not wait_until(take, _LOCK_SECONDS):
+            raise _busy(target, f", or if there is none, delete {path}")
+        for draft in _hidden_folders(target, "partial"):
+            restore(draft, target, _earlier(draft))
+        yield
+
+
+def _busy(target: Path, more: str = "") -> CheckpointError:
+    return CheckpointError(f"another process is writing to {target}; give another output{more}")
+
+
+def _is_at(path: Path, descriptor: int) -> bool:
+    with suppress(OSError):
+        return os.path.samestat(path.stat(), os.fstat(descriptor))
+    return False
+
+
+@contextmanager
+def _draft_beside(target: Path) -> Iterator[tuple[Path, int]]:
     """A writer locks its draft. One that can be locked was left by a killed writer."""
-    stem = f".{target.name[:_MAX_STEM]}.partial-"
-    for other in target.parent.iterdir():
-        if re.fullmatch(re.escape(stem) + "[0-9a-f]{16}", other.name):
-            with suppress(OSError), _opened(other) as descriptor:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(other)
-    draft = target.with_name(stem + secrets.token_hex(8))
+    for other in _hidden_folders(target, "partial"):
+        with suppress(OSError), _opened(other) as descriptor:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(other)
+    draft = _beside(target, f"partial-{secrets.token_hex(8)}")
     draft.mkdir()
     try:
         with _opened(draft) as descriptor:
             with suppress(OSError):  # Where nobody can lock, nobody removes drafts either.
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield draft
+            yield draft, descriptor
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        if not _earlier(draft).exists():  # Else the next run needs it, to put the old model back.
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def _make_private(draft: Path) -> int:
+    """Returns the mode that it had."""
+    mode = stat.S_IMODE(draft.stat().st_mode)
+    with suppress(OSError):  # Some file systems have one mode for all.
+        draft.chmod(mode & ~0o77 | 0o700)
+    return mode
 
 
 def _require_room(folder: Path, needed: int) -> None:
@@ -133,27 +218,24 @@ def _require_room(folder: Path, needed: int) -> None:
         raise OSError(errno.ENOSPC, f"it needs {needed:,} bytes, and {usage.free:,} are free")
 
 
-def _publish(draft: Path, target: Path, overwrite: bool) -> list[Note]:
+def _publish(draft: Path, target: Path, usual_mode: int) -> list[Note]:
     """Afterwards, whatever was replaced is in `draft`."""
-    if not (overwrite and target.exists()):
+    if not target.exists():
+        with suppress(OSError):
+            draft.chmod(usual_mode)
         draft.rename(target)  # The kernel refuses if `target` has content by now.
         return []
-    # Not named as a draft: after a kill between the renames, nothing may clear it away.
-    earlier = draft.with_name(".replaced-".join(draft.name.rsplit(".partial-", 1)))
     plan = plan_replacement(draft, target)
-    if plan.kept:  # Those files are never moved, so no accident can lose one.
-        replace_files(plan, draft, target, earlier)
+    inherit_access(plan, draft, target)
+    if not any(target.iterdir()):
+        draft.rename(target)
+        return []
+    is_swapped = not plan.kept and exchange_paths(draft, target)
+    _make_private(draft)
+    if not is_swapped:  # Other files are never moved, so no accident can lose one.
+        replace_files(plan, draft, target, _earlier(draft))
         for folder in {target / path.parent for path in plan.added}:
             _sync(folder)
-        earlier.rename(draft / earlier.name)
-    elif not exchange_paths(draft, target):
-        target.rename(earlier)
-        try:
-            draft.rename(target)
-        except BaseException:
-            earlier.rename(target)
-            raise
-        earlier.rename(draft)
     return plan.notes
 
 
@@ -167,8 +249,8 @@ def _sync(path: Path) -> None:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
+def _opened(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o666)
     try:
         yield descriptor
     finally:

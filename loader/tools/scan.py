@@ -86,6 +86,15 @@ def ranges(start: int, size: int) -> list[tuple[int, int]]:
     return [(start + at, min(CHUNK_BYTES, size - at)) for at in range(0, size, CHUNK_BYTES)]
 
 
+def zero_runs(chunk: Stored, data: bytes) -> list[int]:
+    """An offset in the file within each run of zeros that is as long as a page."""
+    size = 2048  # Such a run covers one of these, wherever it begins.
+    pieces = np.frombuffer(data, np.uint64, len(data) // size * size // 8).reshape(-1, size // 8)
+    likely = np.flatnonzero(pieces[:, 0] == 0)
+    zero = likely[~pieces[likely].any(axis=1)]
+    return [chunk.offset + size * int(n) for n in zero[np.diff(zero, prepend=-2) > 1]]
+
+
 def count_not_finite(chunk: Stored, data: bytes) -> int:
     if len(data) < chunk.span:
         raise CheckpointError(f"{chunk.file} shrank while it was read")

@@ -1,4 +1,4 @@
-"""Whether a checkpoint is whole: its digests, its values and its scales. It needs no torch."""
+"""Whether a checkpoint is whole: its digests, its values and its scales."""
 
 import dataclasses
 import functools
@@ -17,6 +17,7 @@ from shardload.loader.core.errors import CheckpointError, printable, quote, quot
 from shardload.loader.core.files import ByteSource
 from shardload.loader.core.formulas import EXPONENTS
 from shardload.loader.core.host import usable_cores
+from shardload.loader.core.names import is_table
 from shardload.loader.core.values import Computed, LazyTensor, Stored
 from shardload.loader.core.waiting import polling
 from shardload.loader.formats.components import INDEX, Pipeline, per_component
@@ -73,6 +74,8 @@ def verify(
     checkpoint: Checkpoint,
     progress: Callable[[int, int], None] | None = None,
     share: tuple[int, int] = (0, 1),
+    *,
+    judge_zeros: bool = True,
 ) -> Verdict:
     """Check one `share` of the work, given as (which, of how many), on this process's cores.
 
@@ -80,6 +83,8 @@ def verify(
     """
     check = _Check(checkpoint)
     check.run(*share, progress or (lambda done, total: None))
+    if judge_zeros:
+        check.judge_zeros(checkpoint)
     return check.verdict
 
 
@@ -87,7 +92,8 @@ def require_whole(
     checkpoint: Checkpoint, poll: Callable[[], None], share: tuple[int, int] = (0, 1)
 ) -> None:
     """`verify` before a load: refuse a damaged checkpoint, and warn of what stays unknown."""
-    verdict = verify(checkpoint, lambda done, total: poll(), share)
+    # The load judges zeros itself, and knows which tensors it uses and which are exempt.
+    verdict = verify(checkpoint, lambda done, total: poll(), share, judge_zeros=False)
     verdict.require_whole()
     for text in (*verdict.warnings, *(f"not checked: {text}" for text in verdict.unchecked)):
         warnings.warn(printable(text), stacklevel=2)
@@ -106,6 +112,7 @@ class _Check:
         self._scans: list[tuple[int, _Task]] = []
         self._not_finite: list[tuple[str, int]] = []
         self._chunks: dict[ByteSource, list[Named]] = {}
+        self._zeros: dict[ByteSource, list[int]] = {}  # Only for files that have no digest.
         self._find_values(checkpoint)
         self._plan_hashes(checkpoint)
         self._plan_scans()
@@ -178,7 +185,7 @@ class _Check:
             elif path in files:
                 unknown.append(os.path.relpath(path, root))
                 verdict.files.append(FileVerdict(str(files[path]), files[path].size, []))
-                self._look_at_tail(files[path])
+                self._zeros[files[path]] = []
         if unknown:
             verdict.unchecked.append(
                 f"no digest is known for {quote_some(unknown)}, so a changed value that is still "
@@ -215,12 +222,31 @@ class _Check:
 
         self._hashes.append((size, with_scan if chunks else task))
 
-    def _look_at_tail(self, file: ByteSource) -> None:
-        if file.read(max(file.size - _SUSPECT_ZEROS, 0), _SUSPECT_ZEROS) == bytes(_SUSPECT_ZEROS):
-            self.verdict.warnings.append(
-                f"{file} ends in at least {_SUSPECT_ZEROS:,} zero bytes, as after a failed copy; "
-                "compare it with its source"
-            )
+    def judge_zeros(self, checkpoint: Checkpoint) -> None:
+        """By the rules of a load."""
+        for file, offsets in self._zeros.items():
+            tail = max(file.size - _SUSPECT_ZEROS, 0)
+            has_tail = file.read(tail, _SUSPECT_ZEROS) == bytes(_SUSPECT_ZEROS)
+            if not (offsets or has_tail):
+                continue
+            from shardload.loader.transfer.value_checks import damaged_runs  # It needs torch.
+
+            parts = ((name, p) for name, value in checkpoint.items() for p in value.stored_parts())
+            layout = [(n, p) for n, p in parts if p.file is file and p.span and p.element.bits > 7]
+            for run, names in damaged_runs(file, offsets + [tail] * has_tail, layout.copy):
+                has_tail &= run.stop < file.size
+                # Released models have junk in the rows of no token. It keeps to no page.
+                is_stray = run.stop < file.size and run.stop % _SUSPECT_ZEROS >= 8
+                may_be_junk = is_stray and all(map(is_table, names))
+                (self.verdict.warnings if may_be_junk else self.verdict.problems).append(
+                    f"{file} has {len(run):,} zero bytes, as after a failed copy, from offset "
+                    f"{run.start:,} on, in {quote_some(names, 3)}; download or copy it again"
+                )
+            if has_tail:
+                self.verdict.warnings.append(
+                    f"{file} ends in at least {_SUSPECT_ZEROS:,} zero bytes, as after a failed "
+                    "copy; compare it with its source"
+                )
 
     def _hash(
         self, file: ByteSource, digests: Sequence[Digest], entry: FileVerdict, read: ReadRanges
@@ -273,6 +299,8 @@ class _Check:
     def _look(self, name: str, chunk: Stored, data: bytes) -> None:
         if count := scan.count_not_finite(chunk, data):
             self._not_finite.append((name, count))
+        if chunk.file in self._zeros:
+            self._zeros[chunk.file].extend(scan.zero_runs(chunk, data))
 
 
 def _sums_of_its_pipeline(tree: Tree) -> dict[str, Digest]:

@@ -271,7 +271,9 @@ class _Handler(BaseHTTPRequestHandler):
             names = re.findall(r"<Uncommitted>([^<]*)<", self.body.decode())
             store.put(key, b"".join(blocks[name] for name in names))
         elif sources := [v for n, v in self.asked.headers.items() if n.endswith("-copy-source")]:
-            store.put(key, store.objects[unquote(sources[0]).partition(f"{BUCKET}/")[2]])
+            if (data := store.objects.get(unquote(sources[0]).partition(f"{BUCKET}/")[2])) is None:
+                return self._refuse(404, "NoSuchKey")
+            store.put(key, data)
         else:
             store.put(key, self.body)
         return self._answer(200, f"<Result>{answer}</Result>".encode(), {"ETag": '"written"'})

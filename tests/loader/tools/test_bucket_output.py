@@ -1,6 +1,8 @@
 """convert, merge and save, with a bucket as the output."""
 
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -164,18 +166,113 @@ def test_the_draft_stays_while_a_copy_is_unfinished(store, llama, monkeypatch):
     assert "out/config.json" not in store.objects
 
 
-def test_a_writer_that_was_taken_for_dead_leaves_its_successor_alone(store, llama, tmp_path):
+@pytest.fixture
+def rival(tmp_path, monkeypatch):
+    """Another model. Writers give signs of life so often that nobody waits long for one."""
+    monkeypatch.setattr(bucket_output, "_PULSE_SECONDS", 0.02)
     tiny_model(seed=1).save_pretrained(tmp_path / "next")
-    theirs = {}
+    return shardload.open_checkpoint(tmp_path / "next")
 
-    def progress(done, total):
-        if not theirs:
-            shardload.open_checkpoint(tmp_path / "next").save(OUT, overwrite=True)
-            theirs.update(store.objects)
 
+def as_saved(checkpoint, folder):
+    files = checkpoint.save(folder, max_shard_bytes=60_000)
+    return {f"out/{name}": (folder / name).read_bytes() for name in files}
+
+
+def overwrite(checkpoint, **options):
+    return checkpoint.save(OUT, overwrite=True, max_shard_bytes=60_000, **options)
+
+
+def hold_first(store, is_held, meanwhile):
+    """The server answers that request only after `meanwhile`. Returns its future, in a list."""
+    futures, once = [], threading.Lock()
+
+    def fault(request):
+        if is_held(request) and once.acquire(blocking=False):
+            with ThreadPoolExecutor(1) as pool:
+                futures.append(pool.submit(meanwhile))
+
+    store.fault = fault
+    return futures
+
+
+def is_copy(request):
+    return "x-amz-copy-source" in request.headers and "00002-of" in request.key
+
+
+def is_delete(request):
+    return request.method == "DELETE" or "delete" in request.query
+
+
+def is_upload(request):
+    return request.method == "PUT" and "00002-of" in request.key
+
+
+@pytest.mark.parametrize("is_held", [is_copy, is_delete, is_upload])
+def test_a_second_writer_fails_while_the_first_lives(store, llama, rival, tmp_path, is_held):
+    if is_held is not is_upload:
+        store.push("out", llama)
+    first = shardload.open_checkpoint(llama)
+    second = hold_first(store, is_held, lambda: overwrite(rival))
+    overwrite(first)
     with pytest.raises(CheckpointError, match="another process is writing"):
-        shardload.open_checkpoint(llama).save(OUT, progress=progress)
-    assert store.objects == theirs
+        second[0].result()
+    assert store.objects == as_saved(first, tmp_path / "expected")
+
+
+def test_of_two_writers_that_begin_together_one_succeeds(store, llama, rival, tmp_path):
+    both, marks = threading.Barrier(2), []
+
+    def fault(request):
+        if request.method == "PUT" and request.key.endswith("/writing"):
+            store.put(request.key, b"")
+            marks.append(both.wait(60))
+
+    store.fault = fault
+    models = [shardload.open_checkpoint(llama), rival]
+    with ThreadPoolExecutor(2) as pool:
+        jobs = [pool.submit(overwrite, model) for model in models]
+    winners = [model for model, job in zip(models, jobs, strict=True) if not job.exception()]
+    assert len(marks) == 2
+    assert store.objects in [as_saved(m, tmp_path / str(n)) for n, m in enumerate(winners)]
+
+
+@pytest.mark.parametrize("moment", ["writing afresh", "drafting", "copying"])
+def test_a_writer_that_was_taken_for_dead_leaves_its_successor_alone(
+    store, llama, rival, tmp_path, monkeypatch, moment
+):
+    monkeypatch.setattr(bucket_output, "_PULSE_SECONDS", 3600)
+    monkeypatch.setattr(bucket_output, "_SILENCE_SECONDS", -1)
+    if moment != "writing afresh":
+        store.push("out", llama)
+    done = []
+
+    def progress(*_):
+        if moment != "copying" and not done:
+            done.append(overwrite(rival))
+
+    hold_first(store, lambda r: moment == "copying" and is_copy(r), lambda: overwrite(rival))
+    with pytest.raises(CheckpointError, match="another process is writing"):
+        overwrite(shardload.open_checkpoint(llama), progress=progress)
+    assert store.objects == as_saved(rival, tmp_path / "expected")
+
+
+@pytest.mark.parametrize("is_new", [True, False])
+def test_after_a_kill_at_any_moment_the_next_run_succeeds(
+    store, llama, tmp_path, monkeypatch, is_new
+):
+    monkeypatch.setattr(bucket_output, "_SILENCE_SECONDS", -1)
+    checkpoint, moments = shardload.open_checkpoint(llama), {}
+    if not is_new:
+        store.push("out", llama)
+    store.fault = lambda request: moments.update({frozenset(store.objects): dict(store.objects)})
+    overwrite(checkpoint)
+    store.fault, expected = lambda request: None, as_saved(checkpoint, tmp_path / "expected")
+    assert len(moments) > 6
+    for objects in moments.values():
+        store.objects = objects
+        overwrite(checkpoint)
+        assert store.objects == expected
 
 
 def test_what_a_killed_writer_left_needs_overwrite(store, llama):
@@ -188,13 +285,17 @@ def test_what_a_killed_writer_left_needs_overwrite(store, llama):
     assert sorted(store.objects) == [f"out/{name}" for name in files]
 
 
-def test_a_second_writer_is_noticed(store, llama):
-    def progress(done, total):
-        store.put("out/.partial-0123456789abcdef/writing", b"")
-
-    with pytest.raises(CheckpointError, match="another process is writing"):
-        shardload.open_checkpoint(llama).save(OUT, progress=progress)
-    assert "out/config.json" not in store.objects
+def test_a_trainer_s_state_stays_and_an_adapter_is_refused(store, llama):
+    store.push("out", llama)
+    store.put("out/optimizer.pt", b"mine")
+    checkpoint = shardload.open_checkpoint(llama)
+    overwrite(checkpoint)
+    store.put("out/adapter_config.json", b"{}")
+    store.put("out/adapter_model.safetensors", b"mine")
+    before = dict(store.objects)
+    with pytest.raises(CheckpointError, match=r"'adapter_model\.safetensors', beside which"):
+        overwrite(checkpoint)
+    assert store.objects == before and "out/optimizer.pt" in before
 
 
 def test_a_folder_of_other_things_is_not_replaced(store, llama):

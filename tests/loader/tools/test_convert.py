@@ -57,9 +57,9 @@ def test_transformers_loads_the_result(llama, llama_reference, tmp_path):
     for name in ("tokenizer.json", "spiece.model", "chat_template.jinja", "modeling.py"):
         (llama / name).write_text(name)
     output = tmp_path / "out"
-    flags = ["--rename", "net=model", "--ignore", "probe", "--ignore", "prove"]
+    flags = ["--rename", "net=model", "--ignore", "probe"]
     result = cli("convert", llama, "--output", output, *flags, "--max-shard-size", "20kb")
-    assert result.stderr == "warning: --ignore 'prove' matches no tensor\n"
+    assert not result.stderr and "ignored file: modeling.py: not copied" in result.stdout
     assert "skipped: probe.w" in result.stdout
     for name in ("tokenizer.json", "spiece.model", "chat_template.jinja", "generation_config.json"):
         assert (output / name).read_bytes() == (llama / name).read_bytes()
@@ -115,6 +115,7 @@ def test_overwriting_must_be_asked_for(can_exchange, llama, tmp_path, monkeypatc
         ("thesis/draft.tex", [], "is a file"),
         ("thesis/draft.tex/out", [], "cannot be written"),
         ("out", ["--ignore", "*"], "no tensor"),
+        ("out", ["--ignore", "lm_haed"], "'lm_haed' matches no tensor"),
         ("out", ["--dtype", "int8"], "cannot be cast"),
         ("out", ["--max-shard-size", "big"], "give a size such as"),
         ("out", ["--rename", "model"], "OLD=NEW"),

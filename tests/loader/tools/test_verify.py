@@ -57,7 +57,19 @@ def test_a_zero_filled_tail(llama):
     (llama / WEIGHTS).write_bytes((llama / WEIGHTS).read_bytes()[:-5000] + bytes(5000))
     assert not verdict_on(llama)["ok"]
     (llama / "SHA256SUMS").unlink()
-    assert "zero bytes, as after a failed copy" in verdict_on(llama)["warnings"][0]
+    assert "zero bytes, as after a failed copy" in verdict_on(llama)["problems"][0]
+
+
+def test_zeros_that_cross_tensors_are_damage_and_whole_rows_are_not(tmp_path):
+    tensors = {name: torch.rand(64, 300) + 1 for name in "abc"}
+    tensors["a"][10:40] = tensors["c"][30:] = 0
+    save_file(tensors, tmp_path / WEIGHTS)
+    verdict = verdict_on(tmp_path)
+    assert verdict["ok"] and "ends in at least 4,096 zero bytes" in verdict["warnings"][0]
+    with (tmp_path / WEIGHTS).open("r+b") as file:
+        file.seek(18 * 4096)
+        file.write(bytes(3 * 4096))
+    assert "in 'a', 'b'" in verdict_on(tmp_path)["problems"][0].replace(" and", ",")
 
 
 def test_structure(llama):

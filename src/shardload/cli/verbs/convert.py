@@ -63,7 +63,7 @@ def command(
         raise UsageError("--max-shard-size is zero; give a size such as 500MB")
     options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
     checkpoint = open_checkpoint(source, config=None if base else config, **options)
-    _warn_of_idle_patterns(checkpoint, ignore or [], prefix or "")
+    _refuse_idle_patterns(checkpoint, ignore or [], prefix or "")
     checkpoint = _shown_whole(checkpoint.rename(renaming), config or base)
     if checkpoint.sharded_as:  # transformers would find none of the names that have a wrapper.
         checkpoint = checkpoint.rename(without_wrappers(checkpoint.tensors).get)
@@ -87,14 +87,14 @@ def command(
     output.say(f"Wrote {output.counted(len(files), 'file')} to {folder}")
 
 
-def _warn_of_idle_patterns(checkpoint: Checkpoint, patterns: list[str], prefix: str) -> None:
+def _refuse_idle_patterns(checkpoint: Checkpoint, patterns: list[str], prefix: str) -> None:
     """A load would refuse what a mistyped pattern lets through. Here it would just be written."""
     skipped = [note.name for note in checkpoint.notes if note.kind == "skipped"]
     stored = dotted(prefix)
     names = [form for name in skipped for form in (name, stored + name, name.removeprefix(stored))]
     for pattern in patterns:
         if not any(matches(name, [pattern]) for name in names):
-            output.log(f"warning: --ignore {quote(pattern)} matches no tensor")
+            raise UsageError(f"--ignore {quote(pattern)} matches no tensor; correct or remove it")
 
 
 def _parse_renaming(pairs: list[str]) -> dict[str, str]:
