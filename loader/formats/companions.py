@@ -309,17 +309,18 @@ def _may_be_carried(folder: Folder, path: str) -> bool:
 
 def _files_at(folder: Folder, path: str) -> _Found:
     """The file, if it exists."""
+    from shardload.loader.storage.remote_folder import RemoteFolder  # A local load needs none.
+
     if not _may_be_carried(folder, path):
         return
     place, name = posixpath.split(path)
     inner = folder.subfolder(place) if place else folder
-    if inner.path is not None:
-        if name in files_in(inner):
-            yield path, (inner, name)
-        return
-    with suppress(Missing, Denied):  # A web server lists nothing.
-        if not is_web_page(inner.file(name).read(0, 64)):
-            yield path, (inner, name)
+    if name in files_in(inner):
+        yield path, (inner, name)
+    elif isinstance(inner, RemoteFolder):  # A web server lists nothing.
+        with suppress(Missing, Denied):
+            if not is_web_page(inner.file(name).read(0, 64)):
+                yield path, (inner, name)
 
 
 def _files_under(folder: Folder, path: str, only: Callable[[str], bool] = bool) -> _Found:
