@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from shardload.loader.adapters.dialects import config_names
-from shardload.loader.adapters.source import PEFT_CONFIG, PEFT_FILES
+from shardload.loader.adapters.source import PEFT_FILES, refuse_unapplied_adapter
 from shardload.loader.core.checkpoint import Checkpoint, names_in
 from shardload.loader.core.config import JsonObject
 from shardload.loader.core.dtypes import ElementType, float_element
 from shardload.loader.core.errors import CheckpointError, quote, quote_some, refuse_if
 from shardload.loader.core.files import Folder
 from shardload.loader.core.report import Note
-from shardload.loader.formats.companions import CONFIG, Carried, carried
+from shardload.loader.formats.companions import CONFIG
 from shardload.loader.formats.components import (
     INDEX,
     SCHEDULER_CONFIG,
@@ -35,6 +35,7 @@ from shardload.loader.quant.methods import (
     stated_in,
 )
 from shardload.loader.storage.sources import open_file
+from shardload.loader.tools.carrying import Carried, carried
 from shardload.loader.tools.digests import SUMS_NAME
 from shardload.loader.tools.output import atomic_folder, files_under
 from shardload.loader.tools.writers import (
@@ -139,6 +140,13 @@ def save(
     progress: Callable[[int, int], None] | None,
 ) -> tuple[list[str], list[Note]]:
     """See `Checkpoint.save`. Also returns the notes, of the checkpoint and of writing it."""
+    if not _adapter_configs(checkpoint):
+        try:
+            refuse_unapplied_adapter(checkpoint, [])
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"{error}. Only `shardload merge` writes the two as one"
+            ) from None
     floats = None if dtype is None or str(dtype).strip().lower() == "auto" else float_element(dtype)
     if floats:  # Casting the scales of a quantized model would change it.
         checkpoint = per_component(checkpoint, dequantized)
@@ -176,17 +184,10 @@ def save(
 
 
 def _adapter_configs(model: Checkpoint) -> list[str]:
-    """Those beside it, if it is an adapter. Refuses a model that one would be applied to."""
-    configs = [name for name in config_names() if name in model.folder.names()]
-    unread = [note.name for note in model.notes if note.kind == "ignored_file"]
+    """Those beside it, if it is an adapter."""
     names = [posixpath.basename(str(file)) for file in model.files]
     if set(names) <= set(PEFT_FILES) or not (model.config or any(map(has_model_stem, names))):
-        return configs
-    if PEFT_CONFIG in configs and not set(PEFT_FILES).isdisjoint(unread):
-        raise CheckpointError(
-            f"{model.source} also holds an adapter, which the output would lack; apply it with "
-            "`shardload merge`, or give the path of the model's weights or index to go without it"
-        )
+        return [name for name in config_names() if name in model.folder.names()]
     return []
 
 

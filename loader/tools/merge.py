@@ -27,12 +27,12 @@ from shardload.loader.core.files import ByteSource, Folder
 from shardload.loader.core.report import Note
 from shardload.loader.core.values import Computed, LazyTensor, Shape, blocks
 from shardload.loader.formats import safetensors
-from shardload.loader.formats.companions import TEMPLATES, Carried, carried
 from shardload.loader.formats.components import Pipeline
 from shardload.loader.formats.opening import OpenOptions, open_checkpoint
 from shardload.loader.formats.shard import SNIFFED_BYTES
 from shardload.loader.formats.torch_file.weights import is_torch_file
 from shardload.loader.storage.sources import name_within, open_file
+from shardload.loader.tools.carrying import TEMPLATES, Carried, carried
 from shardload.loader.tools.convert import copy_files, left_behind, write_folders
 from shardload.loader.tools.merge_validation import TensorChange, have_same_bytes, validate
 from shardload.loader.tools.output import atomic_folder, files_under, read_back

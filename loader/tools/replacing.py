@@ -14,15 +14,7 @@ from shardload.loader.adapters.source import PEFT_CONFIG, PEFT_FILES
 from shardload.loader.core.errors import CheckpointError, UsageError, quote, quote_some
 from shardload.loader.core.files import Folder
 from shardload.loader.core.report import Note
-from shardload.loader.formats.companions import (
-    GENERATE,
-    MODULES,
-    TEMPLATES,
-    TOKENIZER_FILES,
-    DescribedFolder,
-    is_companion,
-    module_folders,
-)
+from shardload.loader.formats.companions import TOKENIZER_FILES, DescribedFolder, is_companion
 from shardload.loader.formats.components import INDEX, files_in
 from shardload.loader.formats.families import all_families
 from shardload.loader.formats.registry import weight_suffixes
@@ -35,6 +27,7 @@ from shardload.loader.formats.weight_files import (
 )
 from shardload.loader.storage.local import LocalFolder
 from shardload.loader.storage.sources import read_optional_json
+from shardload.loader.tools.carrying import GENERATE, MODULES, TEMPLATES, module_folders
 from shardload.loader.tools.digests import SUMS_NAME
 
 _USUAL_WEIGHTS = re.compile(

@@ -158,7 +158,7 @@ def test_an_adapter_stays_an_adapter(llama, llama_reference, tmp_path):
 
 def test_an_adapter_beside_a_model_is_not_dropped_unasked(llama, llama_reference, tmp_path):
     expected = logits_of(train(llama_reference, llama))
-    with pytest.raises(CheckpointError, match="also holds an adapter"):
+    with pytest.raises(CheckpointError, match=r"and also the adapter .* `shardload merge`"):
         open_checkpoint(llama).save(tmp_path / "out")
     assert "adapter_config.json" not in open_checkpoint(llama / "model.safetensors").save(
         tmp_path / "bare"
