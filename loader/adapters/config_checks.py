@@ -67,10 +67,8 @@ class _Audit:
         every = [n for n, shape in self._shapes.items() if n.endswith(".bias") and len(shape) == 1]
         trained = {"lora_only": own, "all": every}.get(config.trained_biases, [])
         lacking = self._lacking(trained, Replacement)
-        if lacking == own and config.trained_biases == "lora_only":
-            self._warn_of_lack("a trained bias", lacking)  # Many releases of PEFT saved none.
-        else:
-            self._settle_lack("a trained bias", lacking, 'set bias to "none"')
+        # Many releases of PEFT saved none for "lora_only". They are lost all the same.
+        self._settle_lack("a trained bias", lacking, 'set bias to "none"')
         lacking = self._lacking(own if config.lora_bias else [], Delta)
         self._settle_lack("a LoRA bias", lacking, "set lora_bias to false")
         self._check_saved_modules()

@@ -139,8 +139,10 @@ def test_biases_that_older_releases_of_peft_did_not_save(square, tmp_path):
     model, base = square
     train(model, tmp_path, bias="lora_only")
     drop(tmp_path, ".bias")
-    with pytest.warns(UserWarning, match="a trained bias"):
-        assert_close(our_logits(None, base, adapters=[tmp_path]), by_peft(model, tmp_path)[0])
+    with pytest.raises(CheckpointError, match='set bias to "none"'):
+        adapted(base, tmp_path)
+    edit_json(tmp_path / "adapter_config.json", bias="none")
+    assert_close(our_logits(None, base, adapters=[tmp_path]), by_peft(model, tmp_path)[0])
 
 
 @pytest.mark.parametrize(
