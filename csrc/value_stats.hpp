@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "elements.hpp"
@@ -31,6 +32,20 @@ struct OutOfRange : Extremes {
 // A place in the source at which a piece begins or ends with zeros, or has a long run of them.
 struct Zeros {
   int64_t tag, offset;
+};
+
+bool are_zeros(const std::byte* data, int64_t bytes);
+
+// The longest run of the file's blocks that are zero as far as they were read. Only that one is
+// kept, since a pruned tensor has thousands.
+class LongestZeros {
+ public:
+  // For the bytes from `begin` in the file on. Calls come in the order of the file.
+  void add(const std::byte* data, int64_t begin, int64_t bytes);
+  std::optional<int64_t> offset;
+
+ private:
+  int64_t first_ = -1, longest_ = 511;  // Less than a sector is no damage.
 };
 
 struct ValueStats {

@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <cstring>
 #include <new>
 
 namespace shardload {
@@ -11,7 +10,7 @@ namespace {
 
 constexpr size_t kScratchBytes = kTaskBytes + 2 * kDirectAlignment + kHugePage;
 constexpr int64_t kEdgeBytes = 32;
-constexpr int64_t kSectorBytes = 512, kBlockBytes = 4096;
+constexpr int64_t kStretchBytes = 128 << 10;  // It is still in the core's cache after its move.
 constexpr int64_t kPrefetchBytes = 4096;
 constexpr int64_t kFaultBytes = 64 << 10;  // What a fault maps where the cache has small pages.
 
@@ -49,17 +48,24 @@ void fault_in(const std::byte* data, const Task& task) {
 }
 
 // Returns the bits of the largest magnitude.
-uint64_t move_rows(const Piece& piece, const std::byte* source, std::byte* target, Writes writes) {
+uint64_t move_rows(const Piece& piece, const std::byte* source, std::byte* target, Writes writes,
+                   LongestZeros& zeros) {
   const Mover mover = find_mover(piece.from, piece.to, writes);
-  // The CPU does not foresee the jump to the next short row.
   // The CPU does not foresee the jump to the next row, nor the step into the next page.
   const int64_t run = piece.source_run();
   const int64_t ahead =
       piece.rows == 1 ? kPrefetchBytes : (kPrefetchBytes + run - 1) / run * piece.source_stride;
   uint64_t largest = 0;
+  const int64_t from = element_size(piece.from), to = element_size(piece.to);
+  const int64_t stretch = piece.tag == kNone ? piece.run : kStretchBytes / from;
   for (int64_t row = 0; row < piece.rows; ++row) {
-    std::byte* place = target ? target + row * piece.target_stride : nullptr;
-    largest = std::max(largest, mover(source + row * piece.source_stride, place, piece.run, ahead));
+    for (int64_t done = 0; done < piece.run; done += stretch) {
+      const int64_t at = row * piece.source_stride + done * from;
+      const int64_t count = std::min(stretch, piece.run - done);
+      std::byte* place = target ? target + row * piece.target_stride + done * to : nullptr;
+      largest = std::max(largest, mover(source + at, place, count, ahead));
+      if (piece.tag != kNone) zeros.add(source + at, piece.source_offset + at, count * from);
+    }
   }
   return largest;
 }
@@ -143,51 +149,35 @@ void Worker::prepare(const Table& table, const Task& task) {
 void Worker::move(const Table& table, const Piece& piece, const std::byte* source, Writes writes) {
   std::byte* target = writes == Writes::kNone ? nullptr : target_of(table, piece);
   Extremes stored, result;
+  LongestZeros zeros;
   bool ordinary;
   if (piece.formula == kNone) {
-    const uint64_t largest = move_rows(piece, source, target, target ? writes : Writes::kNone);
-    ordinary = is_ordinary(piece.from, largest);
+    if (!target) writes = Writes::kNone;
+    ordinary = is_ordinary(piece.from, move_rows(piece, source, target, writes, zeros));
   } else {
     table.formulas[piece.formula].apply(
         {source, piece.source_stride, piece.from, target, piece.target_stride, piece.to, piece.row,
          piece.rows, piece.run},
         result);
     ordinary = !result.is_notable();
+    for (int64_t row = 0, at = 0; row < piece.rows; ++row, at += piece.source_stride)
+      zeros.add(source + at, piece.source_offset + at, piece.source_run());
   }
   if (piece.tag == kNone) return;
   for (int64_t row = 0; !ordinary && row < piece.rows; ++row)
     stored.add(piece.from, source + row * piece.source_stride, piece.run);
   if (stored.is_notable()) stats.out_of_range.push_back({stored, piece.tag, false});
   if (result.is_notable()) stats.out_of_range.push_back({result, piece.tag, true});
+  if (zeros.offset) stats.zeros.push_back({piece.tag, *zeros.offset});
   note_zeros(piece, source);
 }
 
-// A run of zeros that passes from one tensor to the next covers an edge of a piece. Any other is
-// sought in the file's blocks, most of which show in their first bytes that they are not zero.
-// Only the longest is noted, since a pruned tensor has thousands.
+// A run of zeros that passes from one tensor to the next covers an edge of a piece.
 void Worker::note_zeros(const Piece& piece, const std::byte* source) {
-  const auto are_zeros = [&](int64_t begin, int64_t end) {
-    static constexpr std::byte kZeros[kBlockBytes] = {};
-    if (end - begin >= 8 && load<uint64_t>(source + begin, 0)) return false;
-    return std::memcmp(source + begin, kZeros, end - begin) == 0;
-  };
-  const int64_t run = piece.source_run(), edge = std::min(kEdgeBytes, run);
+  const int64_t edge = std::min(kEdgeBytes, piece.source_run());
   for (const int64_t at : {int64_t{0}, piece.source_span() - edge}) {
-    if (are_zeros(at, at + edge)) stats.zeros.push_back({piece.tag, piece.source_offset + at});
+    if (are_zeros(source + at, edge)) stats.zeros.push_back({piece.tag, piece.source_offset + at});
   }
-  int64_t first = kNone, longest = kSectorBytes - 1, found = kNone;
-  for (int64_t row = 0; row < piece.rows; ++row) {
-    for (int64_t at = row * piece.source_stride, stop = at + run, end; at < stop; at = end) {
-      end = std::min(stop, at + kBlockBytes - (piece.source_offset + at) % kBlockBytes);
-      if (!are_zeros(at, end)) {
-        first = kNone;
-        continue;
-      }
-      if (first == kNone) first = at;
-      if (end - first > longest) longest = end - first, found = first;
-    }
-  }
-  if (found != kNone) stats.zeros.push_back({piece.tag, piece.source_offset + found});
 }
 
 std::byte* Worker::scratch() {

@@ -332,6 +332,16 @@ def test_a_hole_within_one_tensor(wide, tmp_path, name, size, shift):
     assert not load(tmp_path, allow_values=[name]).load_report.warnings
 
 
+@pytest.mark.parametrize("quantized", ["dequantize", "packed"])
+def test_a_hole_in_quantized_codes(tmp_path, quantized):
+    config = checkpoints.DENSE | checkpoints.SMALL | checkpoints.FP8
+    (path,) = checkpoints.write_checkpoint(tmp_path, config).glob("*.safetensors")
+    codes = shardload.open_checkpoint(path)[DOWN]
+    zero(path, start := codes.offset + codes.shape[1] * 5 // 2, start + 8192)
+    with pytest.raises(CheckpointError, match=f"'{DOWN}' lies in"):
+        load(tmp_path, quantized=quantized)
+
+
 def test_a_hole_in_rows_that_ranks_share(ranks, wide, tmp_path):
     with_a_hole(wide, tmp_path, "model.layers.0.mlp.down_proj.weight", 1 << 16)
     assert all("zero bytes" in found for found in ranks.run(2, outcome, tmp_path))
