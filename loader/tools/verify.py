@@ -92,7 +92,7 @@ def require_whole(
     checkpoint: Checkpoint, poll: Callable[[], None], share: tuple[int, int] = (0, 1)
 ) -> None:
     """`verify` before a load: refuse a damaged checkpoint, and warn of what stays unknown."""
-    # The load judges zeros itself, and knows which tensors it uses and which are exempt.
+    # The load checks zeros itself, and knows which tensors it uses and which are exempt.
     verdict = verify(checkpoint, lambda done, total: poll(), share, judge_zeros=False)
     verdict.require_whole()
     for text in (*verdict.warnings, *(f"not checked: {text}" for text in verdict.unchecked)):

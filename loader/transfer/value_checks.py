@@ -234,7 +234,7 @@ def _bad_values(stats: ValueStats, uses: Callable[[], Uses]) -> Iterable[Finding
         elif any(extreme.has_infinity for extreme in out_of_range):
             value = "infinity"
         elif (name, None) not in by_place and name in uses() and is_quantized(uses()[name][0]):
-            continue  # The divisor of tiny weights is huge. The weights themselves are judged.
+            continue  # The divisor of tiny weights is huge. The weights themselves are checked.
         else:
             value = f"a value of magnitude {max(extreme.largest for extreme in out_of_range):.3g}"
         findings.append((name, file, value, refused))
