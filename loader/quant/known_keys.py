@@ -44,6 +44,7 @@ _AWQ = _keys("version zero_point w_bit q_group_size do_fuse fuse_max_seq_len mod
 _GPTQMODEL_MODULE = _ANY_MODULE | _keys("""
     bits group_size sym desc_act pack_dtype act_group_aware damp_percent damp_auto_increment mse
     static_groups true_sequential fallback failsafe foem gptaq hessian smooth smoother activation
+    hyb_act
     """)
 _GPTQMODEL = _GPTQMODEL_MODULE | _keys("method format checkpoint_format meta pack_impl")
 _GPTQMODEL_FP8 = _keys("fmt format weight_block_size weight_scale_method weight_scale_semantics")

@@ -43,6 +43,7 @@ EXPORTS = {
     "GPTQModel": GPTQ
     | {"method": "gptq", "lm_head": False, "pack_dtype": "int32", "meta": {"any": {"note": 1}}}
     | {"dynamic": {"-:.*attn.*": {}, "+:.*mlp.*": {"bits": 8, "mse": 2.4}}},
+    "GPTQModel 4": GPTQ | {"hyb_act": False, "pack_dtype": "int32", "meta": {"v2": False}},
     "auto-round": GPTQ
     | {"autoround_version": "0.5.1", "act_bits": 16, "amp": True, "iters": 1000, "lr": 0.001}
     | {"enable_norm_bias_tuning": False, "extra_config": {"gate": {"bits": 16, "data_type": "fp"}}},
