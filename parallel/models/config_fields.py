@@ -41,6 +41,8 @@ _HEAD = re.compile(
     r"(For(CausalLM|ConditionalGeneration|\w+Classification|QuestionAnswering)|(LMHead)?Model)$"
 )
 _LLAMAS = {"llama", "mistral", "ministral"}  # They differ in their window, which a config states.
+# Only CodeGen2 ships code of this type. It may group the fused QKV in 8, and transformers' in 4.
+_ALTERED_IN_COPIES = {"codegen"}
 
 DECODER_FIELDS = Fields(
     honoured={*_OF_ANY_MODEL.honoured, *_HONOURED.split(), *MULTIPLIERS},
@@ -77,7 +79,8 @@ def review_model_code(config: Settings, classes: object, kind: str, *own_classes
     code = config.get("auto_map")
     if isinstance(code, Mapping) and (theirs := code.get("AutoModelForCausalLM")):
         never = "a checkpoint's own code is never used"
-        if _architecture(theirs) in own:  # Authors ship their code until transformers has it.
+        # Authors ship their code until transformers has it.
+        if _architecture(theirs) in own and kind not in _ALTERED_IN_COPIES:
             config.warn("auto_map", f"{never}, so transformers' definition of {kind} holds")
         else:
             cure = f"build the model yourself and call load_model, or remove this key from a {kind}"

@@ -200,6 +200,12 @@ def test_an_own_copy_of_the_models_code_is_warned_about(saved):
         shardload.from_pretrained(checkpoint)
 
 
+def test_codegen2_is_not_run_as_codegen(saved):
+    code = {"AutoModelForCausalLM": "modeling_codegen.CodeGenForCausalLM"}
+    with pytest.raises(CheckpointError, match=r"'auto_map' is .* names another model"):
+        shardload.from_pretrained(with_settings(saved("codegen"), auto_map=code))
+
+
 def test_codegens_fused_projection_is_not_cut_by_head(ranks, tmp_path):
     from transformers import CodeGenConfig, CodeGenForCausalLM
 
