@@ -31,9 +31,12 @@ def build_app(service: Service, silent_ranks: Callable[[], list[int]]) -> FastAP
 
     async def require_own_host(http: Request) -> None:
         """Any web page can have a browser post here, or point its own name at this address."""
+        # A health probe names the address that it connects to, which no page can point elsewhere.
+        reached = ("Host", http.scope["server"][0])
         for header in ("Origin",) if settings.any_host else ("Host", "Origin"):
             for value in http.headers.getlist(header):
-                if not (is_loopback(name := host_name(value)) or name in settings.hosts):
+                name = host_name(value)
+                if not (is_loopback(name) or name in settings.hosts or (header, name) == reached):
                     message = (
                         f"the {header} {quote(value)} is not this server's; "
                         "to accept it, start the server with --allow-host NAME"

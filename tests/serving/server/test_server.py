@@ -10,10 +10,12 @@ import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 from urllib.parse import urlsplit
 
 import openai
 import pytest
+from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.torch import load_file, save_file
 
@@ -34,6 +36,8 @@ from server_support import (
     refuses_connections,
     wait_until,
 )
+from shardload.serving.server.app import build_app
+from shardload.serving.server.settings import ServerSettings
 from support import REPORT_KEYS, assert_has_keys, below, cli, edit_json
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai, on its completions route.
@@ -545,6 +549,26 @@ def test_a_web_page_cannot_use_the_server(server, headers, status):
     assert server.http("/v1/completions", body, API_KEY, **headers)[0] == status
     found, answer = server.http("/metrics", **headers)
     assert found == status and (status == 200 or "--allow-host" in answer["error"]["message"])
+
+
+@pytest.mark.parametrize(
+    ("hosts", "headers", "status"),
+    [
+        ((), {"Host": "node.example"}, 200),
+        ((), {"Host": "node.example", "Origin": "http://node.example"}, 403),
+        (["page.example"], {"Origin": "https://page.example"}, 200),
+        (["page.example"], {}, 200),
+        (["page.example"], {"Host": "node.example"}, 403),
+        (["page.example"], {"Origin": "http://192.0.2.1:3000"}, 403),
+    ],
+    ids=str,
+)
+def test_hosts_and_origins_on_a_network(hosts, headers, status):
+    """The client calls the app in this process, and opens no socket."""
+    settings = ServerSettings("m", None, None, None, None, None, hosts=hosts, any_host=not hosts)
+    app = build_app(mock.Mock(settings=settings, failure=None), list)
+    client = TestClient(app, "http://192.0.2.1:8000")
+    assert client.get("/health", headers=headers).status_code == status
 
 
 def test_a_reload_brings_its_stop_tokens(server, first, tmp_path, restored):
