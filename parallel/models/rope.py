@@ -36,6 +36,7 @@ ROPE_FIELDS = {
             "to scale the attention, state attention_factor",
         },
         neutral=dict.fromkeys(("attn_factor", "extrapolation_factor", "apply_yarn_scaling"), (1,)),
+        unknown="no type of rope has this setting; correct it, or remove it",
     )
     for kind, keys in _KEYS.items()
 }
@@ -121,10 +122,7 @@ def read_rope(config: Settings, layer_type: str, head_size: int, length: int, th
     }
     rope = config.within(values)
     kind = rope.choice("rope_type" if "rope_type" in values else "type", _KEYS, "default")
-    rope.review(fields := ROPE_FIELDS[kind])
-    for key in fields.unlisted(values):
-        if fields.is_set(key, values[key]):
-            rope.reject(key, "no type of rope has this setting; correct it, or remove it")
+    rope.review(ROPE_FIELDS[kind])
     share = rope.number("partial_rotary_factor", 1)
     if share > 1 or (share < 1 and kind != "proportional"):
         rope.reject("partial_rotary_factor", "only whole heads are rotated")
