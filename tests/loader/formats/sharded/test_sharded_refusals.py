@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from torch.distributed.checkpoint.metadata import MetadataIndex
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from adapter_support import train
 from shardload import CheckpointError, load_model, open_checkpoint
 from shardload.loader.core.dtypes import FLOAT32
 from shardload.loader.core.files import InMemory
@@ -270,6 +271,11 @@ def test_only_the_model_shows_tensors_whole_where_the_embedding_is_not_split(tmp
     assert done.returncode == lost, done.stderr
     if not lost:
         assert_same_tensors(open_checkpoint(tmp_path / "out"), model.state_dict())
+        return
+    train(model, lora := tmp_path / "lora", target_modules=["q_proj"])
+    done = cli("merge", tmp_path, "--adapter", lora, "--output", tmp_path / "out")
+    assert done.returncode == 1 and "shard-00002-model-*.safetensors may be missing" in done.stderr
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_rank_file_in_the_place_of_another(saved):
