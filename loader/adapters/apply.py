@@ -18,6 +18,7 @@ from shardload.loader.adapters.edits import (
 from shardload.loader.adapters.recipes import changed
 from shardload.loader.adapters.source import OpenAdapter
 from shardload.loader.core.checkpoint import Checkpoint, derived
+from shardload.loader.core.config import with_setting
 from shardload.loader.core.dtypes import PLAIN_FLOATS, cast_problem
 from shardload.loader.core.errors import NameFinder, quote, quote_some, refuse_if
 from shardload.loader.core.names import is_table
@@ -147,7 +148,7 @@ def apply(base: Checkpoint, adapters: Sequence[tuple[OpenAdapter, Translation]])
     config = base.config
     if resized := next((n for n in histories if _is_resized(n, base, tensors[n])), None):
         refuse_if(vocabulary.size_problems(base, tensors, resized), "the vocabulary is uneven")
-        config = config and vocabulary.with_setting(config, "vocab_size", tensors[resized].shape[0])
+        config = config and with_setting(config, "vocab_size", tensors[resized].shape[0])
     if tie and tie.head and tensors[tie.head] == tensors[tie.inputs[0]]:
         tensors = {name: value for name, value in tensors.items() if name in base}
     elif tie and tie.head and breaks_tie:

@@ -13,7 +13,7 @@ from shardload.loader.adapters.peft_config import LoraConfig
 from shardload.loader.adapters.targets import BaseNames, Targets, as_in_memory, stacks_of
 from shardload.loader.adapters.vocabulary import find_tie
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.config import Settings
+from shardload.loader.core.config import Settings, text_settings
 from shardload.loader.core.errors import pattern_of, quote, quote_some
 from shardload.loader.core.names import is_head, is_table
 from shardload.loader.core.report import Note
@@ -208,8 +208,7 @@ def _built_names(base: Checkpoint) -> Iterator[str]:
 
     Those are the layers for multi-token prediction, and K and V of layers that reuse another's.
     """
-    outer = Settings(base.config or {})
-    config = Settings(outer.section("text_config") or outer.values)
+    config = Settings(text_settings(base.config or {}))
     depth = config.size("num_hidden_layers") if config.get("num_hidden_layers") else math.inf
     sharing = config.size("num_kv_shared_layers", 0, minimum=0)
     for name in base:

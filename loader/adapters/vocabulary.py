@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from shardload.loader.adapters.edits import Edit, Replacement
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.config import JsonObject
+from shardload.loader.core.config import JsonObject, with_setting
 from shardload.loader.core.errors import quote
 from shardload.loader.core.names import is_embedding, is_head, is_table, unwrapped
 from shardload.loader.core.values import LazyTensor
@@ -148,15 +148,6 @@ def size_problems(base: Checkpoint, tensors: Mapping[str, LazyTensor], resized: 
         and base[name].shape[:1] == (before,)
         and tensors[name].shape[:1] != (after,)
     ]
-
-
-def with_setting(config: JsonObject, key: str, value: object) -> JsonObject:
-    """A model with several parts keeps its language model's settings in `text_config`."""
-    inner = config.get("text_config")
-    if not isinstance(inner, dict):
-        return {**config, key: value}
-    outer = {key: value} if key in config or key == "tie_word_embeddings" else {}
-    return {**config, **outer, "text_config": {**inner, key: value}}
 
 
 def untied(base: Checkpoint, config: JsonObject) -> JsonObject:

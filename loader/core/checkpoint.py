@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from shardload.loader.core.config import JsonObject
+from shardload.loader.core.config import JsonObject, text_settings, with_setting
 from shardload.loader.core.dtypes import PLAIN_FLOATS, ElementType, cast_problem
 from shardload.loader.core.errors import (
     CheckpointError,
@@ -271,8 +271,10 @@ def resize_vocab(
         tensors[name] = resized.setdefault(tie_key(value), concatenate(parts))
     config = checkpoint.config
     # A config borrowed from a base model has that model's size. Named tables may be other ones.
-    if config and "vocab_size" in config and (not patterns or config["vocab_size"] == rows):
-        config = {**config, "vocab_size": size}
+    if config and ("vocab_size" in config or text_settings(config) is not config):
+        stated = (config | text_settings(config)).get("vocab_size")
+        if not patterns or stated == rows:
+            config = with_setting(config, "vocab_size", size)
     return derived(replace(checkpoint, config=config), tensors, notes)
 
 

@@ -92,6 +92,20 @@ def _check_structure(text: str, origin: str) -> None:
 _MAX_SIZE = 2**30  # Products of two sizes still fit torch's 64-bit byte counts.
 
 
+def text_settings(config: JsonObject) -> JsonObject:
+    """A model with several parts keeps its language model's settings in `text_config`."""
+    inner = config.get("text_config")
+    return inner if isinstance(inner, dict) else config
+
+
+def with_setting(config: JsonObject, key: str, value: object) -> JsonObject:
+    """With another value for a setting of the language model."""
+    if (inner := text_settings(config)) is config:
+        return {**config, key: value}
+    outer = {key: value} if key in config or key == "tie_word_embeddings" else {}
+    return {**config, **outer, "text_config": {**inner, key: value}}
+
+
 @dataclass(frozen=True)
 class Fields:
     """Settings are checked against the library that defines them.

@@ -21,7 +21,7 @@ from shardload.loader.adapters.prepare import (
 )
 from shardload.loader.adapters.source import OpenAdapter, tokenizer_folder
 from shardload.loader.core.checkpoint import Checkpoint, derived
-from shardload.loader.core.config import JsonObject, read_json
+from shardload.loader.core.config import JsonObject, read_json, with_setting
 from shardload.loader.core.errors import MAX_INDEX_BYTES, CheckpointError, UsageError, quote_some
 from shardload.loader.core.files import ByteSource, Folder
 from shardload.loader.core.report import Note
@@ -259,7 +259,7 @@ def _with_tie_settled(base: Checkpoint, merged: Checkpoint) -> Checkpoint:
     # Different edits came to the same values, so all that said "untied" is taken back.
     config = base.config
     if config and embedding.shape != tie.stored.shape:
-        config = vocabulary.with_setting(config, "vocab_size", embedding.shape[0])
+        config = with_setting(config, "vocab_size", embedding.shape[0])
     kept = {name: value for name, value in merged.items() if name in base}
     notes = tuple(note for note in merged.notes if note[:2] != ("renamed", tie.head))
     return dataclasses.replace(merged, tensors=kept, config=config, notes=notes)

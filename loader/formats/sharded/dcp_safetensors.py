@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from shardload.loader.core.config import JsonObject
+from shardload.loader.core.config import JsonObject, text_settings
 from shardload.loader.core.errors import CheckpointError, UsageError, quote, refuse_if
 from shardload.loader.core.files import ByteSource, Folder, refuse_placeholder
 from shardload.loader.core.names import is_embedding
@@ -98,8 +98,7 @@ def _check_last_rank(
     ranks: int,
 ) -> list[Note]:
     """The config knows the size of the embedding. A load compares the other shapes too."""
-    text = (config or {}).get("text_config")
-    settings = text if isinstance(text, dict) else config or {}
+    settings = text_settings(config or {})
     rows, width = settings.get("vocab_size"), settings.get("hidden_size")
     tables = {n: v for n, v in tensors.items() if is_embedding(n) and len(v.shape) == 2}
     following = f"shard-{ranks + 1:05}-model-*.safetensors"

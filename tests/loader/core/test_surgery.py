@@ -158,6 +158,14 @@ def test_a_borrowed_config_takes_the_new_size_unless_another_table_is_meant(stor
     assert checkpoint.resize_vocab(3, names="codes").config == {"vocab_size": 4}
 
 
+@pytest.mark.parametrize("inner", [{"vocab_size": 4}, {}])  # Gemma 3 leaves its default out.
+def test_a_model_of_several_parts_takes_the_new_size(stored, inner):
+    tensors = {"language_model.model.embed_tokens.weight": table(4), "codes.weight": table(2)}
+    checkpoint = stored(tensors).with_config({"text_config": inner})
+    assert checkpoint.resize_vocab(6).config == {"text_config": {"vocab_size": 6}}
+    assert checkpoint.resize_vocab(3, names="codes").config == {"text_config": inner}
+
+
 def test_resizing_does_not_guess(stored):
     checkpoint = stored({"a.wte.weight": table(4), "b.wte.weight": table(6), "q": table(4).char()})
     assert checkpoint.resize_vocab(2, names="b")["a.wte.weight"].shape == (4, 3)
