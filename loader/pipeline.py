@@ -34,7 +34,14 @@ from shardload.loader.ranks.agreement import (
 )
 from shardload.loader.ranks.checks import HostTopology, require_same_checkpoint, require_same_model
 from shardload.loader.ranks.groups import ranks_in
-from shardload.loader.state import LoadState, Opening, set_state, state_of, versions_of
+from shardload.loader.state import (
+    LoadState,
+    Opening,
+    forget_adapters,
+    set_state,
+    state_of,
+    versions_of,
+)
 from shardload.loader.storage.prefetch import Prefetch
 from shardload.loader.storage.read_context import ReadContext, reader_threads
 from shardload.loader.storage.tensors import Tensors
@@ -337,6 +344,8 @@ class LoadPipeline:
 
     def finish(self, plan: Plan, state: LoadState | None) -> None:
         """Record what the weights now are, for the next reload, and run the model's hooks."""
+        if not (self.request.partial or self.state.allow_missing):
+            forget_adapters(self.model)
         set_state(self.model, state)
         run_post_hooks(self.model, self.entries, plan.checkpoint, self.state.allow_missing)
 

@@ -46,14 +46,16 @@ class LoadState:
 class _Record:
     """An attribute of the module, so that a copy of the model has it too."""
 
-    def __init__(self, module: nn.Module, state: LoadState | None) -> None:
-        self.module, self.state = weakref.ref(module), state
+    def __init__(self, module: nn.Module | None, state: LoadState | None) -> None:
+        """A shallow copy may outlive the `module`."""
+        self.module = (lambda: None) if module is None else weakref.ref(module)
+        self.state = state
         _RECORDS.add(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Record:
         state = self.state and replace(self.state, versions={})
         original = self.module()
-        return _Record(memo.get(id(original), original), state) if original is not None else self
+        return _Record(memo.get(id(original), original), state)
 
     def __reduce__(self) -> tuple[type, tuple[bool]]:
         """A pickle gets no path or token, and needs no shardload. It says if it has adapters."""
@@ -79,6 +81,15 @@ def set_state(model: nn.Module, state: LoadState | None) -> None:
         record.state = state  # A shallow copy shares the record, as it does the parameters.
     else:
         vars(model)[_ATTRIBUTE] = _Record(model, state)
+
+
+def forget_adapters(model: nn.Module) -> None:
+    """All its weights were replaced, so the loads of its parts no longer describe them."""
+    for attributes in map(vars, model.modules()):
+        if (record := attributes.get(_ATTRIBUTE)) is True:
+            del attributes[_ATTRIBUTE]
+        elif isinstance(record, _Record) and record.state:
+            record.state = replace(record.state, adapters=(), versions={})
 
 
 def has_unknown_adapters(model: nn.Module) -> bool:

@@ -134,6 +134,31 @@ class Compiled(torch.nn.Module):
         self._orig_mod = model
 
 
+@pytest.mark.parametrize("is_pickled", [False, True])
+def test_a_reload_of_a_container_removes_the_adapters_of_its_parts(
+    is_pickled, llama, llama_reference, tmp_path
+):
+    lora = lora_on(llama_reference, tmp_path / "lora", "q_proj")
+    model, name = copy.deepcopy(llama_reference), f"{Q}.weight"
+    shardload.load_model(model, llama, adapters=[lora])
+    model = pickle.loads(pickle.dumps(model)) if is_pickled else model
+    container, stored = torch.nn.Sequential(model), stored_in(llama)
+    reload(container, {f"0.{key}": value for key, value in stored.items()})
+    for step, (view, key) in enumerate([(model, name), (container, f"0.{name}")], 1):
+        reload(view, {key: stored[name] + step}, partial=True)
+        assert torch.equal(model.get_parameter(name), stored[name] + step)
+
+
+def test_a_deep_copy_of_a_shallow_one_has_its_own_adapters(llama, llama_reference, tmp_path):
+    lora = lora_on(llama_reference, tmp_path / "lora", "q_proj")
+    model, name = copy.deepcopy(llama_reference), f"{Q}.weight"
+    shardload.load_model(model, llama, adapters=[lora])
+    model, tuned = copy.copy(model), model.get_parameter(name).clone()
+    reload(copy.deepcopy(model), llama)
+    reload(model, {name: stored_in(llama)[name]}, partial=True)
+    assert torch.equal(model.get_parameter(name), tuned)
+
+
 def test_other_views_of_a_model_keep_its_adapters_or_are_refused(llama, llama_reference, tmp_path):
     lora = lora_on(llama_reference, tmp_path / "lora", "q_proj")
     model, wrapped = (copy.deepcopy(llama_reference) for _ in range(2))
