@@ -36,7 +36,7 @@ from shardload.loader.ranks.checks import HostTopology, require_same_checkpoint,
 from shardload.loader.ranks.groups import ranks_in
 from shardload.loader.state import (
     LoadState,
-    Opening,
+    OpenCall,
     forget_adapters,
     set_state,
     state_of,
@@ -362,7 +362,7 @@ class LoadPipeline:
 
     def _open_source(
         self, adapters: Sequence[OpenAdapter], last: LoadState | None
-    ) -> tuple[Checkpoint, Opening | None]:
+    ) -> tuple[Checkpoint, OpenCall | None]:
         source: Any = self.request.source
         options = self.request.options
         if self._stream:
@@ -375,7 +375,7 @@ class LoadPipeline:
         base = open_checkpoint(source, **options)
         if last and self.request.partial and base.config is None:  # It says how they are quantized.
             return replace(base, config=last.base.config), None
-        return base, Opening.of(source, options, base)
+        return base, OpenCall.of(source, options, base)
 
     def _require_same_settings(self, resolved: Mapping[str, object]) -> None:
         """A model and its sources are compared later, by their content."""

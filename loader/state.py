@@ -37,7 +37,7 @@ class LoadState:
     """The base, dequantized if the model holds floats."""
     adapters: Sequence[OpenAdapter]
     prepared: Checkpoint
-    opening: Opening | None
+    opening: OpenCall | None
     allow_missing: Collection[str] = ()
     allow_values: Collection[str] = ()
     versions: Mapping[str, TensorVersion] = field(default_factory=dict)
@@ -127,7 +127,7 @@ def versions_of(entries: StateEntries) -> dict[str, TensorVersion]:
 
 
 @dataclass(frozen=True, repr=False)  # The source and the options may hold secrets.
-class Opening:
+class OpenCall:
     """A call of `open_checkpoint`. While its files stay as they were, it need not be repeated."""
 
     source: str
@@ -135,7 +135,7 @@ class Opening:
     folders: Mapping[Path, Mapping[str, Identity]]
 
     @classmethod
-    def of(cls, source: Source, options: Mapping[str, Any], result: Checkpoint) -> Opening | None:
+    def of(cls, source: Source, options: Mapping[str, Any], result: Checkpoint) -> OpenCall | None:
         if isinstance(source, Checkpoint) or result.folder.path is None:
             return None
         if isinstance(result.folder, DescribedFolder):  # Its config lies where nothing is watched.
@@ -146,7 +146,7 @@ class Opening:
 
     def repeats(self, source: Source, options: Mapping[str, Any], result: Checkpoint) -> bool:
         """Whether opening `source` now would give `result` again."""
-        if self != Opening.of(source, options, result) or fallback_notes(result.folder):
+        if self != OpenCall.of(source, options, result) or fallback_notes(result.folder):
             return False
         # The same words lead elsewhere once a Hub branch or the working directory has moved.
         folder, _ = locate(self.source, hub_options(options))

@@ -72,9 +72,6 @@ def group_by_module(
     return modules, others
 
 
-# Whether a LoRA is for a weight that is stored as [in, out].
-# PEFT goes by each module's class, whatever `fan_in_fan_out` says, and files do not record classes.
-
 _LORALIB_EMBEDDING = re.compile(r"(emb(?![^.]*(proj|linear|dense|fc|out))[^.]*|wte|wpe)\.lora_A$")
 # All models of transformers that have `Conv1D` layers, and the names of those.
 CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
@@ -88,7 +85,11 @@ def is_for_embedding(down_key: str) -> bool:
 def transposed_linears(
     base: Checkpoint, lora: LoraConfig, shapes: Mapping[str, tuple[Shape, Shape]]
 ) -> tuple[set[str], list[Note]]:
-    """`shapes` has, for each adapted module, the shape of its weight and that of `up @ down`."""
+    """The adapted modules whose weights are stored as [in, out].
+
+    PEFT goes by each module's class, whatever `fan_in_fan_out` says, and files record no classes.
+    `shapes` has, for each adapted module, the shape of its weight and that of `up @ down`.
+    """
     config = base.config or {}
     named = {module for module in shapes if module.endswith(_CONV1D_MODULES)}
     if config.get("model_type") in CONV1D_MODELS:

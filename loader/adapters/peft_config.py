@@ -16,16 +16,18 @@ from shardload.loader.core.files import ByteSource, read_whole
 from shardload.loader.storage.paths import is_address
 from shardload.loader.storage.sources import file_at
 
-# Which columns of `lora_B` belong to which of the stacked experts.
-# PEFT takes one column for each expert in turn. Unsloth used to give each expert a run of columns.
-# The shapes are the same, so only the config can tell, and Unsloth's older ones do not.
-
 KEY = "lora_B_layout"
 RANK_MAJOR, BY_EXPERT = "rank_major", "grouped_by_expert"
 
 
 @dataclass(frozen=True)
 class ExpertLayouts:
+    """Which columns of `lora_B` belong to which of the stacked experts.
+
+    PEFT takes one column for each expert in turn. Unsloth used to give each a run of columns.
+    The shapes are the same, so only the config can tell, and Unsloth's older configs do not.
+    """
+
     default: str | None = RANK_MAJOR
     """None if it may be either."""
     by_parameter: Mapping[str, str | None] = field(default_factory=dict)

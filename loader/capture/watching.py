@@ -28,10 +28,6 @@ from shardload.loader.capture.deferred import (
     tensors_in,
 )
 
-# Notices when a loader is about to run code that torch's modes do not see.
-# Another thread or a native extension would find pending copies missing, and deferred tensors
-# without memory. Python's profile hook tells of such a call before it is made.
-
 ON_A_THREAD = "a loader runs on another thread"
 
 # These reach a tensor's memory only through methods that are watched.
@@ -83,8 +79,14 @@ class EscapeHandler(Protocol):
 
 
 class EscapeDetector:
-    """The hook slows all Python down. With `samples`, it is on only for the first tensor of each
-    kind, such as one expert's `up_proj`, until it finds something."""
+    """Notices when a loader is about to run code that torch's modes do not see.
+
+    Another thread or a native extension would find pending copies missing, and deferred tensors
+    without memory. Python's profile hook tells of such a call before it is made.
+
+    The hook slows all Python down. With `samples`, it is on only for the first tensor of each
+    kind, such as one expert's `up_proj`, until it finds something.
+    """
 
     def __init__(self, handler: EscapeHandler, samples: bool) -> None:
         self._handler, self._samples = handler, samples

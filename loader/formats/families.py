@@ -15,10 +15,6 @@ from shardload.loader.core.interpreter import deferred
 from shardload.loader.formats.components import Pipeline, files_in
 from shardload.loader.storage.sources import read_optional_json
 
-# What a family can say about its checkpoints, and how the rest of the loader asks.
-# A family is one project that stores its models in its own way. The functions of its entry are
-# `deferred`, so only those that a checkpoint needs load.
-
 
 @dataclass(frozen=True)
 class BarePipeline:
@@ -33,6 +29,11 @@ class BarePipeline:
 
 @dataclass(frozen=True)
 class Family:
+    """One project that stores its models in its own way.
+
+    The functions of its entry are `deferred`, so only those that a checkpoint needs are imported.
+    """
+
     claims: Callable[[Checkpoint], bool]
     """Every checkpoint is asked, so this looks up a few names and imports nothing."""
     on_open: Callable[[Checkpoint], Checkpoint] | None = None

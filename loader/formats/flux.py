@@ -26,14 +26,13 @@ from shardload.loader.quant.recipe import affine
 if TYPE_CHECKING:
     import torch
 
-# Configs for FLUX.1 weights that come without one, from their names and shapes.
-# Some settings leave no trace in the shapes. They get FLUX.1's published value where the component
-# has the published size. Otherwise the config lists them as undecided, and the user must state
-# them.
-
 
 def with_inferred_config(checkpoint: Checkpoint) -> Checkpoint:
-    """Complete the config of a FLUX.1 component. What its config.json states wins."""
+    """Complete a FLUX.1 component's config from its shapes. What its config.json states wins.
+
+    Some settings leave no trace in the shapes. They get FLUX.1's published value if the component
+    has the published size. Otherwise they are listed as undecided, and the user must state them.
+    """
     component = flux_component(checkpoint)
     if component is None:
         return checkpoint

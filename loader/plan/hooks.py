@@ -176,7 +176,7 @@ def _outcome_of(
     failures = []
     for metadata in versions if is_current else versions[::-1]:
         if prefix + _EXTRA_STATE not in given:  # It is there to be kept, in whatever container.
-            with suppress(Exception):  # With values, the code will work or fail for its cause.
+            with suppress(Exception):  # On real values it either works or shows the true cause.
                 return _trace(module, prefix, given, dict(metadata))
         try:
             return run_on_values(module, prefix, given, metadata)

@@ -84,7 +84,7 @@ def expect_shape(weight: Weight, shape: Sequence[int]) -> None:
 
 
 def write(destination: Param, weight: Weight) -> None:
-    """Copy `weight` into `destination`, now or as a copy of the plan.
+    """Copy `weight` into `destination`, now or when the plan runs.
 
     The shapes must be equal. It casts only between plain floats.
     """

@@ -1,7 +1,7 @@
 """What a reload writes: the tensors that changed or were given, for a config that stays.
 
-Conversions and adapters work on whole checkpoints. So the given tensors take their places in a copy
-of the last one that has only placeholders, and only what is made from them is written.
+Conversions and adapters work on whole checkpoints. So the given tensors take their places among
+placeholders for the last one, and only what is made from them is written.
 """
 
 import copy
@@ -315,7 +315,7 @@ def _halves(copy: Copy[LazyTensor]) -> list[Copy[LazyTensor]]:
 
 
 def _is_given(value: LazyTensor, files: set[ByteSource]) -> bool:
-    """Wholly or in part. No placeholder is made from nothing, as padding is."""
+    """Wholly or in part. A tensor that uses no file, such as padding, is no placeholder."""
     used = _files_of(value)
     return not used or not used.isdisjoint(files)
 

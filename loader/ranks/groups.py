@@ -20,14 +20,15 @@ from shardload.loader.ranks.heartbeat import ended, is_disconnected
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-# Keys of their own for the ranks that torchrun has started again, in a store that it has kept.
-# TORCHELASTIC_RESTART_COUNT cannot name them: each machine counts only its own failures.
-
 _PROBE_SECONDS = 2.0
 
 
 def of_this_attempt(store: Store, rank: int, size: int, group: ProcessGroup | None = None) -> Store:
-    """A part of `store` that no earlier process has used. All ranks make this call."""
+    """A part of `store` that no earlier process has used. All ranks make this call.
+
+    torchrun keeps its store when it starts the ranks again. TORCHELASTIC_RESTART_COUNT cannot name
+    the attempt, since each machine counts only its own failures.
+    """
     meeting, word = PrefixStore("shardload/attempt", store), uuid.uuid4().hex
 
     def wait(done: Callable[[], bool], awaited: Collection[int]) -> None:

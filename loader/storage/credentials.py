@@ -26,17 +26,17 @@ from shardload.loader.storage.web import proxy_for
 if TYPE_CHECKING:
     from obstore.store import GCSCredential, S3Credential
 
-# Keeping obstore from following a redirect to another host.
-# It has no setting for that. It passes on a session token, an encryption key and a signed query at
-# once, and the Authorization header if that host redirects to itself. So every host but those that
-# it needs gets a proxy of ours, which hangs up. obstore takes only one proxy, so what must go
-# through the user's is relayed to that.
-
 _CHUNK_BYTES = 1 << 20
 
 
 class RedirectGuard:
-    """A proxy on loopback, which passes connections for `hosts` on to `proxy`, and no others."""
+    """A proxy on loopback, which passes connections for `hosts` on to `proxy`, and no others.
+
+    obstore has no setting that keeps it from following a redirect to another host. It would pass on
+    a session token, an encryption key and a signed query at once, and the Authorization header if
+    that host redirects to itself. So every host but those that it needs gets this proxy, which
+    hangs up. obstore takes only one proxy, so what must go through the user's is relayed to that.
+    """
 
     def __init__(self, proxy: str, hosts: frozenset[str]) -> None:
         self._proxy, self._hosts = urlsplit(proxy), hosts

@@ -23,15 +23,17 @@ from shardload.loader.core.report import Note
 from shardload.loader.storage.local import LocalFile, LocalFolder
 from shardload.loader.storage.paths import BUCKET_SCHEME, HubOptions, is_address
 
-# A cached copy is used when its server does not answer, and so may be out of date.
-# A load takes it with a warning, since a job should start while the server is down. A reload
-# refuses it: it is asked for the newest weights, and has working ones.
-
 _allowed = ContextVar("fallback_allowed", default=True)
 
 
 @dataclass(frozen=True)
 class _Fallback(LocalFolder):
+    """A cached copy that is used when its server does not answer, and so may be out of date.
+
+    A load takes it with a warning, since a job should start while the server is down. A reload
+    refuses it: it is asked for the newest weights, and has working ones.
+    """
+
     warning: Note
 
     def subfolder(self, name: str) -> "_Fallback":

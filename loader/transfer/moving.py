@@ -141,7 +141,7 @@ def move(
     A cast that overflows raises, unless the caller gives a `reading`, and so checks that itself.
     All `peers` must make this call, and those on one host then share what they fetch.
     """
-    is_judged, reading, backends = reading is not None, reading or ReadContext(), {}
+    caller_checks, reading, backends = reading is not None, reading or ReadContext(), {}
     by_device = sort_out(copies)
 
     def transfer_to(device: torch.device) -> AbstractContextManager[Transfer]:
@@ -157,7 +157,7 @@ def move(
             with transfer_to(device) as transfer:
                 _start(*work, transfer)
             backends.update(transfer.backends)
-    if not is_judged:
+    if not caller_checks:
         reading.check_values()
     return backends
 

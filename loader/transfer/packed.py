@@ -33,7 +33,7 @@ from shardload.loader.storage.job import Advance
 from shardload.loader.storage.read_context import ReadContext
 from shardload.loader.transfer.compute import Magnitudes
 from shardload.loader.transfer.destinations import Allocation, Destination
-from shardload.loader.transfer.value_checks import ABSURD, is_table
+from shardload.loader.transfer.value_checks import ABSURD, is_table_layer
 
 
 def parts_of(copies: Iterable[Copy[LazyTensor]]) -> list[PackedPart]:
@@ -237,7 +237,7 @@ class PackedParameters(Destination):
         for target, parts in self._held.items():
             weight = target.tensor
             if not is_packed(weight) or target.untied:
-                looked_up = any(is_table(entry.module) for entry in target.entries)
+                looked_up = any(is_table_layer(entry.module) for entry in target.entries)
                 place = self._places[target]
                 matrices = Matrices(tuple(weight.shape), weight.dtype, place, looked_up)
                 old, weight = weight, PackedWeight(matrices)

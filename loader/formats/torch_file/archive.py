@@ -117,7 +117,7 @@ class CompressedMember(ByteSource):
 class _Lingering:
     """Keeps large scratch files for a moment after their use.
 
-    Compute steps and writers read a tensor block by block, and would unpack it for every block.
+    Computed copies and writers read a tensor block by block, and would unpack it for every block.
     Keeping it for good would hold the disk space for as long as the model lives.
     """
 
