@@ -38,7 +38,8 @@ _UNSUPPORTED = """quantization_config attn_logit_softcapping final_logit_softcap
 MULTIPLIERS = """embedding_multiplier residual_multiplier attention_multiplier logits_scaling
     logit_scale scale_emb scale_depth""".split()  # noqa: SIM905
 _HEAD = re.compile(
-    r"(For(CausalLM|ConditionalGeneration|\w+Classification|QuestionAnswering)|(LMHead)?Model)$"
+    r"(For(CausalLM|ConditionalGeneration|\w+Classification|QuestionAnswering)|(LMHead)?Model)$",
+    re.IGNORECASE,
 )
 _LLAMAS = {"llama", "mistral", "ministral"}  # They differ in their window, which a config states.
 # Only CodeGen2 ships code of this type. It may group the fused QKV in 8, and transformers' in 4.
@@ -73,6 +74,7 @@ def review_model_code(config: Settings, classes: object, kind: str, *own_classes
     """
     own = set(map(_architecture, (kind, *own_classes)))
     named = set(map(_architecture, classes)) if isinstance(classes, list) else set()
+    named -= {"auto", "automodel"}  # An Auto class stands for any architecture.
     if named and not named & own and not named | {kind} <= _LLAMAS:
         cure = f"correct model_type, or remove this key if the model is a plain {kind}"
         config.reject("architectures", f"that is not the model_type {kind!r}; {cure}")

@@ -84,6 +84,10 @@ def rope(kind, **values):
             ({"architectures": [name], "embedding_multiplier": 1.0}, None, None)
             for name in ("LLaMAForCausalLM", "FSDPLlamaForCausalLM", "MistralForCausalLM")
         ),
+        *(
+            ({"architectures": [n]}, None, None)
+            for n in ("llamaforcausallm", "AutoModelForCausalLM")
+        ),
         ({"architectures": None, "residual_multiplier": 1, "sliding_window": 4096}, None, None),
         ({"unsloth_version": "2025.1", "logit_scale": 1.0, "use_mrope": False}, None, None),
     ],
@@ -110,6 +114,7 @@ def test_unusual_settings_give_the_logits_of_transformers(llama, recwarn, change
         ({"architectures": ["GraniteForCausalLM"], "logits_scaling": 8}, "logits_scaling"),
         ({"architectures": ["LlamaBidirectionalModel"]}, "architectures"),
         ({"architectures": None, "scale_emb": 12}, "scale_emb"),
+        ({"architectures": ["AutoModelForCausalLM"], "scale_emb": 12}, "scale_emb"),
         ({"architectures": ["MistralForCausalLM"], "sliding_window": 4}, "sliding_window"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
         (rope("linear", factor=4.0, factr=8.0), "factr"),
