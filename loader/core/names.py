@@ -64,6 +64,11 @@ def may_be_table(name: str) -> bool:
     return f".{name}".endswith(_OF_POSSIBLE_TABLES)
 
 
+def is_mask_or_bound(name: str) -> bool:
+    """Such a tensor may well be infinite, as Pythia's `masked_bias` is."""
+    return bool(re.search(r"mask(ed_bias|_value)?$|(^|[._])(min|max)(_val)?$", name))
+
+
 def without_wrappers(names: Collection[str]) -> dict[str, str]:
     if not any(wrapper in "\n".join(names) for wrapper in WRAPPERS):
         return dict(zip(names, names, strict=True))

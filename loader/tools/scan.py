@@ -95,7 +95,7 @@ def zero_runs(chunk: Stored, data: bytes) -> list[int]:
     return [chunk.offset + size * int(n) for n in zero[np.diff(zero, prepend=-2) > 1]]
 
 
-def count_not_finite(chunk: Stored, data: bytes) -> int:
+def count_not_finite(chunk: Stored, data: bytes, *, only_nan: bool) -> int:
     if len(data) < chunk.span:
         raise CheckpointError(f"{chunk.file} shrank while it was read")
     size = chunk.element.size
@@ -104,6 +104,8 @@ def count_not_finite(chunk: Stored, data: bytes) -> int:
     if chunk.element.code in _NEGATIVE_ZERO_IS_NAN:
         return int(np.count_nonzero(bits == 0x80))
     mask, least = _NOT_FINITE[chunk.element.code]
+    if only_nan and least < mask:  # Else the type has no infinity.
+        least += 1
     magnitudes = bits & mask
     return int(np.count_nonzero(magnitudes >= least)) if magnitudes.max() >= least else 0
 

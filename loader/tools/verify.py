@@ -17,7 +17,7 @@ from shardload.loader.core.errors import CheckpointError, printable, quote, quot
 from shardload.loader.core.files import ByteSource
 from shardload.loader.core.formulas import EXPONENTS
 from shardload.loader.core.host import usable_cores
-from shardload.loader.core.names import is_table
+from shardload.loader.core.names import is_mask_or_bound, is_table
 from shardload.loader.core.values import Computed, LazyTensor, Stored
 from shardload.loader.core.waiting import polling
 from shardload.loader.formats.components import INDEX, Pipeline, per_component
@@ -297,7 +297,7 @@ class _Check:
                 yield chunk.span
 
     def _look(self, name: str, chunk: Stored, data: bytes) -> None:
-        if count := scan.count_not_finite(chunk, data):
+        if count := scan.count_not_finite(chunk, data, only_nan=is_mask_or_bound(name)):
             self._not_finite.append((name, count))
         if chunk.file in self._zeros:
             self._zeros[chunk.file].extend(scan.zero_runs(chunk, data))

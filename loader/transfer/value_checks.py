@@ -17,7 +17,7 @@ from torch import nn
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import quote, refuse_if
 from shardload.loader.core.files import ByteSource, range_reader
-from shardload.loader.core.names import is_embedding, matches
+from shardload.loader.core.names import is_embedding, is_mask_or_bound, matches
 from shardload.loader.core.values import LazyTensor, Stored, blocks
 from shardload.loader.plan.entries import StateEntries
 from shardload.loader.plan.planner import Plan, Target, match_names
@@ -32,7 +32,6 @@ from shardload.loader.transfer.moving import read_tensor
 _LAYER = re.compile(r"(?P<table>Embedding$)|Linear|LMHead")
 _NOT_OF_TOKENS = re.compile(r"pos(?!t)|wpe|type|segment|bias|rel_")
 _ONLY_IN_TRAINING = ("masked_spec_embed",)  # wav2vec 2.0 and its kin were saved with it unset.
-_LIMIT = re.compile(r"mask(ed_bias|_value)?$|(^|_)(min|max)(_val)?$|global_scale$")
 
 
 class Role(IntEnum):
@@ -67,7 +66,8 @@ def role_of(name: str, module: nn.Module) -> Role:
     )
     if is_of_tokens or attribute in _ONLY_IN_TRAINING:
         return Role.SPARE
-    return Role.LIMIT if _LIMIT.search(attribute) else Role.ESSENTIAL
+    is_limit = is_mask_or_bound(attribute) or attribute.endswith("global_scale")
+    return Role.LIMIT if is_limit else Role.ESSENTIAL
 
 
 def is_table_layer(module: nn.Module) -> bool:

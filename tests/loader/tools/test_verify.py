@@ -101,6 +101,13 @@ def test_nan_and_infinity_are_counted_as_torch_counts_them(tmp_path, monkeypatch
     assert verdict_on(tmp_path)["problems"] == [expected]
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e5m2, torch.float32])
+def test_a_mask_may_be_infinite_but_not_nan(tmp_path, dtype):
+    values = {"attention.masked_bias": -torch.inf, "clip.max": torch.inf, "attn_mask": torch.nan}
+    save_file({name: torch.tensor([v]).to(dtype) for name, v in values.items()}, tmp_path / WEIGHTS)
+    assert verdict_on(tmp_path)["problems"] == ["'attn_mask' is NaN or infinite in 1 of its values"]
+
+
 def test_views_of_a_torch_file_are_scanned_where_they_look(tmp_path, monkeypatch):
     monkeypatch.setattr(scan, "CHUNK_BYTES", 200)
     base = torch.ones(30, 20)
