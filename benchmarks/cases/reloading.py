@@ -58,7 +58,6 @@ def case(name: str, source: Files, *more: Contender) -> Case:
         Contender("from files", partial(reload, force=True)),
         Contender("from a mapping", partial(reload, source=in_memory)),
         Contender("from an iterable", partial(reload, source=lambda run: in_memory(run).items())),
-        Contender("nothing changed", reload),
     ]
     target = Target("a full load", at_most=2, contender="from a mapping")
     return Case(f"reload, {name}", source, [*contenders, *more], [target])
