@@ -17,7 +17,6 @@ from scheme_cases import (
     some_block,
     weight_in,
 )
-from shardload import CheckpointError
 from shardload.loader.adapters.edits import LowRank
 from shardload.loader.adapters.recipes import changed
 from shardload.loader.core.copies import Copy
@@ -136,14 +135,13 @@ def test_a_weight_with_rows_of_an_odd_length():
 
 
 def test_scales_that_are_not_finite_are_found_without_expanding():
-    def check(value):
+    def bound(value):
         inputs = [part.read() for part in value.recipe.inputs(value.start, value.shape)]
-        value.recipe.check(value.start, value.shape, inputs)
+        return value.recipe.bound(value.start, value.shape, inputs)
 
     stored, _ = random_weight("mxfp4", 4, 64)
     stored["weight_scales"][1, 2, 1] = 255
     value = one_weight(FORMATS["mxfp4"][0], stored)
-    check(value.narrow(1, 0, 32))
-    with pytest.raises(CheckpointError, match="NaN or infinity"):
-        check(value)
+    assert computed(value)[:, :32].abs().max() <= bound(value.narrow(1, 0, 32)) < math.inf
+    assert not math.isfinite(bound(value))
     assert math.isnan(computed(value)[1, 40, 2])
