@@ -71,7 +71,7 @@ _RECORDS: weakref.WeakSet[_Record] = weakref.WeakSet()
 
 
 def state_of(model: nn.Module) -> LoadState | None:
-    record = vars(_unwrapped(model)).get(_ATTRIBUTE)
+    record = _record_of(model)
     return record.state if isinstance(record, _Record) else None
 
 
@@ -84,12 +84,15 @@ def set_state(model: nn.Module, state: LoadState | None) -> None:
 
 
 def forget_adapters(model: nn.Module) -> None:
-    """All its weights were replaced, so the loads of its parts no longer describe them."""
+    """All its weights were replaced, so the loads of its parts and containers are out of date."""
     for attributes in map(vars, model.modules()):
         if (record := attributes.get(_ATTRIBUTE)) is True:
             del attributes[_ATTRIBUTE]
         elif isinstance(record, _Record) and record.state:
             record.state = replace(record.state, adapters=(), versions={})
+    for whole in _with_adapters():
+        if _record_of(whole) is not _record_of(model) and model in whole.modules():
+            vars(whole)[_ATTRIBUTE] = True  # Some of its weights have its adapters, and some not.
 
 
 def has_unknown_adapters(model: nn.Module) -> bool:
@@ -99,13 +102,19 @@ def has_unknown_adapters(model: nn.Module) -> bool:
     """
     own = _unwrapped(model)
     modules = set(own.modules())
-    others = (record.module() for record in list(_RECORDS) if record.has_adapters)
     return any(vars(module).get(_ATTRIBUTE) is True for module in modules) or any(
-        vars(other).get(_ATTRIBUTE) is not vars(own).get(_ATTRIBUTE)
-        and not modules.isdisjoint(other.modules())
-        for other in others
-        if other is not None
+        _record_of(other) is not _record_of(own) and not modules.isdisjoint(other.modules())
+        for other in _with_adapters()
     )
+
+
+def _with_adapters() -> list[nn.Module]:
+    modules = (record.module() for record in list(_RECORDS) if record.has_adapters)
+    return [module for module in modules if module is not None]
+
+
+def _record_of(model: nn.Module) -> object:
+    return vars(_unwrapped(model)).get(_ATTRIBUTE)
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

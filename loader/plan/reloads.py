@@ -30,6 +30,7 @@ from shardload.loader.plan.entries import StateEntries, StateEntry
 from shardload.loader.plan.model import in_layout_of, with_defaults
 from shardload.loader.plan.planner import ALLOWED_MISSING, Plan, Target
 from shardload.loader.plan.regions import TensorMismatch
+from shardload.loader.quant.methods import NOTHING_QUANTIZED
 from shardload.loader.storage.tensors import Placeholder, placeholders_for
 
 # Where a model came from, how it was stored or trained, and how its text is framed.
@@ -279,7 +280,7 @@ def only_given(plan: Plan, given: Checkpoint) -> Plan:
     for target in plan.targets:
         if copies := [part for copy in target.copies for part in _given_parts(copy, files)]:
             targets.append(replace(target, copies=copies))
-    notes = [note for note in plan.notes if note.reason != ALLOWED_MISSING]
+    notes = [note for note in plan.notes if note.reason not in (ALLOWED_MISSING, NOTHING_QUANTIZED)]
     return replace(plan, targets=targets, notes=notes)
 
 

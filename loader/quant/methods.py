@@ -48,6 +48,8 @@ _BY_SETTING = {
 _SPELLINGS = {"gguf": "GGUF", "mlx": "MLX"}
 _KEY, _EARLY_KEY = "quantization_config", "compression_config"
 
+NOTHING_QUANTIZED = "it has a quantization_config, but none of its tensors is quantized in that way"
+
 SETTINGS_FILES = {
     "hf_quant_config.json": ("modelopt", "weight_scale"),
     "quantize_config.json": ("gptq", ".qweight"),
@@ -170,9 +172,8 @@ def dequantized(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     method, notes = read_method(stated, checkpoint.source), []
     weights = method.weights(checkpoint.tensors)
-    if not weights:
-        reason = "it has a quantization_config, but none of its tensors is quantized in that way"
-        notes.append(Note("warning", checkpoint.source, reason))
+    if not weights and checkpoint.files:  # Tensors in memory have only borrowed the config.
+        notes.append(Note("warning", checkpoint.source, NOTHING_QUANTIZED))
     taken = {weight.stem + part for weight in weights for part in weight.parts}
     rest = {name: value for name, value in checkpoint.tensors.items() if name not in taken}
     # The model's own dtype is that of the tensors that were left alone, such as embeddings.

@@ -109,7 +109,7 @@ def test_a_partial_reload_needs_no_file_of_a_quantized_base(tmp_path, quantized)
     )
     given = {f"{Q}.weight": torch.randn(192, 96, generator=torch.manual_seed(0))}
     before = weights_of(early)
-    reload(early, given, partial=True)
+    assert not reload(early, given, partial=True).warnings
     shutil.rmtree(tmp_path / "base")
     reload(late, given, partial=True)
     assert_holds(late, early)
@@ -174,3 +174,16 @@ def test_other_views_of_a_model_keep_its_adapters_or_are_refused(llama, llama_re
     reload(Compiled(wrapped), given, partial=True)
     assert_holds(wrapped, model)
     assert not torch.equal(model.get_parameter(f"{Q}.weight"), given[f"{Q}.weight"])
+
+
+def test_a_reload_of_a_part_outdates_the_adapters_of_the_whole(llama, llama_reference, tmp_path):
+    model, lora = copy.deepcopy(llama_reference), lora_on(llama_reference, tmp_path / "l", "q_proj")
+    shardload.load_model(model, llama, adapters=[lora])
+    reload(model.model, llama, prefix="model")
+    given = {f"{Q}.weight": stored_in(llama)[f"{Q}.weight"]}
+    with pytest.raises(CheckpointError, match="would lose them"):
+        reload(model, given, partial=True)
+    reload(model, llama, adapters=[lora])
+    expected = weights_of(model)
+    reload(model, given, partial=True)
+    assert_holds(model, expected)
