@@ -32,7 +32,7 @@ def refuse_untargeted(result: Translation, keys: Collection[str]) -> None:
         )
 
 
-def check_promises(
+def check_against_config(
     base: Checkpoint, config: LoraConfig, result: Translation, prefix: str = ""
 ) -> None:
     """Add what the edits of `result` leave undone to its problems and notes.

@@ -9,7 +9,11 @@ import math
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping
 
-from shardload.loader.adapters.config_checks import TO_DROP_KEYS, check_promises, refuse_untargeted
+from shardload.loader.adapters.config_checks import (
+    TO_DROP_KEYS,
+    check_against_config,
+    refuse_untargeted,
+)
 from shardload.loader.adapters.edits import Delta, Edit, LowRank, Replacement, Translation, Update
 from shardload.loader.adapters.flux_names import PREFIXES, FusedPart, places_by_name, underscored
 from shardload.loader.adapters.lora import COMMON_SUFFIXES, Role, Roles, group_by_module
@@ -143,7 +147,7 @@ class _Reader:
         refuse_untargeted(result, self._untargeted)
         self._passengers.settle(result, str(adapter), self._base.source, self._places)
         if self._is_pefts and (config := self._configs.get("transformer")):
-            check_promises(
+            check_against_config(
                 self._base.select(self._start("transformer")),
                 config,
                 result,

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal
 
-from shardload.loader.adapters.config_checks import check_promises, refuse_untargeted
+from shardload.loader.adapters.config_checks import check_against_config, refuse_untargeted
 from shardload.loader.adapters.edits import (
     Delta,
     Edit,
@@ -148,7 +148,7 @@ def translate(base: Checkpoint, adapter: OpenAdapter) -> Translation:
         reader.read_whole(name, loralib=loralib)
     reader.read_modules(modules)
     refuse_untargeted(result, untargeted)
-    check_promises(base, config, result)
+    check_against_config(base, config, result)
     return result
 
 

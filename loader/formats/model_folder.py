@@ -22,7 +22,7 @@ from shardload.loader.storage.remote_file import sample_unversioned
 from shardload.loader.storage.sources import fallback_notes, is_on_disk, read_optional_json
 
 _SHARDS_AT_ONCE = 16
-_IGNORED_AND_DOUBTFUL: tuple[NoteKind, ...] = ("ignored_file", "warning")
+_IGNORED_AND_WARNED: tuple[NoteKind, ...] = ("ignored_file", "warning")
 _UNSEEN = Stored(InMemory("a shard that was not fetched", memoryview(b"")), 0, (0,), (1,), FLOAT32)
 
 
@@ -147,7 +147,7 @@ def _without_rivals(
     reason = (
         "it repeats tensors of the model's own file, and is not read; to load it, give its path"
     )
-    notes = [Note(kind, name, reason) for name in rivals for kind in _IGNORED_AND_DOUBTFUL]
+    notes = [Note(kind, name, reason) for name in rivals for kind in _IGNORED_AND_WARNED]
     return {name: shard for name, shard in shards.items() if name not in rivals}, notes
 
 

@@ -162,7 +162,7 @@ class Floats:
 
 
 @dataclass(slots=True)
-class Update:
+class LowRankUpdate:
     """A LoRA's `scale * up @ down`, which is never multiplied out for a product."""
 
     up: torch.Tensor

@@ -19,7 +19,7 @@ from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.host import naming_limits
 from shardload.loader.core.waiting import stoppable
 from shardload.loader.storage import remote_file
-from shardload.loader.storage.credentials import Account, connect
+from shardload.loader.storage.credentials import CloudAccount, connect
 from shardload.loader.storage.remote_file import (
     CHUNK_BYTES,
     Denied,
@@ -67,7 +67,7 @@ class Bucket:
         with naming_limits():
             self._use(stoppable(lambda: connect(url)))  # Finding credentials may ask a server.
 
-    def _use(self, account: Account) -> None:
+    def _use(self, account: CloudAccount) -> None:
         self.store = account.store()
         self._upload_store: ObjectStore | None = None
         self._account = account
@@ -168,7 +168,7 @@ class Bucket:
             raise self._explanation(error, name, account, was_stopped) from None
 
     def _explanation(
-        self, error: Exception, name: str, account: Account, was_stopped: bool
+        self, error: Exception, name: str, account: CloudAccount, was_stopped: bool
     ) -> Exception:
         text = str(error).partition("\n\nDebug source")[0]
         status = int(found[1]) if (found := _STATUS.search(text)) else None
@@ -215,7 +215,7 @@ class Bucket:
         cause = answer if status else quote(text)
         return CheckpointError(f"the request for {name} failed: {cause}")
 
-    def _wrong_region(self, account: Account, stated: str) -> Exception:
+    def _wrong_region(self, account: CloudAccount, stated: str) -> Exception:
         """Go to the region that the store names, once."""
         with self._moving:
             if self._account is account and not self._has_moved and account.bucket_url:

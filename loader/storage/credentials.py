@@ -131,7 +131,7 @@ _CREDENTIAL_LIFE = timedelta(minutes=9)
 _UPLOAD_TIME = timedelta(minutes=5)
 
 
-class Account(NamedTuple):
+class CloudAccount(NamedTuple):
     url: str
     make_store: Callable[..., S3Store | GCSStore | AzureStore]
     options: dict[str, Any]
@@ -168,7 +168,7 @@ class Account(NamedTuple):
         return _without_credentials(self.url, self.cure)
 
 
-def connect(url: str, region: str | None = None) -> Account:
+def connect(url: str, region: str | None = None) -> CloudAccount:
     """`url` is a scheme and the name of a bucket. `region` overrides that of S3's settings."""
     for variable in _SECRET_VARIABLES:
         keep_secret(os.environ.get(variable))
@@ -187,7 +187,7 @@ def _checking_settings(url: str) -> Iterator[None]:
         raise CheckpointError(f"the settings for {url} cannot be used: {cause}") from None
 
 
-def _amazon(url: str, region: str | None) -> Account:
+def _amazon(url: str, region: str | None) -> CloudAccount:
     """obstore alone knows no profiles, so botocore finds everything, as it does for `aws`."""
     from botocore.configprovider import ConfiguredEndpointProvider
     from botocore.exceptions import BotoCoreError, ClientError
@@ -221,7 +221,7 @@ def _amazon(url: str, region: str | None) -> Account:
     except (BotoCoreError, ClientError) as error:
         raise _unusable(url, error, _AWS_CURE) from None
     usual = f"{endpoint or f'https://s3.{region}.amazonaws.com'}/{name}"
-    return Account(url, S3Store, options, _AWS_CURE, endpoint, guard, region, unusual or usual)
+    return CloudAccount(url, S3Store, options, _AWS_CURE, endpoint, guard, region, unusual or usual)
 
 
 def _unusual_bucket_url(session: Any, name: str, region: str, endpoint: str | None) -> str | None:
@@ -263,14 +263,14 @@ def _current(credentials: Any) -> "S3Credential":
     }
 
 
-def _google(url: str) -> Account:
+def _google(url: str) -> CloudAccount:
     endpoint = _with_scheme(_variable("GOOGLE_BASE_URL"), "https")
     endpoint = endpoint or _with_scheme(_variable("STORAGE_EMULATOR_HOST"), "http")
     options = _options(endpoint, base_url=endpoint)
     guard = _confine(options, "GOOGLE", endpoint, *_GOOGLE_LOGINS)
     if not _is_public("GOOGLE") and (login := _federated_google_login()):
         options["credential_provider"] = _google_tokens(url, login)
-    return Account(url, GCSStore, options, _GOOGLE_CURE, endpoint, guard)
+    return CloudAccount(url, GCSStore, options, _GOOGLE_CURE, endpoint, guard)
 
 
 def _federated_google_login() -> dict[str, Any] | None:
@@ -311,7 +311,7 @@ def _google_tokens(url: str, login: dict[str, Any]) -> Callable[[], "GCSCredenti
     return current
 
 
-def _azure(url: str) -> Account:
+def _azure(url: str) -> CloudAccount:
     pairs = (p.partition("=") for p in _variable("AZURE_STORAGE_CONNECTION_STRING").split(";"))
     stated = {name.strip(): value for name, _, value in pairs}
     config = {
@@ -328,7 +328,7 @@ def _azure(url: str) -> Account:
     endpoint = config["endpoint"] or _variable("AZURE_STORAGE_ENDPOINT") or None
     options = _options(endpoint, **config)
     guard = _confine(options, "AZURE", endpoint, *_AZURE_LOGINS)
-    return Account(url, AzureStore, options, _AZURE_CURE, endpoint, guard)
+    return CloudAccount(url, AzureStore, options, _AZURE_CURE, endpoint, guard)
 
 
 def _options(address: str | None, /, **config: str | None) -> dict[str, Any]:

@@ -170,7 +170,7 @@ class Upload(io.RawIOBase):
 
 
 _DRAFT = re.compile(r"\.partial-[0-9a-f]{16}/")
-_MARK, _PULSE = "writing", "pulse"
+_MARK, _HEARTBEAT = "writing", "heartbeat"
 _PULSE_SECONDS = 1.0  # Google allows no more writes to one object.
 _SILENCE_SECONDS = 15.0
 _WEIGHTS, _INDEXES, _CONFIGS, _PIPELINES = 1, 2, 3, 4
@@ -281,20 +281,20 @@ def bucket_folder(
 @contextmanager
 def _holding(bucket: Bucket, prefix: str, own: str) -> Iterator[Callable[[], None]]:
     """Gives a function that raises once another writer has taken this one for dead."""
-    mark, pulse, done = prefix + own + _MARK, prefix + own + _PULSE, threading.Event()
+    mark, heartbeat, done = prefix + own + _MARK, prefix + own + _HEARTBEAT, threading.Event()
     busy = f"another process is writing to {bucket.name_of(prefix)}; give another output"
 
     def beat() -> None:
         while not done.wait(_PULSE_SECONDS):
             with suppress(CheckpointError):
-                put(bucket, pulse, secrets.token_bytes(8))
+                put(bucket, heartbeat, secrets.token_bytes(8))
 
     def require_alone() -> None:
         if _MARK not in bucket.listing(prefix + own):
             raise _LostError(busy)
 
     heart = threading.Thread(target=beat, daemon=True)
-    put(bucket, pulse, b"first")
+    put(bucket, heartbeat, b"first")
     try:
         heart.start()
         put(bucket, mark, b"")  # Before looking, so that of two writers one sees the other.
@@ -308,19 +308,19 @@ def _holding(bucket: Bucket, prefix: str, own: str) -> Iterator[Callable[[], Non
         if heart.is_alive():
             heart.join(_ABORT_SECONDS)
         with suppress(CheckpointError):
-            delete(bucket, [mark, pulse])
+            delete(bucket, [mark, heartbeat])
 
 
 def _lives(bucket: Bucket, draft: str, patience: int) -> bool:
     """Whether its writer gives so many signs of life. A dead one's mark is removed."""
     last, since = None, time.monotonic()
-    while {_MARK, _PULSE} <= bucket.listing(draft).keys():
+    while {_MARK, _HEARTBEAT} <= bucket.listing(draft).keys():
         if time.monotonic() - since > _SILENCE_SECONDS:
             delete(bucket, [draft + _MARK])
             break
         with suppress(Missing, Replaced):
-            if (pulse := RemoteFile(bucket.client(draft + _PULSE)).read(0, 8)) != last:
-                last, since, patience = pulse, time.monotonic(), patience - 1
+            if (heartbeat := RemoteFile(bucket.client(draft + _HEARTBEAT)).read(0, 8)) != last:
+                last, since, patience = heartbeat, time.monotonic(), patience - 1
         if patience < 0:
             return True
         time.sleep(_PULSE_SECONDS / 4)

@@ -71,7 +71,7 @@ def atomic_folder(
                 _check_content(target, overwrite, inputs)
                 draft, held = stack.enter_context(_draft_beside(target))
             usual_mode = _make_private(draft)
-            _require_room(draft, needed_bytes)
+            _require_free_space(draft, needed_bytes)
             yield draft
             for path in (*draft.rglob("*"), draft):
                 _sync(path)
@@ -212,7 +212,7 @@ def _make_private(draft: Path) -> int:
     return mode
 
 
-def _require_room(folder: Path, needed: int) -> None:
+def _require_free_space(folder: Path, needed: int) -> None:
     usage = shutil.disk_usage(folder)
     if usage.total and needed > usage.free:  # Some network file systems report no sizes.
         raise OSError(errno.ENOSPC, f"it needs {needed:,} bytes, and {usage.free:,} are free")

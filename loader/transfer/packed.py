@@ -20,9 +20,9 @@ from shardload.loader.quant.packed_parts import (
     Block,
     Codes,
     Floats,
+    LowRankUpdate,
     MatrixOffset,
     PackedPart,
-    Update,
     row_runs,
 )
 from shardload.loader.quant.packed_weight import HeldPart, Matrices, PackedWeight, is_packed
@@ -94,7 +94,7 @@ def quantized_mode(given: object) -> Quantized:
     return cast(Quantized, mode)
 
 
-def with_room_to_run(nbytes: int) -> int:
+def bytes_to_run(nbytes: int) -> int:
     """The free memory from which "auto" dequantizes weights of this size."""
     return int(nbytes / SHARE_FOR_WEIGHTS)
 
@@ -111,7 +111,7 @@ def keeps_packed(
         return plan, False
     packs, reason = mode == "packed", "as asked"
     if mode == "auto":
-        shortage = _shortage(with_room_to_run(plan.bytes_held), device, agreement)
+        shortage = _shortage(bytes_to_run(plan.bytes_held), device, agreement)
         packs = shortage is not None
         reason = f"since {shortage or 'that fits in memory'}"
     report.backends["quantized weights"] = f"{'packed' if packs else 'dequantized'}, {reason}"
@@ -287,7 +287,7 @@ def _turned_back(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
 
 def _block(part: PackedPart, tensors: list[torch.Tensor]) -> Block:
     if part.kind == "update":
-        return Update(tensors[0], tensors[1], part.scale)
+        return LowRankUpdate(tensors[0], tensors[1], part.scale)
     if part.kind == "floats":
         return Floats(tensors[0].reshape((1, *tensors[0].shape)[-2:]))
     [value] = part.values
@@ -297,7 +297,7 @@ def _block(part: PackedPart, tensors: list[torch.Tensor]) -> Block:
 
 def _bound(block: Block) -> float:
     """Of its magnitudes, without expanding it. Floats were checked while they were read."""
-    if isinstance(block, Update):
+    if isinstance(block, LowRankUpdate):
         up, down = (float(factor.abs().amax()) for factor in (block.up, block.down))
         return abs(block.scale) * len(block.down) * up * down
     if isinstance(block, Codes):

@@ -146,7 +146,7 @@ class DecoderLayer(nn.Module):
         return output
 
 
-class Decoder(nn.Module):
+class DecoderStack(nn.Module):
     def __init__(self, config: DecoderConfig, options: BuildOptions) -> None:
         super().__init__()
         self.ropes = list(dict.fromkeys(layer.rope for layer in config.layers))
@@ -179,7 +179,7 @@ class CausalLM(nn.Module):
         super().__init__()
         self.config, self.parallel_group = config, options.group
         self.text_limits = TextLimits(config.vocab_size, config.max_length, stop_tokens)
-        self.model = Decoder(config, options)
+        self.model = DecoderStack(config, options)
         self.lm_head = ParallelLMHead(
             config.output_size, config.hidden_size, config.head_bias, **options.placement
         )

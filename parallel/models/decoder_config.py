@@ -22,7 +22,7 @@ _MAX_ATTENTION_WIDTH = 2**28  # Past it, torch cannot count the bytes of the fus
 
 
 @dataclass(frozen=True)
-class Family:
+class DecoderFamily:
     """How an architecture differs from the others."""
 
     defaults: Mapping[str, Any] = field(default_factory=dict)
@@ -47,14 +47,14 @@ _QWEN = {
 }
 _ONE_WINDOW = {"max_window_layers": 0, "layer_types": None}
 FAMILIES = {
-    "llama": Family({"max_position_embeddings": 2048}, {"sliding_window": None}),
-    "mistral": Family(
+    "llama": DecoderFamily({"max_position_embeddings": 2048}, {"sliding_window": None}),
+    "mistral": DecoderFamily(
         {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
         {**_NO_BIASES, "use_sliding_window": True, "max_window_layers": 0},
     ),
-    "qwen2": Family(_QWEN, _NO_BIASES, qkv_bias=True),
-    "qwen3": Family({**_QWEN, "head_dim": 128}, {"mlp_bias": False}, qk_norm=True),
-    "mixtral": Family(
+    "qwen2": DecoderFamily(_QWEN, _NO_BIASES, qkv_bias=True),
+    "qwen3": DecoderFamily({**_QWEN, "head_dim": 128}, {"mlp_bias": False}, qk_norm=True),
+    "mixtral": DecoderFamily(
         {
             "num_key_value_heads": 8,
             "max_position_embeddings": 131072,
@@ -67,7 +67,7 @@ FAMILIES = {
         expert_width="intermediate_size",
         expert_parts=("w1", "w3", "w2"),
     ),
-    "qwen3_moe": Family(
+    "qwen3_moe": DecoderFamily(
         {**_QWEN, "num_key_value_heads": 4, "num_experts_per_tok": 8},
         {**_ONE_WINDOW, "mlp_bias": False},
         qk_norm=True,
@@ -182,7 +182,7 @@ def _read_length_limit(config: Settings, layers: tuple[LayerConfig, ...], reach:
     return limit
 
 
-def _review_other_code(stated: Settings, family: Family, length: int) -> None:
+def _review_other_code(stated: Settings, family: DecoderFamily, length: int) -> None:
     """Settings that the family's code ignores. They are leftovers only if that code saved them."""
     kind = stated.get("model_type")
     ignored = [key for key in MULTIPLIERS if stated.get(key, 1) != 1]
@@ -224,7 +224,7 @@ def _read_layers(
 
 
 def _with_experts(
-    config: Settings, family: Family, layers: tuple[LayerConfig, ...]
+    config: Settings, family: DecoderFamily, layers: tuple[LayerConfig, ...]
 ) -> tuple[LayerConfig, ...]:
     if family.expert_width is None:
         return layers

@@ -14,7 +14,7 @@ class MissingHook(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Engine:
+class HostEngine:
     name: str
     tested: str
     """The release that the plugin's tests run."""

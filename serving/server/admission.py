@@ -7,7 +7,7 @@ from shardload.loader.core.errors import CheckpointError, UsageError, quote, quo
 from shardload.parallel.models.text import TextLimits
 from shardload.serving.generation import checked_prompt
 from shardload.serving.model_settings import ModelSettings
-from shardload.serving.server.job import Job, Update
+from shardload.serving.server.job import Completion, Update
 from shardload.serving.server.protocol import ApiError, ChatRequest, CompletionRequest, TextRequest
 from shardload.serving.text_stream import TextStream
 from shardload.serving.tokenizer import Tokenizer, TooLong
@@ -30,7 +30,7 @@ class Admission:
 
     def jobs(
         self, request: TextRequest, emit: Callable[[int], Callable[[Update], object]]
-    ) -> list[Job]:
+    ) -> list[Completion]:
         """`n` for each prompt, in the order of the answer's choices. It may run on any thread."""
         try:
             prompts = self._encode(request)
@@ -77,12 +77,12 @@ class Admission:
 
     def _job(
         self, request: TextRequest, prompt: list[int], number: int, emit: Callable[[Update], object]
-    ) -> Job:
+    ) -> Completion:
         max_tokens = self._max_tokens(request, prompt)
         seed = None if request.seed is None else request.seed + number
         continues = isinstance(request, CompletionRequest) and self.limits.decoder_start is None
         stops = request.stops or self.model_settings.stop_strings
-        return Job(
+        return Completion(
             prompt,
             max_tokens,
             self.model_settings.sampler(request.choices, seed, prompt, max_tokens, samples=True),

@@ -13,7 +13,7 @@ import torch
 
 from shardload.loader.core.report import LoadReport
 from shardload.loader.reload import StagedReload, stage_reload
-from shardload.serving.server.job import Job, Part, Update
+from shardload.serving.server.job import Completion, Part, Update
 from shardload.serving.server.runners import Runner, StepFailed
 from shardload.serving.server.settings import Weights
 
@@ -103,7 +103,7 @@ class Engine:
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._commit: Future[LoadReport] | None = None
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Completion) -> None:
         self._inbox.put(lambda: self._scheduler.jobs.append(job))
 
     def stage(self, weights: Weights) -> Future[Future[StagedReload]]:

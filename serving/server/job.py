@@ -54,7 +54,7 @@ class Update(NamedTuple):
 
 
 @dataclass(eq=False)
-class Job:
+class Completion:
     """One sequence to generate. Another thread may set `cancelled`."""
 
     prompt: list[int]

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 
 from shardload.parallel.kv_cache import PAGE_TOKENS, KVCache, pages_for
-from shardload.serving.server.job import Job, Part, Update
+from shardload.serving.server.job import Completion, Part, Update
 
 STEP_TOKENS = 512
 """Long prompts go in parts, which bounds a step's memory and the pause that other requests see."""
@@ -13,14 +13,14 @@ STEP_TOKENS = 512
 MAX_LOGITS = 1 << 28
 """The most that one pass of a model without pages computes to score a prompt: 1 GB."""
 
-Step = dict[Job, Part]
+Step = dict[Completion, Part]
 
 
 class Scheduler(ABC):
     """First come, first served."""
 
     def __init__(self) -> None:
-        self.jobs: list[Job] = []
+        self.jobs: list[Completion] = []
         """Oldest first."""
 
     @property
@@ -41,7 +41,7 @@ class Scheduler(ABC):
             elif update:
                 job.emit(update)
 
-    def end(self, job: Job, update: Update) -> None:
+    def end(self, job: Completion, update: Update) -> None:
         self.jobs.remove(job)
         job.emit(update)
 
@@ -90,7 +90,7 @@ class PagedScheduler(Scheduler):
     def free_tokens(self) -> int:
         return self._cache.free_pages * PAGE_TOKENS
 
-    def end(self, job: Job, update: Update) -> None:
+    def end(self, job: Completion, update: Update) -> None:
         self._cache.release(job.cached)
         super().end(job, update)
 
@@ -103,7 +103,7 @@ class PagedScheduler(Scheduler):
             budget -= len(step[job].tokens)
         return step
 
-    def _make_room(self, job: Job) -> bool:
+    def _make_room(self, job: Completion) -> bool:
         while pages_for(job.length) - len(job.cached.pages) > self._cache.free_pages:
             if not job.cached.pages:
                 return False

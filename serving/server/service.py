@@ -16,7 +16,7 @@ from shardload.parallel.models.text import TextLimits
 from shardload.serving.model_settings import ModelSettings
 from shardload.serving.server.admission import Admission
 from shardload.serving.server.engine import Engine
-from shardload.serving.server.job import Job, Update
+from shardload.serving.server.job import Completion, Update
 from shardload.serving.server.log import describe, log, log_load
 from shardload.serving.server.metrics import Metrics
 from shardload.serving.server.protocol import ApiError, ChatRequest, ReloadRequest, TextRequest
@@ -30,7 +30,7 @@ Result = TypeVar("Result")
 class Running:
     """The jobs of one request."""
 
-    def __init__(self, tokenizer: Tokenizer, jobs: list[Job]) -> None:
+    def __init__(self, tokenizer: Tokenizer, jobs: list[Completion]) -> None:
         self.tokenizer, self.jobs = tokenizer, jobs
         self.queue: asyncio.Queue[tuple[int, Update] | ApiError] = asyncio.Queue()
 
@@ -56,7 +56,7 @@ class Service:
         lengths = (self._model.text_limits.max_length, limits.max_context, limits.cache_tokens)
         self.context = min(filter(None, lengths))
         self._admission = self._admission_for(vocabulary, self._model.text_limits)
-        self._running: dict[Job, Running] = {}
+        self._running: dict[Completion, Running] = {}
         self._arriving = 0
         self._reloading = False
         self._admitting = asyncio.Event()

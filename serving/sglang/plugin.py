@@ -6,9 +6,9 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from shardload.serving.plugins.hooks import LOAD_FORMAT, Engine, MissingHook
+from shardload.serving.plugins.hooks import LOAD_FORMAT, HostEngine, MissingHook
 
-SGLANG = Engine("SGLang", "1.0.1")
+SGLANG = HostEngine("SGLang", "1.0.1")
 logger = logging.getLogger("sglang.shardload")
 
 _LOAD_CONFIG = "sglang.srt.configs.load_config.LoadConfig"

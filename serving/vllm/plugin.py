@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from shardload.serving.plugins.hooks import LOAD_FORMAT, Engine, MissingHook
+from shardload.serving.plugins.hooks import LOAD_FORMAT, HostEngine, MissingHook
 
-VLLM = Engine("vLLM", "0.35.0")
+VLLM = HostEngine("vLLM", "0.35.0")
 logger = logging.getLogger("vllm.shardload")  # Only loggers below "vllm" reach vLLM's handlers.
 
 

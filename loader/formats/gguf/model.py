@@ -19,7 +19,7 @@ from shardload.loader.core.views import regroup, select
 from shardload.loader.formats.companions import TOKENIZER_FILES
 from shardload.loader.formats.gguf.config import ROPE_TABLE, Architecture, read_config
 from shardload.loader.formats.gguf.header import MAGIC, Header, TensorInfo, read_header
-from shardload.loader.formats.gguf.tokenizer import Vocabulary, read_vocabulary
+from shardload.loader.formats.gguf.tokenizer import GgufVocabulary, read_vocabulary
 from shardload.loader.formats.shard import Assembly, Shard
 from shardload.loader.quant.gguf_blocks import BLOCK_TYPES, BlockType
 from shardload.loader.quant.recipe import decoded
@@ -35,7 +35,7 @@ class HeaderFolder:
 
     real: Folder
     config: JsonObject
-    vocabulary: Vocabulary | None
+    vocabulary: GgufVocabulary | None
     chat_template: str | None
 
     def __str__(self) -> str:

@@ -79,7 +79,7 @@ _SPACE = "\u2581"
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class GgufVocabulary:
     """Checked when it is read, as far as that needs no pass over the tokens."""
 
     source: str
@@ -228,7 +228,7 @@ class Vocabulary:
         )
 
 
-def read_vocabulary(header: Mapping[str, Any], rows: int, source: str) -> Vocabulary | None:
+def read_vocabulary(header: Mapping[str, Any], rows: int, source: str) -> GgufVocabulary | None:
     """None if the header has no tokens. The embedding has `rows`."""
     values = {k.removeprefix(_PREFIX): v for k, v in header.items() if k.startswith(_PREFIX)}
     if (tokens := values.get("tokens")) is None:
@@ -254,4 +254,4 @@ def read_vocabulary(header: Mapping[str, Any], rows: int, source: str) -> Vocabu
         elif index is not None and role != "padding":  # Configs have said -1 for "no padding".
             settings.reject(key, f"it must be the id of one of the {len(tokens):,} tokens")
     settings.check(origin)
-    return Vocabulary(source, values, tokens, ids)
+    return GgufVocabulary(source, values, tokens, ids)

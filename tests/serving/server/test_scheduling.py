@@ -15,7 +15,7 @@ import shardload
 from shardload.loader.ranks.heartbeat import Heartbeat
 from shardload.serving.sampling import Sampler
 from shardload.serving.server.engine import Engine, Rank
-from shardload.serving.server.job import Job
+from shardload.serving.server.job import Completion
 from shardload.serving.server.runners import StepFailed, runner_for
 from shardload.serving.server.scheduler import STEP_TOKENS
 from shardload.serving.server.settings import Limits, Weights
@@ -67,7 +67,7 @@ def model(llama_original):
 
 
 def new_job(prompt, max_tokens, emit, **scores):
-    return Job(prompt, max_tokens, Sampler(), TextStream(str), (), emit, **scores)
+    return Completion(prompt, max_tokens, Sampler(), TextStream(str), (), emit, **scores)
 
 
 def assert_scores_its_prompt(job, logits):

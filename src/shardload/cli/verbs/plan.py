@@ -76,7 +76,7 @@ def _show(result: dict[str, Any], gpu_memory: str | None) -> None:
 
 
 def _verdict(result: dict[str, Any], budget: int | None) -> str:
-    from shardload.loader.transfer.packed import with_room_to_run
+    from shardload.loader.transfer.packed import bytes_to_run
 
     if problems := result["problems"]:
         return f"it will not load, because of {output.counted(len(problems), 'problem')}"
@@ -84,7 +84,7 @@ def _verdict(result: dict[str, Any], budget: int | None) -> str:
     held = max(rank["bytes_held"] for rank in ranks)
     packed = max(rank.get("bytes_packed", rank["bytes_held"]) for rank in ranks)
     weights = f"{output.size_text(held)} of weights"
-    if budget is not None and packed < held and packed <= budget < with_room_to_run(held):
+    if budget is not None and packed < held and packed <= budget < bytes_to_run(held):
         return f"it will load, packed, with at most {output.size_text(packed)} on a rank"
     if budget is not None and held > budget:
         fitting = result["smallest_fitting_tp"]
