@@ -42,9 +42,25 @@ std::vector<Range> in_place(const Table& table, const Task& task, int64_t alignm
   return ranges;
 }
 
-void fault_in(const std::byte* data, const Task& task) {
-  for (int64_t at = task.begin; at < task.end; at += kFaultBytes - at % kFaultBytes)
+void fault_in(const std::byte* data, int64_t begin, int64_t end) {
+  for (int64_t at = begin; at < end; at += kFaultBytes - at % kFaultBytes)
     *reinterpret_cast<const volatile char*>(data + at);
+}
+
+// Whether its bytes are only to reach the page cache.
+bool is_prefetch(const Task& task) {
+  return std::ranges::all_of(
+      task.pieces, [](const Piece& piece) { return piece.buffer == kNone && piece.tag == kNone; });
+}
+
+// Many threads wait for the disk at once, so none keeps pages mapped while it does.
+void prefetch(const std::byte* data, const Task& task, const Source& source) {
+  constexpr int64_t kStep = kHugePage;
+  for (int64_t at = task.begin, end; at < task.end; at = end) {
+    end = std::min(task.end, at + kStep - at % kStep);
+    fault_in(data, at, end);
+    source.release(at, end);
+  }
 }
 
 // Returns the bits of the largest magnitude.
@@ -82,8 +98,9 @@ Worker::~Worker() {
 ReadPath Worker::run(const Table& table, const Task& task, const Source& source, ReadPath path) {
   if (is_viewed(path)) {
     source.view(task, [&](const std::byte* data) {
+      if (path == ReadPath::kMap && is_prefetch(task)) return prefetch(data, task, source);
       // The wait for the disk comes first: a page is best filled right after it was zeroed.
-      if (path == ReadPath::kMap) fault_in(data, task);
+      if (path == ReadPath::kMap) fault_in(data, task.begin, task.end);
       prepare(table, task);
       for (const Piece& piece : task.pieces)
         move(table, piece, data + piece.source_offset, writes_);

@@ -21,6 +21,7 @@ from shardload.loader.storage.read_context import ReadContext
 BLOCK_BYTES = _engine.TASK_BYTES
 _WINDOW_BYTES = 512 << 20
 _NEEDED_SHARE = 0.98
+_THREADS = 16  # A page fault asks the disk for 2 MiB, and a fast disk wants 32 MiB in flight.
 
 
 class Prefetch:
@@ -34,7 +35,8 @@ class Prefetch:
         self._running = ExitStack()
         self._asked: dict[ByteSource, set[int]] = defaultdict(set)
         with suppress(CheckpointError):
-            if (reading := ReadContext(1)).forced is None:  # Else the user has said how to read.
+            reading = ReadContext(_THREADS)
+            if reading.forced is None:  # Else the user has said how to read.
                 self._job = self._running.enter_context(Job(reading, lambda _: None, traced=False))
 
     def __enter__(self) -> Self:
