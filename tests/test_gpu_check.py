@@ -156,7 +156,10 @@ def test_wheels_are_used_beside_a_foreign_one_and_a_failed_build(tmp_path):
         wheel.writestr("rival-1.dist-info/METADATA", "Name: rival\nVersion: 1")
     uses = "def test_it(): import rival; assert 'build/bench' in rival.__file__"
     check(tmp_path, {"pip.py": None, "tests/gpu/test_planted.py": uses}, "--wheels", "wheels")
-    assert troubled_steps(tmp_path) == {"wheels": "failed", "build": "failed"}
+    troubled = troubled_steps(tmp_path)
+    troubled.pop("doctor", None)  # Without a build, an editable shardload comes before the stub.
+    assert troubled == {"wheels": "failed", "build": "failed"}
+    assert result(tmp_path)["tests"] == {"passed": 1}
     assert result(tmp_path)["wheels"][foreign.name] == "failed"
 
 
