@@ -67,7 +67,8 @@ def in_vllm(run: Run, load_format: str, **how: Any) -> Any:
         return fill(run, model, lambda: loader.load_weights(model, config.model_config), **how)
 
     settings = {"dtype": "bfloat16", "tensor_parallel_size": run.size, "use_tqdm_on_load": False}
-    return vllm_on_cpu._as_rank(run.rank, on_rank, (), run.source, settings, _rendezvous(run))
+    shared = run.size, on_rank, (), run.source, settings, _rendezvous(run)
+    return vllm_on_cpu._as_rank(run.rank, *shared)
 
 
 def in_sglang(run: Run, load_format: str, **how: Any) -> Any:
