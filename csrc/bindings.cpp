@@ -84,6 +84,10 @@ void bind_formula(nb::module_& module) {
             return std::tuple(found.largest, found.has_nan, found.has_infinity);
           },
           WithoutGil())
+      .def("set_lengths",
+           [](Formula& self, Memory lengths, int64_t first, int64_t count) {
+             self.set_lengths(to_floats(lengths), first, count);
+           })
       .def("add_product", [](Formula& self, Memory up, Memory down, float alpha) {
         self.add_product(to_floats(up), to_floats(down), alpha);
       });

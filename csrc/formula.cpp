@@ -1,6 +1,7 @@
 #include "formula.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <stdexcept>
 #include <system_error>
 #include <thread>
@@ -9,20 +10,17 @@
 #include <immintrin.h>
 #endif
 
-#include "products.hpp"
-
 namespace shardload {
 namespace {
 
 constexpr int64_t kLargestSize = int64_t{1} << 31;  // Products of two sizes then fit.
 constexpr int64_t kValuesForAThread = 1 << 18;  // With fewer, its start costs more than it saves.
+constexpr int64_t kTileColumns = 1024;
 constexpr int64_t kBandRows = 64;  // Transposed together, so that whole cache lines are written.
 
 void require(bool holds, const char* problem) {
   if (!holds) throw std::invalid_argument(problem);
 }
-
-int64_t panels_of(int64_t columns) { return (columns + kPanelColumns - 1) / kPanelColumns; }
 
 template <typename From>
 SHARDLOAD_VECTORISED void widen(const std::byte* __restrict codes, float* values, int64_t count) {
@@ -108,6 +106,13 @@ uint32_t narrow(Element to, const float* values, std::byte* target, int64_t coun
   return narrow<Float32>(values, target, count);
 }
 
+void write(const Block& block, int64_t row, int64_t column, const float* values, int64_t count,
+           Extremes& out_of_range) {
+  std::byte* target = block.target + row * block.target_stride + column * element_size(block.to);
+  if (!is_ordinary(Element::kFloat32, narrow(block.to, values, target, count)))
+    out_of_range.add(Element::kFloat32, reinterpret_cast<const std::byte*>(values), count);
+}
+
 template <typename Bits>
 void transpose(const std::byte* matrix, int64_t rows, int64_t columns, int64_t stride,
                std::byte* target, int64_t target_stride) {
@@ -155,15 +160,15 @@ void Formula::add_product(Floats up, Floats down, float alpha) {
   const int64_t rank = up.size() / rows_;
   require(rank > 0 && std::ssize(up) == rows_ * rank && std::ssize(down) == rank * columns_,
           "a formula's factors do not fit its matrix");
-  Product product{rank, alpha, {up.begin(), up.end()}, {}};
-  product.up.resize((rows_ + kTileRows) * rank);
-  product.down.resize(panels_of(columns_) * rank * kPanelColumns);
-  for (int64_t k = 0; k < rank; ++k) {
-    for (int64_t column = 0; column < columns_; column += kPanelColumns)
-      std::copy_n(&down[k * columns_ + column], std::min(kPanelColumns, columns_ - column),
-                  &product.down[column * rank + k * kPanelColumns]);
-  }
-  products_.push_back(std::move(product));
+  products_.emplace_back(up, down, rank, alpha);
+}
+
+void Formula::set_lengths(Floats lengths, int64_t first, int64_t count) {
+  require(!products_.empty() && std::ssize(lengths) == rows_ && 0 <= first && 0 < count &&
+              count <= columns_ - first,
+          "a formula's lengths do not fit its matrix");
+  lengths_.assign(lengths.begin(), lengths.end());
+  first_kept_ = first, kept_ = count;
 }
 
 bool Formula::converts(Element from, int64_t run, Element to) const {
@@ -196,27 +201,45 @@ void Formula::rescale(float* values, int64_t row, int64_t column, int64_t count)
 }
 
 void Formula::apply(const Block& block, Extremes& out_of_range) const {
-  alignas(64) Tile tile = {};
-  const int64_t height = products_.empty() ? 1 : kTileRows;
-  for (int64_t top = 0; top < block.rows; top += height) {
-    const int64_t rows = std::min(height, block.rows - top);
+  if (!products_.empty()) return apply_products(block, out_of_range);
+  alignas(64) float values[kTileColumns];
+  for (int64_t row = 0; row < block.rows; ++row) {
     for (int64_t left = 0; left < columns_; left += kTileColumns) {
       const int64_t count = std::min(kTileColumns, columns_ - left);
+      decode(block, row, left, values, count);
+      if (!scale_.empty()) rescale(values, block.row + row, left, count);
+      write(block, row, left, values, count, out_of_range);
+    }
+  }
+}
+
+void Formula::apply_products(const Block& block, Extremes& out_of_range) const {
+  // Rows that get a length are held whole until it is known. Others leave a tile at a time.
+  const bool holds_rows = !lengths_.empty();
+  const int64_t tiles = holds_rows ? (columns_ + kUpdateColumns - 1) / kUpdateColumns : 1;
+  const int64_t stride = tiles * kUpdateColumns + 16;  // Padded against cache conflicts.
+  thread_local std::vector<float> scratch;
+  scratch.resize(std::max<size_t>(scratch.size(), kUpdateRows * stride + 16));
+  float* held = scratch.data() + -reinterpret_cast<uintptr_t>(scratch.data()) % 64 / sizeof(float);
+  for (int64_t top = 0; top < block.rows; top += kUpdateRows) {
+    const int64_t rows = std::min(kUpdateRows, block.rows - top);
+    for (int64_t left = 0; left < columns_; left += kUpdateColumns) {
+      const int64_t count = std::min(kUpdateColumns, columns_ - left);
+      float* tile = held + holds_rows * left;
       for (int64_t row = 0; row < rows; ++row) {
-        decode(block, top + row, left, tile[row], count);
-        if (!scale_.empty()) rescale(tile[row], block.row + top + row, left, count);
+        decode(block, top + row, left, tile + row * stride, count);
+        if (!scale_.empty()) rescale(tile + row * stride, block.row + top + row, left, count);
       }
       for (const Product& product : products_)
-        shardload::add_product(tile, &product.up[(block.row + top) * product.rank],
-                               &product.down[left * product.rank], product.rank, panels_of(count),
-                               product.alpha);
-      std::byte* target = block.target + top * block.target_stride + left * element_size(block.to);
-      for (int64_t row = 0; row < rows; ++row) {
-        const uint32_t largest =
-            narrow(block.to, tile[row], target + row * block.target_stride, count);
-        if (!is_ordinary(Element::kFloat32, largest))
-          out_of_range.add(Element::kFloat32, reinterpret_cast<const std::byte*>(tile[row]), count);
-      }
+        product.add_to(tile, stride, block.row + top, left, count);
+      for (int64_t row = 0; row < rows && !holds_rows; ++row)
+        write(block, top + row, left, tile + row * stride, count, out_of_range);
+    }
+    for (int64_t row = 0; row < rows && holds_rows; ++row) {
+      float* values = held + row * stride;
+      const float length = std::sqrt(sum_of_squares(values, columns_));
+      multiply(values + first_kept_, kept_, lengths_[block.row + top + row] / length);
+      write(block, top + row, 0, values + first_kept_, kept_, out_of_range);
     }
   }
 }
@@ -239,7 +262,7 @@ Extremes Formula::apply_now(const Block& block, bool transposed, int64_t threads
       apply(part, found[share]);
       if (transposed)
         (size == 2 ? transpose<uint16_t>
-                   : transpose<uint32_t>)(part.target, part.rows, columns_, band_stride,
+                   : transpose<uint32_t>)(part.target, part.rows, columns(), band_stride,
                                           block.target + first * size, block.target_stride);
     }
   };

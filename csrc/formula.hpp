@@ -1,5 +1,6 @@
 // Arithmetic on a matrix on its way from the source to the target, in float32 and in the cache:
 //   (codes - zero) * scale * times + bias, plus any number of products alpha * up @ down.
+// DoRA then gives each row a length.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +9,7 @@
 #include <vector>
 
 #include "coding.hpp"
+#include "products.hpp"
 #include "value_stats.hpp"
 
 namespace shardload {
@@ -45,9 +47,12 @@ class Formula {
                  float times);
   // Row-major [rows, rank] and [rank, columns].
   void add_product(Floats up, Floats down, float alpha);
+  // After the products, each row is scaled to its length. Only `count` columns from `first` on are
+  // then written, since a rank may hold a part of each row.
+  void set_lengths(Floats lengths, int64_t first, int64_t count);
 
   int64_t rows() const { return rows_; }
-  int64_t columns() const { return columns_; }
+  int64_t columns() const { return lengths_.empty() ? columns_ : kept_; }  // Of the result.
   // Whether it makes its rows, as `to`, from `run` elements of `from`.
   bool converts(Element from, int64_t run, Element to) const;
 
@@ -58,12 +63,7 @@ class Formula {
   Extremes apply_now(const Block& block, bool transposed, int64_t threads) const;
 
  private:
-  struct Product {
-    int64_t rank;
-    float alpha;
-    std::vector<float> up, down;  // Padded, and in the order in which tiles read them.
-  };
-
+  void apply_products(const Block& block, Extremes& out_of_range) const;
   void decode(const Block& block, int64_t row, int64_t column, float* values, int64_t count) const;
   void rescale(float* values, int64_t row, int64_t column, int64_t count) const;
 
@@ -75,6 +75,8 @@ class Formula {
   std::vector<float> scale_, zero_, bias_;
   std::vector<int32_t> order_;
   std::vector<Product> products_;
+  std::vector<float> lengths_;
+  int64_t first_kept_ = 0, kept_ = 0;
 };
 
 }  // namespace shardload

@@ -15,11 +15,13 @@ from typing import TYPE_CHECKING
 
 from shardload.loader.adapters.edits import Delta, LowRank, NewRows
 from shardload.loader.core.dtypes import FLOAT64
-from shardload.loader.core.formulas import Formula, LowRankProduct, formula_of
+from shardload.loader.core.formulas import Formula, LowRankProduct, RowLengths, formula_of
 from shardload.loader.core.values import Computed, LazyTensor, Recipe, Shape, blocks
 
 if TYPE_CHECKING:
     import torch
+
+_LONGEST_HELD_ROW = 1 << 16  # Each of the engine's threads holds a dozen of them in float32.
 
 
 def changed(value: LazyTensor, change: LowRank | Delta | NewRows, frozen: LazyTensor) -> Computed:
@@ -227,6 +229,14 @@ class _RescaleRows:
         rows = self.measured.narrow(0, start[0], shape[0])
         inputs = [_entries(self.magnitude, start[0], shape[0]), rows]
         return inputs if self.base == self.measured else [*inputs, self.base.crop(start, shape)]
+
+    def formula(self, start: Shape, shape: Shape) -> Formula | None:
+        columns = self.measured.shape[-1]
+        if len(shape) != 2 or columns > _LONGEST_HELD_ROW or self.base != self.measured:
+            return None
+        formula = formula_of(self.measured.narrow(0, start[0], shape[0]))
+        rescaled = RowLengths(_entries(self.magnitude, start[0], shape[0]), columns, start[1])
+        return formula and dataclasses.replace(formula, rescaled=rescaled)
 
     def compute(
         self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device

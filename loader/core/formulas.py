@@ -2,6 +2,8 @@
 
 (codes - zero) * scale * times + bias, plus any number of products alpha * up @ down
 
+DoRA then scales each row to a length.
+
 A recipe whose blocks have that form says so in a method `formula(start, shape)`. Its `compute`
 stays the definition, and serves wherever the answer is None.
 """
@@ -187,6 +189,16 @@ class LowRankProduct(NamedTuple):
     alpha: float
 
 
+class RowLengths(NamedTuple):
+    """They are those of whole rows, so the matrix may be wider than the result."""
+
+    lengths: LazyTensor
+    columns: int
+    """Of the matrix."""
+    first: int
+    """The result's first column."""
+
+
 @dataclass(frozen=True, slots=True)
 class Formula:
     codes: LazyTensor
@@ -195,19 +207,21 @@ class Formula:
     grids: tuple[LazyTensor | None, ...] = (None,) * 4
     """Scale, zero and bias, for each group that the matrix touches; and each column's group."""
     products: tuple[LowRankProduct, ...] = ()
+    rescaled: RowLengths | None = None
 
     @property
     def is_scaled(self) -> bool:
         return self.grids[0] is not None
 
     def plus(self, product: LowRankProduct) -> Formula | None:
-        if self.decoding.transposed:
+        if self.decoding.transposed or self.rescaled:
             return None
         return replace(self, products=(*self.products, product))
 
     def operands(self) -> list[LazyTensor | None]:
-        """The grids, and then the two factors of each product."""
-        return [*self.grids, *(factor for up, down, _ in self.products for factor in (up, down))]
+        """The grids, the two factors of each product, and any lengths of the rows."""
+        factors = (factor for up, down, _ in self.products for factor in (up, down))
+        return [*self.grids, *factors, *(self.rescaled or ())[:1]]
 
 
 def formula_of(value: LazyTensor) -> Formula | None:

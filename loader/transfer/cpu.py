@@ -125,9 +125,13 @@ class CpuTransfer:
         self, formula: Formula, operands: Sequence[torch.Tensor | None], block: Copy[LazyTensor]
     ) -> torch.Tensor | None:
         codes, grids, factors = operands[0], operands[1:5], list(map(memory_of, operands[5:]))
-        native = native_formula(formula.decoding, block.source.shape, grids)
-        for up, down, product in zip(factors[::2], factors[1::2], formula.products, strict=True):
-            native.add_product(up, down, product.alpha)
+        rows, columns = block.source.shape[-2:]
+        dora = formula.rescaled
+        native = native_formula(formula.decoding, (rows, dora.columns if dora else columns), grids)
+        for index, product in enumerate(formula.products):
+            native.add_product(factors[2 * index], factors[2 * index + 1], product.alpha)
+        if dora:
+            native.set_lengths(factors[-1], dora.first, columns)
         if codes is not None:
             _engine.prefer_huge_pages(*memory_of(block.tensor))
             threads = self.job.reading.threads

@@ -1,6 +1,7 @@
 """Random quantized and adapted matrices, with what plain torch makes of them. For any device."""
 
 import random
+from dataclasses import replace
 
 import torch
 
@@ -51,11 +52,17 @@ class Matrix:
         others = {key: value for key, value in others.items() if value}
         self.value = affine(self.value, in_memory(scale), block, FLOAT32, **others, **self._packing)
 
-    def with_lora(self, rank, alpha=0.5):
+    def with_lora(self, rank, alpha=0.5, dora=False):
         rows, columns = self.value.shape
         up, down = self._floats((rows, rank)).half(), self._floats((rank, columns))
-        self.value = changed(self.value, LowRank(in_memory(up), in_memory(down), alpha), self.value)
-        self.expected = (self.expected.double() + alpha * up.double() @ down.double()).float()
+        lengths = self._floats((rows,)).bfloat16()
+        change = LowRank(in_memory(up), in_memory(down), alpha)
+        change = replace(change, magnitude=in_memory(lengths)) if dora else change
+        self.value = changed(self.value, change, self.value)
+        merged = self.expected.double() + alpha * up.double() @ down.double()
+        if dora:
+            merged *= (lengths.double() / merged.norm(dim=1))[:, None]
+        self.expected = merged.float()
         return self
 
     def piece(self, dtype, device="cpu", step=2):

@@ -72,9 +72,22 @@ def test_low_rank_updates(kind, block, ranks):
         torch.testing.assert_close(piece.tensor, expected, atol=1e-6, rtol=1e-6)
 
 
-def test_a_slice_has_the_bits_of_the_whole():
+@pytest.mark.parametrize(
+    ("kind", "block"), [("bfloat16", None), ("int8", (4, 8)), ("packed 4", (1, 32))]
+)
+def test_dora_scales_any_columns_by_the_length_of_whole_rows(kind, block):
+    for seed, shape in enumerate([(4, 6), (13, 50), (40, 2100)]):
+        matrix = Matrix(kind, shape, block, seed).with_lora(5, dora=True)
+        for lora_follows in (False, True):  # It must not be scaled, so torch adds it.
+            piece, expected = (matrix.with_lora(3) if lora_follows else matrix).piece(torch.float32)
+            assert native_blocks(piece) == (not lora_follows)
+            torch.testing.assert_close(piece.tensor, expected, atol=1e-7, rtol=2e-6)
+
+
+@pytest.mark.parametrize("dora", [False, True])
+def test_a_slice_has_the_bits_of_the_whole(dora):
     """Larger than a task, so that threads begin in the middle of the factors and of the scales."""
-    matrix = Matrix("float8_e4m3fn", (2100, 2100), (128, 128)).with_lora(8)
+    matrix = Matrix("float8_e4m3fn", (2100, 2100), (128, 128)).with_lora(8, dora=dora)
     whole = matrix.value.read()
     torch.testing.assert_close(whole, matrix.expected, atol=1e-6, rtol=1e-6)
     assert torch.equal(matrix.value.crop((7, 13), (2090, 2080)).read(), whole[7:2097, 13:2093])
@@ -97,6 +110,7 @@ def test_operands_that_do_not_fit_are_refused():
     groups, f32 = torch.full((16,), 2.0), int(_engine.Element.F32)
     order = groups.data_ptr(), groups.nbytes
     formula.set_grids((2, 1), (8, 0), some(6), some(0), some(6), some(0), 1)
+    (adapted := _engine.Formula(4, 16)).add_product(some(4), some(16), 1)
     for wrong in (
         lambda: _engine.Formula(0, 1),
         lambda: _engine.Coding(1, [(4, [0, 5])], 0, 0, []),
@@ -113,6 +127,10 @@ def test_operands_that_do_not_fit_are_refused():
         lambda: formula.run(some(64), 64, 15, f32, some(64), 64, f32, False, 1),
         lambda: formula.run(some(64), 64, 16, f32, some(63), 16, f32, True, 1),
         lambda: formula.add_product(some(8), some(16), 1),
+        lambda: formula.set_lengths(some(4), 0, 16),
+        lambda: adapted.set_lengths(some(3), 0, 16),
+        lambda: adapted.set_lengths(some(4), 1, 16),
+        lambda: adapted.set_lengths(some(4), -1, 16),
     ):
         with pytest.raises(ValueError):
             wrong()
