@@ -42,6 +42,10 @@ class ParallelExperts(ShardedLayer):
         self.expert_parallel = expert_parallel
         self.local_experts = group.share(num_experts) if expert_parallel else range(num_experts)
         self.width = range(intermediate_size) if expert_parallel else group.share(intermediate_size)
+        self.whole_shapes = {
+            "gate_up_proj": (num_experts, 2 * intermediate_size, hidden_size),
+            "down_proj": (num_experts, hidden_size, intermediate_size),
+        }
         count, width = len(self.local_experts), len(self.width)
         self.gate_up_proj = self.new_parameter(count, 2 * width, hidden_size)
         self.down_proj = self.new_parameter(count, hidden_size, width)
@@ -75,13 +79,10 @@ class ParallelExperts(ShardedLayer):
             self._load_part(param[expert - self.local_experts.start], loaded_weight, part)
 
     def _load_stack(self, param: Param, stack: Weight) -> None:
-        hidden, width = self.hidden_size, self.intermediate_size
-        is_down = self.name_of(param) == "down_proj"
-        expect_shape(
-            stack, (self.num_experts, *((hidden, width) if is_down else (2 * width, hidden)))
-        )
+        name, width = self.name_of(param), self.intermediate_size
+        expect_shape(stack, self.whole_shapes[name])
         stack = stack.narrow(0, self.local_experts.start, len(self.local_experts))
-        if is_down:
+        if name == "down_proj":
             self._load_part(param, stack, DOWN)
         else:
             for part in (GATE, UP):

@@ -23,7 +23,9 @@ from shardload.loader.core.values import LazyTensor, Shape
 from shardload.loader.core.views import transpose
 from shardload.loader.plan import declarations
 from shardload.loader.plan.entries import StateEntries
+from shardload.loader.plan.experts import with_experts_stacked
 from shardload.loader.plan.tracing import Traced, Untraceable, lazy_of, traced
+from shardload.loader.quant.methods import is_blank_bias
 
 _NUMBER = re.compile(r"(\d+)")
 
@@ -49,7 +51,12 @@ def converted(model: Any, entries: StateEntries, checkpoint: Checkpoint) -> Chec
         return checkpoint
     result = _Result(side, checkpoint, places)
     refuse_if(result.problems, f"{checkpoint.source} does not fit the model")
-    done = derived(checkpoint, result.tensors, result.notes)
+    done = with_experts_stacked(
+        model,
+        derived(checkpoint, result.tensors, result.notes),
+        lambda: {name: place.name for name, place in places.items() if name not in side.routes},
+        is_renamed=True,
+    )
     return Converted(**{f.name: getattr(done, f.name) for f in dataclasses.fields(done) if f.init})
 
 
@@ -59,6 +66,10 @@ class _ModelSide:
         self.known = self.routes.keys() | entries.transient.keys()
         self.trunk = f"{model.base_model_prefix}."
         self.children = {model.base_model_prefix, *(n.partition(".")[0] for n in entries.by_name)}
+
+    @functools.cached_property
+    def has_stacked_biases(self) -> bool:
+        return any(name.endswith("experts.down_proj_bias") for name in self.entries.by_name)
 
     def whole_shape(self, name: str) -> Shape | None:
         """Of a parameter before it was split, where that is known."""
@@ -191,6 +202,8 @@ class _Result:
             side.children
         ):
             reason = f"part of a head, and {kind} is the trunk alone"
+        elif is_blank_bias(self._source, name) and not side.has_stacked_biases:
+            reason = "zeros, for a layer that has no bias"
         elif name not in side.routes:
             target = name
         if reason:

@@ -9,11 +9,13 @@ from torch import nn
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import MAX_INDEX_BYTES, CheckpointError
 from shardload.loader.core.files import Folder, read_whole
+from shardload.loader.core.names import respelled
 from shardload.loader.core.report import LoadReport, Note
 from shardload.loader.formats.components import Pipeline, files_in
 from shardload.loader.plan.conversions import converted
 from shardload.loader.plan.declarations import transformers_model
 from shardload.loader.plan.entries import StateEntries, find_entries
+from shardload.loader.plan.experts import with_experts_stacked
 from shardload.loader.plan.hooks import through_load_code
 from shardload.loader.quant.methods import holds_quantized
 from shardload.loader.storage.sources import is_description, open_file, read_optional_json
@@ -74,10 +76,17 @@ def build_notes(model: nn.Module) -> list[Note]:
 
 
 def in_layout_of(model: nn.Module, checkpoint: Checkpoint) -> Checkpoint:
-    """With transformers' conversions applied, if the model is one of theirs."""
-    if (pretrained := transformers_model(model)) is None:
+    """With transformers' conversions, if the model is one of theirs, and its experts stacked."""
+    if (pretrained := transformers_model(model)) is not None:
+        return converted(pretrained, find_entries(model), checkpoint)
+    if not isinstance(model, nn.Module):
         return checkpoint
-    return converted(pretrained, find_entries(model), checkpoint)
+
+    def spelling() -> dict[str, str]:
+        trunk = with_defaults(model).base_model_prefix
+        return respelled(checkpoint.tensors, find_entries(model).by_name, trunk, [])
+
+    return with_experts_stacked(model, checkpoint, spelling, is_renamed=False)
 
 
 def dequantizes_for(entries: StateEntries) -> bool:

@@ -12,7 +12,11 @@ from shardload.parallel.models.registry import ARCHITECTURES, build_model
 
 def in_model_layout(checkpoint: Checkpoint) -> Checkpoint:
     """Only a model tells transformers' conversions, so this builds one without weights."""
-    if checkpoint.config is None or str(architecture_of(checkpoint.config)) in ARCHITECTURES:
-        return checkpoint  # Those take the file's names.
+    if checkpoint.config is None:
+        return checkpoint
+    if str(architecture_of(checkpoint.config)) in ARCHITECTURES and not any(
+        name.endswith("experts.down_proj") for name in checkpoint
+    ):
+        return checkpoint  # Those take the file's names. Only stacks may have to be transposed.
     model = build_model(checkpoint, BuildOptions(ParallelGroup(0, 1), torch.float32))
     return in_layout_of(model, checkpoint)
