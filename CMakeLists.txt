@@ -14,7 +14,7 @@ find_package(Threads REQUIRED)
 nanobind_add_module(_engine NOMINSIZE
   csrc/bindings.cpp csrc/coding.cpp csrc/descriptors.cpp csrc/value_stats.cpp csrc/formula.cpp
   csrc/job.cpp csrc/mapping.cpp csrc/movers.cpp csrc/packing.cpp csrc/pages.cpp csrc/products.cpp
-  csrc/source.cpp csrc/table.cpp csrc/worker.cpp csrc/paths.cpp)
+  csrc/source.cpp csrc/table.cpp csrc/worker.cpp csrc/paths.cpp csrc/headers.cpp)
 target_link_libraries(_engine PRIVATE Threads::Threads)
 target_compile_options(_engine PRIVATE -Wall -Wextra -fno-trapping-math -ffp-contract=off)
 set_source_files_properties(csrc/products.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)

@@ -19,6 +19,7 @@ using namespace nb::literals;
 using namespace shardload;
 
 namespace shardload {
+void bind_headers(nb::module_& module);
 void bind_paths(nb::module_& module);
 }
 
@@ -214,6 +215,7 @@ NB_MODULE(_engine, module) {
   bind_job(module);
   bind_packing(module);
   bind_paths(module);
+  bind_headers(module);
   module.def("has_slow_faults", has_slow_faults);
   module.def("is_cached", [](int descriptor, int64_t size, int64_t offset) {
     const Mapping mapping({descriptor, size});

@@ -22,7 +22,7 @@ def plan_every_rank(
     expert_parallel: bool,
     budget: int | None,
 ) -> dict[str, Any]:
-    """The content of `shardload plan --json`."""
+    """The content of `shardload plan --json`, but with each note as a `Note`."""
     ranks: list[dict[str, Any]] = []
     # Most findings are the same on every rank; a dict keeps each once, in order.
     found: dict[str, dict[Any, None]] = {
@@ -55,5 +55,4 @@ def plan_every_rank(
         "tp_sizes": list(range(1, largest_size(checkpoint, options) + 1)),
         "smallest_fitting_tp": fitting,
         **{kind: list(items) for kind, items in found.items()},
-        "notes": [note._asdict() for note in found["notes"]],
     }

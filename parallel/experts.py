@@ -1,13 +1,15 @@
 """The experts of one mixture-of-experts layer, stacked in two parameters."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Unpack
 
 import torch
 from torch.nn import functional
 
 from shardload.loader.core.errors import UsageError
-from shardload.loader.plan.regions import Param, Weight, expect_shape, plannable, write
+from shardload.loader.plan.regions import Param, Weight, expect_shape, plannable, takes_runs, write
 from shardload.loader.quant.packed_weight import is_packed
 from shardload.parallel.layer import Placement, ShardedLayer
 from shardload.parallel.splits import TooManyRanks
@@ -50,33 +52,40 @@ class ParallelExperts(ShardedLayer):
         self.gate_up_proj = self.new_parameter(count, 2 * width, hidden_size)
         self.down_proj = self.new_parameter(count, hidden_size, width)
 
-    def checkpoint_parts(self, attribute: str) -> dict[str, tuple[int, int]]:
+    def checkpoint_parts(self, attribute: str) -> Mapping[str, tuple[int, int]]:
         """Other ranks' experts are named too, so that any rank can check the whole checkpoint."""
         parts = (DOWN,) if attribute == "down_proj" else (GATE, UP)
-        return {
-            f"{expert}.{self.part_names[part]}.weight": (expert, part)
-            for expert in range(self.num_experts)
-            for part in parts
-        }
+        return _named_parts(self.num_experts, self.part_names, parts)
 
+    @takes_runs
     @plannable
     def weight_loader(
         self,
         param: Param,
         loaded_weight: Weight,
-        shard_id: tuple[int, int] | None = None,
+        shard_id: tuple[int | range, int] | None = None,
     ) -> None:
-        """`shard_id` is (expert, 0 for gate or 1 for up or 2 for down), or None for a stack."""
+        """`shard_id` is (expert, 0 for gate or 1 for up or 2 for down), or None for a whole stack.
+
+        A range in place of the expert goes with a stack of those experts' matrices.
+        """
         if shard_id is None:
             self._load_stack(param, loaded_weight)
             return
-        expert, part = shard_id
-        if not 0 <= expert < self.num_experts or part not in (GATE, UP, DOWN):
+        (given, part), local = shard_id, self.local_experts
+        experts = given if isinstance(given, range) else range(given, given + 1)
+        is_inside = 0 <= experts.start < experts.stop <= self.num_experts and experts.step == 1
+        if not is_inside or part not in (GATE, UP, DOWN):
             raise UsageError(f"{type(self).__name__} has no shard {shard_id!r}")
-        shape = self.intermediate_size, self.hidden_size
-        expect_shape(loaded_weight, shape[::-1] if part == DOWN else shape)
-        if expert in self.local_experts:
-            self._load_part(param[expert - self.local_experts.start], loaded_weight, part)
+        matrix = self.intermediate_size, self.hidden_size
+        matrix = matrix[::-1] if part == DOWN else matrix
+        expect_shape(loaded_weight, (len(experts), *matrix) if given is experts else matrix)
+        own = range(max(experts.start, local.start), min(experts.stop, local.stop))
+        if own and given is experts:
+            stack = loaded_weight.narrow(0, own.start - experts.start, len(own))
+            self._load_part(param.narrow(0, own.start - local.start, len(own)), stack, part)
+        elif own:
+            self._load_part(param[own.start - local.start], loaded_weight, part)
 
     def _load_stack(self, param: Param, stack: Weight) -> None:
         name, width = self.name_of(param), self.intermediate_size
@@ -113,6 +122,17 @@ class ParallelExperts(ShardedLayer):
 
     def extra_repr(self) -> str:
         return f"experts={self.local_experts} of {self.num_experts}, width={self.width}"
+
+
+@functools.lru_cache(maxsize=16)  # All layers have the same.
+def _named_parts(
+    count: int, names: tuple[str, ...], parts: tuple[int, ...]
+) -> Mapping[str, tuple[int, int]]:
+    """Part by part, so that each is one run."""
+    ids = [(expert, part) for part in parts for expert in range(count)]
+    return MappingProxyType(
+        {f"{expert}.{names[part]}.weight": (expert, part) for expert, part in ids}
+    )
 
 
 def _run_experts(

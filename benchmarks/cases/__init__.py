@@ -1,7 +1,17 @@
 """Every case, by name. The first word of a name is its group."""
 
-from benchmarks.cases import commands, engines, formats, gpu, loading, reloading, serving, stores
+from benchmarks.cases import (
+    commands,
+    engines,
+    formats,
+    gpu,
+    loading,
+    many_tensors,
+    reloading,
+    serving,
+    stores,
+)
 
 # The GPU's come first: what the others import might start CUDA in the process that forks.
-_MODULES = (gpu, loading, commands, engines, reloading, formats, stores, serving)
+_MODULES = (gpu, loading, commands, engines, reloading, many_tensors, formats, stores, serving)
 CASES = {case.name: case for module in _MODULES for case in module.CASES}

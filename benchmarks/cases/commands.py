@@ -2,8 +2,6 @@
 
 import contextlib
 import io
-import json
-import math
 import os
 import re
 import shutil
@@ -12,7 +10,6 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import torch
@@ -84,41 +81,6 @@ def command_line(*arguments: object) -> None:
             raise RuntimeError(f"shardload {arguments[0]} ended with {end.code}") from None
 
 
-def write_sparse(folder: Path, config: checkpoints.Config) -> None:
-    shapes, weight_map, per_file = list(checkpoints.tensor_shapes(config)), {}, 500
-    for first in range(0, len(shapes), per_file):
-        file, header, end = f"part-{first}.safetensors", {}, 0
-        for name, shape in shapes[first : first + per_file]:
-            offsets = [end, end := end + 2 * math.prod(shape)]
-            header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": offsets}
-            weight_map[name] = file
-        text = json.dumps(header, separators=(",", ":")).encode()
-        with open(folder / file, "wb") as output:
-            output.write(len(text).to_bytes(8, "little") + text)
-            output.truncate(8 + len(text) + end)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
-    (folder / "config.json").write_text(json.dumps(config))
-
-
-def parse_headers(run: Run) -> None:
-    index = json.loads((run.source / "model.safetensors.index.json").read_bytes())
-    for name in set(index["weight_map"].values()):
-        with open(run.source / name, "rb") as file:
-            json.loads(file.read(int.from_bytes(file.read(8), "little")))
-
-
-def planning(tensors: str, layers: int) -> list[Contender]:
-    config = checkpoints.EXPERTS | {"hidden_size": 4096, "moe_intermediate_size": 1280}
-    config |= {"num_experts": 512, "num_hidden_layers": layers}
-    # Not kept, because a backup tool would not know that they are empty.
-    sparse = Files(f"sparse-{layers}", config, write_sparse, keep=False)
-    plan = timed(lambda run: command_line("plan", run.source, "--tp=8", "--rank=0"))
-    return [
-        Contender(f"plan of {tensors}", plan, source=sparse),
-        Contender(f"JSON of {tensors}", timed(parse_headers), source=sparse),
-    ]
-
-
 def convert(run: Run) -> None:
     command_line("convert", run.source, "--output", run.scratch / "out")
 
@@ -178,7 +140,6 @@ def first_token(state: str) -> Case:
 command = partial(Case, spare=None, warm_up=False)
 SMALLEST = Files("dense", checkpoints.DENSE | TINY)
 TORCH = python("import torch", "-c", "import torch")
-PLANS = [*planning("108,153 tensors", layers=70), *planning("10,818 tensors", layers=7)]
 RESAVE = Contender("torch.load, save_file", timed(resave), peer=True)
 PEFT = merging("peft", merge_with_peft, needs=["peft"], host=WITH_TRANSFORMERS, peer=True)
 COPY = Contender("copy and sync", timed(copy_and_sync))
@@ -202,17 +163,6 @@ CASES = [
     ),
     first_token("warm"),
     first_token("cold"),
-    Case(
-        "plan, one rank of TP 8",
-        PLANS[0].source,
-        PLANS,
-        [
-            Target(PLANS[1].name, at_most=13, contender=PLANS[0].name),
-            Target(PLANS[2].name, at_most=12, contender=PLANS[0].name),
-        ],
-        state="as it is",
-        spare=None,
-    ),
     Case("convert, a torch file", TORCH_FILE, [Contender(OURS, timed(convert)), RESAVE, COPY]),
     Case(
         "merge, a LoRA",

@@ -69,8 +69,14 @@ def is_mask_or_bound(name: str) -> bool:
     return bool(re.search(r"mask(ed_bias|_value)?$|(^|[._])(min|max)(_val)?$", name))
 
 
+def any_contains(names: Iterable[str], *words: str) -> bool:
+    """One search of all the text, as there may be half a million names."""
+    text = "\n".join(names)
+    return any(word in text for word in words)
+
+
 def without_wrappers(names: Collection[str]) -> dict[str, str]:
-    if not any(wrapper in "\n".join(names) for wrapper in WRAPPERS):
+    if not any_contains(names, *WRAPPERS):
         return dict(zip(names, names, strict=True))
     return {name: _WRAPPER.sub("", name) for name in names}
 
@@ -90,6 +96,11 @@ def shared_prefixes(names: Collection[str]) -> list[str]:
     pairs = zip(first, last, strict=False)
     shared = [a for a, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs)][:_MAX_PREFIX_PARTS]
     return ["".join(f"{part}." for part in shared[:n]) for n in range(len(shared) + 1)]
+
+
+def are_as_known(names: Collection[str], known: Collection[str]) -> bool:
+    """Whether `respelled` is sure to change none."""
+    return any(name in known for name in names) and not any_contains(names, *WRAPPERS)
 
 
 def respelled(

@@ -10,6 +10,7 @@ What is wrong is refused, what may be wrong gets a warning, and what is harmless
 
 from __future__ import annotations
 
+import itertools
 import time
 import warnings
 from collections.abc import Iterable, Iterator
@@ -27,6 +28,12 @@ class Note(NamedTuple):
     kind: NoteKind
     name: str
     reason: str
+
+
+def notes_for(kind: NoteKind, names: Iterable[str], reason: str) -> Iterator[Note]:
+    """The same note for each name, with no call of Python's for each."""
+    fields = zip(itertools.repeat(kind), names, itertools.repeat(reason))
+    return map(tuple.__new__, itertools.repeat(Note), fields)
 
 
 def warning_lines(notes: Iterable[Note]) -> list[str]:

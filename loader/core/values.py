@@ -14,7 +14,7 @@ import math
 import operator
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
@@ -63,6 +63,14 @@ class LazyTensor:  # Not an ABC, whose `isinstance` is slow enough to show in a 
     @property
     def nbytes(self) -> int:
         return self.numel() * self.element.bits // 8
+
+    @property
+    def kind(self) -> Hashable:
+        """Equal only for tensors that differ in nothing but where their stored parts lie.
+
+        What holds for a block of one of them, such as its size in the files, holds for all.
+        """
+        return id(self)
 
     def numel(self) -> int:
         return math.prod(self.shape)
@@ -115,6 +123,8 @@ class Stored(LazyTensor):
     shape: Shape
     strides: Shape
     element: ElementType
+
+    kind = property(operator.attrgetter("shape", "strides", "element"))
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -178,6 +188,9 @@ class Joined(LazyTensor):
         for part in self.parts:
             yield from part.stored_parts()
 
+    def stored_bytes(self) -> int:
+        return sum(part.stored_bytes() for part in self.parts)
+
     def _narrow(self, dim: int, start: int, length: int) -> LazyTensor:
         parts = []
         if length and dim != self.dim:
@@ -202,6 +215,7 @@ class Recipe(Protocol):
 
     Make it a dataclass, so that its fields are its key (`key_of` in files.py).
     One that is dequantizing or a low-rank update also has a method `formula` (formulas.py).
+    One that thousands of experts have also has a `kind`, as a lazy tensor does.
     """
 
     def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
@@ -229,6 +243,11 @@ class Computed(LazyTensor):
     @classmethod
     def whole(cls, recipe: Recipe, shape: Shape, element: ElementType) -> Computed:
         return cls(recipe, (0,) * len(shape), shape, element)
+
+    @property
+    def kind(self) -> Hashable:
+        recipe = getattr(self.recipe, "kind", None)
+        return id(self) if recipe is None else (recipe, self.start, self.shape, self.element)
 
     def key(self) -> Key:
         return Computed, key_of(self.recipe), self.start, self.shape, self.element
@@ -282,6 +301,7 @@ class MeanRow:
 def commonest_float(values: Iterable[LazyTensor]) -> ElementType:
     """The plain float type that most elements have, or float32 if none has one."""
     counts: Counter[ElementType] = Counter()
-    for value in values:
-        counts[value.element] += value.numel()
+    forms = Counter(map(operator.attrgetter("element", "shape"), values))
+    for (element, shape), n in forms.items():
+        counts[element] += n * math.prod(shape)
     return max((FLOAT32, *PLAIN_FLOATS), key=counts.__getitem__)

@@ -10,11 +10,13 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardload.loader.core.dtypes import FLOAT32, FLOAT64, PLAIN_FLOATS
+from shardload.loader.core.files import ByteSource
 from shardload.loader.core.formulas import Formula, formula_of
 from shardload.loader.core.values import (
     BLOCK_ELEMENTS,
@@ -252,7 +254,92 @@ def concatenate(parts: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
 
 
 def stack(parts: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
-    return concatenate([unsqueeze(part, dim) for part in parts], dim)
+    if dim != 0:
+        return concatenate([unsqueeze(part, dim) for part in parts], dim)
+    runs = [tuple(run) for _, run in itertools.groupby(parts, kind_of)]
+    return concatenate([Stack.of(run) if run[1:] else unsqueeze(run[0], 0) for run in runs])
+
+
+kind_of = operator.attrgetter("kind")
+
+
+class Stack(Joined):
+    """The same block of each of `members`, which are of one kind, along a new first dimension.
+
+    Slicing it and counting its bytes cost as much as for one member. Its `parts` are made only if
+    somebody asks for them.
+    """
+
+    __slots__ = ("_parts", "members", "names", "start")
+
+    def __init__(
+        self, members: Sequence[LazyTensor], names: Sequence[str], start: Shape, block: Shape
+    ) -> None:
+        self.members, self.start = members, start
+        self.names = names
+        """Those of the members, if messages are to name them rather than the stack."""
+        self.dim, self.shape, self.element = 0, (len(members), *block), members[0].element
+        self._parts: tuple[LazyTensor, ...] = ()
+
+    @classmethod
+    def of(cls, members: Sequence[LazyTensor], names: Sequence[str] = ()) -> Stack:
+        shape = members[0].shape
+        return cls(members, names, (0,) * len(shape), shape)
+
+    @property
+    def parts(self) -> tuple[LazyTensor, ...]:  # type: ignore[override]
+        self._parts = self._parts or tuple(map(self._part, self.members))
+        return self._parts
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Joined) and (other.dim, other.parts) == (0, self.parts)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Stack, (self.members, self.names, self.start, self.shape[1:])
+
+    def block(self, index: int) -> LazyTensor:
+        """`select(self, 0, index)`."""
+        member, shape = self.members[index], self.shape[1:]
+        return member if shape == member.shape else member.crop(self.start, shape)
+
+    def stored_parts(self) -> Iterator[Stored]:
+        for index in range(len(self.members)):
+            yield from self.block(index).stored_parts()
+
+    def stored_bytes(self) -> int:
+        return len(self.members) * self.block(0).stored_bytes()
+
+    def _part(self, member: LazyTensor) -> LazyTensor:
+        return unsqueeze(member, 0).crop((0, *self.start), (1, *self.shape[1:]))
+
+    def _narrow(self, dim: int, start: int, length: int) -> LazyTensor:
+        shape = replaced(self.shape, dim, length)
+        if not length:
+            return Joined((), 0, shape, self.element)
+        if dim:
+            first = replaced(self.start, dim - 1, self.start[dim - 1] + start)
+            return Stack(self.members, self.names, first, shape[1:])
+        if length == 1 and not self.names:
+            return self._part(self.members[start])
+        kept = slice(start, start + length)
+        return Stack(self.members[kept], self.names[kept], self.start, shape[1:])
+
+
+def files_of(values: Iterable[LazyTensor]) -> set[ByteSource]:
+    """The files of the tensors' `stored_parts`, which are made only where that cannot be helped."""
+    files: set[ByteSource] = set()
+    for kind, run in itertools.groupby(values, type):
+        if kind is Stored:
+            files.update(map(operator.attrgetter("file"), run))
+            continue
+        for value in run:
+            if isinstance(value, Stack) and isinstance(value.members[0], Stored):
+                files |= files_of(value.members)
+            elif type(value) is Joined:
+                files |= files_of(value.parts)
+            else:
+                files.update(part.file for part in value.stored_parts())
+    return files
 
 
 def _completed(shape: Shape, value: LazyTensor) -> Shape:

@@ -92,7 +92,7 @@ def _without_needless_shards(
     folder: Folder, layout: WeightFiles, is_wanted: Callable[[str], bool]
 ) -> tuple[WeightFiles, list[str]]:
     """The layout without the shards that would be downloaded in vain, and the names in those."""
-    if layout.owners is None:
+    if layout.owners is None or all(is_on_disk(folder, file) for file in layout.files):
         return layout, []
     # One is always read, for the metadata that tells its family.
     needed = {file for name, file in layout.owners.items() if is_wanted(name)} or {layout.files[0]}
@@ -157,8 +157,12 @@ def _merge(
     """One tensor for each name. Between two copies only an index can decide."""
     listed = layout.owners or {}
     tensors: dict[str, LazyTensor] = {}
-    notes, problems = [], []
+    notes, problems, as_listed = [], [], 0
     for file_name, shard in shards.items():
+        if [*map(listed.get, shard.tensors)].count(file_name) == len(shard.tensors):
+            tensors.update(shard.tensors)
+            as_listed += len(shard.tensors)
+            continue
         for name, value in shard.tensors.items():
             if listed.get(name, file_name) != file_name:
                 reason = f"the copy in {file_name}: the index names {listed[name]}"
@@ -170,7 +174,7 @@ def _merge(
                     "and no index decides; give the path of one file, or remove the other"
                 )
     tied = (config or {}).get("tie_word_embeddings")
-    for name, file_name in listed.items():
+    for name, file_name in listed.items() if as_listed < len(listed) else ():
         if name in tensors or name in shards[file_name].unreadable:
             continue
         if _may_be_tied(name, shards, tied):

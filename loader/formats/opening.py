@@ -10,6 +10,7 @@ from shardload.loader.core.checkpoint import Checkpoint, Source, derived, withou
 from shardload.loader.core.errors import CheckpointError, UsageError, quote, quote_some, refuse_if
 from shardload.loader.core.files import Folder
 from shardload.loader.core.host import naming_limits
+from shardload.loader.core.interpreter import gc_paused
 from shardload.loader.core.names import as_patterns, dotted, matches
 from shardload.loader.core.report import Note
 from shardload.loader.formats.companions import CONFIG, DescribedFolder, described, without_borrowed
@@ -159,6 +160,7 @@ class OpenOptions(HubOptions, total=False):
 
 
 @naming_limits()
+@gc_paused()
 def open_checkpoint(source: Source, **options: Unpack[OpenOptions]) -> Checkpoint:
     """Read the headers of a folder, a file or a Hub repository.
 

@@ -1,10 +1,13 @@
 """The safetensors header. It is validated here, once, before native code sees an offset."""
 
+import itertools
 import math
 import re
 from collections.abc import Mapping
-from typing import Any, TypeGuard
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeGuard
 
+from shardload import _engine
 from shardload.loader.core.config import parse_object
 from shardload.loader.core.dtypes import BY_CODE, FP4_PAIR, ElementType
 from shardload.loader.core.errors import (
@@ -83,38 +86,54 @@ def read_header(file: ByteSource) -> tuple[dict[str, Stored], dict[str, str]]:
         )
     data_start = LENGTH_BYTES + length
     _require_bytes(file, data_start)
-    try:
-        text = file.read(LENGTH_BYTES, length).decode()
-    except UnicodeDecodeError:
-        raise CheckpointError(f"the header of {file} is not UTF-8: the file is damaged") from None
-    header = parse_object(text, f"the header of {file}")
-
-    metadata = header.pop(METADATA, None) or {}
+    text = file.read(LENGTH_BYTES, length)
+    header = _scanned(text, data_start) or _parsed(file, text, data_start)
+    metadata = header.metadata or {}
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
         raise CheckpointError(f"the metadata of {file} must map strings to strings")
+    _require_tiling(file, header, data_start)
+    forms = [_form(tuple(entry["shape"]), BY_CODE[entry["dtype"]]) for entry in header.samples]
+    columns = (map(column.__getitem__, header.kinds) for column in zip(*forms, strict=True))
+    values = map(Stored, itertools.repeat(file), header.begins, *columns)
+    return dict(zip(header.names, values, strict=True)), metadata
 
-    # Thousands of experts share a few shapes, so each shape is examined once.
-    forms: dict[tuple[Any, ...], tuple[Shape, Shape, ElementType]] = {}
-    tensors, spans, problems = {}, [], []
-    for name, entry in header.items():
-        try:
-            begin, end = entry["data_offsets"]
-            shape = entry["shape"]
-            # The types count too, since 1, 1.0 and true are equal.
-            form = entry["dtype"], end - begin, type(begin), type(end), repr(shape)
-            known = form in forms
-        except (TypeError, LookupError, ValueError, OverflowError):
-            known = False
-        if not known:
-            if problem := _entry_problem(entry):
-                problems.append(f"{quote(name)} {problem}")
-                continue
-            forms[form] = _form(tuple(shape), BY_CODE[entry["dtype"]])
-        tensors[name] = Stored(file, data_start + begin, *forms[form])
-        spans.append((begin, end, name))
-    refuse_if(problems, f"the header of {file} is damaged")
-    _require_tiling(file, spans, data_start)
-    return tensors, metadata
+
+class _Header(NamedTuple):
+    """Thousands of experts share a few shapes, so only one entry of each kind is examined."""
+
+    names: list[str]
+    kinds: list[int]
+    """For each name, the position in `samples` of an entry with its dtype, shape and size."""
+    begins: list[int]
+    ends: list[int]
+    samples: list[Any]
+    metadata: Any
+
+
+def _scanned(text: bytes, data_start: int) -> _Header | None:
+    """None for an unusual spelling, and for anything that needs a message."""
+    if found := _engine.scan_header(text, data_start):
+        names, kinds, begins, ends, entries, metadata = found
+        with suppress(CheckpointError):
+            rest = parse_object(f'{{"a":[{",".join(entries)}],"b":{metadata or "null"}}}', "")
+            if len(set(names)) == len(names) and not any(map(_entry_problem, rest["a"])):
+                return _Header(names, kinds, begins, ends, rest["a"], rest["b"])
+    return None
+
+
+def _parsed(file: ByteSource, text: bytes, data_start: int) -> _Header:
+    try:
+        entries = parse_object(text.decode(), f"the header of {file}")
+    except UnicodeDecodeError:
+        raise CheckpointError(f"the header of {file} is not UTF-8: the file is damaged") from None
+    metadata = entries.pop(METADATA, None)
+    refuse_if(
+        [f"{quote(name)} {fault}" for name, e in entries.items() if (fault := _entry_problem(e))],
+        f"the header of {file} is damaged",
+    )
+    samples = list(entries.values())
+    begins, ends = ([data_start + e["data_offsets"][side] for e in samples] for side in (0, 1))
+    return _Header(list(entries), list(range(len(samples))), begins, ends, samples, metadata)
 
 
 def _form(shape: Shape, element: ElementType) -> tuple[Shape, Shape, ElementType]:
@@ -144,14 +163,16 @@ def _are_counts(values: Any) -> TypeGuard[list[int]]:
     return type(values) is list and all(type(v) is int and 0 <= v < 2**63 for v in values)
 
 
-def _require_tiling(file: ByteSource, spans: list[tuple[int, int, str]], data_start: int) -> None:
-    filled = 0
-    for begin, end, name in sorted(spans):
-        if begin != filled:
-            fault = "overlaps the tensor" if begin < filled else "leaves a gap after the data"
-            raise CheckpointError(f"{file} is damaged: {quote(name)} {fault} before it")
-        filled = end
-    position = data_start + filled
+def _require_tiling(file: ByteSource, header: _Header, data_start: int) -> None:
+    begins, ends = header.begins, header.ends
+    position = ends[-1] if ends else data_start
+    if begins != [data_start, *ends][:-1]:  # Most writers list the tensors in file order.
+        position = data_start
+        for begin, end, name in sorted(zip(begins, ends, header.names, strict=True)):
+            if begin != position:
+                fault = "overlaps the tensor" if begin < position else "leaves a gap after the data"
+                raise CheckpointError(f"{file} is damaged: {quote(name)} {fault} before it")
+            position = end
     _require_bytes(file, position)
     if file.size > position:
         raise CheckpointError(

@@ -4,8 +4,10 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from shardload import _engine
 from shardload.loader.core.config import Settings, read_json
 from shardload.loader.core.errors import (
     MAX_INDEX_BYTES,
@@ -16,7 +18,7 @@ from shardload.loader.core.errors import (
     quote_some,
     refuse_if,
 )
-from shardload.loader.core.files import Folder
+from shardload.loader.core.files import ByteSource, Folder, InMemory, read_whole
 from shardload.loader.core.report import Note
 from shardload.loader.formats.companions import without_borrowed
 from shardload.loader.formats.families import all_families
@@ -33,7 +35,7 @@ from shardload.loader.storage.sources import open_file, read_optional_json
 
 def read_index(folder: Folder, name: str) -> dict[str, str]:
     file = open_file(folder, name)
-    weight_map = read_json(file, MAX_INDEX_BYTES).get("weight_map")
+    weight_map = _weight_map(file)
     if not isinstance(weight_map, dict) or not weight_map:
         raise CheckpointError(f'{file} has no "weight_map" from tensor names to files')
     if len(weight_map) > MAX_TENSORS:
@@ -47,7 +49,26 @@ def read_index(folder: Folder, name: str) -> dict[str, str]:
         sorted(quote(entry) for entry, path in paths.items() if not path),
         f"{file} points outside its checkpoint; it may name only files in its own folder",
     )
+    if all(entry == path for entry, path in paths.items()):
+        return weight_map
     return {tensor: paths[entry] for tensor, entry in weight_map.items()}
+
+
+_WEIGHT_MAP = re.compile(rb'"weight_map"\s*:')
+
+
+def _weight_map(file: ByteSource) -> object:
+    """It is nearly all of an index, so it is scanned apart, and a mark is parsed in its place."""
+
+    def parsed(text: bytes) -> object:
+        return read_json(InMemory(str(file), memoryview(text)), MAX_INDEX_BYTES).get("weight_map")
+
+    text = read_whole(file, MAX_INDEX_BYTES)
+    if (key := _WEIGHT_MAP.search(text)) and (found := _engine.scan_strings(text, key.end())):
+        with suppress(CheckpointError):  # The message must count the lines of the whole file.
+            if parsed(text[: key.end()] + b'"scanned"' + text[found[1] :]) == "scanned":
+                return found[0]
+    return parsed(text)
 
 
 def has_any(folder: Folder, paths: Iterable[str]) -> bool:

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,13 +19,13 @@ import torch
 from shardload.loader.core.checkpoint import Checkpoint, derived
 from shardload.loader.core.errors import CheckpointError, quote, quote_some, refuse_if
 from shardload.loader.core.names import respelled, shared_prefixes, without_wrappers
-from shardload.loader.core.report import Note
+from shardload.loader.core.report import Note, notes_for
 from shardload.loader.core.values import LazyTensor, Shape
 from shardload.loader.core.views import transpose
 from shardload.loader.plan import declarations
 from shardload.loader.plan.entries import StateEntries
 from shardload.loader.plan.experts import with_experts_stacked
-from shardload.loader.plan.tracing import Traced, Untraceable, lazy_of, traced
+from shardload.loader.plan.tracing import Traced, Untraceable, lazy_of, traced, traced_to_stack
 from shardload.loader.quant.methods import is_blank_bias
 
 _NUMBER = re.compile(r"(\d+)")
@@ -41,6 +42,8 @@ class _Place(NamedTuple):
     converter: Any = None
     pattern: str = ""
     """Which of the converter's inputs the tensor is."""
+    series: Sequence[str] = ()
+    """If it is the first of several experts that have this place, the names of all, in order."""
 
 
 def converted(model: Any, entries: StateEntries, checkpoint: Checkpoint) -> Checkpoint:
@@ -89,26 +92,24 @@ class _ModelSide:
     def places_of(self, checkpoint: Checkpoint) -> dict[str, _Place]:
         if isinstance(checkpoint, Converted):
             return {name: _Place(self._with_trunk(name)) for name in checkpoint}
-        as_saved = respelled(checkpoint.tensors, self.routes, self.model.base_model_prefix, [])
         cleaned = without_wrappers(checkpoint.tensors)
         for prefix in shared_prefixes(cleaned.values()):  # Such as the `module.` of a trainer.
-            places = dict(self._by_transformers(cleaned, prefix))
+            places = self._by_transformers(cleaned, prefix)
             if any(place.name in self.routes for place in places.values()):
                 break
-        unchanged = {name: _Place(known) for name, known in as_saved.items()}
-        if places != unchanged and self._has_current_layout(checkpoint, as_saved):
-            return unchanged
+        as_saved = respelled(checkpoint.tensors, self.routes, self.model.base_model_prefix, [])
+        changes = any(place != _Place(as_saved[name]) for name, place in places.items())
+        if changes and self._has_current_layout(checkpoint, as_saved):
+            return {name: _Place(known) for name, known in as_saved.items()}
         return places
 
-    def _by_transformers(
-        self, names: Mapping[str, str], prefix: str
-    ) -> Iterator[tuple[str, _Place]]:
+    def _by_transformers(self, names: Mapping[str, str], prefix: str) -> dict[str, _Place]:
         renamings, converters = declarations.transforms_of(self.model)
-        for name in sorted(names, key=lambda name: list(map(_natural, names[name].split(".")))):
+
+        def place_of(name: str) -> _Place:
             key = given = names[name].removeprefix(prefix)
             if key in self.routes and key not in self.entries.by_name:
-                yield name, _Place(key)  # A part that the layer joins by itself.
-                continue
+                return _Place(key)  # A part that the layer joins by itself.
             for renaming in renamings:
                 key, _ = renaming.rename_source_key(key)
             for converter in converters:
@@ -119,8 +120,37 @@ class _ModelSide:
             else:
                 place = _Place(self._with_trunk(key))
             if place.name not in self.routes and (plain := self._with_trunk(given)) in self.known:
-                place = _Place(plain)
-            yield name, place
+                return _Place(plain)
+            return place
+
+        rest, firsts = dict(names), {}
+        if any(map(_stacks, converters)) and all(map(_is_blind, (*renamings, *converters))):
+            for place in self._series(rest, place_of):
+                firsts[place.series[0]] = place
+        order = sorted((*rest, *firsts), key=lambda n: list(map(_natural, names[n].split("."))))
+        return {name: firsts.get(name) or place_of(name) for name in order}
+
+    def _series(self, names: dict[str, str], place_of: Callable[[str], _Place]) -> Iterator[_Place]:
+        """Takes from `names` those that count up from 0 and are stacked into one parameter.
+
+        The rules see no more of a number than its length, so they are asked once for each length.
+        """
+        for first in [name for name in names if ".0." in name]:
+            before, _, after = first.rpartition(".0.")
+            if first not in names or f"{before}.1.{after}" not in names:
+                continue
+            place = place_of(first)
+            if not (_stacks(place.converter) and place.name in self.routes):
+                continue
+            if place != place_of(f"{before}.1.{after}"):
+                continue
+            numbered = (f"{before}.{number}.{after}" for number in itertools.count())
+            series = [*itertools.takewhile(names.__contains__, numbered)]
+            samples = (series[10**n] for n in range(1, len(str(len(series) - 1))))
+            if all(place_of(name) == place for name in samples):
+                for name in series:
+                    del names[name]
+                yield place._replace(series=series)
 
     def _with_trunk(self, name: str) -> str:
         """A checkpoint of the trunk alone fits the model with a head, and the other way round."""
@@ -157,6 +187,24 @@ class _ModelSide:
         )
 
 
+def _stacks(converter: Any) -> bool:
+    from transformers.core_model_loading import MergeModulelist
+
+    return converter is not None and type(converter.operations[0]) is MergeModulelist
+
+
+_STATED_NUMBER = re.compile(r"(?<![A-Za-z0-9_])\d|\\[A-Za-z]\d")
+
+
+def _is_blind(transform: Any) -> bool:
+    """Whether it goes by its patterns alone, and those cannot tell one number from another."""
+    from transformers.core_model_loading import WeightTransform
+
+    scope = getattr(transform, "scope_prefix", None) or ""
+    is_plain = type(transform).rename_source_key is WeightTransform.rename_source_key
+    return is_plain and not any(map(_STATED_NUMBER.search, (scope, *transform.source_patterns)))
+
+
 @functools.lru_cache(maxsize=4096)
 def _natural(part: str) -> tuple[int, str, int]:
     """transformers' order, on which some of its renamings rely: numbers by value, then words."""
@@ -177,14 +225,22 @@ class _Result:
             for name, place in places.items()
             if not place.name.startswith(side.trunk)
         )
-        for name, (target, converter, pattern) in places.items():
+        counted = set()
+        for name, (target, converter, pattern, series) in places.items():
             if converter is not None and target in side.routes:
-                groups.setdefault((target, converter), {}).setdefault(pattern, []).append(name)
+                groups.setdefault((target, converter), {}).setdefault(pattern, []).extend(
+                    series or [name]
+                )
+                counted.add((name, len(series)))
             elif self._put(name, target, source[name]) and name != target:
                 self.notes.append(Note("renamed", name, f"the model calls it {target}"))
         self._turned = self._transposed_squares(places)
         for (target, converter), inputs in groups.items():
-            self._convert(target, converter, inputs)
+            unproven = (each for each in inputs.values() if (each[0], len(each)) not in counted)
+            if problems := [*filter(None, map(_numbering_problem, unproven))]:
+                self.problems += problems
+            else:
+                self._convert(target, converter, inputs)
         self._follow_declared_ties()
         self._add_initial_values()
 
@@ -221,7 +277,7 @@ class _Result:
         A square one always fits, so it follows those that are not square.
         """
         squares, misfits = {}, set()
-        for name, (target, converter, _) in places.items():
+        for name, (target, converter, *_) in places.items():
             step = converter.operations[0] if converter and target in self._side.routes else None
             if step is None or not getattr(step, "check_dims", False):
                 continue
@@ -240,16 +296,17 @@ class _Result:
         return squares if True in misfits else {}
 
     def _convert(self, target: str, converter: Any, inputs: Mapping[str, list[str]]) -> None:
-        names = [name for listed in inputs.values() for name in listed]
-        if problems := [p for listed in inputs.values() if (p := _numbering_problem(listed))]:
-            self.problems += problems
-            return
+        names = [*itertools.chain(*inputs.values())]
         steps = ", ".join(type(operation).__name__ for operation in converter.operations)
         failure = f"{quote_some(names, 2)} cannot become {quote(target)} by transformers' {steps}"
         converter.collected_tensors.clear()
         for pattern, listed in inputs.items():
-            given = (self._turned.get(name, self._source[name]) for name in listed)
-            converter.collected_tensors[pattern] = list(map(traced, given))
+            given = [*map(self._source.tensors.__getitem__, listed)]
+            if _stacks(converter):
+                converter.collected_tensors[pattern] = traced_to_stack(given)
+            else:
+                turned = map(self._turned.get, listed, given)
+                converter.collected_tensors[pattern] = list(map(traced, turned))
         try:
             results = converter.convert(target, model=self._side, config=self._side.model.config)
             values = {name: _one_result(result) for name, result in results.items()}
@@ -268,7 +325,7 @@ class _Result:
             self._put(names[0], name, value)
         if values.keys() != {names[0]} or values[names[0]] is not self._source[names[0]]:
             reason = f"into {', '.join(values)}, by transformers' {steps}"
-            self.notes += [Note("renamed", name, reason) for name in names]
+            self.notes += notes_for("renamed", names, reason)
 
     def _follow_declared_ties(self) -> None:
         if (self._source.config or {}).get("tie_word_embeddings") is False:
@@ -300,11 +357,11 @@ def _one_result(result: object) -> LazyTensor:
     return tensor.lazy
 
 
-def _numbering_problem(names: Collection[str]) -> str | None:
+def _numbering_problem(names: Sequence[str]) -> str | None:
     """transformers stacks whatever it finds, so a gap would move experts to other places."""
     if len(names) == 1:
         return None
-    first, last = (_NUMBER.split(name) for name in (next(iter(names)), [*names][-1]))
+    first, last = (_NUMBER.split(name) for name in (names[0], names[-1]))
     differing = [n for n, (a, b) in enumerate(zip(first, last, strict=False)) if a != b]
     if len(first) != len(last) or len(differing) != 1 or not differing[0] % 2:
         return f"{quote(''.join(first))} and {quote(''.join(last))} have the same place; drop one"

@@ -49,8 +49,9 @@ class StateEntry:
     attribute: str
     tensor: torch.Tensor
     loader: Callable[..., Any] | None
-    parts: dict[str, ShardId] = field(default_factory=dict)
-    """The names of the separate tensors that it fuses."""
+    parts: Mapping[str, ShardId] = field(default_factory=dict)
+    """The separate tensors that it fuses, by what follows `scope` in their names."""
+    scope: str = ""
     dtensor: Any = None
     """What the module holds, if `tensor` is only the local part of that."""
 
@@ -58,6 +59,11 @@ class StateEntry:
     def is_foreign(self) -> bool:
         """Whether code that we do not own loads it, so that it cannot be planned."""
         return self.loader is not None and not is_plannable(self.loader)
+
+    @property
+    def part_names(self) -> list[str]:
+        scope = self.scope
+        return [scope + part for part in self.parts]
 
     @property
     def layer_name(self) -> str:
@@ -111,6 +117,46 @@ class StateEntry:
         setattr(self.module, self.attribute, tensor)
 
 
+class Routes(Mapping[str, tuple[StateEntry, ShardId]]):
+    """Every name that a checkpoint may use. The shard id of a whole tensor is None.
+
+    Names of parts are not spelled out until they are asked for, as layers of experts have many.
+    """
+
+    def __init__(self, by_name: Mapping[str, StateEntry]) -> None:
+        self._by_name = by_name
+        self.fusing = [entry for entry in reversed([*by_name.values()]) if entry.parts]
+        """Of two that claim a name, the first gets it."""
+        self._by_scope: dict[str, list[StateEntry]] = {}
+        for entry in self.fusing:
+            self._by_scope.setdefault(entry.scope, []).append(entry)
+        self._lengths = {len(scope) for scope in self._by_scope}
+
+    def __getitem__(self, name: str) -> tuple[StateEntry, ShardId]:
+        if route := self._find(name):
+            return route
+        raise KeyError(name)
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self._find(name) is not None
+
+    def __iter__(self) -> Iterator[str]:
+        parts = (name for entry in reversed(self.fusing) for name in entry.part_names)
+        return iter(dict.fromkeys((*parts, *self._by_name)))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def _find(self, name: str) -> tuple[StateEntry, ShardId] | None:
+        if whole := self._by_name.get(name):
+            return whole, None
+        for length in self._lengths:
+            for entry in self._by_scope.get(name[:length], ()):
+                if (part := name[len(entry.scope) :]) in entry.parts:
+                    return entry, entry.parts[part]
+        return None
+
+
 @dataclass
 class StateEntries:
     by_name: dict[str, StateEntry] = field(default_factory=dict)
@@ -125,14 +171,8 @@ class StateEntries:
         """Whether a checkpoint's tensor of that name is a buffer that the model makes itself."""
         return name in self.transient or bool(_SAVED_BUFFER.search(name))
 
-    def routes(self) -> dict[str, tuple[StateEntry, ShardId]]:
-        """Every name that a checkpoint may use. The shard id of a whole tensor is None."""
-        routes: dict[str, tuple[StateEntry, ShardId]] = {}
-        for entry in self.by_name.values():
-            for name, shard_id in entry.parts.items():
-                routes[name] = entry, shard_id
-        routes.update((name, (entry, None)) for name, entry in self.by_name.items())
-        return routes
+    def routes(self) -> Routes:
+        return Routes(self.by_name)
 
     def unplanned(self) -> list[Note]:
         """A note for each layer whose loader cannot be planned."""
@@ -171,11 +211,11 @@ def find_entries(model: nn.Module) -> StateEntries:
             entry = StateEntry(name, module, attribute, tensor, _loader_of(module, tensor))
             entries.by_name[name] = entry
             if hasattr(type(module), "checkpoint_parts"):
-                stacked = module.checkpoint_parts(attribute)  # type: ignore[operator]
-                entry.parts = {prefix + part: shard for part, shard in stacked.items()}
-            elif entry.loader is not None:
-                for part, shard in packing.get(leaf, {}).items():
-                    entry.parts[f"{parent}.{part}.{attribute}".removeprefix(".")] = shard
+                entry.parts = module.checkpoint_parts(attribute)  # type: ignore[operator]
+                entry.scope = prefix
+            elif entry.loader is not None and leaf in packing:
+                entry.parts = {f"{part}.{attribute}": n for part, n in packing[leaf].items()}
+                entry.scope = f"{parent}.".removeprefix(".")
     return entries
 
 

@@ -1,25 +1,28 @@
 """The plan of one rank: plain data that says where every element of every parameter comes from."""
 
+import itertools
 import math
 import operator
 import posixpath
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import nn
 
-from shardload.loader.core.checkpoint import Checkpoint, derived, names_in
-from shardload.loader.core.copies import Copy
+from shardload.loader.core.checkpoint import Checkpoint, Contents, derived, names_in
+from shardload.loader.core.copies import Copy, by_name
 from shardload.loader.core.dtypes import element_of
 from shardload.loader.core.errors import CheckpointError, NameFinder, quote, refuse_if
-from shardload.loader.core.names import matches, respelled
-from shardload.loader.core.report import Note
+from shardload.loader.core.names import are_as_known, matches, respelled
+from shardload.loader.core.report import Note, notes_for
 from shardload.loader.core.values import LazyTensor, Shape
+from shardload.loader.core.views import Stack, kind_of
 from shardload.loader.plan.declarations import absence_note
-from shardload.loader.plan.entries import ShardId, StateEntries, StateEntry
+from shardload.loader.plan.entries import Routes, ShardId, StateEntries, StateEntry
 from shardload.loader.plan.model import build_notes, with_defaults
-from shardload.loader.plan.regions import TensorMismatch
+from shardload.loader.plan.regions import TensorMismatch, is_taking_runs
 from shardload.loader.quant.methods import is_blank_bias
 from shardload.loader.quant.recipe import is_quantized
 
@@ -28,6 +31,8 @@ from shardload.loader.quant.recipe import is_quantized
 class Matching:
     received: dict[StateEntry, dict[ShardId, str]] = field(default_factory=dict)
     """For each entry, the checkpoint's name for the whole (shard id None) or for each part."""
+    values: dict[StateEntry, list[LazyTensor]] = field(default_factory=dict)
+    """The tensors of those names, in their order."""
     unexpected: list[str] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -36,21 +41,43 @@ class Matching:
 def match_names(
     model: nn.Module, entries: StateEntries, names: Mapping[str, LazyTensor]
 ) -> Matching:
-    routes = entries.routes()
-    matching = Matching()
-    trunk, finder = with_defaults(model).base_model_prefix, None
-    for name, known in respelled(names, routes, trunk, matching.problems).items():
-        if known in routes:
-            entry, shard_id = routes[known]
-            parts = matching.received.setdefault(entry, {})
-            if shard_id in parts:
-                matching.problems.append(
-                    f"{quote(name)} and {quote(parts[shard_id])} are both {quote(known)}; drop one"
-                )
-            parts[shard_id] = name
-            if known != name:
-                matching.notes.append(Note("renamed", name, f"the model calls it {known}"))
-        elif entries.computes(known):
+    """Each entry takes its tensors, all at once. Only what is left is looked at name by name."""
+    routes, matching = entries.routes(), Matching()
+    tensors = names.tensors if isinstance(names, Contents) else names
+    left, origins = _in_model_spelling(model, routes, tensors, matching)
+
+    def take(entry: StateEntry, wanted: list[str], shard_ids: Collection[ShardId]) -> None:
+        values: list[Any] = [*map(left.pop, wanted, itertools.repeat(None))]
+        if not all(values):
+            wanted = [*itertools.compress(wanted, values)]
+            shard_ids, values = [*itertools.compress(shard_ids, values)], [*filter(None, values)]
+        if not values:
+            return
+        found = [*map(origins.get, wanted, wanted)] if origins else wanted
+        parts = matching.received.setdefault(entry, {})
+        taken = matching.values.setdefault(entry, [])
+        before = {**parts}
+        parts.update(zip(shard_ids, found, strict=True))
+        taken += values
+        if len(parts) < len(taken):  # A layer has given one shard id two names.
+            for shard_id, name, known in zip(shard_ids, found, wanted, strict=True):
+                if before.setdefault(shard_id, name) != name:
+                    matching.problems.append(_both(name, before[shard_id], known))
+            taken[:] = map(tensors.__getitem__, parts.values())
+
+    for name, entry in entries.by_name.items():
+        if name in left:
+            take(entry, [name], [None])
+    for entry in routes.fusing:
+        take(entry, entry.part_names, entry.parts.values())
+    for known, name in origins.items():
+        if known != name and known not in left:
+            matching.notes.append(Note("renamed", name, f"the model calls it {known}"))
+
+    finder = None
+    for known in left:
+        name = origins.get(known, known)
+        if entries.computes(known):
             matching.notes.append(Note("skipped", name, "a buffer that the model computes"))
         elif is_blank_bias(names, name):
             matching.notes.append(Note("skipped", name, "zeros, for a layer that has no bias"))
@@ -63,13 +90,33 @@ def match_names(
     return matching
 
 
+def _in_model_spelling(
+    model: nn.Module, routes: Routes, tensors: Mapping[str, LazyTensor], matching: Matching
+) -> tuple[dict[str, LazyTensor], dict[str, str]]:
+    """The tensors, and the checkpoint's name for each if any differs."""
+    if are_as_known(tensors, routes):
+        return dict(tensors), {}
+    origins: dict[str, str] = {}
+    trunk = with_defaults(model).base_model_prefix
+    for name, known in respelled(tensors, routes, trunk, matching.problems).items():
+        if origins.setdefault(known, name) != name:
+            matching.problems.append(_both(name, origins[known], known))
+    return {known: tensors[name] for known, name in origins.items()}, origins
+
+
+def _both(name: str, other: str, known: str) -> str:
+    return f"{quote(name)} and {quote(other)} are both {quote(known)}; drop one"
+
+
 def absent_names(entry: StateEntry, received: Collection[ShardId]) -> list[str]:
-    """The tensors that `entry` still needs, given the shard ids that it has."""
-    if None in received:
+    """The tensors that `entry` still needs, given those of its shard ids that it has."""
+    if None in received or 0 < len(entry.parts) == len(received):
         return []
     if not entry.parts:
         return [entry.name]
-    return [name for name, shard_id in entry.parts.items() if shard_id not in received]
+    return [
+        entry.scope + part for part, shard_id in entry.parts.items() if shard_id not in received
+    ]
 
 
 ALLOWED_MISSING = "missing, as allowed: it keeps its values"
@@ -82,10 +129,13 @@ class Target:
     entries: Sequence[StateEntry]
     sources: Mapping[ShardId, str]
     copies: Sequence[Copy[LazyTensor]]
+    """One may stand for many experts. `by_name` takes those apart."""
     tied: Sequence["Target"] = ()
     """Entries tied to these for which the checkpoint has tensors too. Only values can decide."""
     untied: bool = False
     """Whether it needs memory of its own, because its values differ from the tied one's."""
+    stored: int = 0
+    """The number of elements in its sources, before they are sliced."""
 
     @property
     def name(self) -> str:
@@ -132,11 +182,9 @@ class Plan:
         """A layer has `gathers = True` if it is split, but gathers its output from all ranks."""
         sizes = dict.fromkeys(("split", "gathered", "whole"), 0)
         for target in self.targets:
-            stored = sum(self.checkpoint[name].numel() for name in target.sources.values())
             gathers = getattr(type(target.entries[0].module), "gathers", False)
-            kind = (
-                "whole" if target.tensor.numel() >= stored else "gathered" if gathers else "split"
-            )
+            is_whole = target.tensor.numel() >= target.stored
+            kind = "whole" if is_whole else "gathered" if gathers else "split"
             sizes[kind] += target.tensor.nbytes
         return sizes
 
@@ -173,10 +221,7 @@ def make_plan(
             else:
                 _note_absent(plan, tied[0], (), allow_missing)
             continue
-        first, *others = (
-            _plan_entry(plan, entry, matching.received[entry], checkpoint, allow_missing)
-            for entry in fed
-        )
+        first, *others = (_plan_entry(plan, entry, matching, allow_missing) for entry in fed)
         if len(tied) > 1:
             unfed = [entry for entry in tied if entry not in matching.received]
             first = replace(first, entries=[*first.entries, *unfed], tied=others)
@@ -246,25 +291,30 @@ def _without_idle_files(checkpoint: Checkpoint, unexpected: set[str]) -> Checkpo
 
 
 def _plan_entry(
-    plan: _Draft,
-    entry: StateEntry,
-    sources: Mapping[ShardId, str],
-    checkpoint: Checkpoint,
-    allow_missing: Collection[str],
+    plan: _Draft, entry: StateEntry, matching: Matching, allow_missing: Collection[str]
 ) -> Target:
     shape, element = tuple(entry.tensor.shape), element_of(entry.tensor.dtype)
     problems_before, is_foreign = len(plan.problems), entry.is_foreign
+    sources, stored = matching.received[entry], 0
     copies: list[Copy[LazyTensor]] = []
-    for shard_id, name in sources.items():
-        value = checkpoint[name]
+    runs = _runs(entry, sources, matching.values[entry])[::-1]
+    while runs:
+        shard_id, name, value = runs.pop()
         try:
             # What a foreign loader writes is known only once it has run, and is checked then.
             writes = [] if is_foreign else entry.plan(name, value, shard_id)
         except TensorMismatch as mismatch:
+            if isinstance(value, Stack) and value.names:  # Each gets a message of its own.
+                ids = zip(shard_id[0], itertools.repeat(shard_id[1]))
+                runs += reversed([*zip(ids, value.names, value.members, strict=True)])
+                continue
             plan.problems.append(f"{quote(name)} {mismatch.predicate}")
+            stored += value.numel()
             continue
+        stored += value.numel()
         if (writes or is_foreign) and value.element is not element:
-            plan.notes.append(Note("cast", name, f"{value.element.name} to {element.name}"))
+            cast = dict.fromkeys(n for copy in writes for n in copy.names) or [name]
+            plan.notes += notes_for("cast", cast, f"{value.element.name} to {element.name}")
         copies += [copy for copy in writes if all(copy.source.shape)]
     if None in sources and len(sources) > 1:
         part = next(name for shard_id, name in sources.items() if shard_id is not None)
@@ -272,7 +322,29 @@ def _plan_entry(
     complete = not _note_absent(plan, entry, sources, allow_missing)
     if len(plan.problems) == problems_before and not is_foreign:
         plan.problems += _coverage_problems(entry.name, shape, copies, complete)
-    return Target([entry], sources, copies)
+    return Target([entry], sources, copies, stored=stored)
+
+
+def _runs(
+    entry: StateEntry, sources: Mapping[Any, str], values: Sequence[LazyTensor]
+) -> list[tuple[Any, str, LazyTensor]]:
+    """What its loader is called with. If it takes runs, neighbours of one kind come as a stack."""
+    if None in sources or not is_taking_runs(entry.loader):
+        return [*zip(sources, sources.values(), values, strict=True)]
+    names, ids = [*sources.values()], [*sources]
+    runs: list[tuple[Any, str, LazyTensor]] = []
+    first = 0
+    shifts = map(operator.sub, map(operator.itemgetter(0), ids), itertools.count())
+    marks = zip(shifts, map(operator.itemgetter(1), ids), map(kind_of, values), strict=True)
+    for _, run in itertools.groupby(marks):
+        stop, (index, part) = first + len([*run]), ids[first]
+        if stop - first == 1:
+            runs.append((ids[first], names[first], values[first]))
+        else:
+            stack = Stack.of(values[first:stop], names[first:stop])
+            runs.append(((range(index, index + stop - first), part), names[first], stack))
+        first = stop
+    return runs
 
 
 def _note_absent(
@@ -300,6 +372,8 @@ def _coverage_problems(
         reaching = [(other, end) for other, end in reaching if not shape or end[0] > copy.start[0]]
         for other, end in reaching:
             if all(map(operator.lt, copy.start, end)) and all(map(operator.lt, other.start, stop)):
+                if len(single := [*by_name(copies)]) > len(copies):
+                    return _coverage_problems(name, shape, single, complete)
                 return [f"{quote(copy.name)} and {quote(other.name)} overlap in {quote(name)}"]
         reaching.append((copy, stop))
     unwritten = math.prod(shape) - sum(copy.source.numel() for copy in copies)

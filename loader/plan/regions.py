@@ -71,6 +71,23 @@ def plannable(loader: Loader) -> Loader:
     return loader
 
 
+_TAKING_RUNS: set[object] = set()
+
+
+def takes_runs(loader: Loader) -> Loader:
+    """Declare that a plannable loader, whose shard ids are (index, part), takes several at once.
+
+    It then also gets the id (range of indices, part), with a stack of those tensors. It must write
+    what it would have written for each. A method that overrides or wraps it promises nothing.
+    """
+    _TAKING_RUNS.add(loader)
+    return loader
+
+
+def is_taking_runs(loader: object) -> bool:
+    return getattr(loader, "__func__", None) in _TAKING_RUNS
+
+
 def is_plannable(loader: object) -> bool:
     return getattr(loader, "plannable", False) is True
 

@@ -19,7 +19,7 @@ from shardload.loader.adapters.prepare import Adapters, prepare
 from shardload.loader.adapters.vocabulary import find_tie
 from shardload.loader.core.checkpoint import Checkpoint, derived
 from shardload.loader.core.config import JsonObject
-from shardload.loader.core.copies import Copy
+from shardload.loader.core.copies import Copy, by_name
 from shardload.loader.core.errors import CheckpointError, quote, quote_some, refuse_if
 from shardload.loader.core.files import ByteSource
 from shardload.loader.core.names import is_head, respelled
@@ -105,7 +105,10 @@ def only_changed(plan: Plan, changed: Collection[str], written: set[StateEntry])
     """The copies of `changed` tensors, and all those of entries that were `written` to."""
     targets = []
     for target in plan.targets:
-        copies = [copy for copy in target.copies if copy.name in changed]
+        is_all = all(map(changed.__contains__, target.sources.values()))
+        copies = (
+            target.copies if is_all else [c for c in by_name(target.copies) if c.name in changed]
+        )
         # A packed parameter is laid out anew, and finds for itself which of its parts stay.
         if not written.isdisjoint(target.entries) or (copies and isinstance(target.tensor, Packed)):
             targets.append(target)
@@ -278,7 +281,7 @@ def made_from(given: Checkpoint, whole: Checkpoint) -> Checkpoint:
 def only_given(plan: Plan, given: Checkpoint) -> Plan:
     files, targets = _files_in(given), []
     for target in plan.targets:
-        if copies := [part for copy in target.copies for part in _given_parts(copy, files)]:
+        if copies := [p for copy in by_name(target.copies) for p in _given_parts(copy, files)]:
             targets.append(replace(target, copies=copies))
     notes = [note for note in plan.notes if note.reason not in (ALLOWED_MISSING, NOTHING_QUANTIZED)]
     return replace(plan, targets=targets, notes=notes)

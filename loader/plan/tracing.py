@@ -45,6 +45,8 @@ class Traced(torch.Tensor):
             raise Untraceable(name)
         first = args[0]
         many = isinstance(first, list | tuple)
+        if name == "stack" and many and len(first) == 1 and isinstance(first[0], _Several):
+            return traced(views.stack(first[0].members, *args[1:], **kwargs))
         try:
             result = _VIEWS[name](
                 [lazy_of(each) for each in first] if many else lazy_of(first), *args[1:], **kwargs
@@ -55,6 +57,23 @@ class Traced(torch.Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.lazy)
+
+
+class _Several(Traced):
+    """In a list, it stands for all of `members`. That list can only be stacked."""
+
+    members: Sequence[LazyTensor]
+
+    @property
+    def lazy(self) -> LazyTensor:  # type: ignore[override]
+        raise Untraceable("one expert on its own")
+
+
+def traced_to_stack(values: Sequence[LazyTensor]) -> list[Traced]:
+    """For code that only gives the list to `torch.stack`: a tensor for each would be slow."""
+    tensor = torch.Tensor._make_subclass(_Several, _template(values[0].shape, values[0].element))
+    tensor.members = values
+    return [tensor]
 
 
 def operation_name(func: Any) -> str:

@@ -170,6 +170,8 @@ def dequantized(checkpoint: Checkpoint) -> Checkpoint:
         if "model_type" in config:
             _refuse_telltales(checkpoint)
         return checkpoint
+    from shardload.loader.quant.kinds import by_kind
+
     method, notes = read_method(stated, checkpoint.source), []
     weights = method.weights(checkpoint.tensors)
     if not weights and checkpoint.files:  # Tensors in memory have only borrowed the config.
@@ -186,11 +188,12 @@ def dequantized(checkpoint: Checkpoint) -> Checkpoint:
             notes.append(Note("skipped", name, "activations and the KV cache are not quantized"))
         else:
             tensors[name] = value
+    decode = by_kind(lambda weight: method.decode(weight, element, config))
     for weight in weights:
         try:
             if weight.name in tensors:
                 raise CheckpointError(f"{quote(weight.name)} is stored both quantized and not")
-            value, scheme = method.decode(weight, element, config)
+            value, scheme = decode(weight)
         except CheckpointError as error:
             problems.append(" ".join(str(error).split()))
         else:

@@ -256,7 +256,8 @@ class Scaled:
         shape = _shape_of(weight, codes)
         possible = [each for each in self.schemes if _can_store(each, weight, codes, shape)]
         if FP8_PER_TENSOR in possible and len(weight.parts) == len(shape) == 2 and all(shape):
-            heights = [] if self.divides else _fused_rows(weight.name, shape[0], config)
+            is_one = self.divides or scale.numel() == 1
+            heights = [] if is_one else _fused_rows(weight.name, shape[0], config)
             if heights and scale.shape == (len(heights),) and scale.element in _SCALE_TYPES:
                 value = _with_a_scale_per_part(codes, scale, heights, element)
                 return Decoded(value, str(FP8_PER_TENSOR))

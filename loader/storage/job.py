@@ -1,11 +1,12 @@
 """The engine's job for one load, and the tables of copies that it runs."""
 
 import functools
+import itertools
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from enum import IntEnum
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ from shardload.loader.core.dtypes import BY_CODE, FLOAT32, ElementType
 from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.files import Access, ByteSource, Filler
 from shardload.loader.core.values import Shape, Stored
+from shardload.loader.core.views import Stack
 from shardload.loader.storage.fetch_schedule import unplanned_requests
 from shardload.loader.storage.fetcher import is_remote
 from shardload.loader.storage.read_context import OutOfRange, ReadContext
@@ -77,10 +79,21 @@ class Job:
             self._files.append(file)
         return number
 
+    def numbers_of(self, files: Sequence[ByteSource]) -> NDArray[np.int64]:
+        if files.count(files[0]) == len(files):
+            return np.full(len(files), self.number_of(files[0]))
+        return np.array([*map(self.number_of, files)])
+
     def tag(self, name: str, source: Stored, held: ElementType, computed: bool = False) -> int:
         """For the rows of `source`, which becomes `held`: by a cast, or `computed` by a formula."""
         self._tags.append((name, source, held, computed))
         return len(self._tags) - 1
+
+    def tag_each(self, names: Iterable[str], sources: Sequence[Stored], held: ElementType) -> int:
+        """The tag of the first. The others count up from it."""
+        first = len(self._tags)
+        self._tags += zip(names, sources, itertools.repeat(held), itertools.repeat(False))
+        return first
 
     def submit(
         self,
@@ -227,6 +240,7 @@ class CopyTable:
     def __init__(self, job: Job) -> None:
         self._job, self._inspects = job, job.reading.check is not None
         self._entries: list[int] = []
+        self._stacked: list[NDArray[np.int64]] = []
         self._formulas: list[_engine.Formula] = []
         self.buffers: list[Buffer] = []
 
@@ -247,6 +261,26 @@ class CopyTable:
         for read_at, write_at in starts:
             self._entries += (file, source.offset + read_at, source_step)
             self._entries += (buffer, offset + write_at, target_step, *extent, tag, NONE)
+
+    def add_stack(
+        self, name: str, stack: Stack, buffer: int, offset: int, strides: Shape, held: ElementType
+    ) -> None:
+        """`add` for a stack of stored tensors. The rows of the first are shifted for the others."""
+        members, block = cast(Sequence[Stored], stack.members), stack.block(0)
+        start = len(self._entries)
+        assert isinstance(block, Stored)
+        self.add(name, block, buffer, offset, strides[1:], held)
+        first = np.array(self._entries[start:], dtype=np.int64).reshape(-1, len(Field))
+        del self._entries[start:]
+        rows, steps = np.tile(first, (len(members), 1, 1)), np.arange(len(members))[:, None]
+        offsets = np.array([member.offset for member in members])[:, None]
+        rows[..., Field.SOURCE] = self._job.numbers_of([member.file for member in members])[:, None]
+        rows[..., Field.SOURCE_OFFSET] += offsets - offsets[0]
+        rows[..., Field.TARGET_OFFSET] += steps * (strides[0] * held.size)
+        if first[0, Field.TAG] != NONE:
+            names = stack.names or itertools.repeat(name)
+            rows[..., Field.TAG] = self._job.tag_each(names, members, held) + steps
+        self._stacked.append(rows.reshape(-1, len(Field)))
 
     def add_look(self, name: str, source: Stored) -> None:
         """Only inspect `source`."""
@@ -273,7 +307,8 @@ class CopyTable:
         self._formulas.append(formula)
 
     def rows(self) -> NDArray[np.int64]:
-        return np.array(self._entries, dtype=np.int64).reshape(-1, len(Field))
+        rows = np.array(self._entries, dtype=np.int64).reshape(-1, len(Field))
+        return np.concatenate([rows, *self._stacked]) if self._stacked else rows
 
     def submit(self) -> int:
         return self._job.submit(self.rows(), self.buffers, self._formulas)

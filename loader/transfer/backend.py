@@ -1,9 +1,8 @@
 """What a transfer is asked to do, and what a back end offers."""
 
-import itertools
 import operator
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import torch
 
@@ -11,24 +10,22 @@ from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import element_of
 from shardload.loader.core.formulas import Formula
 from shardload.loader.core.values import LazyTensor, Stored
+from shardload.loader.core.views import Stack, files_of
 from shardload.loader.storage.job import CopyTable, Job
 
 # The engine works on one table while Python writes the next, and waits for the first.
 _PIECES_IN_THE_FIRST_TABLE, _PIECES_IN_A_TABLE = 16, 256
 
 
-def tables_of(
-    copies: Sequence[Copy[Stored]], job: Job
-) -> Iterator[tuple[CopyTable, list[torch.Tensor]]]:
+Plain = Copy[Stored | Stack]
+"""A copy that needs no arithmetic. A stack's members are stored tensors."""
+
+
+def tables_of(copies: Sequence[Plain], job: Job) -> Iterator[tuple[CopyTable, list[torch.Tensor]]]:
     """The copies in file order. Each table comes with the tensors that are its buffers."""
-    number_of = job.number_of
-    for file in sorted({copy.source.file for copy in copies}, key=str):
-        number_of(file)
-    ordered = sorted(copies, key=lambda copy: (number_of(copy.source.file), copy.source.offset))
-    ends = range(_PIECES_IN_THE_FIRST_TABLE, len(ordered), _PIECES_IN_A_TABLE)
-    for first, end in itertools.pairwise([0, *ends, len(ordered)] if ordered else ()):
+    for run in _runs_in_file_order(copies, job):
         table, tensors, known = CopyTable(job), [], {}
-        for copy in ordered[first:end]:
+        for copy in run:
             tensor, source, start = copy.tensor, copy.source, copy.start
             if id(tensor) not in known:  # Asking torch costs more than all else for one expert.
                 buffer = table.add_buffer((tensor.data_ptr(), tensor.nbytes))
@@ -36,10 +33,39 @@ def tables_of(
                 tensors.append(tensor)
             buffer, strides, held = known[id(tensor)]
             offset = sum(map(operator.mul, start, strides)) * held.size
-            table.add(
-                copy.name, source, buffer, offset, strides[len(start) - len(source.shape) :], held
-            )
+            strides = strides[len(start) - len(source.shape) :]
+            if isinstance(source, Stack):
+                table.add_stack(copy.name, source, buffer, offset, strides, held)
+            else:
+                table.add(copy.name, source, buffer, offset, strides, held)
         yield table, tensors
+
+
+def _runs_in_file_order(copies: Sequence[Plain], job: Job) -> Iterator[list[Plain]]:
+    """Stacks whose members lie among each other stay together, so that the file is read once."""
+    number_of = job.number_of
+    for file in sorted(files_of(copy.source for copy in copies), key=str):
+        number_of(file)
+
+    def span_of(copy: Plain) -> tuple[tuple[int, int], tuple[int, int], Plain]:
+        if isinstance(source := copy.source, Stored):
+            return (place := (number_of(source.file), source.offset)), place, copy
+        members = cast(Sequence[Stored], source.members)
+        numbers = job.numbers_of([member.file for member in members]).tolist()
+        places = [*zip(numbers, [member.offset for member in members], strict=True)]
+        return min(places), max(places), copy
+
+    run: list[Plain] = []
+    room, reach = _PIECES_IN_THE_FIRST_TABLE, (0, 0)
+    for first, last, copy in sorted(map(span_of, copies), key=operator.itemgetter(0)):
+        if room <= 0 and first >= reach:
+            yield run
+            run, room = [], _PIECES_IN_A_TABLE
+        run.append(copy)
+        room -= copy.source.shape[0] if isinstance(copy.source, Stack) else 1
+        reach = max(reach, last)
+    if run:
+        yield run
 
 
 class BlockSizes(NamedTuple):
@@ -63,7 +89,7 @@ class Transfer(Protocol):
     def backends(self) -> dict[str, str]:
         """For the report."""
 
-    def start(self, copies: Sequence[Copy[Stored]]) -> int:
+    def start(self, copies: Sequence[Plain]) -> int:
         """Begin the copies, casting floats. Returns a ticket for `wait`.
 
         Every tensor is contiguous, and no source is empty or transposed.

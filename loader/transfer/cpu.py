@@ -17,7 +17,7 @@ from shardload.loader.core.formulas import Coding, Decoding, Formula
 from shardload.loader.core.values import BLOCK_ELEMENTS, LazyTensor, Shape, Stored
 from shardload.loader.storage.job import KINDS, Advance, Buffer, CopyTable, Job, kind_and_run
 from shardload.loader.storage.read_context import ReadContext
-from shardload.loader.transfer.backend import BlockSizes, tables_of
+from shardload.loader.transfer.backend import BlockSizes, Plain, tables_of
 
 
 def native_formula(
@@ -97,7 +97,7 @@ class CpuTransfer:
             if kind is None:
                 self.job.wait()
 
-    def start(self, copies: Sequence[Copy[Stored]]) -> int:
+    def start(self, copies: Sequence[Plain]) -> int:
         ticket = 0
         for table, tensors in tables_of(copies, self.job):
             ticket = self._submit(table, tensors)

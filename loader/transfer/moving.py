@@ -16,13 +16,14 @@ from shardload.loader.core.errors import UsageError
 from shardload.loader.core.files import ByteSource
 from shardload.loader.core.host import naming_limits
 from shardload.loader.core.values import LazyTensor, Stored
+from shardload.loader.core.views import Stack, files_of
 from shardload.loader.storage.fetch_buffer import Peers, rendezvous
 from shardload.loader.storage.fetch_schedule import FetchBatch, FetchBudget
 from shardload.loader.storage.fetcher import Need, is_remote, shared_name
 from shardload.loader.storage.job import Advance
 from shardload.loader.storage.ranges import fetching, remote_needs
 from shardload.loader.storage.read_context import ReadContext
-from shardload.loader.transfer.backend import Transfer
+from shardload.loader.transfer.backend import Plain, Transfer
 from shardload.loader.transfer.compute import is_transposed, run_in_blocks
 from shardload.loader.transfer.cpu import CpuTransfer
 
@@ -47,7 +48,7 @@ def in_fetch_batches(
     """A batch is named after a stretch of a file, so all ranks need it at the same time."""
     batches: dict[FetchBatch, Work] = defaultdict(Work)
     names: dict[ByteSource, str] = {}
-    for whole in copies:
+    for whole in (part for copy in copies for part in copy.unjoined()):
         for copy, needs in _cut((whole, remote_needs(whole.source)), budget.span_bytes):
             batch = _LOCAL
             if needs:
@@ -164,7 +165,7 @@ def move(
 
 def _start(plain: _Copies, computed: _Copies, transfer: Transfer) -> int:
     with torch.no_grad():
-        ticket = transfer.start(cast(list[Copy[Stored]], plain))
+        ticket = transfer.start(cast(list[Plain], plain))
         run_in_blocks(computed, transfer)
     return ticket
 
@@ -172,7 +173,7 @@ def _start(plain: _Copies, computed: _Copies, transfer: Transfer) -> int:
 def has_remote_source(copy: Copy[LazyTensor]) -> bool:
     if isinstance(copy.source, Stored):
         return is_remote(copy.source.file)
-    return any(is_remote(part.file) for part in copy.source.stored_parts())
+    return any(map(is_remote, files_of([copy.source])))
 
 
 def move_fetched(
@@ -221,8 +222,11 @@ def sort_out(copies: Iterable[Copy[LazyTensor]]) -> dict[torch.device, tuple[_Co
         if whole.tensor is not tensor:  # The copies into a tensor follow each other.
             tensor = whole.tensor
             (plain, computed), is_contiguous = by_device[tensor.device], tensor.is_contiguous()
-        for copy in whole.unjoined():
-            source = copy.source
-            is_plain = is_contiguous and isinstance(source, Stored) and not is_transposed(source)
-            (plain if is_plain else computed).append(copy)
+        for copy in whole.by_kind():
+            is_stack = isinstance(source := copy.source, Stack)
+            source = source.block(0) if isinstance(source, Stack) else source
+            if is_contiguous and isinstance(source, Stored) and not is_transposed(source):
+                plain.append(copy)
+            else:
+                computed.extend(copy.unjoined() if is_stack else [copy])
     return by_device

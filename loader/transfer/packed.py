@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from shardload.loader.adapters.recipes import low_rank_apart
-from shardload.loader.core.copies import Copy
+from shardload.loader.core.copies import Copy, by_name
 from shardload.loader.core.devices import free_bytes
 from shardload.loader.core.errors import CheckpointError, UsageError, quote
 from shardload.loader.core.report import LoadReport, Note
 from shardload.loader.core.values import Computed, Joined, LazyTensor, Stored
-from shardload.loader.core.views import Permuted, Reshaped
+from shardload.loader.core.views import Permuted, Reshaped, Stack
 from shardload.loader.plan.planner import Plan, Target
 from shardload.loader.quant.packed_parts import (
     Block,
@@ -38,7 +38,7 @@ from shardload.loader.transfer.value_checks import ABSURD, is_table_layer
 
 def parts_of(copies: Iterable[Copy[LazyTensor]]) -> list[PackedPart]:
     parts: list[PackedPart] = []
-    for copy in copies:
+    for copy in by_name(copies):
         matrix, row, column = (0, *copy.start)[-3:]
         parts += _divide(copy.name, copy.source, MatrixOffset(matrix, row, column))
     return parts
@@ -155,11 +155,18 @@ def _shortage(needed: int, device: torch.device, agreement: Agreement) -> str | 
 def packed_bytes(targets: Iterable[Target]) -> int:
     """What the targets hold, if all that can be are packed."""
     return sum(
-        sum(_bytes_of(part, target.tensor) for part in parts_of(target.copies))
-        if target.can_be_packed
-        else target.tensor.nbytes
+        sum(map(_packed_size, target.copies)) if target.can_be_packed else target.tensor.nbytes
         for target in targets
     )
+
+
+def _packed_size(whole: Copy[LazyTensor]) -> int:
+    size = 0
+    for copy in whole.by_kind():
+        count = copy.source.shape[0] if isinstance(copy.source, Stack) else 1
+        one = copy.member(0) if isinstance(copy.source, Stack) else copy
+        size += count * sum(_bytes_of(part, copy.tensor) for part in parts_of([one]))
+    return size
 
 
 def _bytes_of(part: PackedPart, parameter: torch.Tensor) -> int:

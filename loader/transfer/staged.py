@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from shardload.loader.core.copies import Copy
+from shardload.loader.core.copies import Copy, by_name
 from shardload.loader.core.dtypes import element_of
 from shardload.loader.core.values import LazyTensor, Stored
 from shardload.loader.plan.planner import Target
@@ -38,7 +38,7 @@ class Staged(Destination):
         self._staged: list[Copy[LazyTensor]] = []
         self._borrowed: list[Copy[Stored]] = []
         self._ready: list[Copy[LazyTensor]] = []
-        for copy in (copy for target in targets for copy in target.copies):
+        for copy in (copy for target in targets for copy in by_name(target.copies)):
             self.bytes_held += copy.source.numel() * copy.tensor.itemsize
             if not copy.tensor.is_contiguous():  # So that the commit needs no scratch memory.
                 copy = copy_into(copy.name, copy.source, copy.view()) or copy

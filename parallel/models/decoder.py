@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import UsageError
+from shardload.loader.core.names import any_contains
 from shardload.loader.plan.model import add_build_notes
 from shardload.parallel.attention import attend, attention_backend
 from shardload.parallel.embedding import ParallelLMHead, VocabParallelEmbedding
@@ -263,4 +264,6 @@ class CausalLM(nn.Module):
 class Mixtral(CausalLM):
     def adapt_checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
         """Files with a tensor per expert have an older name for the MLP than stacked ones."""
+        if not any_contains(checkpoint.tensors, ".block_sparse_moe."):
+            return checkpoint
         return checkpoint.rename(lambda name: name.replace(".block_sparse_moe.", ".mlp."))

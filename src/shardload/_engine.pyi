@@ -159,6 +159,17 @@ class PackedSlot:
 def pack(
     rows: _Rows, buffers: Sequence[_Memory], slot: int, direct: int, for_direct_reads: bool, /
 ) -> list[PackedSlot]: ...
+def scan_header(
+    text: bytes, data_start: int, /
+) -> tuple[list[str], list[int], list[int], list[int], list[str], str | None] | None:
+    """Each tensor's name, kind, start and end; the JSON of one entry of each kind; the metadata's.
+
+    None unless the safetensors header is spelled in the usual way.
+    """
+
+def scan_strings(text: bytes, start: int, /) -> tuple[dict[str, str], int] | None:
+    """The JSON object at `start`, and where it ends. None unless it has only plain strings."""
+
 def has_slow_faults(descriptor: int, /) -> bool:
     """Whether the file is on a network or FUSE file system."""
 

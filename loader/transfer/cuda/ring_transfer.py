@@ -20,10 +20,10 @@ from shardload import _engine
 from shardload.loader.core import trace
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.formulas import Formula
-from shardload.loader.core.values import BLOCK_ELEMENTS, LazyTensor, Stored
+from shardload.loader.core.values import BLOCK_ELEMENTS, LazyTensor
 from shardload.loader.storage.job import ELEMENTS, Advance, Job
 from shardload.loader.storage.read_context import ReadContext
-from shardload.loader.transfer.backend import BlockSizes, tables_of
+from shardload.loader.transfer.backend import BlockSizes, Plain, tables_of
 from shardload.loader.transfer.cuda import dequantizing
 from shardload.loader.transfer.cuda.launcher import CAST, COPY, DEQUANTIZE, Kernel
 from shardload.loader.transfer.cuda.ring import SLOTS, Ring
@@ -131,7 +131,7 @@ class RingTransfer:
             "link": f"{rate / 1e9:.1f} GB/s to {self.device}{link}",
         }
 
-    def start(self, copies: Sequence[Copy[Stored]]) -> int:
+    def start(self, copies: Sequence[Plain]) -> int:
         self._tickets += 1
         self._callers.add(caller := self._runtime.current_stream())
         self._waiting.append(self._pack(copies, self._tickets, caller.record()))
@@ -169,7 +169,7 @@ class RingTransfer:
         return magnitudes
 
     def _pack(
-        self, copies: Sequence[Copy[Stored]], ticket: int, after: torch.cuda.Event | None
+        self, copies: Sequence[Plain], ticket: int, after: torch.cuda.Event | None
     ) -> Iterator[_Shipment]:
         size = self._ring.slot_bytes
         layout = size, size // DIRECT_SHARE, self.job.reading.may_read_directly

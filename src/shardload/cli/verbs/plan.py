@@ -7,12 +7,13 @@ import typer
 from shardload.cli import flags, output
 from shardload.loader.core.errors import refuse_if
 from shardload.loader.core.host import world_size
-from shardload.loader.core.report import Note
+from shardload.loader.core.interpreter import gc_paused
 from shardload.loader.formats.opening import open_checkpoint
 
 _GIGABYTE = 10**9
 
 
+@gc_paused()
 def command(
     source: flags.Source,
     tp: flags.Tp = None,
@@ -46,9 +47,9 @@ def command(
     base = open_checkpoint(source, headers_only=True, **opening.options)
     request = LoadRequest(base, adapter or ())
     result = plan_every_rank(request, tp or world_size(), rank, dtype, expert_parallel, budget)
-    output.log_warnings(Note(**note) for note in result["notes"])
+    output.log_warnings(result["notes"])
     if as_json:
-        output.say_json(result)
+        output.say_json(result | {"notes": [note._asdict() for note in result["notes"]]})
     else:
         _show(result, gpu_memory)
         output.say(f"verdict: {_verdict(result, budget)}")
@@ -70,7 +71,7 @@ def _show(result: dict[str, Any], gpu_memory: str | None) -> None:
         fitting = result["smallest_fitting_tp"] or "none"
         output.say(f"smallest TP size whose weights fit in {gpu_memory}: {fitting}")
     output.say(f"missing tensors: {len(result['missing'])}; extra: {len(result['unexpected'])}")
-    output.say_notes([Note(**note) for note in result["notes"]])
+    output.say_notes(result["notes"])
     for question in result["undecided"]:
         output.say(f"undecided until the load: {question}")
 
