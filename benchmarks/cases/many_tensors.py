@@ -3,7 +3,7 @@
 import inspect
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -77,8 +77,8 @@ def write_deepseek(folder: Path, config: Config) -> None:
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def write_sparse(folder: Path, config: Config, deepseek: bool = False) -> None:
-    """Only the headers take room."""
+def stored(config: Config, deepseek: bool) -> list[tuple[str, str, tuple[int, ...]]]:
+    """The name, dtype and shape of each tensor."""
     config = as_deepseek(config) if deepseek else config
     entries: list[tuple[str, str, tuple[int, ...]]] = []
     for name, shape in (deepseek_shapes if deepseek else checkpoints.tensor_shapes)(config):
@@ -87,7 +87,13 @@ def write_sparse(folder: Path, config: Config, deepseek: bool = False) -> None:
             entries += (name, "F8_E4M3", shape), (f"{name}_scale_inv", "F32", grid)
         else:
             entries.append((name, "BF16", shape))
-    weight_map = {}
+    return entries
+
+
+def write_sparse(folder: Path, config: Config, deepseek: bool = False) -> None:
+    """Only the headers take room."""
+    entries, weight_map = stored(config, deepseek), {}
+    config = as_deepseek(config) if deepseek else config
     for first in range(0, len(entries), _TENSORS_IN_A_FILE):
         file, header, end = f"part-{first}.safetensors", {}, 0
         for name, dtype, shape in entries[first : first + _TENSORS_IN_A_FILE]:
@@ -127,19 +133,21 @@ _PLAN = ("--tp=8", "--rank=0")
 _WIDE = {"hidden_size": 4096, "moe_intermediate_size": 1280, "num_experts": 512}
 
 
-def growth(name: str, config: Config, tensors_in_a_layer: int, deepseek: bool = False) -> Case:
+def growth(name: str, config: Config, depths: Sequence[int], deepseek: bool = False) -> Case:
+    """The first of `depths` gives about 500,000 tensors."""
     contenders, host = [], WITH_TRANSFORMERS if deepseek else None
     plan = timed(lambda run: command_line("plan", run.source, *_PLAN))
     parse = timed(lambda run: parse_headers(run.source))
-    for count in (500_000, 50_000, 5_000):
-        layers = round(count / tensors_in_a_layer)
+    for layers in depths:
         sized = checkpoints.EXPERTS | _WIDE | config | {"num_hidden_layers": layers}
+        bare, one = (len(stored(sized | {"num_hidden_layers": n}, deepseek)) for n in (0, 1))
+        count = f"{bare + layers * (one - bare):,} tensors"
         # Not kept, because a backup tool would not know that they are empty.
         write = partial(write_sparse, deepseek=deepseek)
         sparse = Files(f"sparse-{deepseek}", sized, write, keep=False)
         contenders += [
-            Contender(f"plan of {count:,}", plan, source=sparse, host=host),
-            Contender(f"JSON of {count:,}", parse, source=sparse, host=host),
+            Contender(f"plan of {count}", plan, source=sparse, host=host),
+            Contender(f"JSON of {count}", parse, source=sparse, host=host),
         ]
     largest, parsing = (contender.name for contender in contenders[:2])
     targets = [
@@ -203,9 +211,9 @@ LORAS = [Files(f"small-lora-{n}", _MANY, partial(write_small_lora, seed=n)) for 
 _MANY_DEEPSEEK = Files("deepseek", _MANY, write_deepseek)
 
 CASES = [
-    growth(DECODER, {}, 1545),
-    growth(GENERAL, {}, 1550, deepseek=True),
-    growth(f"{GENERAL}, block FP8", checkpoints.FP8, 3094, deepseek=True),
+    growth("one rank of TP 8", {}, (324, 70, 32, 7, 3)),
+    growth(GENERAL, {}, (323, 32, 3), deepseek=True),
+    growth(f"{GENERAL}, block FP8", checkpoints.FP8, (162, 16, 2), deepseek=True),
     Case(
         "plan, the command on DeepSeek-V3",
         REAL,
