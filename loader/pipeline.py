@@ -21,6 +21,7 @@ from shardload.loader.core.host import naming_limits, ranks_on_this_machine
 from shardload.loader.core.interpreter import gc_paused
 from shardload.loader.core.names import as_patterns
 from shardload.loader.core.report import LoadReport, Note, warn_of
+from shardload.loader.formats.families import in_usual_form
 from shardload.loader.formats.opening import OpenOptions, open_checkpoint
 from shardload.loader.plan.declarations import undo_rescaling
 from shardload.loader.plan.dtensors import largest_mesh
@@ -373,6 +374,10 @@ class LoadPipeline:
         if last and last.opening and last.opening.repeats(source, options, last.base):
             return last.base, last.opening
         base = open_checkpoint(source, **options)
+        if not hasattr(self, "model"):
+            base = in_usual_form(base)
+        elif not self.entries.has_foreign:  # Such loaders may know the files' own form.
+            base = in_usual_form(base, self.entries.by_name)
         if last and self.request.partial and base.config is None:  # It says how they are quantized.
             return replace(base, config=last.base.config), None
         return base, OpenCall.of(source, options, base)

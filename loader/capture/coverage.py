@@ -12,6 +12,7 @@ from torch import nn
 
 from shardload.loader.capture.recorder import CopyRecorder
 from shardload.loader.capture.records import FedTensor
+from shardload.loader.core.config import predicting_layers
 from shardload.loader.core.errors import quote, quote_some
 from shardload.loader.core.names import matches
 from shardload.loader.transfer.extents import Extent, union_bytes
@@ -219,7 +220,6 @@ def _bias_beside(name: str) -> str:
 _IN_LAYER = re.compile(r"((?:.*?\.)??(?:layers?|blocks|h))\.(\d{1,9})\.(.+)")
 # Engines build a tower only up to the layer whose output they use.
 _TOWER = re.compile(r"vis(ion|ual)|image|audio|tower")
-_PREDICTING = re.compile(r"num_(nextn|mtp)\w*")
 _LEARNED = re.compile(r"(\.weight(_scale(_inv)?)?|correction_bias|sinks)$")
 # Of other ranks, of layers that reuse the results of earlier ones, or of adapters served apart.
 _MAY_BE_DROPPED = re.compile(r"(^|\.)(experts\.|[kv]_(proj|norm)\.|indexer\.|lora_)")
@@ -237,8 +237,7 @@ def _dropped_from_layers(
             held[match[1]].add(int(match[2]))
             known.add((match[1], match[3]))
     depth = getattr(config, "num_hidden_layers", None) or math.inf
-    counts = (n for key, n in vars(config).items() if _PREDICTING.fullmatch(key))
-    predicting = max((n for n in counts if isinstance(n, int)), default=0)
+    predicting = predicting_layers(vars(config))
     problems = {}
     for fed, match in found:
         stack, index, rest = match[1], int(match[2]), match[3]

@@ -98,6 +98,12 @@ def text_settings(config: JsonObject) -> JsonObject:
     return inner if isinstance(inner, dict) else config
 
 
+def predicting_layers(settings: Mapping[str, Any]) -> int:
+    """How many layers for multi-token prediction the files have after the model's own."""
+    counts = (n for key, n in settings.items() if re.fullmatch(r"num_(nextn|mtp)\w*", key))
+    return max((int(n) for n in counts if type(n) in (int, float) and 0 < n < _MAX_SIZE), default=0)
+
+
 def with_setting(config: JsonObject, key: str, value: object) -> JsonObject:
     """With another value for a setting of the language model."""
     if (inner := text_settings(config)) is config:

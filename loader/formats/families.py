@@ -3,7 +3,7 @@
 Every checkpoint passes through this file, so the families' code stays out of it.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +38,10 @@ class Family:
     """Every checkpoint is asked, so this looks up a few names and imports nothing."""
     on_open: Callable[[Checkpoint], Checkpoint] | None = None
     """Turns the files of one model into the checkpoint that the user gets."""
+    to_usual_form: Callable[[Checkpoint], Checkpoint] | None = None
+    """For a load or `convert`: the same model with transformers' names and config."""
+    own_name: str = ""
+    """Part of a name in the project's own modules, which take the files as they are."""
     complete_config: Callable[[Checkpoint], Checkpoint] | None = None
     """For a component of a pipeline whose config names no class."""
     translate_adapter: Callable[[Checkpoint, Any], Any] | None = None
@@ -74,6 +78,14 @@ def opened_by_families(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint
 
 
+def in_usual_form(checkpoint: Checkpoint, model_names: Collection[str] = ()) -> Checkpoint:
+    """For the model that has `model_names`, or for one that is yet to be built."""
+    for family in families_of(checkpoint):
+        if family.to_usual_form and not any(family.own_name in name for name in model_names):
+            checkpoint = family.to_usual_form(checkpoint)
+    return checkpoint
+
+
 def optional_subfolder(folder: Folder, name: str) -> Folder | None:
     """None if it is missing or empty."""
     subfolder = folder.subfolder(name)
@@ -99,6 +111,9 @@ COSYVOICE_TEXT_MODEL = "CosyVoice-BlankEN"
 _COSYVOICE_MARKS = ("speech_embedding.weight", "llm.model.model.embed_tokens.weight")
 
 _FISH_OMNI_MARK = "audio_decoder.codebook_embeddings.weight"
+
+MISTRAL_PARAMS = "params.json"
+"""The config of Meta's and Mistral's own files."""
 
 MFLUX_LEVEL = "quantization_level"
 """The key in the metadata of an export."""
@@ -147,6 +162,11 @@ def _is_bare_flux(folder: Folder) -> bool:
 def _is_cosyvoice(checkpoint: Checkpoint) -> bool:
     has_marks = all(name in checkpoint for name in _COSYVOICE_MARKS)
     return has_marks or _model_type(checkpoint) == COSYVOICE_TYPE
+
+
+def _is_mistrals(checkpoint: Checkpoint) -> bool:
+    has_mark = "layers.0.attention_norm.weight" in checkpoint
+    return has_mark and MISTRAL_PARAMS in checkpoint.folder.names()
 
 
 def _model_type(checkpoint: Checkpoint) -> str:
@@ -199,6 +219,11 @@ FAMILIES = [
     Family(
         claims=lambda found: _FISH_OMNI_MARK in found or _model_type(found) == "fish_qwen3_omni",
         translate_adapter=deferred("shardload.loader.adapters.lora:translate_fish_speech"),
+    ),
+    Family(
+        claims=_is_mistrals,
+        to_usual_form=deferred("shardload.loader.formats.mistral:as_transformers"),
+        own_name=".attention.wo.",
     ),
     # T5's `tie_word_embeddings` also says whether to scale the decoder's output.
     Family(claims=lambda checkpoint: "t5" in _model_type(checkpoint), stored_head_unties=True),

@@ -1,12 +1,14 @@
 """The model's side of a load."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 from torch import nn
 
-from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.checkpoint import Checkpoint, derived
+from shardload.loader.core.config import predicting_layers, text_settings
 from shardload.loader.core.errors import MAX_INDEX_BYTES, CheckpointError
 from shardload.loader.core.files import Folder, read_whole
 from shardload.loader.core.names import respelled
@@ -22,6 +24,7 @@ from shardload.loader.storage.sources import is_description, open_file, read_opt
 
 _BUILD_NOTES = "_shardload_notes"
 _GENERATION_CONFIG = "generation_config.json"
+_PREDICTING = re.compile(r"((?:.*\.)?layers\.([0-9]{1,9})\.)eh_proj\.")
 
 
 class Loadable(Protocol):
@@ -77,6 +80,7 @@ def build_notes(model: nn.Module) -> list[Note]:
 
 def in_layout_of(model: nn.Module, checkpoint: Checkpoint) -> Checkpoint:
     """With transformers' conversions, if the model is one of theirs, and its experts stacked."""
+    checkpoint = _without_predicting_layers(model, checkpoint)
     if (pretrained := transformers_model(model)) is not None:
         return converted(pretrained, find_entries(model), checkpoint)
     if not isinstance(model, nn.Module):
@@ -87,6 +91,25 @@ def in_layout_of(model: nn.Module, checkpoint: Checkpoint) -> Checkpoint:
         return respelled(checkpoint.tensors, find_entries(model).by_name, trunk, [])
 
     return with_experts_stacked(model, checkpoint, spelling, is_renamed=False)
+
+
+def _without_predicting_layers(model: nn.Module, checkpoint: Checkpoint) -> Checkpoint:
+    """Only speculative decoding runs the layers for multi-token prediction.
+
+    Their first projection tells them from a layer that a wrong config would cut off.
+    """
+    config = text_settings(checkpoint.config or {})
+    depth, count = config.get("num_hidden_layers"), predicting_layers(config)
+    if not count or not isinstance(depth, int | float):
+        return checkpoint
+    found = (_PREDICTING.match(name) for name in checkpoint if "eh_proj" in name)
+    layers = tuple(each[1] for each in found if each and depth <= int(each[2]) < depth + count)
+    if not layers or any("eh_proj" in name for name, _ in model.named_modules()):
+        return checkpoint
+    kept = {name: value for name, value in checkpoint.items() if not name.startswith(layers)}
+    reason = "part of a layer for multi-token prediction, which the model does not run"
+    notes = [Note("skipped", name, reason) for name in checkpoint if name not in kept]
+    return derived(checkpoint, kept, notes)
 
 
 def dequantizes_for(entries: StateEntries) -> bool:

@@ -25,7 +25,7 @@ from shardload.loader.formats.components import (
     files_in,
     per_component,
 )
-from shardload.loader.formats.families import families_of, optional_subfolder
+from shardload.loader.formats.families import families_of, in_usual_form, optional_subfolder
 from shardload.loader.formats.registry import weight_suffixes
 from shardload.loader.formats.weight_files import WEIGHTS_KEY, has_model_stem
 from shardload.loader.quant.methods import (
@@ -140,6 +140,7 @@ def save(
     progress: Callable[[int, int], None] | None,
 ) -> tuple[list[str], list[Note]]:
     """See `Checkpoint.save`. Also returns the notes, of the checkpoint and of writing it."""
+    checkpoint = in_usual_form(checkpoint)
     if not _adapter_configs(checkpoint):
         try:
             refuse_unapplied_adapter(checkpoint, [])

@@ -28,6 +28,7 @@ from shardload.loader.core.report import Note
 from shardload.loader.core.values import Computed, LazyTensor, Shape, blocks
 from shardload.loader.formats import safetensors
 from shardload.loader.formats.components import Pipeline
+from shardload.loader.formats.families import MISTRAL_PARAMS
 from shardload.loader.formats.opening import OpenOptions, open_checkpoint
 from shardload.loader.formats.shard import SNIFFED_BYTES
 from shardload.loader.formats.torch_file.weights import is_torch_file
@@ -50,8 +51,6 @@ _INDEX = re.compile(r"[^.].*\.index(\.\w+)?\.json")
 _OF_THE_TOKENIZER = re.compile(
     rf"{TEMPLATES}/.*|(?!audio_|.*(/|\.py$)).*(token|vocab|merges|tekken|chat_template|\.model).*"
 )
-_PARAMS = "params.json"
-"""The config of Meta's and Mistral's own files."""
 _ONLY_THE_BASE_S = re.compile(r"(generation|.*quant.*)_config\.json|(LICEN[CS]E|NOTICE).*")
 
 
@@ -226,8 +225,8 @@ def merge(
         else:
             original, prefix = base, ""
             companions = _with_companions_of(opened, base, companions)
-        if _PARAMS in model.folder.names() and any(map(_is_consolidated, original.files)):
-            companions[_PARAMS] = model.folder, _PARAMS
+        if MISTRAL_PARAMS in model.folder.names() and any(map(_is_consolidated, original.files)):
+            companions[MISTRAL_PARAMS] = model.folder, MISTRAL_PARAMS
         copy_files(companions, folder, model.config)
         result = read_back(write_weights(original, model, folder, advance))
         written.update((prefix + name, value) for name, value in result.items())

@@ -7,6 +7,7 @@ from torch import nn
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.config import architecture_of
 from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.report import Note
 from shardload.loader.plan.model import add_build_notes
 from shardload.parallel.models.build_errors import blaming_machine, naming_the_setting
 from shardload.parallel.models.fallback import fallback_warning
@@ -58,6 +59,12 @@ def _build(checkpoint: Checkpoint, options: BuildOptions) -> nn.Module:
     with blaming_machine():
         architecture = importlib.import_module(name)
     if name == _GENERAL and not architecture.offered_classes(checkpoint.config):
+        if known := architecture.type_behind(checkpoint.config):
+            config = checkpoint.config | {"model_type": known}
+            built = _build(checkpoint.with_config(config), options)
+            reason = f"{quote(kind)} is taken as another name for {known}"
+            add_build_notes(built, [Note("renamed", "model_type", reason)])
+            return built
         raise CheckpointError(
             f"the config of {checkpoint.source} has the model_type {quote(kind)}; supported are "
             f"{', '.join(ARCHITECTURES)}, and the causal and image-text models of the installed "

@@ -5,6 +5,6 @@ becomes of each weight. Nothing here knows an architecture by name.
 """
 
 from shardload.parallel.models.general.building import build, build_configured
-from shardload.parallel.models.general.config import offered_classes
+from shardload.parallel.models.general.config import offered_classes, type_behind
 
-__all__ = ["build", "build_configured", "offered_classes"]
+__all__ = ["build", "build_configured", "offered_classes", "type_behind"]

@@ -32,6 +32,26 @@ def offered_classes(stated: Mapping[str, Any]) -> list[str]:
     return [name for name in _named(stated) if name in causal and _is_of_type(name, kind)]
 
 
+_OTHER_NAMES = {"kimi_k2": "deepseek_v3"}
+"""Known to be the same model, even in a config that no longer says so."""
+
+
+def type_behind(stated: Mapping[str, Any]) -> str | None:
+    """The architecture of transformers for which the config's `model_type` is another name.
+
+    The checkpoint's own code must claim to be the class that `architectures` names. That key alone
+    proves nothing: a type from a newer transformers may have an older class there.
+    """
+    kind, code = stated.get("model_type"), stated.get("auto_map")
+    if not isinstance(kind, str) or kind in CONFIG_MAPPING:
+        return None
+    own = code.get("AutoModelForCausalLM") if isinstance(code, Mapping) else None
+    name = str(own).rpartition(".")[2]
+    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    types = (each for each in causal if _named(stated) == [causal[each]] == [name])
+    return next((each for each in types if _is_of_type(name, each)), _OTHER_NAMES.get(kind))
+
+
 def _named(stated: Mapping[str, Any]) -> list[Any]:
     named = stated.get("architectures")
     return named if isinstance(named, list) else []
