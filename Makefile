@@ -12,7 +12,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 
 .PHONY: install demo test test-unit test-kernels test-sanitizers test-install test-gpu test-vllm \
 	test-sglang test-models test-examples test-gguf test-s3 test-quantized test-deepspeed \
-	test-matrix test-oldest-triton test-oldest-transformers gpu-check lint format bench
+	test-matrix test-hosts test-oldest-triton test-oldest-transformers gpu-check lint format bench
 
 install: $(VENV)/.installed
 
@@ -101,6 +101,10 @@ test-examples: $(DEV)
 
 test-matrix: $(DEV)
 	$(BIN)/pytest tests/integration/matrix $(ARGS)
+
+# Network namespaces are the hosts. Where the system forbids them, -rs shows the reason.
+test-hosts: $(DEV)
+	$(BIN)/pytest -rs tests/integration/hosts $(ARGS)
 
 test-install: $(DEV)
 	$(BIN)/pytest tests/integration/install

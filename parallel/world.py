@@ -6,28 +6,37 @@ prevent it: the workers end only when the last reference to their group goes.
 """
 
 import atexit
+import os
+import socket
 import sys
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 
 import psutil
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 from torch.distributed.rendezvous import rendezvous
 
 from shardload.loader.core.errors import UsageError
-from shardload.loader.core.host import may_restart
+from shardload.loader.core.host import may_restart, ranks_on_this_machine, world_size
+from shardload.loader.ranks.connections import (
+    dropped_after_silence,
+    interface_with,
+    own_address_towards,
+)
 from shardload.loader.ranks.groups import of_this_attempt
-from shardload.loader.ranks.heartbeat import is_disconnected
+from shardload.loader.ranks.heartbeat import is_disconnected, silence_seconds
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=10)
 """How long a rank waits for the others in a collective. Loads use none."""
 STORE_TIMEOUT = timedelta(minutes=30)
 """How long it waits for them to arrive and to load, which may include a download."""
 
+_HEARTBEAT_LEAD_SECONDS = 10  # A heartbeat can say more about a lost host, so it goes first.
 _GLOO_WORKER = "pt_gloo_runloop"
 _LOOK_SECONDS = 0.01  # Longer than the 5 ms after which a thread that waits for the GIL wakes.
 _MAX_LOOKS = 200
@@ -39,15 +48,20 @@ def start_world(device: torch.device, let_go: Callable[[dist.ProcessGroup], None
         torch.cuda.set_device(device)
     # NCCL connects at its first collective, which keeps its set-up out of the load.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    may_span_hosts = ranks_on_this_machine() < world_size()
+    patience = silence_seconds() + _HEARTBEAT_LEAD_SECONDS
+    watched = dropped_after_silence if may_span_hosts else nullcontext
     try:
-        if may_restart():  # gloo would find the addresses of the last attempt's ranks.
+        with watched(patience):
             store, rank, size = next(rendezvous("env://", timeout=STORE_TIMEOUT))
+        if may_restart():  # gloo would find the addresses of the last attempt's ranks.
             store = of_this_attempt(store, rank, size)
+        if may_span_hosts:
+            _choose_interface(store, rank, size)
+        with watched(patience):
             dist.init_process_group(
                 backend, timeout=STORE_TIMEOUT, store=store, rank=rank, world_size=size
             )
-        else:
-            dist.init_process_group(backend, timeout=STORE_TIMEOUT)
     except ValueError as error:  # Some schedulers set WORLD_SIZE, and not the rest.
         raise UsageError(
             f"WORLD_SIZE is set, but the ranks cannot meet: {error}; "
@@ -56,6 +70,20 @@ def start_world(device: torch.device, let_go: Callable[[dist.ProcessGroup], None
     world = dist.distributed_c10d._get_default_group()
     world.set_timeout(COLLECTIVE_TIMEOUT)  # The store keeps its own.
     atexit.register(_leave_world, weakref.ref(world), device, let_go)
+
+
+def _choose_interface(store: Store, rank: int, size: int) -> None:
+    """gloo listens at the address of the host's name, which on Debian is a loopback address."""
+    own = own_address_towards(os.environ["MASTER_ADDR"])
+    keys = [f"shardload/address/{each}" for each in range(size)]
+    store.set(keys[rank], own or "")
+    if os.environ.get("GLOO_SOCKET_IFNAME") or own_address_towards(socket.gethostname()):
+        return
+    # On its own host, MASTER_ADDR may be that very name. The others know an address that works.
+    if own is None and (other := next(filter(None, store.multi_get(keys)), None)):
+        own = own_address_towards(other.decode())
+    if own and (interface := interface_with(own)):
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
 
 
 def lost_ranks() -> list[int]:

@@ -31,6 +31,10 @@ def polling(poll: Callable[[], None]) -> Iterator[None]:
         _poll.reset(before)
 
 
+def current_poll() -> Callable[[], None] | None:
+    return _poll.get()
+
+
 def interruptibly(work: Callable[[], _Result]) -> _Result:
     return in_parallel(lambda _: work(), [None], 1)[0]
 

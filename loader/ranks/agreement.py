@@ -14,7 +14,7 @@ import hashlib
 import json
 import math
 import time
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import ExitStack, suppress
 from importlib import metadata
 from types import TracebackType
@@ -26,9 +26,10 @@ from torch._C._distributed_c10d import PrefixStore, Store  # Where their annotat
 
 from shardload.loader.core.errors import CheckpointError, quote, redacted
 from shardload.loader.core.host import may_restart
-from shardload.loader.core.waiting import polling, wait_until
+from shardload.loader.core.waiting import current_poll, polling, wait_until
+from shardload.loader.ranks.connections import answered_within
 from shardload.loader.ranks.groups import of_this_attempt
-from shardload.loader.ranks.heartbeat import Heartbeat
+from shardload.loader.ranks.heartbeat import Heartbeat, silence_seconds, store_lost
 
 _LIBRARIES = ("torch", "transformers", "diffusers")
 
@@ -125,6 +126,7 @@ class Agreement:
         self._written: list[str] = []
         self._watching = ExitStack()
         self._polled = 0.0
+        self._callers_poll = current_poll()
 
     @property
     def connected(self) -> bool:
@@ -140,11 +142,12 @@ class Agreement:
             if group:
                 _CONNECTIONS[group] = stores
             # Ranks enter their agreements in one order, so their counts name the same one.
-            number = stores[0].add(f"shardload/count/{self.rank}", 1)
-            self._store, beside = (PrefixStore(f"shardload/{number}", store) for store in stores)
-            on_loss = functools.partial(_fail, beside)
-            heartbeat = Heartbeat(beside, self.rank, self.size, on_loss, group=group)
-            self._watching.enter_context(heartbeat)
+            with answered_within(silence_seconds(), stores[1]):
+                number = stores[1].add(f"shardload/count/{self.rank}", 1)
+                self._store, beside = (PrefixStore(f"shardload/{number}", each) for each in stores)
+                on_loss = functools.partial(_fail, beside)
+                heartbeat = Heartbeat(beside, self.rank, self.size, on_loss, group=group)
+                self._watching.enter_context(heartbeat)
         except dist.DistNetworkError as error:
             raise self._cut_off() from error
         self._watching.enter_context(polling(self.poll))
@@ -158,7 +161,9 @@ class Agreement:
     ) -> None:
         if (store := self._store) is None:
             return
-        with suppress(dist.DistError):  # Without the store there is nobody left to tell.
+        deadline = answered_within(silence_seconds() + _FAREWELL_SECONDS, store)
+        # Without the store there is nobody left to tell.
+        with suppress(dist.DistError), deadline as restart_deadline:
             with self._watching:
                 if error is not None and not isinstance(error, SharedFailure):
                     ours = isinstance(error, CheckpointError)
@@ -166,15 +171,16 @@ class Agreement:
                     _fail(store, reason)
                     if ours:
                         error.args = (reason,)
-            self._leave(store)
+            self._leave(store, restart_deadline)
         if isinstance(error, dist.DistNetworkError):
             raise self._cut_off() from error
 
-    def _leave(self, store: Store) -> None:
+    def _leave(self, store: Store, restart_deadline: Callable[[], None]) -> None:
         """The last rank to leave deletes the keys of all."""
         store.set(f"keys/{self.rank}", json.dumps(self._written))
         if store.add("left", 1) == self.size:
             for rank in range(self.size):
+                restart_deadline()
                 written = json.loads(store.get(f"keys/{rank}"))
                 for key in (*written, *Heartbeat.keys(rank), f"keys/{rank}"):
                     store.delete_key(key)
@@ -184,13 +190,13 @@ class Agreement:
             wait_until(lambda: not store.check(["left"]), _FAREWELL_SECONDS)
 
     def _cut_off(self) -> SharedFailure:
-        return SharedFailure(
-            f"rank {self.rank} lost its connection to the other ranks, so rank 0 or its launcher "
-            "is gone; the log of that one has the cause"
-        )
+        assert self._store is not None
+        return SharedFailure(store_lost(self._store))
 
     def poll(self) -> None:
-        """Raise if another rank has failed. Cheap enough to call in any loop."""
+        """Raise if another rank has failed, or the caller gives up. Cheap enough for any loop."""
+        if self._callers_poll:
+            self._callers_poll()
         if self._store is None or time.monotonic() - self._polled < _POLL_SECONDS:
             return
         self._polled = time.monotonic()

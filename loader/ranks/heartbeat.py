@@ -4,11 +4,14 @@ Two signs are used. The kernel closes gloo's connections to a process that ends,
 has not come to the load yet. And a thread of each rank in a load or a server counts up in the
 store, whatever the rank itself is doing, which stops when its machine or its network fails. That
 thread needs the GIL, so the ranks next to it on its machine count for it too, while it is running.
+If the machine that fails holds the store, no count can be read, so each beat has a deadline.
 """
 
 import os
 import re
+import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -18,6 +21,7 @@ from torch._C._distributed_c10d import Store  # Where its annotations are.
 
 from shardload.loader.core.errors import UsageError, quote
 from shardload.loader.core.host import is_running_here, own_process
+from shardload.loader.ranks.connections import address_of, answered_within
 
 SILENCE_VARIABLE = "SHARDLOAD_SILENCE_SECONDS"
 BEAT_SECONDS = 0.5
@@ -64,22 +68,25 @@ class Heartbeat:
         watches_all: bool = False,
     ) -> None:
         self._store, self._rank, self._size, self._group = store, rank, size, group
-        self._on_loss, self._patience, self._watches_all = on_loss, _silence_seconds(), watches_all
+        self._on_loss, self._patience, self._watches_all = on_loss, silence_seconds(), watches_all
         self._counts, self._silences = [0] * size, [0] * size
         self._processes: dict[int, str] = {}
+        self._hosts: dict[int, str] = {}
+        self._answered = time.monotonic()
         self._parent = os.getppid()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
 
     @staticmethod
-    def keys(rank: int) -> tuple[str, str]:
-        """Of its count, and of the name of its process."""
-        return f"heartbeat/{rank}", f"process/{rank}"
+    def keys(rank: int) -> tuple[str, str, str]:
+        """Of its count, and of the names of its process and its host."""
+        return f"heartbeat/{rank}", f"process/{rank}", f"host/{rank}"
 
     def __enter__(self) -> None:
         if self._store is not None:
-            count, name = self.keys(self._rank)
+            count, name, host = self.keys(self._rank)
             self._store.set(name, own_process())
+            self._store.set(host, os.fsencode(socket.gethostname()).decode(errors="replace"))
             self._store.add(count, 1)
         self._thread.start()
 
@@ -93,6 +100,14 @@ class Heartbeat:
 
     def late_ranks(self) -> list[int]:
         return [rank for rank, silence in enumerate(self._silences) if silence >= _LATE_BEATS]
+
+    def first_loss(self) -> str | None:
+        """What fell silent a while ago, if anything. A rank that ends now has ended over that."""
+        if late := self.late_ranks():
+            return self._silent(max(late, key=self._silences.__getitem__))
+        if self._store and time.monotonic() - self._answered > _LATE_BEATS * BEAT_SECONDS:
+            return store_lost(self._store)
+        return None
 
     def _run(self) -> None:
         # `on_loss` may need the store too. ValueError is for a group that was destroyed.
@@ -108,15 +123,17 @@ class Heartbeat:
         if (store := self._store) is None:
             return None
         try:
-            store.add(self.keys(self._rank)[0], 1)
-            self._beat_for_adjacent_ranks(store)
-            return self._look_ahead(store)
+            with answered_within(self._patience, store):
+                store.add(self.keys(self._rank)[0], 1)
+                self._answered = time.monotonic()
+                self._beat_for_adjacent_ranks(store)
+                return self._look_ahead(store)
         except dist.DistError:
-            return "torchrun's store has gone"
+            return self.first_loss() or store_lost(store)
 
     def _beat_for_adjacent_ranks(self, store: Store) -> None:
         for other in (self._rank - 1, self._rank + 1):
-            count, name = self.keys(other)
+            count, name, _ = self.keys(other)
             if other not in self._processes and store.check([name]):
                 self._processes[other] = store.get(name).decode()
             if is_running_here(self._processes.get(other, "")):
@@ -136,24 +153,39 @@ class Heartbeat:
                 return None
             # Counted in our own beats: a machine that was suspended has lost nobody.
             silence = self._silences[other] = self._silences[other] + 1
+            if count and other not in self._hosts:  # Now, as the store may go with that rank.
+                self._hosts[other] = store.get(self.keys(other)[2]).decode()
             if silence % _BEATS_WITHOUT_CONNECTION == 0 and is_disconnected(self._group, other):
                 return ended(other)
             if count and silence * BEAT_SECONDS >= self._patience:
-                return (
-                    f"rank {other} is gone: it has given no sign of life for {self._patience} s; "
-                    f"look at its log and its machine, or raise {SILENCE_VARIABLE}"
-                )
+                return self._silent(other)
         return None
+
+    def _silent(self, rank: int) -> str:
+        host = f" {quote(self._hosts[rank])}" if rank in self._hosts else ""
+        return (
+            f"rank {rank} is gone: it has given no sign of life for "
+            f"{self._silences[rank] * BEAT_SECONDS:.0f} s; "
+            f"look at its log and its host{host}, or raise {SILENCE_VARIABLE}"
+        )
 
 
 def ended(rank: int) -> str:
     return (
-        f"rank {rank} is gone: its process has ended; its log has the cause, "
-        "or else the kernel's, if it ran out of memory"
+        f"rank {rank} is gone: its process has ended, or its host cannot be reached; its log has "
+        "the cause, or else the kernel's, if it ran out of memory"
     )
 
 
-def _silence_seconds() -> int:
+def store_lost(store: Store) -> str:
+    host = f" at {quote(address[0])}" if (address := address_of(store)) else ""
+    return (
+        f"rank 0 or its launcher is gone: the ranks' store{host} no longer answers; "
+        "look at that host, its log and the network"
+    )
+
+
+def silence_seconds() -> int:
     text = os.environ.get(SILENCE_VARIABLE, "").strip() or _SILENCE_SECONDS
     if not re.fullmatch(r"[0-9]{1,9}", text) or int(text) < 2:
         raise UsageError(f"{SILENCE_VARIABLE} is {quote(text)}; give a whole number from 2 up")

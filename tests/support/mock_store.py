@@ -82,6 +82,7 @@ class Fault:
     ignores_if_match: bool = False
     shift: int = 0
     """Serves a range that starts so much later, and says so."""
+    bytes_per_second: int | None = None
 
 
 class MockStore(ThreadingHTTPServer):
@@ -290,10 +291,18 @@ class _Handler(BaseHTTPRequestHandler):
         body = b"" if self.command == "HEAD" else body[: cut if stall is None else stall]
         self.asked.sent = len(body)
         with suppress(ConnectionError):
-            self.wfile.write(body)
+            self._write_body(body)
         if stall is not None:
             self.server.release.wait()
         self.close_connection = stall is not None or cut is not None
+
+    def _write_body(self, body):
+        if (rate := self.fault.bytes_per_second) is None:
+            self.wfile.write(body)
+            return
+        for start in range(0, len(body), rate // 10):
+            self.wfile.write(body[start : start + rate // 10])
+            self.server.release.wait(0.1)
 
 
 def with_environment(group, variables, function, *args, **kwargs):

@@ -59,7 +59,7 @@ def test_a_rank_that_falls_silent_is_named(job, llama):
 def dawdle(rank, source):
     """Each pause is twice the silence that is allowed."""
     group = shardload.ParallelGroup.from_env("cpu")
-    heartbeat._silence_seconds = lambda: 1
+    heartbeat.silence_seconds = lambda: 1
     time.sleep(2 * (rank == 1))
     pauses = [2 * (rank == 1)]
     return our_logits(group, source, progress=lambda *_: pauses and time.sleep(pauses.pop()))
@@ -72,7 +72,7 @@ def test_a_rank_that_is_late_and_slow_is_waited_for(job, llama, llama_reference)
 
 def hold_the_gil(rank, source, busy):
     """As native code does, for twice the silence that is allowed."""
-    heartbeat._silence_seconds = lambda: 1
+    heartbeat.silence_seconds = lambda: 1
     pauses = [2] * (rank == busy)
     sleep = ctypes.PyDLL(None).sleep
     return our_logits(None, source, progress=lambda *_: pauses and sleep(pauses.pop()))
