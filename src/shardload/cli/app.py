@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from shardload.cli import flags, output, verbs
+from shardload.cli import flags, output, signals, verbs
 from shardload.cli.ranks import exit_if_a_rank_is_gone, exit_with
 from shardload.loader.core.errors import CheckpointError
 
@@ -46,6 +46,7 @@ def _program(
 
 
 def main() -> None:
+    signals.leave_pid_1()
     output.configure()
     try:
         build_app()(prog_name="shardload")

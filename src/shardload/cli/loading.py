@@ -18,6 +18,12 @@ if TYPE_CHECKING:
     from shardload.loader.adapters.source import OpenAdapter
 
 
+def open_with_progress(source: str, **options: Any) -> Checkpoint:
+    """That may be a download from the Hub, whose own bars show only on a terminal."""
+    with output.progress_lines("Opening the checkpoint"):
+        return open_checkpoint(source, **options)
+
+
 def open_on_all_ranks(source: str, opening: Opening, loading: Loading) -> Checkpoint:
     """Open the source, and meet the other ranks. Call it before importing torch.
 
@@ -30,7 +36,7 @@ def open_on_all_ranks(source: str, opening: Opening, loading: Loading) -> Checkp
     meets_first = share[1] < world_size() and not os.path.exists(source)
     with ExitStack() as stack:
         try:
-            checkpoint = None if meets_first else open_checkpoint(source, **options)
+            checkpoint = None if meets_first else open_with_progress(source, **options)
         except CheckpointError as error:
             failure = error  # The other ranks must hear of it.
         if not loading.adapter and checkpoint is not None and share == (0, world_size()):
@@ -42,8 +48,9 @@ def open_on_all_ranks(source: str, opening: Opening, loading: Loading) -> Checkp
             from shardload.parallel.group import ParallelGroup
 
             gc.freeze()
-        group = ParallelGroup.from_env(loading.device)
-    with Agreement(group) as agreement:
+        with output.progress_lines("Meeting the other ranks"):
+            group = ParallelGroup.from_env(loading.device)
+    with Agreement(group) as agreement, output.progress_lines("Opening the checkpoint"):
         if failure:
             raise failure
         if checkpoint is None:

@@ -6,21 +6,25 @@ import os
 import re
 import shutil
 import sys
+import threading
+import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 
 from shardload.loader.core.errors import pattern_of, printable, redacted
+from shardload.loader.core.host import local_rank
 from shardload.loader.core.report import Note, warning_lines
 
 # Controls but tab and newline, line separators, and changes of direction. `printable` escapes more:
 # also the wide and no-break spaces and the joiners, which belong to ordinary text in many scripts.
 _ACTIVE = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _GAP = "  "
+_PROGRESS_SECONDS = 5.0
 
 
 def is_first_rank() -> bool:
@@ -31,6 +35,8 @@ def configure() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.showwarning = _show_warning
+    # torch warns of each failed call to a lost store, with its C++ frames. We name the cause.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
@@ -45,7 +51,8 @@ def log_warnings(notes: Iterable[Note]) -> None:
 
 
 def log(text: str) -> None:
-    print(_as_text(redacted(text)), file=sys.stderr, flush=True)
+    # In one write, since another thread may log too.
+    print(f"{_as_text(redacted(text))}\n", end="", file=sys.stderr, flush=True)
 
 
 def say(text: str) -> None:
@@ -110,10 +117,40 @@ def size_text(count: float) -> str:
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
-    """A function of (bytes done, bytes in all) that draws on a terminal; elsewhere, None."""
-    if not (is_first_rank() and sys.stderr.isatty()):
+def progress_lines(label: str) -> Iterator[Callable[[int, int], None] | None]:
+    """For a log that is no terminal, on each host: a line every few seconds, also in a stall."""
+    if sys.stderr.isatty() or local_rank():
         yield None
+        return
+    start, over, counts = time.monotonic(), threading.Event(), [0, 0]
+
+    def update(done: int, total: int) -> None:
+        counts[:] = done, total
+
+    def report() -> None:
+        with suppress(OSError):  # A closed log must not fail the job.
+            while not over.wait(_PROGRESS_SECONDS):
+                (done, total), seconds = counts, time.monotonic() - start
+                if total:
+                    share = f"{size_text(done)} of {size_text(total)} ({done / total:.0%})"
+                    log(f"{label}: {share} after {seconds:.0f} s")
+                elif seconds > 2 * _PROGRESS_SECONDS:  # Imports alone may take as long as one.
+                    log(f"{label}: {seconds:.0f} s so far")
+
+    with suppress(RuntimeError):  # At the limit on threads, the job matters more.
+        threading.Thread(target=report, name="progress", daemon=True).start()
+    try:
+        yield update
+    finally:
+        over.set()
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
+    """A function of (bytes done, bytes in all): a bar on a terminal, and lines elsewhere."""
+    if not (is_first_rank() and sys.stderr.isatty()):
+        with progress_lines(label) as write_lines:
+            yield write_lines
         return
     from rich import progress
     from rich.console import Console

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from shardload.cli import flags, output
+from shardload.cli import flags, output, signals
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, UsageError, quote
 from shardload.loader.core.names import dotted, matches, without_wrappers
@@ -77,7 +77,7 @@ def command(
         return
     from shardload.loader.tools.convert import save
 
-    with output.progress_bar("Writing") as progress:
+    with signals.cleaning_up_first(), output.progress_bar("Writing") as progress:
         files, notes = save(result, folder, dtype, max_shard_bytes, overwrite, progress)
     output.log_warnings(notes)
     if as_json:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardload.cli import flags, output
+from shardload.cli import flags, output, signals
 from shardload.loader.core.errors import pattern_of
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def command(
 
     options = flags.given(revision=revision, config=config, variant=variant, key=key)
     options["layout"] = in_model_layout
-    with output.progress_bar("Merging") as progress:
+    with signals.cleaning_up_first(), output.progress_bar("Merging") as progress:
         report = merge(base, adapters, folder, overwrite=overwrite, progress=progress, **options)
     output.log_warnings(report.notes)
     if as_json:
