@@ -25,7 +25,7 @@ class TooLong(UsageError):
 
 
 class Tokenizer:
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, from_memory: bool = False) -> None:
         if not has_tokenizer(folder):
             raise CheckpointError(
                 f"{folder} has no tokenizer files; copy them there, or give token ids instead"
@@ -35,7 +35,9 @@ class Tokenizer:
         load = functools.partial(
             AutoTokenizer.from_pretrained, trust_remote_code=False, local_files_only=True
         )
-        self._tokenizer: Any = load_tokenizer(folder, [*TOKENIZER_FILES, "config.json"], load)
+        self._tokenizer: Any = load_tokenizer(
+            folder, [*TOKENIZER_FILES, "config.json"], load, from_memory
+        )
         for name in _PROCESSOR_FILES:
             if not self._tokenizer.chat_template:
                 template = (read_optional_json(folder, name) or {}).get("chat_template")

@@ -4,7 +4,7 @@ import codecs
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,9 +29,14 @@ def has_tokenizer(folder: Folder) -> bool:
     return not set(_VOCABULARIES).isdisjoint(folder.names())
 
 
-def load_tokenizer(folder: Folder, names: Sequence[str], load: Callable[[Path], Any]) -> Any:
-    """Call a library's `load` on the files `names`, also as editors leave them."""
-    tokenizer = _loaded(folder, names, load)
+def load_tokenizer(
+    folder: Folder, names: Sequence[str], load: Callable[[Path], Any], from_memory: bool = False
+) -> Any:
+    """Call a library's `load` on the files `names`, also as editors leave them.
+
+    tokenizers holds the GIL while it reads. With `from_memory`, a slow disk stops no other thread.
+    """
+    tokenizer = _loaded(folder, names, load, from_memory)
     settings = Settings({"model_max_length": tokenizer.model_max_length})
     if not isinstance(tokenizer.model_max_length, int | float):  # Every call would fail.
         settings.reject("model_max_length", "it must be a number")
@@ -39,24 +44,44 @@ def load_tokenizer(folder: Folder, names: Sequence[str], load: Callable[[Path], 
     return tokenizer
 
 
-def _loaded(folder: Folder, names: Sequence[str], load: Callable[[Path], Any]) -> Any:
+def _loaded(
+    folder: Folder, names: Sequence[str], load: Callable[[Path], Any], from_memory: bool
+) -> Any:
     present = sorted(set(names).intersection(folder.names()))
-    with as_path(folder, present) as path:
+    with ExitStack() as stack:
+        path = stack.enter_context(as_path(folder, present))
+        if from_memory and path == folder.path:
+            with suppress(CheckpointError):  # No temporary folder, or a file that `load` will name.
+                path = _with_copies(path, _read_for_tokenizer(folder, present), stack)
         # In a chat template, a byte-order mark raises nothing: it becomes part of every prompt.
-        if not any(folder.file(name).read(0, 3).startswith(_MARKS) for name in present):
-            with suppress(Exception):
+        with suppress(Exception):
+            if not any(_begins_with_mark(path / name) for name in present):
                 return load(path)
-        with in_memory({name: _tidied(folder, name) for name in present}) as tidy:
-            for entry in path.iterdir():
-                if entry.name not in present:
-                    (tidy / entry.name).symlink_to(entry)
-            try:
-                return load(tidy)
-            except Exception as error:  # The tokenizers library raises plain exceptions.
-                cause = quote(" ".join(str(error).replace(str(tidy), str(folder)).split()))
-                raise CheckpointError(
-                    f"the tokenizer in {folder} cannot be loaded: {cause}"
-                ) from error
+        tidy = _with_copies(path, {name: _tidied(folder, name) for name in present}, stack)
+        try:
+            return load(tidy)
+        except Exception as error:  # The tokenizers library raises plain exceptions.
+            cause = quote(" ".join(str(error).replace(str(tidy), str(folder)).split()))
+            raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {cause}") from error
+
+
+def _with_copies(path: Path, copies: Mapping[str, bytes], stack: ExitStack) -> Path:
+    """A folder that has these files in memory, and links to all else in `path`."""
+    mirror = stack.enter_context(in_memory(copies))
+    for entry in path.absolute().iterdir():
+        if entry.name not in copies:
+            (mirror / entry.name).symlink_to(entry)
+    return mirror
+
+
+def _read_for_tokenizer(folder: Folder, present: Sequence[str]) -> dict[str, bytes]:
+    names = (name for name in folder.names() if name in present or is_companion(name))
+    return {name: read_whole(folder.file(name), MAX_INDEX_BYTES) for name in names}
+
+
+def _begins_with_mark(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(3).startswith(_MARKS)
 
 
 def _tidied(folder: Folder, name: str) -> bytes:

@@ -28,6 +28,7 @@ class Answer:
             "object": "chat.completion" if chat else "text_completion",
             "created": int(time.time()),
             "model": model,
+            "system_fingerprint": running.fingerprint,
         }
 
     async def whole(self) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from shardload.serving.server.protocol import (
     CompletionRequest,
     ReloadRequest,
 )
-from shardload.serving.server.service import Running, Service
+from shardload.serving.server.service import Service
 from shardload.serving.server.settings import host_name, is_loopback
 
 
@@ -58,13 +58,16 @@ def build_app(service: Service, silent_ranks: Callable[[], list[int]]) -> FastAP
             message = f"there is no model {quote(name)}; this server has {quote(settings.name)}"
             raise ApiError(404, "model_not_found", message, "model")
 
+    def on_leaving(http: Request, cancel: Callable[[], None]) -> None:
+        watchers.add(watcher := asyncio.create_task(_cancel_on_leaving(http, cancel)))
+        watcher.add_done_callback(watchers.discard)
+
     async def generate(http: Request, kind: type[ChatRequest | CompletionRequest]) -> Response:
         _require_key(http, settings.api_key)
         request = kind.parse(await _read_body(http, settings.limits.max_body_bytes))
         require_model(request.model)
         running = await service.start(request)
-        watchers.add(watcher := asyncio.create_task(_cancel_on_leaving(http, running)))
-        watcher.add_done_callback(watchers.discard)
+        on_leaving(http, running.cancel)
         answer = Answer(running, request, settings.name)
         if not request.stream:
             return _json(await answer.whole())
@@ -82,13 +85,13 @@ def build_app(service: Service, silent_ranks: Callable[[], list[int]]) -> FastAP
     @app.get("/v1/models")
     async def list_models(http: Request) -> Response:
         _require_key(http, settings.api_key)
-        return _json({"object": "list", "data": [{**card, **service.weights.shown}]})
+        return _json({"object": "list", "data": [{**card, **service.served}]})
 
     @app.get("/v1/models/{name:path}")
     async def describe_model(http: Request, name: str) -> Response:
         _require_key(http, settings.api_key)
         require_model(name)
-        return _json({**card, **service.weights.shown})
+        return _json({**card, **service.served})
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -100,15 +103,43 @@ def build_app(service: Service, silent_ranks: Callable[[], list[int]]) -> FastAP
     async def show_metrics() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    @app.post("/admin/reload")
-    async def reload(http: Request) -> Response:
+    def require_admin(http: Request) -> None:
         if not settings.admin_key:
             message = "reloading is off; start the server with SHARDLOAD_ADMIN_KEY set"
             raise ApiError(404, "not_found", message)
         _require_key(http, settings.admin_key)
+
+    def reload_status(code: int = 200) -> Response:
+        last = service.last_reload
+        return _json(
+            {**(last.status if last else {"state": "none"}), "serving": service.served}, code
+        )
+
+    @app.post("/admin/reload")
+    async def reload(http: Request) -> Response:
+        require_admin(http)
         request = ReloadRequest.parse(await _read_body(http, settings.limits.max_body_bytes))
-        report = await service.reload(request)
-        return _json({**service.weights.shown, "report": report.to_dict()})
+        started = service.start_reload(request)
+        if not request.wait:
+            return reload_status(202)
+        on_leaving(http, lambda: started.cancel("its client has left"))
+        await started.over.wait()
+        if started.error:
+            raise started.error
+        return _json({**service.served, **started.result})
+
+    @app.get("/admin/reload")
+    async def show_reload(http: Request) -> Response:
+        require_admin(http)
+        return reload_status()
+
+    @app.delete("/admin/reload")
+    async def cancel_reload(http: Request) -> Response:
+        require_admin(http)
+        if last := service.last_reload:
+            last.cancel("DELETE was sent")
+            await last.over.wait()
+        return reload_status()
 
     async def answer_error(http: Request, error: Exception) -> Response:
         headers = None
@@ -160,8 +191,8 @@ async def _read_body(http: Request, limit: int) -> bytes:
     return bytes(body)
 
 
-async def _cancel_on_leaving(http: Request, running: Running) -> None:
+async def _cancel_on_leaving(http: Request, cancel: Callable[[], None]) -> None:
     """The server also reports a disconnect once the answer is complete, so this always ends."""
     while (await http.receive())["type"] != "http.disconnect":
         pass
-    running.cancel()
+    cancel()

@@ -2,25 +2,72 @@
 
 import json
 import queue
+import threading
 import traceback
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
+from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.report import LoadReport
+from shardload.loader.core.waiting import polling
 from shardload.loader.reload import StagedReload, stage_reload
+from shardload.serving.server.fingerprint import Fingerprinter
 from shardload.serving.server.job import Completion, Part, Update
+from shardload.serving.server.reloading import in_background
 from shardload.serving.server.runners import Runner, StepFailed
 from shardload.serving.server.settings import Weights
 
 IDLE_SECONDS = 0.5
 """An idle server still gives an order this often, so that no collective ever times out."""
 
+_HANDOVER_SECONDS = 2.0
+
 Order = dict[str, Any]
+
+
+class Staging:
+    """One rank's part of a reload, on a thread beside the model."""
+
+    def __init__(self, model: Any, weights: Weights, earlier_is_over: threading.Event) -> None:
+        self.progress = [0, 0]
+        self.is_over, self._abandoned = threading.Event(), threading.Event()
+        self.result = in_background(lambda: self._stage(model, weights, earlier_is_over))
+
+    def abandon(self) -> None:
+        """It stops at its next wait or read, and then gives its memory back."""
+        self._abandoned.set()
+        self.result.add_done_callback(_discard)
+
+    def _stage(self, model: Any, weights: Weights, earlier: threading.Event) -> StagedReload:
+        # For its memory, and for the order of agreements. But it may hang in a read for good.
+        earlier.wait(_HANDOVER_SECONDS)
+        options = {"adapters": weights.adapters, "progress": self._advance, **weights.options}
+        try:
+            with polling(self._poll):
+                return stage_reload(model, weights.source, **options)
+        except Exception as error:
+            # Its frames hold the staging memory, and futures keep it until a garbage collection.
+            traceback.clear_frames(error.__traceback__)
+            raise
+        finally:
+            self.is_over.set()
+
+    def _advance(self, done: int, total: int) -> None:
+        self.progress[:] = done, total
+
+    def _poll(self) -> None:
+        if self._abandoned.is_set():
+            raise CheckpointError("the reload was given up")
+
+
+def _discard(result: Future[StagedReload]) -> None:
+    if result.exception() is None:
+        result.result().discard()
 
 
 class Rank:
@@ -32,12 +79,11 @@ class Rank:
         """Whether this process was asked to stop."""
         self.stopping = False
         """Whether any rank was."""
-        self._stager = ThreadPoolExecutor(1, "stage")
-        self._staging: Future[StagedReload] | None = None
-
-    @property
-    def is_staging(self) -> bool:
-        return self._staging is not None and not self._staging.done()
+        self._fingerprinter = Fingerprinter(self.model)
+        self.fingerprint = ""
+        self._staging: Staging | None = None
+        self._staging_is_over = threading.Event()
+        self._staging_is_over.set()
 
     def follow(self) -> None:
         """The whole life of a rank other than 0."""
@@ -65,33 +111,26 @@ class Rank:
     def rest(self) -> None:
         self.runner.rest()
 
-    def stage(self, fields: dict[str, Any]) -> Future[StagedReload]:
-        self._staging = self._stager.submit(_stage, self.model, Weights(**fields))
+    def take_fingerprint(self) -> None:
+        self.fingerprint = self._fingerprinter.take()
+
+    def stage(self, fields: dict[str, Any]) -> Staging:
+        self._staging = Staging(self.model, Weights(**fields), self._staging_is_over)
+        self._staging_is_over = self._staging.is_over
         return self._staging
 
     def commit(self) -> LoadReport:
+        """It returns once every rank has committed."""
         assert self._staging is not None
         staging, self._staging = self._staging, None
-        return staging.result().commit()
+        report = staging.result.result().commit()
+        self.take_fingerprint()
+        return report
 
     def discard(self) -> None:
         staging, self._staging = self._staging, None
         if staging:
-            staging.add_done_callback(_discard)
-
-
-def _discard(staging: Future[StagedReload]) -> None:
-    if staging.exception() is None:
-        staging.result().discard()
-
-
-def _stage(model: Any, weights: Weights) -> StagedReload:
-    try:
-        return stage_reload(model, weights.source, adapters=weights.adapters, **weights.options)
-    except Exception as error:
-        # Its frames hold the staging memory, and futures keep it until a garbage collection.
-        traceback.clear_frames(error.__traceback__)
-        raise
+            staging.abandon()
 
 
 class Engine:
@@ -106,14 +145,18 @@ class Engine:
     def submit(self, job: Completion) -> None:
         self._inbox.put(lambda: self._scheduler.jobs.append(job))
 
-    def stage(self, weights: Weights) -> Future[Future[StagedReload]]:
+    def stage(self, weights: Weights) -> Future[Staging]:
         """Start staging on every rank. `commit` or `discard` must follow, however it ends."""
-        started: Future[Future[StagedReload]] = Future()
+        started: Future[Staging] = Future()
+        started.set_running_or_notify_cancel()
         self._inbox.put(lambda: started.set_result(self._order("stage", asdict(weights))))
         return started
 
     def commit(self) -> Future[LoadReport]:
-        """Commit once no job is left. The caller holds new ones back until then."""
+        """Commit once no job is left. The caller holds new ones back until then.
+
+        Cancelling the future withdraws the commit, unless it has begun.
+        """
         done: Future[LoadReport] = Future()
         self._inbox.put(lambda: setattr(self, "_commit", done))
         return done
@@ -132,9 +175,8 @@ class Engine:
                         self._scheduler.end(job, Update(str(error), "failed"))
             elif self._commit:
                 done, self._commit = self._commit, None
-                report = self._order("commit")
-                self.rank.share({})  # Every rank has committed before the caller hears of it.
-                done.set_result(report)
+                if done.set_running_or_notify_cancel():
+                    done.set_result(self._order("commit"))
             else:
                 self._order("rest")
         self.rank.share({"exit": ()})

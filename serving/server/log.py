@@ -16,10 +16,11 @@ def log(text: str) -> None:
         print(f"{stamp} {printable(text)}", file=sys.stderr, flush=True)
 
 
-def log_load(verb: str, weights: Weights, report: LoadReport) -> None:
+def log_load(verb: str, weights: Weights, fingerprint: str, report: LoadReport) -> None:
     log(
         f"{verb} {describe(weights)} in {report.total_seconds:.2f} s; "
-        f"rank 0 of {report.ranks} read {report.bytes_read:,} bytes"
+        f"rank 0 of {report.ranks} read {report.bytes_read:,} bytes; "
+        f"the fingerprint is {fingerprint}"
     )
 
 

@@ -201,3 +201,7 @@ class ReloadRequest(_Object):
     source: str | None = None
     adapters: list[str] | None = None
     revision: Annotated[str, Field(min_length=1)] | None = None
+    timeout: Annotated[float, Field(gt=0)] | None = None
+    drain_seconds: Annotated[float, Field(ge=0)] | None = None
+    interrupt: bool = False
+    wait: bool = True

@@ -29,6 +29,7 @@ from shardload.parallel.world import lost_ranks
 from shardload.serving.server.app import build_app
 from shardload.serving.server.engine import Engine, Rank
 from shardload.serving.server.log import log, log_load
+from shardload.serving.server.reloading import has_background_work
 from shardload.serving.server.runners import runner_for
 from shardload.serving.server.service import Service
 from shardload.serving.server.settings import ServerSettings
@@ -81,6 +82,7 @@ def serve(
         agreement.require_same({"--cache-tokens": limits.cache_tokens})
         rank = Rank(runner_for(model, limits))
         agreement.exchange()  # No rank enters a collective unless all have their cache.
+        rank.take_fingerprint()
         warm_up(rank)
         leader = _Leader(rank, vocabulary, settings, listener) if vocabulary and listener else None
         agreement.exchange()
@@ -89,16 +91,17 @@ def serve(
             signal.signal(number, lambda *_: setattr(rank, "signalled", True))
 
     abort = leader.abort if leader else functools.partial(_abort, rank)
-    with leader.heartbeat if leader else _heartbeat(model.parallel_group, abort):
+    heartbeat = leader.heartbeat if leader else _heartbeat(model.parallel_group, abort)
+    with heartbeat:
         try:
             leader.run(on_ready) if leader else rank.follow()
         except Exception as error:  # The ranks are out of step now, so none can go on.
             failure = f"a rank failed or was lost ({type(error).__name__}: {error})"
-            abort("; ".join(map(ended, lost_ranks())) or failure)
+            abort(heartbeat.first_loss() or "; ".join(map(ended, lost_ranks())) or failure)
     # An agent whose ranks all succeed waits five minutes for the one that was stopped.
     alone = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
     status = 0 if rank.signalled or alone else 128 + signal.SIGTERM
-    if rank.is_staging:  # Python would wait for that thread, and a download can take hours.
+    if has_background_work():  # It may be in a download, or in native code that outlives Python.
         os._exit(status)
     return status
 
@@ -126,7 +129,7 @@ class _Leader:
         self._engine = Engine(rank)
         self._service = Service(self._engine, vocabulary, settings)
         self._service.metrics.record_load(rank.model.load_report)
-        log_load("loaded", settings.weights, rank.model.load_report)
+        log_load("loaded", settings.weights, rank.fingerprint, rank.model.load_report)
         self.heartbeat = _heartbeat(rank.model.parallel_group, self.abort)
         app = build_app(self._service, self.heartbeat.late_ranks)
         self._server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_level="warning"))
@@ -156,6 +159,7 @@ class _Leader:
     def _carry_on(self) -> bool:
         if self._deadline is None and self._engine.rank.stopping:
             self._deadline = time.monotonic() + self._service.settings.limits.drain_seconds
+            self._loop.call_soon_threadsafe(self._service.stop_reloading, "the server is stopping")
             self._server.should_exit = True
             log("stopping once the open requests have finished")
         elif self._deadline is not None and time.monotonic() > self._deadline:

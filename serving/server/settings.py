@@ -36,6 +36,7 @@ class Limits:
     max_body_bytes: int = 2_000_000
     drain_seconds: float = 25.0
     """torchrun kills the ranks 30 seconds after it has passed a signal on."""
+    reload_timeout: float = 1800.0
 
 
 @dataclass(frozen=True)

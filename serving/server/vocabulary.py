@@ -36,13 +36,13 @@ class Vocabulary:
                 "with --tokenizer"
             )
         files = _identities(folder)
-        return cls(Tokenizer(folder), files)
+        return cls(Tokenizer(folder, from_memory=True), files)
 
     def after_reload(self, base: Checkpoint, adapters: Sequence[OpenAdapter]) -> Vocabulary:
         folder = tokenizer_folder(base, adapters)
         if not has_tokenizer(folder) or ((files := _identities(folder)) and files == self.files):
             return self
-        return Vocabulary(Tokenizer(folder), files)
+        return Vocabulary(Tokenizer(folder, from_memory=True), files)
 
 
 def _identities(folder: Folder) -> Mapping[str, Hashable]:

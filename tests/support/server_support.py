@@ -149,13 +149,13 @@ class Server:
     def text(self, prompt, max_tokens, **options):
         return self.complete(prompt, max_tokens, **options).choices[0].text
 
-    def http(self, path, body=None, key=None, **headers):
+    def http(self, path, body=None, key=None, method=None, **headers):
         """The status and the body of the answer."""
         data = json.dumps(body).encode() if isinstance(body, dict) else body
         headers |= {"Authorization": f"Bearer {key}"} if key else {}
         try:
             answer = urllib.request.urlopen(
-                urllib.request.Request(self.url + path, data, headers), timeout=120
+                urllib.request.Request(self.url + path, data, headers, method=method), timeout=120
             )
         except urllib.error.HTTPError as error:
             answer = error

@@ -165,7 +165,7 @@ def test_a_commit_waits_for_the_jobs_that_were_accepted(llama, tmp_path):
     engine = Engine(Rank(runner_for(model, Limits(cache_tokens=256, max_batch=1))))
     started = engine.stage(Weights(str(tmp_path / "other")))
     engine.run(lambda: not started.done())
-    started.result().result()
+    started.result().result.result()
 
     running, waiting = jobs = [new_job(TOKENS, 10, lambda _: None) for _ in range(2)]
     for job in jobs:

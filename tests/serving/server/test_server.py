@@ -341,6 +341,8 @@ def test_routes_take_and_give_the_fields_that_clients_know(server):
         assert status == 200, answer
         assert_has_keys(answer, paths)
         assert server.http(route, body)[0] == 401
+    for method in ("GET", "DELETE"):
+        assert server.http("/admin/reload", None, API_KEY, method)[0] == 401
 
 
 def test_metrics_have_the_names_and_labels_that_dashboards_know(server):
@@ -411,6 +413,84 @@ def test_one_reload_at_a_time(server):
         reloads = [pool.submit(server.reload) for _ in range(2)]
         wait_until(lambda: any(reload.done() for reload in reloads))
     assert sorted(reload.result()[0] for reload in reloads) == [200, 409]
+
+
+def fingerprint(server):
+    return server.complete("a", 1).system_fingerprint
+
+
+def reload_status(server, method="GET"):
+    status, answer = server.http("/admin/reload", None, ADMIN_KEY, method)
+    assert status == 200, answer
+    return answer
+
+
+def test_every_answer_and_the_log_name_the_weights(server, first, second, tmp_path, restored):
+    old = fingerprint(server)
+    usage = {"stream": True, "stream_options": {"include_usage": True}}
+    answers = [*server.complete("a", 3, **usage), *chat(server, "a", max_tokens=3, **usage)]
+    answers += [chat(server, "a", max_tokens=1), server.client.models.retrieve(server.name)]
+    assert {answer.system_fingerprint for answer in answers} == {old}
+
+    train(first.model, tmp_path / "lora")
+    changes = [{"adapters": [f"{tmp_path}/lora:{scale}"]} for scale in (1, 0.5)]
+    names = [old]
+    for change in (*changes, {"source": second.folder, "adapters": []}):
+        names.append(server.reload(**change)[1]["system_fingerprint"])
+        assert fingerprint(server) == names[-1]
+    assert len(set(names)) == 4
+    assert all(f"the fingerprint is {name}" in server.log.read_text() for name in names)
+    assert server.reload(source=shutil.copytree(first.folder, tmp_path / "copy"))[0] == 200
+    assert fingerprint(server) == old
+
+
+def test_open_requests_hold_a_reload_up_only_for_the_drain(server, first, second, restored):
+    with server.endless() as stream:
+        status, answer = server.reload(source=second.folder, drain_seconds=0.1)
+        assert (status, answer["error"]["code"]) == (409, "requests_still_open")
+        assert server.text("Hello", 12) == first.greedy("Hello", 12)
+        assert server.metric("open_requests") == 1
+
+        assert server.reload(source=second.folder, drain_seconds=0, interrupt=True)[0] == 200
+        with pytest.raises(openai.APIError, match="so that the weights could change"):
+            list(stream)
+    assert server.text("Hello", 12) == second.greedy("Hello", 12)
+
+
+@pytest.mark.parametrize("way", ["timeout", "DELETE", "hanging up"])
+def test_a_slow_reload_can_be_seen_and_ended(server, bucket, first, second, way, monkeypatch):
+    source, old = bucket.push("slow", second.folder), fingerprint(server)
+    fetching = threading.Event()
+
+    def fault(request):
+        if request.key.endswith(".safetensors"):
+            fetching.set()
+            return Fault(bytes_per_second=10)
+
+    monkeypatch.setattr(bucket, "fault", fault)
+    if way == "timeout":
+        status, answer = server.reload(source=source, timeout=0.3)
+        assert (status, answer["error"]["code"]) == (504, "reload_timed_out")
+    elif way == "DELETE":
+        assert server.reload(source=source, wait=False)[0] == 202
+        wait_until(fetching.is_set)
+        assert reload_status(server)["state"] == "staging"
+        assert reload_status(server, "DELETE")["state"] == "cancelled"
+    else:
+        client, key = http.client.HTTPConnection(urlsplit(server.url).netloc), f"Bearer {ADMIN_KEY}"
+        client.request(
+            "POST", "/admin/reload", json.dumps({"source": source}), {"Authorization": key}
+        )
+        wait_until(fetching.is_set)
+        client.close()
+        wait_until(lambda: reload_status(server)["state"] != "staging")
+    shown = reload_status(server)
+    assert shown["state"] == ("timed_out" if way == "timeout" else "cancelled")
+    assert (shown["source"], shown["serving"]["source"]) == (source, str(first.folder))
+    assert shown["serving"]["system_fingerprint"] == fingerprint(server) == old
+    assert server.reload()[0] == 200
+    shown = reload_status(server)
+    assert shown["state"] == "committed" and shown["bytes_done"] == shown["bytes_total"] > 0
 
 
 def test_what_a_reload_leaves_out_stays(server, first, second, tmp_path, restored):
@@ -640,8 +720,10 @@ def test_sigterm_drains_and_leaves_no_process(server, first):
     ranks = ranks_of(server.process)
     with server.endless():
         stream = server.complete("Hello", 60, stream=True)
+        assert server.reload(wait=False)[0] == 202
         server.process.send_signal(signal.SIGTERM)
         wait_until(lambda: refuses_connections(server.url))
+        wait_until(lambda: "stays: the server is stopping" in server.log.read_text())
         assert joined(stream) == first.greedy("Hello", 60)
         assert not any(map(has_ended, ranks))
     assert server.process.wait(120) == 128 + signal.SIGTERM

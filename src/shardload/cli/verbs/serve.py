@@ -67,8 +67,13 @@ def command(
     ] = Limits.max_body_bytes,
     drain_seconds: Annotated[
         float,
-        typer.Option(metavar="S", min=0, help="How long open requests may go on after SIGTERM."),
+        typer.Option(
+            metavar="S", min=0, help="How long SIGTERM or a reload waits for open requests."
+        ),
     ] = Limits.drain_seconds,
+    reload_timeout: Annotated[
+        float, typer.Option(metavar="S", min=1, help="How long a reload may take.")
+    ] = Limits.reload_timeout,
     generation_config: flags.GenerationConfig = None,
     *,
     loading: flags.Loading,
@@ -87,7 +92,15 @@ def command(
     settings = ServerSettings(
         name or redacted(source),
         Weights(source, loading.adapter or (), opening.options),
-        Limits(cache_tokens, max_context, max_batch, max_queue, max_body_bytes, drain_seconds),
+        Limits(
+            cache_tokens,
+            max_context,
+            max_batch,
+            max_queue,
+            max_body_bytes,
+            drain_seconds,
+            reload_timeout,
+        ),
         tokenizer,
         api_key=os.environ.get("SHARDLOAD_API_KEY", "").strip(),
         admin_key=os.environ.get("SHARDLOAD_ADMIN_KEY", "").strip(),
