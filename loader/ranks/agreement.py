@@ -191,7 +191,7 @@ class Agreement:
 
     def _cut_off(self) -> SharedFailure:
         assert self._store is not None
-        return SharedFailure(store_lost(self._store))
+        return SharedFailure(store_lost(self._store, self.rank))
 
     def poll(self) -> None:
         """Raise if another rank has failed, or the caller gives up. Cheap enough for any loop."""

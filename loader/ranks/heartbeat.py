@@ -106,7 +106,7 @@ class Heartbeat:
         if late := self.late_ranks():
             return self._silent(max(late, key=self._silences.__getitem__))
         if self._store and time.monotonic() - self._answered > _LATE_BEATS * BEAT_SECONDS:
-            return store_lost(self._store)
+            return store_lost(self._store, self._rank)
         return None
 
     def _run(self) -> None:
@@ -129,7 +129,7 @@ class Heartbeat:
                 self._beat_for_adjacent_ranks(store)
                 return self._look_ahead(store)
         except dist.DistError:
-            return self.first_loss() or store_lost(store)
+            return self.first_loss() or store_lost(store, self._rank)
 
     def _beat_for_adjacent_ranks(self, store: Store) -> None:
         for other in (self._rank - 1, self._rank + 1):
@@ -177,11 +177,11 @@ def ended(rank: int) -> str:
     )
 
 
-def store_lost(store: Store) -> str:
+def store_lost(store: Store, rank: int) -> str:
     host = f" at {quote(address[0])}" if (address := address_of(store)) else ""
     return (
-        f"rank 0 or its launcher is gone: the ranks' store{host} no longer answers; "
-        "look at that host, its log and the network"
+        f"rank {rank} lost its connection to the ranks' store{host}, so rank 0 or its launcher "
+        "is gone; look at that host, its log and the network"
     )
 
 

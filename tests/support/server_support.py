@@ -74,10 +74,10 @@ def assert_logprobs_of(reference, tokens, found, top):
         assert sorted(alternatives.values()) == pytest.approx(expected, abs=1e-3)
 
 
-def launch(arguments, log, **environment):
+def launch(arguments, log, within=(), **environment):
     environment = {**os.environ, "OMP_NUM_THREADS": "1", **environment}
     with log.open("w") as errors:
-        command = [sys.executable, *map(str, arguments)]
+        command = [*within, sys.executable, *map(str, arguments)]
         return psutil.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=errors)
 
 
@@ -123,8 +123,8 @@ def refuses_connections(url):
 class Server:
     """`python ARGUMENTS`, which must start a server with `--port 0 --json`."""
 
-    def __init__(self, arguments, log, **environment):
-        self.log, self.process = log, launch(arguments, log, **environment)
+    def __init__(self, arguments, log, within=(), **environment):
+        self.log, self.process = log, launch(arguments, log, within, **environment)
         line = self.process.stdout.readline()
         assert line, log.read_text()
         self.url, self.name = (json.loads(line)[key] for key in ("url", "model"))

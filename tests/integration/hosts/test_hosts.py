@@ -14,7 +14,7 @@ from doc_blocks import doc_blocks
 from server_support import TextModel
 from support import tiny_model
 
-STORE_LOST = "rank 0 or its launcher is gone: the ranks' store at '{}' no longer answers"
+STORE_LOST = "rank 1 lost its connection to the ranks' store at '{}', so rank 0 or its launcher"
 ASK = """
 import sys, urllib.request as web
 body = b'{"prompt": "Hello", "max_tokens": 8, "temperature": 0}'

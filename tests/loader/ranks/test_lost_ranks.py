@@ -1,19 +1,22 @@
 """Real processes with no launcher, of which one dies, freezes, is slow or is started again."""
 
 import ctypes
+import multiprocessing
+import os
 import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import shardload
-from rank_pool import TIMEOUT_SECONDS
+from rank_pool import TIMEOUT_SECONDS, forking_context
 from shardload.loader.core.waiting import in_parallel, polling
 from shardload.loader.ranks import heartbeat
 from shardload.loader.ranks.agreement import Agreement
@@ -54,6 +57,30 @@ def test_a_rank_that_dies_in_the_load_is_named(job, llama):
 def test_a_rank_that_falls_silent_is_named(job, llama):
     (message,) = job(2, stop_in_the_move, llama, signal.SIGSTOP, SHARDLOAD_SILENCE_SECONDS=2)
     assert message.startswith("rank 1 is gone: it has given no sign of life for 2 s")
+
+
+def hold_a_store(pipe):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    pipe.send(store.port)
+    time.sleep(TIMEOUT_SECONDS)
+
+
+def test_a_frozen_store_of_the_callers_is_named(monkeypatch):
+    monkeypatch.setattr(heartbeat, "silence_seconds", lambda: 0.5)
+    ours, theirs = multiprocessing.Pipe()
+    (holder := forking_context().Process(target=hold_a_store, args=(theirs,))).start()
+    try:
+        second = SimpleNamespace(rank=1, size=2, store=dist.TCPStore("127.0.0.1", ours.recv()))
+        with (
+            pytest.raises(shardload.CheckpointError, match=r"store at '127\.0\.0\.1', so rank 0"),
+            Agreement(second) as agreement,
+        ):
+            os.kill(holder.pid, signal.SIGSTOP)
+            agreement.exchange()
+        assert holder.is_alive()
+    finally:
+        holder.kill()
+        holder.join()
 
 
 def dawdle(rank, source):

@@ -1,10 +1,13 @@
 """Equal weights have one fingerprint, however they were loaded, and all others have their own."""
 
+import pytest
 import torch
 
 import shardload
+from adapter_support import train
 from packed_models import packable_model, save_packed
 from shardload.serving.server.fingerprint import Fingerprinter
+from support import tiny_model
 
 
 def test_every_bit_and_its_place_count(llama):
