@@ -115,6 +115,26 @@ void bind_account(nb::module_& module) {
       .def_ro("zeros", &Account::zeros, nb::rv_policy::copy);
 }
 
+void bind_difference(nb::module_& module) {
+  using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+  const auto add = [](Difference& self, int64_t kind, const Bytes& before, const Bytes& after) {
+    const Element element{kind};
+    if (!is_known(element) || element == Element::kByte || before.size() != after.size())
+      throw std::invalid_argument("only as many floats can be compared");
+    self.add(element, reinterpret_cast<const std::byte*>(before.data()),
+             reinterpret_cast<const std::byte*>(after.data()),
+             before.size() / element_size(element));
+  };
+  nb::class_<Difference>(module, "Difference")
+      .def(nb::init<>())
+      .def("add", add, WithoutGil())
+      .def_ro("changed", &Difference::changed)
+      .def_ro("broken", &Difference::broken)
+      .def_ro("largest", &Difference::largest)
+      .def_ro("squares", &Difference::squares)
+      .def_ro("squares_before", &Difference::squares_before);
+}
+
 void bind_job(nb::module_& module) {
   nb::exception<ReadError>(module, "ReadError");
   nb::class_<Job>(module, "Job")
@@ -212,6 +232,7 @@ NB_MODULE(_engine, module) {
   module.attr("LARGEST_ORDINARY") = kLargestOrdinary;
   bind_formula(module);
   bind_account(module);
+  bind_difference(module);
   bind_job(module);
   bind_packing(module);
   bind_paths(module);

@@ -1,4 +1,4 @@
-// Calls about paths that Python's `os` lacks. src/shardload/_engine.pyi documents them.
+// Calls about paths and files that Python's `os` lacks. src/shardload/_engine.pyi documents them.
 #include <fcntl.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
@@ -23,12 +23,15 @@ bool exchange_paths(const Path& a, const Path& b) {
   return !renameat2(AT_FDCWD, a.c_str(), AT_FDCWD, b.c_str(), RENAME_EXCHANGE);
 }
 
+void start_writeback(int descriptor) { sync_file_range(descriptor, 0, 0, SYNC_FILE_RANGE_WRITE); }
+
 }  // namespace
 
 void bind_paths(nanobind::module_& module) {
   const nanobind::call_guard<nanobind::gil_scoped_release> without_gil;
   module.def("birth_ns", birth_ns, without_gil);
   module.def("exchange_paths", exchange_paths, without_gil);
+  module.def("start_writeback", start_writeback, without_gil);
 }
 
 }  // namespace shardload

@@ -48,6 +48,15 @@ class LongestZeros {
   int64_t first_ = -1, longest_ = 511;  // Less than a sector is no damage.
 };
 
+// How values differ from those that they replace, apart from any that were not finite before.
+struct Difference {
+  int64_t changed = 0;
+  int64_t broken = 0;  // They are not finite now.
+  double largest = 0, squares = 0, squares_before = 0;
+
+  void add(Element element, const std::byte* before, const std::byte* after, int64_t count);
+};
+
 struct ValueStats {
   std::vector<OutOfRange> out_of_range;
   std::vector<Zeros> zeros;

@@ -164,6 +164,17 @@ class Stored(LazyTensor):
         return Stored(self.file, offset, shape, self.strides, self.element)
 
 
+def is_transposed(value: Stored) -> bool:
+    """Whether walking it in order would jump about in its file."""
+    return _is_transposed(value.shape, value.strides)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_transposed(shape: Shape, strides: Shape) -> bool:
+    steps = [stride for stride, size in zip(strides, shape, strict=True) if size > 1]
+    return steps != sorted(steps, reverse=True)
+
+
 @dataclass(slots=True, repr=False)
 class Joined(LazyTensor):
     """`parts`, concatenated along `dim`. They agree in every other dimension."""

@@ -1,12 +1,12 @@
 """Writing any checkpoint as a folder of indexed safetensors, with the files that go with it."""
 
+from __future__ import annotations
+
 import os
 import posixpath
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from shardload.loader.adapters.dialects import config_names
 from shardload.loader.adapters.source import PEFT_FILES, refuse_unapplied_adapter
@@ -46,6 +46,9 @@ from shardload.loader.tools.writers import (
     write_json,
     write_shards,
 )
+
+if TYPE_CHECKING:
+    import torch
 
 _CHUNK_BYTES = 1 << 20
 

@@ -25,7 +25,7 @@ from shardload.loader.core.config import JsonObject, read_json, with_setting
 from shardload.loader.core.errors import MAX_INDEX_BYTES, CheckpointError, UsageError, quote_some
 from shardload.loader.core.files import ByteSource, Folder
 from shardload.loader.core.report import Note
-from shardload.loader.core.values import Computed, LazyTensor, Shape, blocks
+from shardload.loader.core.values import LazyTensor, blocks
 from shardload.loader.formats import safetensors
 from shardload.loader.formats.components import Pipeline
 from shardload.loader.formats.families import MISTRAL_PARAMS
@@ -35,7 +35,7 @@ from shardload.loader.formats.torch_file.weights import is_torch_file
 from shardload.loader.storage.sources import name_within, open_file
 from shardload.loader.tools.carrying import TEMPLATES, Carried, carried
 from shardload.loader.tools.convert import copy_files, left_behind, write_folders
-from shardload.loader.tools.merge_validation import TensorChange, have_same_bytes, validate
+from shardload.loader.tools.merge_validation import TensorChange, cast, have_same_bytes, validate
 from shardload.loader.tools.output import atomic_folder, files_under, read_back
 from shardload.loader.tools.writers import (
     Advance,
@@ -271,20 +271,5 @@ def _in_base_dtypes(base: Checkpoint, merged: Checkpoint) -> Checkpoint:
     for name, value in merged.items():
         element = (base[name] if name in base or not tie else tie.stored).element
         if value.element is not element:
-            tensors[name] = Computed.whole(_Unchanged(value), value.shape, element)
+            tensors[name] = cast(value, element)
     return dataclasses.replace(merged, tensors=tensors)
-
-
-@dataclass(frozen=True)
-class _Unchanged:
-    """Under another declared dtype, this is a cast."""
-
-    value: LazyTensor
-
-    def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
-        return [self.value.crop(start, shape)]
-
-    def compute(
-        self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device
-    ) -> torch.Tensor:
-        return inputs[0]

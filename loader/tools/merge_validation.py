@@ -1,26 +1,30 @@
 """Reading a merged model back, and comparing it with its base."""
 
-import itertools
+from __future__ import annotations
+
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy
-import torch
 
+from shardload._engine import Difference
 from shardload.loader.adapters.vocabulary import find_tie
 from shardload.loader.core.checkpoint import Checkpoint
-from shardload.loader.core.copies import Copy
+from shardload.loader.core.dtypes import FLOAT32, FLOAT64, PLAIN_FLOATS, ElementType
 from shardload.loader.core.errors import CheckpointError, quote, refuse_if
-from shardload.loader.core.values import BLOCK_ELEMENTS, LazyTensor, blocks
-from shardload.loader.storage.ranges import fetched_ahead, remote_needs
-from shardload.loader.storage.read_context import ReadContext
+from shardload.loader.core.values import Computed, LazyTensor, Shape, Stored
+from shardload.loader.storage.job import KINDS
 from shardload.loader.tools.writers import stream_bytes
-from shardload.loader.transfer.moving import move, read_tensor
+
+if TYPE_CHECKING:
+    import torch
 
 Tensors = Mapping[str, LazyTensor]
-_Pair = tuple[LazyTensor, LazyTensor]
+_Pair = tuple[str, LazyTensor, LazyTensor, ElementType]
+"""Two values of one shape, and the type in which they are compared."""
 
 
 @dataclass(frozen=True)
@@ -55,15 +59,17 @@ def validate(base: Checkpoint, merged: Checkpoint, written: Tensors) -> list[Ten
     refuse_if(problems, "the merged model did not read back as written, and was discarded")
 
     tie = find_tie(base)
-    scratch = torch.empty(2, BLOCK_ELEMENTS, dtype=torch.float32, device="cpu")
-    triples = [
+    targeted = [
         (name, base[name] if name in base or not tie else tie.stored, found)
         for name, found in written.items()
         if name not in untouched
     ]
-    pairs, reading = [pair for _, old, new in triples for pair in _pairs(old, new)], ReadContext()
-    with closing(fetched_ahead(pairs, lambda pair: remote_needs(*pair), reading)) as arrivals:
-        return [_measure(*triple, arrivals, reading, scratch) for triple in triples]
+    pairs = [_comparable(*each) for each in targeted]
+    differences = {name: Difference() for name, *_ in pairs}
+    with closing(_side_by_side(pairs)) as stretches:
+        for name, element, before, after in stretches:
+            differences[name].add(KINDS[element], before, after)
+    return [_change(name, old, new, differences[name]) for name, old, new in targeted]
 
 
 def have_same_bytes(expected: Tensors, actual: Tensors) -> bool:
@@ -72,45 +78,65 @@ def have_same_bytes(expected: Tensors, actual: Tensors) -> bool:
         (v.shape, v.element) != (actual[n].shape, actual[n].element) for n, v in expected.items()
     ):
         return False
-    entries = ([(n, side[n], side[n].element) for n in expected] for side in (expected, actual))
-    streams = (stream_bytes(side, streams=2) for side in entries)
-    return all(numpy.array_equal(a, b) for a, b in zip(*streams, strict=True))
+    pairs = [(name, value, actual[name], value.element) for name, value in expected.items()]
+    with closing(_side_by_side(pairs)) as stretches:
+        return all(numpy.array_equal(one, other) for _, _, one, other in stretches)
 
 
-def _pairs(old: LazyTensor, new: LazyTensor) -> list[_Pair]:
+def _side_by_side(
+    pairs: Sequence[_Pair],
+) -> Generator[tuple[str, ElementType, memoryview, memoryview], None, None]:
+    """The bytes of both values, a stretch at a time."""
+    left, right = (
+        stream_bytes([(name, sides[side], element) for name, *sides, element in pairs], streams=2)
+        for side in (0, 1)
+    )
+    one = other = memoryview(b"")
+    with closing(left), closing(right):
+        for name, value, _, element in pairs:
+            missing = value.numel() * element.bits // 8
+            while missing:
+                one, other = one or next(left), other or next(right)
+                size = min(missing, len(one), len(other))
+                yield name, element, one[:size], other[:size]
+                one, other, missing = one[size:], other[size:], missing - size
+
+
+def _comparable(name: str, old: LazyTensor, new: LazyTensor) -> _Pair:
+    """The rows that both have. A base that is computed counts as it is before rounding."""
     common = tuple(map(min, old.shape, new.shape))
-    return [(old.crop(*block), new.crop(*block)) for block in blocks(common)]
+    old, new = (value.crop((0,) * len(common), common) for value in (old, new))
+    if not {old.element, new.element} <= {*PLAIN_FLOATS}:
+        return name, cast(old, FLOAT64), cast(new, FLOAT64), FLOAT64
+    is_exact = isinstance(old, Stored) and old.element is new.element
+    return name, old, new, old.element if is_exact or old.element is FLOAT64 else FLOAT32
 
 
-def _measure(
-    name: str,
-    old: LazyTensor,
-    new: LazyTensor,
-    arrivals: Iterator[_Pair],
-    reading: ReadContext,
-    scratch: torch.Tensor,
-) -> TensorChange:
-    """Its `_pairs` are the next of the `arrivals`."""
-    changed, largest, difference, norm = abs(new.numel() - old.numel()), 0.0, 0.0, 0.0
-    for pair in itertools.islice(arrivals, len(_pairs(old, new))):
-        before, after = (row[: pair[0].numel()] for row in scratch)
-        if old.element.size > scratch.element_size():
-            before, after = (read_tensor(value, name, reading).double() for value in pair)
-        else:
-            targets = zip(pair, (before, after), strict=True)
-            move([Copy.whole(name, v, into.view(v.shape)) for v, into in targets], reading=reading)
-        reading.check_values()
-        if not math.isfinite(before.sum() + after.sum()):
-            if (before.isfinite() & ~after.isfinite()).any():
-                raise CheckpointError(
-                    f"merging puts NaN or infinity into {quote(name)}; the adapter is broken, "
-                    "perhaps by training that diverged, so take an earlier save of it"
-                )
-            unusable = ~before.isfinite()
-            before[unusable] = after[unusable] = 0
-        step = after.sub_(before).abs_()
-        changed += int(step.count_nonzero())
-        largest = max(largest, float(step.max()))
-        difference = math.hypot(difference, step.norm())
-        norm = math.hypot(norm, before.norm())
-    return TensorChange(name, new.shape, changed, largest, difference / norm if norm else None)
+def _change(name: str, old: LazyTensor, new: LazyTensor, found: Difference) -> TensorChange:
+    if found.broken:
+        raise CheckpointError(
+            f"merging puts NaN or infinity into {quote(name)}; the adapter is broken, "
+            "perhaps by training that diverged, so take an earlier save of it"
+        )
+    changed = found.changed + abs(new.numel() - old.numel())
+    relative = math.sqrt(found.squares / found.squares_before) if found.squares_before else None
+    return TensorChange(name, new.shape, changed, found.largest, relative)
+
+
+def cast(value: LazyTensor, element: ElementType) -> Computed:
+    return Computed.whole(_Unchanged(value), value.shape, element)
+
+
+@dataclass(frozen=True)
+class _Unchanged:
+    """Under another declared dtype, this is a cast."""
+
+    value: LazyTensor
+
+    def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
+        return [self.value.crop(start, shape)]
+
+    def compute(
+        self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device
+    ) -> torch.Tensor:
+        return inputs[0]

@@ -1,28 +1,45 @@
 """Writing safetensors and torch files from lazy tensors, in bounded memory."""
 
+from __future__ import annotations
+
 import io
+import itertools
 import json
 import pickle
 import struct
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import IO, Literal, Protocol, Self
+from typing import IO, TYPE_CHECKING, Literal, NamedTuple, Protocol, Self
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 
+from shardload._engine import start_writeback
 from shardload.loader.core.checkpoint import tie_key
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import BY_CODE, FP4_PAIR, PLAIN_FLOATS, ElementType
 from shardload.loader.core.errors import MAX_HEADER_BYTES, CheckpointError, quote
-from shardload.loader.core.values import LazyTensor, Stored, blocks, row_major_strides
+from shardload.loader.core.host import naming_limits
+from shardload.loader.core.values import (
+    Joined,
+    LazyTensor,
+    Shape,
+    Stored,
+    blocks,
+    is_transposed,
+    row_major_strides,
+)
 from shardload.loader.formats.safetensors import LENGTH_BYTES, METADATA
 from shardload.loader.formats.torch_file.tensors import TYPED_STORAGES
+from shardload.loader.storage.job import CopyTable, Job
 from shardload.loader.storage.ranges import fetched_ahead, remote_needs
 from shardload.loader.storage.read_context import ReadContext
-from shardload.loader.transfer.moving import move
+
+if TYPE_CHECKING:
+    import torch
 
 
 class OutputPath(Protocol):
@@ -41,33 +58,47 @@ class OutputPath(Protocol):
 
 
 BUFFER_BYTES = 16 << 20
+_WORTH_A_WRITEBACK = 1 << 20
 
 _Entry = tuple[str, LazyTensor, ElementType]
-_Batch = tuple[list[Copy[LazyTensor]], int]
 
 
-def stream_bytes(tensors: Iterable[_Entry], streams: int = 1) -> Iterator[memoryview]:
-    """Row-major bytes of each (name, value, type to store). A chunk lasts until the next.
+class _Piece(NamedTuple):
+    name: str
+    value: LazyTensor
+    element: ElementType
+    offset: int
+    """In the buffer, in bytes."""
 
+
+def stream_bytes(tensors: Iterable[_Entry], streams: int = 1) -> Generator[memoryview, None, None]:
+    """Row-major bytes of each (name, value, type to store). Close it if it is not used up.
+
+    A chunk lasts until the next is asked for, and meanwhile that one is being read.
     `streams` is how many of these run side by side, and so share the memory for fetching.
     """
-    buffer, reading = torch.empty(BUFFER_BYTES, dtype=torch.uint8, device="cpu"), ReadContext()
+    buffers, reading = np.empty((2, BUFFER_BYTES), np.uint8), ReadContext()
     batches = fetched_ahead(
-        list(_batches(tensors, buffer)),
-        lambda batch: remote_needs(*(piece.source for piece in batch[0])),
+        list(_batches(tensors)),
+        lambda batch: remote_needs(*(piece.value for piece in batch[0])),
         reading,
         streams=streams,
     )
+    ready = None
     with closing(batches):
-        for copies, used in batches:
-            move(copies, reading=reading)
+        for (pieces, used), buffer in zip(batches, itertools.cycle(buffers)):
+            with _filling(buffer, pieces, reading):
+                if ready is not None:
+                    yield ready
             reading.check_values()
-            yield buffer[:used].numpy().data
+            ready = buffer[:used].data
+    assert ready is not None
+    yield ready
 
 
-def _batches(tensors: Iterable[_Entry], buffer: torch.Tensor) -> Iterator[_Batch]:
-    """Pieces that fill the buffer, with the bytes that they use of it."""
-    copies: list[Copy[LazyTensor]] = []
+def _batches(tensors: Iterable[_Entry]) -> Iterator[tuple[list[_Piece], int]]:
+    """Pieces that fill a buffer, with the bytes that they use of it."""
+    pieces: list[_Piece] = []
     used = 0
     for name, value, element in tensors:
         if element.bits % 8 and isinstance(value, Stored):  # Packed types pass through as bytes.
@@ -77,12 +108,61 @@ def _batches(tensors: Iterable[_Entry], buffer: torch.Tensor) -> Iterator[_Batch
             block = value.crop(start, shape)
             size = block.numel() * element.size
             if used + size > BUFFER_BYTES or used % element.size:
-                yield copies, used
-                copies, used = [], 0
-            target = buffer[used : used + size].view(element.dtype).view(shape)
-            copies.append(Copy.whole(name, block, target))
+                yield pieces, used
+                pieces, used = [], 0
+            pieces.append(_Piece(name, block, element, used))
             used += size
-    yield copies, used
+    yield pieces, used
+
+
+@contextmanager
+def _filling(
+    buffer: NDArray[np.uint8], pieces: Sequence[_Piece], reading: ReadContext
+) -> Iterator[None]:
+    """The engine works during the block. Copies and casts need no torch, whose import is slow."""
+    if not all(_is_plain(piece.value) for piece in pieces):
+        import torch
+
+        from shardload.loader.transfer.moving import moving_on_the_cpu
+
+        memory = torch.from_numpy(buffer)
+        with moving_on_the_cpu([_as_copy(piece, memory) for piece in pieces], reading):
+            yield
+        return
+    with naming_limits(), Job(reading, lambda _: None) as job:
+        table = CopyTable(job)
+        number = table.add_buffer((buffer.ctypes.data, buffer.nbytes))
+        for name, value, element, offset in pieces:
+            strides = row_major_strides(value.shape)
+            for part, first in _placed_parts(value, strides):
+                table.add(name, part, number, offset + first * element.size, strides, element)
+        table.submit()
+        yield
+        job.wait()
+
+
+def _is_plain(value: LazyTensor) -> bool:
+    """Neither computed nor transposed."""
+    if isinstance(value, Joined):
+        return all(map(_is_plain, value.parts))
+    return isinstance(value, Stored) and not is_transposed(value)
+
+
+def _placed_parts(
+    value: LazyTensor, strides: Shape, first: int = 0
+) -> Iterator[tuple[Stored, int]]:
+    """Those of a plain value, each with the place of its first element."""
+    if isinstance(value, Joined):
+        for position, part in value.placed_parts():
+            yield from _placed_parts(part, strides, first + position * strides[value.dim])
+    elif isinstance(value, Stored) and all(value.shape):
+        yield value, first
+
+
+def _as_copy(piece: _Piece, memory: torch.Tensor) -> Copy[LazyTensor]:
+    name, value, element, offset = piece
+    target = memory[offset : offset + value.numel() * element.size]
+    return Copy.whole(name, value, target.view(element.dtype).view(value.shape))
 
 
 MAX_SHARD_BYTES = 5_000_000_000
@@ -139,8 +219,18 @@ def write_file(
         raise CheckpointError(f"the header of {path.name} would pass {MAX_HEADER_BYTES:,} bytes")
     with path.open("xb") as file:
         file.write(len(text).to_bytes(LENGTH_BYTES, "little") + text)
-        for chunk in stream_bytes(entries):
-            advance(file.write(chunk))
+        _write_tensors(entries, file.write, file, advance)
+
+
+def _write_tensors(
+    tensors: Iterable[_Entry], write: Callable[[memoryview], int], file: IO[bytes], advance: Advance
+) -> None:
+    """`write` leads to `file`, whose disk then works all along, and not only at the final sync."""
+    with closing(stream_bytes(tensors)) as chunks:
+        for chunk in chunks:
+            advance(write(chunk))
+            if isinstance(file, io.BufferedWriter) and len(chunk) >= _WORTH_A_WRITEBACK:
+                start_writeback(file.fileno())
 
 
 def write_shards(
@@ -200,29 +290,22 @@ def write_state_dict(
 
     with path.open("xb") as file, zipfile.ZipFile(file, "w") as archive:
         for name, data in ("data.pkl", pickled.getvalue()), ("byteorder", b"little"):
-            _add(archive, file, name, len(data), [data], lambda _: None)
+            with _member(archive, file, name, len(data)) as member:
+                member.write(data)
         for storage in storages.values():
             value = storage.value
-            chunks = stream_bytes([(storage.name, value, value.element)])
-            _add(archive, file, f"data/{storage.key}", value.nbytes, chunks, advance)
-        _add(archive, file, "version", 2, [b"3\n"], lambda _: None)
+            with _member(archive, file, f"data/{storage.key}", value.nbytes) as member:
+                _write_tensors([(storage.name, value, value.element)], member.write, file, advance)
+        with _member(archive, file, "version", 2) as member:
+            member.write(b"3\n")
 
 
-def _add(
-    archive: zipfile.ZipFile,
-    file: IO[bytes],
-    name: str,
-    size: int,
-    chunks: Iterable[bytes | memoryview],
-    advance: Advance,
-) -> None:
+def _member(archive: zipfile.ZipFile, file: IO[bytes], name: str, size: int) -> IO[bytes]:
     entry, large = zipfile.ZipInfo(f"archive/{name}"), size >= _ZIP64_FROM_BYTES
     header = _LOCAL_HEADER_BYTES + len(entry.filename) + _PADDING_FIELD.size
     padding = -(file.tell() + header + large * _ZIP64_FIELD_BYTES) % _ALIGNMENT
     entry.extra = _PADDING_FIELD.pack(b"FB", padding) + bytes(padding)
-    with archive.open(entry, "w", force_zip64=large) as member:
-        for chunk in chunks:
-            advance(member.write(chunk))
+    return archive.open(entry, "w", force_zip64=large)
 
 
 @dataclass(frozen=True)
@@ -239,6 +322,8 @@ class _Tensor:
     storage: _Storage
 
     def __reduce__(self) -> tuple[object, ...]:
+        import torch
+
         value = self.storage.value
         hooks: OrderedDict[int, object] = OrderedDict()
         view = (self.storage, 0, value.shape, row_major_strides(value.shape), False, hooks)
@@ -249,6 +334,8 @@ class _Tensor:
 
 class _Pickler(pickle.Pickler):
     def persistent_id(self, item: object) -> tuple[object, ...] | None:
+        import torch
+
         if not isinstance(item, _Storage):
             return None
         if typed := _STORAGE_CLASSES.get(item.value.element.name):

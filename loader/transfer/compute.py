@@ -1,6 +1,5 @@
 """Computed copies: their inputs stream into bounded scratch on the device, ahead of their use."""
 
-import functools
 import math
 import operator
 from collections import deque
@@ -15,7 +14,8 @@ from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import PLAIN_FLOATS, element_of
 from shardload.loader.core.formulas import FORMULA_TARGETS, Formula, formula_of
 from shardload.loader.core.tensors import can_overflow, lie_within
-from shardload.loader.core.values import Computed, Joined, LazyTensor, Shape, Stored, blocks
+from shardload.loader.core.values import Computed, Joined, LazyTensor, Stored, blocks
+from shardload.loader.core.values import is_transposed as is_transposed
 from shardload.loader.core.views import Permuted
 from shardload.loader.storage.read_context import OutOfRange, ReadContext
 from shardload.loader.transfer.backend import Transfer
@@ -58,17 +58,6 @@ _LARGE_MATRIX = 1 << 16
 
 _Result = Callable[[], torch.Tensor]
 """Gives a value, once the reads of its batch are done."""
-
-
-def is_transposed(value: Stored) -> bool:
-    """Whether walking it in order would jump about in its file."""
-    return _is_transposed(value.shape, value.strides)
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_transposed(shape: Shape, strides: Shape) -> bool:
-    steps = [stride for stride, size in zip(strides, shape, strict=True) if size > 1]
-    return steps != sorted(steps, reverse=True)
 
 
 def run_in_blocks(copies: Sequence[Copy[LazyTensor]], transfer: Transfer) -> None:

@@ -201,6 +201,14 @@ def move_fetched(
     return used | {"fetched": fetcher.summary()}
 
 
+@contextmanager
+def moving_on_the_cpu(copies: _Copies, reading: ReadContext) -> Iterator[None]:
+    """The engine goes on during the block. The caller fetches ahead, and checks the values."""
+    with naming_limits(), CpuTransfer(reading, lambda _: None) as transfer:
+        _start(*sort_out(copies)[transfer.device], transfer)
+        yield
+
+
 def mark_written(tensors: Iterable[torch.Tensor]) -> None:
     """The engine writes behind torch's back; autograd must still learn of the change."""
     torch.autograd.graph.increment_version([t for t in tensors if not t.is_inference()])

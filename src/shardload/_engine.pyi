@@ -156,6 +156,17 @@ class PackedSlot:
     has_casts: bool
     end: int
 
+class Difference:
+    """How floats differ from those that they replace, apart from any that were not finite."""
+
+    changed: int
+    broken: int
+    """How many are not finite now."""
+    largest: float
+    squares: float
+    squares_before: float
+    def add(self, kind: int, before: memoryview, after: memoryview, /) -> None: ...
+
 def pack(
     rows: _Rows, buffers: Sequence[_Memory], slot: int, direct: int, for_direct_reads: bool, /
 ) -> list[PackedSlot]: ...
@@ -178,6 +189,9 @@ def prefer_huge_pages(address: int, size: int, /) -> None: ...
 def touch(address: int, size: int, /) -> None: ...
 def birth_ns(path: Path, /) -> int | None:
     """When a file was created. None if the file system cannot tell."""
+
+def start_writeback(descriptor: int, /) -> None:
+    """Send what has been written to the disk, without waiting. `fsync` reports any failure."""
 
 def exchange_paths(a: Path, b: Path, /) -> bool:
     """Swap two names in one step, if the file system can. NFS, for one, cannot."""

@@ -172,8 +172,9 @@ def test_a_world_size_without_torchrun_is_explained(llama, monkeypatch):
     assert done.returncode == 1 and "torchrun" in done.stderr
 
 
-def test_help_and_inspect_do_not_import_torch(llama):
-    for arguments in (["--help"], ["inspect", llama]):
+def test_help_inspect_and_a_cast_do_not_import_torch(llama, tmp_path):
+    cast = ["convert", llama, "--dtype", "float16", "--output", tmp_path / "cast"]
+    for arguments in (["--help"], cast, ["inspect", llama]):
         done = cli_process(*arguments, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
         imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
         assert done.returncode == 0 and "typer" in imported and "torch" not in imported

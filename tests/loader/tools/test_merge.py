@@ -1,6 +1,7 @@
 """`shardload merge`: its output is read by transformers and torch, and compared with peft's."""
 
 import copy
+import dataclasses
 import json
 import zipfile
 from unittest import mock
@@ -13,7 +14,9 @@ from safetensors.torch import load_file, save_file
 
 import shardload
 from adapter_support import edit_tensors, logits_of, saved, train
+from shardload import open_checkpoint
 from shardload.loader.tools import merge as files
+from shardload.loader.tools.merge_validation import validate
 from shardload.loader.tools.writers import write_state_dict
 from support import assert_close, cli, randomise, tiny_model
 
@@ -304,3 +307,27 @@ def test_torch_reads_our_zip_with_its_ties_and_dtypes(zip64_from, tmp_path):
         torch.testing.assert_close(found, state, rtol=0, atol=0)
         assert found["a"].data_ptr() == found["tied"].data_ptr()
         assert all(tensor.data_ptr() % 64 == 0 for tensor in found.values())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64, torch.int64])
+def test_changes_are_measured_across_buffers(dtype, tmp_path):
+    """Tensors of odd lengths end within a buffer. What was not finite before does not count."""
+    generator = torch.Generator().manual_seed(0)
+    old = {str(n): (100 * torch.randn(n, generator=generator)).to(dtype) for n in (3, 1501, 70)}
+    new = {name: tensor.clone() for name, tensor in old.items()}
+    for tensor in new.values():
+        tensor[::2] += 4
+    steps = {name: new[name].double() - old[name].double() for name in old}
+    norms = {name: tensor[1:].double().norm() for name, tensor in old.items()}
+    for name in old:
+        old[name][0] = new[name][0] = torch.inf if dtype.is_floating_point else 0
+    save_file(old, tmp_path / "old.safetensors")
+    save_file(new, tmp_path / "new.safetensors")
+    base, merged = (open_checkpoint(tmp_path / f"{side}.safetensors") for side in ("old", "new"))
+    with mock.patch("shardload.loader.tools.writers.BUFFER_BYTES", 2400):
+        changes = validate(base, merged, merged)
+    assert len(changes) == 3
+    for name, _, changed, largest, relative in map(dataclasses.astuple, changes):
+        step = steps[name][1:]
+        assert (changed, largest) == (step.count_nonzero(), step.abs().max())
+        assert relative == pytest.approx(float(step.norm() / norms[name]), rel=1e-6)

@@ -1,6 +1,7 @@
 """shardload merge"""
 
 import dataclasses
+import gc
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ import typer
 
 from shardload.cli import flags, output, signals
 from shardload.loader.core.errors import pattern_of
+from shardload.loader.core.interpreter import gc_paused
 
 if TYPE_CHECKING:
     from shardload.loader.tools.merge_validation import TensorChange
@@ -45,8 +47,11 @@ def command(
     adapters = [dataclasses.replace(Adapter.of(each), **given) for each in adapter or ()]
     if not output.is_first_rank():
         return
-    from shardload.loader.tools.merge import merge
-    from shardload.parallel.models.layout import in_model_layout
+    with gc_paused():
+        from shardload.loader.tools.merge import merge
+        from shardload.parallel.models.layout import in_model_layout
+
+        gc.freeze()
 
     options = flags.given(revision=revision, config=config, variant=variant, key=key)
     options["layout"] = in_model_layout
