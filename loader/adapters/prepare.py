@@ -83,7 +83,9 @@ def adapted(base: Checkpoint, adapters: Sequence[OpenAdapter]) -> Checkpoint:
     if adapters:
         from shardload.loader.adapters.apply import apply
         from shardload.loader.adapters.dialects import translate
+        from shardload.loader.quant.input_scales import under_activation_scales
 
-        result = apply(base, [(each, translate(base, each)) for each in adapters])
+        with_adapters = [(each, translate(base, each)) for each in adapters]
+        result = under_activation_scales(base, lambda bare: apply(bare, with_adapters))
     notes = [note for adapter in adapters for note in fallback_notes(adapter.folder)]
     return derived(result, result.tensors, notes) if notes else result

@@ -18,6 +18,7 @@ from shardload.loader.quant.stored import (
     INT8,
     UINT8,
     Decoded,
+    Spelling,
     StoredWeight,
     Tensors,
     bytes_of,
@@ -39,6 +40,12 @@ _TABLES = {
 _NESTED = (".nested_absmax", ".nested_quant_map")
 _PARTS = ("", ".absmax", ".quant_map", *_NESTED, *(_STATE + kind for kind in _TABLES))
 _INT8_PARTS = (".weight", ".SCB", ".weight_format")
+# GPTQModel holds the parts as buffers, whose names can have no dots.
+_ANY_STATE = ".quant_state"
+_SPELLINGS = (
+    *(Spelling(part, f"_{part[1:]}") for part in (".absmax", ".quant_map", *_NESTED, _ANY_STATE)),
+    Spelling(".SCB", ".weight_scb"),
+)
 
 
 class BitsAndBytes:
@@ -48,13 +55,14 @@ class BitsAndBytes:
 
     def weights(self, tensors: Tensors) -> list[StoredWeight]:
         states = [name.partition(_STATE)[0] for name in tensors if _STATE in name]
-        names = dict.fromkeys((*states, *stems(tensors, ".absmax", ".quant_map")))
+        names = dict.fromkeys((*states, *stems(tensors, ".absmax", ".quant_map", "_quant_state")))
         bare = [name for name in stems(tensors, ".weight") if _is_int8(tensors[f"{name}.weight"])]
         modules = dict.fromkeys((*stems(tensors, ".SCB"), *bare))
-        return [
+        weights = [
             *(StoredWeight.among(tensors, name, name, _PARTS) for name in names),
             *(StoredWeight.among(tensors, f"{name}.weight", name, _INT8_PARTS) for name in modules),
         ]
+        return [weight.with_spellings(tensors, _SPELLINGS) for weight in weights]
 
     def decode(
         self, weight: StoredWeight, element: ElementType, config: Mapping[str, Any]
@@ -83,15 +91,15 @@ def _eight_bits(weight: StoredWeight, element: ElementType) -> Decoded:
 
 
 def _four_bits(weight: StoredWeight, element: ElementType) -> Decoded:
-    kind, state = _state_of(weight)
+    part, kind, state = _state_of(weight)
     shape, size = _shape_in(state), state.size("blocksize")
-    is_nested = any(part in weight.parts for part in _NESTED) or "nested_offset" in state.values
+    is_nested = any(each in weight.parts for each in _NESTED) or "nested_offset" in state.values
     if is_nested:
         outer, offset = (
             state.size("nested_blocksize"),
             state.number("nested_offset", positive=False),
         )
-    state.check(quote(weight.stem + _STATE + kind))
+    state.check(quote(weight.name_of(part)))
 
     table = _table(weight, ".quant_map", 16)
     if any(abs(ours - theirs) > 1e-3 for ours, theirs in zip(_TABLES[kind], table, strict=True)):
@@ -114,21 +122,22 @@ def _four_bits(weight: StoredWeight, element: ElementType) -> Decoded:
     return Decoded(value, f"bitsandbytes {kind.upper()} in blocks of {size}")
 
 
-def _state_of(weight: StoredWeight) -> tuple[str, Settings]:
-    kinds = [kind for kind in _TABLES if _STATE + kind in weight.parts]
-    if len(kinds) != 1:
+def _state_of(weight: StoredWeight) -> tuple[str, str, Settings]:
+    """The part that has the settings, the kind of the codes, and the settings."""
+    parts = [part for part in weight.parts if part.startswith(_ANY_STATE)]
+    if len(parts) != 1:
         names = " and ".join(quote(weight.stem + _STATE + kind) for kind in _TABLES)
         raise weight.problem(f"is quantized, so it needs exactly one of {names}")
-    part = _STATE + kinds[0]
-    text = weight.need(part, [UINT8])
+    text = weight.need(part := parts[0], [UINT8])
     if text.nbytes > _MAX_STATE_BYTES:
         raise weight.problem(f"is larger than the limit of {_MAX_STATE_BYTES:,} bytes", part)
     state = Settings(
-        parse_object(bytes_of(text).decode(errors="replace"), quote(weight.stem + part))
+        parse_object(bytes_of(text).decode(errors="replace"), quote(weight.name_of(part)))
     )
-    state.choice("quant_type", kinds, kinds[0])
+    kinds = [kind for kind in _TABLES if part in (_ANY_STATE, _STATE + kind)]
+    kind = state.choice("quant_type", kinds, kinds[0])
     state.problems += refused_keys(state.values, BITSANDBYTES_STATE)
-    return kinds[0], state
+    return part, kind, state
 
 
 def _shape_in(state: Settings) -> Shape:

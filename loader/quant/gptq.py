@@ -19,6 +19,7 @@ from shardload.loader.quant.stored import (
     INT32,
     MAX_SCHEMES,
     Decoded,
+    Method,
     StoredWeight,
     Tensors,
     bytes_of,
@@ -36,11 +37,12 @@ _AWQ_CODES = stream(4, order=(0, 4, 1, 5, 2, 6, 3, 7))
 _AWQ, _V1, _V2 = "AWQ", "GPTQ", "GPTQ v2"
 _GPTQ_LAYOUTS = {"gptq": _V1, "gptq-v2": _V2}
 _AUTO_ROUND_LAYOUTS = {
-    "auto-round": _V2,
-    "auto-round:gptqmodel": _V2,
-    "auto-round:auto-gptq": _V1,
-    "auto-round:auto-awq": _AWQ,
+    **dict.fromkeys(("auto-round", "auto-round:gptqmodel"), _V2),
+    **dict.fromkeys(("auto", "auto-round:gptq", "auto-round:auto-gptq"), _V1),
+    **dict.fromkeys(("auto-round:awq", "auto-round:auto-awq"), _AWQ),
 }
+_EARLY_BACKEND = re.compile(r"(?:auto-round:)?(?:auto-)?(gptq|awq)(?::.*)?")
+"""Before `packing_format`, the name of a kernel said which it is."""
 # These take the one off whole words, so a zero point of 0 borrows from its neighbour.
 _BORROWING_WRITERS = re.compile(r"gptqmodel:(0\.9|[1-5])\.")
 
@@ -215,8 +217,14 @@ def read_awq(settings: Settings, source: str) -> Grouped:
     return _grouped(_AWQ, settings.within(older | stated))
 
 
-def read_auto_round(settings: Settings, source: str) -> Grouped:
+def read_auto_round(settings: Settings, source: str) -> Method:
+    if not word(settings.get("data_type", "int")).startswith("int"):
+        from shardload.loader.quant.schemes import read_auto_round_floats
+
+        return read_auto_round_floats(settings, source)
     stated = settings.get("packing_format")
+    if stated is None and (early := _EARLY_BACKEND.fullmatch(word(settings.get("backend")))):
+        stated = f"auto-round:{early[1]}"
     if not (layout := _AUTO_ROUND_LAYOUTS.get(word(stated))):
         raise unsupported(source, f"auto-round in the packing_format {quote(stated)}")
     return _grouped(layout, settings)

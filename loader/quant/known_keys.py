@@ -47,6 +47,7 @@ _GPTQMODEL_MODULE = _ANY_MODULE | _keys("""
     hyb_act
     """)
 _GPTQMODEL = _GPTQMODEL_MODULE | _keys("method format checkpoint_format meta pack_impl")
+_GPTQMODEL["dynamic"] = {_EACH: _GPTQMODEL_MODULE}
 _GPTQMODEL_FP8 = _keys("fmt format weight_block_size weight_scale_method weight_scale_semantics")
 
 _AUTO_ROUND_MODULE = _ANY_MODULE | _keys("""
@@ -84,30 +85,32 @@ _COMPRESSED_TENSORS |= {
 }
 _COMPRESSED_TENSORS["quantization_config"] = dict(_COMPRESSED_TENSORS)  # In early releases.
 
-_MODELOPT_LAYER = _keys("quant_algo group_size") | dict.fromkeys(
-    ("has_zero_point", "pre_quant_scale"), "that is supported for none of ModelOpt's algorithms"
-)
+_MODELOPT_LAYER = _keys("quant_algo group_size pre_quant_scale") | {
+    "has_zero_point": "that is supported for none of ModelOpt's algorithms"
+}
 _MODELOPT = _ANY_METHOD | _MODELOPT_LAYER
 _MODELOPT |= _keys("""
     quant_library quant_type kv_cache_quantized_layers kv_cache_schema_version
-    kv_cache_deployment_supported
+    kv_cache_deployment_supported moe_quant_algo
     """) | {
     "quantized_layers": {_EACH: _MODELOPT_LAYER},
     "config_groups": {_EACH: _GROUP | _MODELOPT_LAYER},
 }
 _MODELOPT["quantization"] = dict(_MODELOPT)
 
-# Experts in another format than FP8 fit no scheme, so the keys that announce them are harmless.
+# The tensors show the format of the experts, so the keys that announce it are harmless.
 _FP8 = _MODELOPT | _GPTQMODEL | _GPTQMODEL_FP8 | _AUTO_ROUND
 _FP8 |= _keys("""
     activation_scheme activation_scale_ub scale_fmt weight_per_tensor act_per_tensor expert_dtype
-    store_dtype moe_quant_algo routed_experts_quant_method is_checkpoint_fp8_serialized
+    store_dtype routed_experts_quant_method is_checkpoint_fp8_serialized
     """) | {"dynamic": {_EACH: _GPTQMODEL_MODULE | _GPTQMODEL_FP8}}
 
-_BITSANDBYTES = _ANY_METHOD | _keys("""
+_BITSANDBYTES = _ANY_METHOD | _GPTQMODEL
+_BITSANDBYTES |= _keys("""
     load_in_4bit load_in_8bit _load_in_4bit _load_in_8bit bnb_4bit_compute_dtype
     bnb_4bit_quant_storage bnb_4bit_quant_type bnb_4bit_use_double_quant llm_int8_threshold
     llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight llm_int8_skip_modules
+    block_size compress_statistics bnb_quant_type bnb_block_size bnb_compress_statistics
     """)
 BITSANDBYTES_STATE = _keys(
     "quant_type blocksize dtype shape nested_blocksize nested_dtype nested_offset"
@@ -115,8 +118,9 @@ BITSANDBYTES_STATE = _keys(
 """Beside each weight."""
 
 KEYS: Mapping[str, Keys] = {
-    **dict.fromkeys(("gptq", "awq", "auto-round"), _GROUPED),
-    "fp8": _FP8,
+    **dict.fromkeys(("gptq", "awq"), _GROUPED),
+    "auto-round": _GROUPED | _keys("fmt activation_scheme weight_block_size"),
+    **dict.fromkeys(("fp8", "mxfp8"), _FP8),
     "fbgemm-fp8": _ANY_METHOD | _keys("activation_scale_ub"),
     "compressed-tensors": _COMPRESSED_TENSORS,
     "modelopt": _MODELOPT,

@@ -18,10 +18,11 @@ from shardload.loader.storage.sources import read_optional_json
 
 _QUANT = "shardload.loader.quant"
 METHODS: dict[str, Callable[[Settings, str], Method]] = {
-    "fp8": deferred(f"{_QUANT}.scaled:read_fp8"),
-    "fbgemm-fp8": deferred(f"{_QUANT}.scaled:read_fbgemm"),
-    "compressed-tensors": deferred(f"{_QUANT}.scaled:read_compressed_tensors"),
-    "modelopt": deferred(f"{_QUANT}.scaled:read_modelopt"),
+    "fp8": deferred(f"{_QUANT}.schemes:read_fp8"),
+    "mxfp8": deferred(f"{_QUANT}.schemes:read_mxfp8"),
+    "fbgemm-fp8": deferred(f"{_QUANT}.schemes:read_fbgemm"),
+    "compressed-tensors": deferred(f"{_QUANT}.schemes:read_compressed_tensors"),
+    "modelopt": deferred(f"{_QUANT}.schemes:read_modelopt"),
     "gptq": deferred(f"{_QUANT}.gptq:read_gptq"),
     "awq": deferred(f"{_QUANT}.gptq:read_awq"),
     "auto-round": deferred(f"{_QUANT}.gptq:read_auto_round"),
@@ -30,11 +31,19 @@ METHODS: dict[str, Callable[[Settings, str], Method]] = {
 }
 """By `quant_method`. Each gets the settings, and the checkpoint's name for messages."""
 _OTHER_NAMES = {
-    "sparseml": "compressed-tensors",
-    "modelopt-fp4": "modelopt",
-    "modelopt-mixed": "modelopt",
-    "bitsandbytes-4bit": "bitsandbytes",
-    "bitsandbytes-8bit": "bitsandbytes",
+    other: method
+    for method, others in {
+        "fp8": "deepseek-v4-fp8",
+        "compressed-tensors": "sparseml",
+        "modelopt": "modelopt-fp4 modelopt-fp8 modelopt-int8 modelopt-mixed modelopt-mxfp8",
+        # An engine's name for its kernel. Marlin's own order of the codes is a `checkpoint_format`.
+        "gptq": "auto-gptq gptq-marlin",
+        "awq": "auto-awq awq-marlin",
+        "auto-round": "intel/auto-round",
+        "mxfp4": "gpt-oss-mxfp4",
+        "bitsandbytes": "bitsandbytes-4bit bitsandbytes-8bit",
+    }.items()
+    for other in others.split()
 }
 # Early releases of some writers left out `quant_method`, and MLX still does.
 _BY_SETTING = {
@@ -88,7 +97,7 @@ def with_settings_files(config: JsonObject, folder: Folder, names: Collection[st
         if file not in present or not any(name.endswith(ending) for name in names):
             continue
         stated = stated_in(config)
-        if stated is not None and method != quantization_method(config):
+        if stated is not None and method != _kind_of(quantization_method(config)):
             continue
         apart = read_optional_json(folder, file) or {}
         apart |= apart.pop("quantization") if isinstance(apart.get("quantization"), dict) else {}
@@ -113,7 +122,7 @@ def read_method(stated: object, source: str) -> Method:
     if not isinstance(stated, Mapping):
         raise CheckpointError(f"{origin} must be an object, not {quote(stated)}")
     name, settings = _method_of(stated), Settings(stated)
-    if (kind := _OTHER_NAMES.get(word(name), word(name))) not in METHODS:
+    if (kind := _kind_of(name)) not in METHODS:
         raise unsupported(source, _SPELLINGS.get(name) or f"the quant_method {quote(name)}")
     method = METHODS[kind](settings, source)
     settings.problems += refused_keys(stated, KEYS[kind])
@@ -121,8 +130,12 @@ def read_method(stated: object, source: str) -> Method:
     return method
 
 
+def _kind_of(method: str | None) -> str:
+    return _OTHER_NAMES.get(word(method), word(method))
+
+
 def _method_of(stated: Mapping[str, Any]) -> str:
-    if method := stated.get("quant_method"):
+    if method := stated.get("quant_method") or stated.get("method"):
         return str(method).strip().lower()
     fallback = "mlx" if {"bits", "group_size"} <= stated.keys() else "unstated"
     return next((method for key, method in _BY_SETTING.items() if key in stated), fallback)
@@ -130,7 +143,7 @@ def _method_of(stated: Mapping[str, Any]) -> str:
 
 _ACTIVATION_SCALE = re.compile(
     r"(input|output|q|k|v|kv|prob)_((global_)?scale|zero_point)|input_scale_ub"
-    r"|(\w+_)?activation_scale"
+    r"|(\w+_)?activation_scale|\w+_proj_input_(global_)?scale|qscale_act"
 )
 # Where the settings are lost, the tensors give the method away.
 _TELLTALES = {
@@ -141,6 +154,7 @@ _TELLTALES = {
     ".weight_scale_2": "NVFP4",
 }
 _OF_QUANTIZED_LAYERS = ("weight_scale", "_scale_inv", "weight_packed", *_TELLTALES)
+_INPUT_SCALES = (".scales", ".pre_quant_scale")
 _WITH_CONV1D = ("gpt2", "gpt-sw3", "openai-gpt")  # Their layers hold [inputs, outputs].
 _CONV1D = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc)\.weight$")
 
@@ -176,7 +190,7 @@ def dequantized(checkpoint: Checkpoint) -> Checkpoint:
     weights = method.weights(checkpoint.tensors)
     if not weights and checkpoint.files:  # Tensors in memory have only borrowed the config.
         notes.append(Note("warning", checkpoint.source, NOTHING_QUANTIZED))
-    taken = {weight.stem + part for weight in weights for part in weight.parts}
+    taken = {weight.name_of(part) for weight in weights for part in weight.parts}
     rest = {name: value for name, value in checkpoint.tensors.items() if name not in taken}
     # The model's own dtype is that of the tensors that were left alone, such as embeddings.
     element = commonest_float(rest.values())
@@ -200,6 +214,10 @@ def dequantized(checkpoint: Checkpoint) -> Checkpoint:
             is_conv1d = is_turned and len(value.shape) == 2 and _CONV1D.search(weight.name)
             tensors[weight.name] = transpose(value) if is_conv1d else value
             notes.append(Note("cast", weight.name, f"dequantized from {scheme}"))
+    if scaled := [name for name in rest if name.endswith(_INPUT_SCALES)]:
+        from shardload.loader.quant.input_scales import fold_input_scales
+
+        notes += fold_input_scales(tensors, scaled)
     refuse_if(problems, f"{checkpoint.source} does not match its quantization_config")
     return dataclasses.replace(derived(checkpoint, tensors, notes), config=without_settings(config))
 

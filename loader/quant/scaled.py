@@ -1,43 +1,34 @@
 """The schemes whose tensors are `weight` and `weight_scale`, and which one a weight's fit."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from shardload.loader.core.config import Settings
-from shardload.loader.core.dtypes import BY_CODE, PLAIN_FLOATS, ElementType
-from shardload.loader.core.errors import quote
+from shardload.loader.core.dtypes import BY_CODE, FP4_PAIR, PLAIN_FLOATS, ElementType
+from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.formulas import EXPONENTS, FP4_PAIRS, Coding, packed_length, stream
 from shardload.loader.core.values import Joined, LazyTensor, Shape, replaced
-from shardload.loader.core.views import transpose
+from shardload.loader.core.views import reshape, transpose
 from shardload.loader.quant.decoder import Decoder, Groups, fits_grid, grid_of
 from shardload.loader.quant.recipe import affine, decoded
 from shardload.loader.quant.stored import (
     INDICES,
     INT8,
     INT32,
-    MAX_SCHEMES,
     UINT8,
     Decoded,
+    Spelling,
     StoredWeight,
     Tensors,
     numbers_of,
-    unsupported,
-    word,
 )
 
 _WHOLE = 0  # In a scheme's block: all rows, or all columns.
-PER_TENSOR, _PER_CHANNEL = (_WHOLE, _WHOLE), (1, _WHOLE)
+PER_TENSOR, PER_CHANNEL = (_WHOLE, _WHOLE), (1, _WHOLE)
 
-_MX_BLOCK = (1, 32)
+MX_BLOCK = (1, 32)
 DIVIDING, MULTIPLYING = "_global_scale", "_scale_2"
-
-_FORMATS = (
-    *("int-quantized", "float-quantized", "naive-quantized", "pack-quantized"),
-    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
-    *("dense", "fakequant", "mixed-precision"),
-)
 
 
 @dataclass(frozen=True)
@@ -54,11 +45,15 @@ class Scheme:
 
     @property
     def may_have_exponents(self) -> bool:
-        """The MX formats store a power of two as a byte."""
-        return self.is_float and self.block == _MX_BLOCK and not self.overall
+        """The MX formats store a power of two as a byte, and some exporters of FP8 blocks do."""
+        return self.is_float and not self.overall and (self.block == MX_BLOCK or self.block[0] > 1)
+
+    @property
+    def has_pairs(self) -> bool:
+        return self.is_float and self.bits == 4
 
     def __str__(self) -> str:
-        names: dict[Shape, str] = {PER_TENSOR: "per tensor", _PER_CHANNEL: "per channel"}
+        names: dict[Shape, str] = {PER_TENSOR: "per tensor", PER_CHANNEL: "per channel"}
         rows, columns = self.block
         extent = f"in groups of {columns}" if rows == 1 else f"in blocks of {rows}x{columns}"
         kind = "NVFP" if self.overall else "FP" if self.is_float else "int"
@@ -72,151 +67,22 @@ class Scheme:
         return [block, shape] if shared_by_stack else [block]
 
 
-FP8_PER_TENSOR, _FP8_PER_CHANNEL = PLAIN_FP8 = (
-    Scheme(True, 8, PER_TENSOR),
-    Scheme(True, 8, _PER_CHANNEL),
-)
-_PRESETS = {
-    "UNQUANTIZED": None,
-    "W8A8|INT8": Scheme(False, 8, _PER_CHANNEL),
-    "W4A16_ASYM": Scheme(False, 4, (1, 128), symmetric=False),
-    **{f"W{bits}A(4|8|16|FP8)": Scheme(False, bits, (1, 128)) for bits in range(2, 9)},
-    "FP8": FP8_PER_TENSOR,
-    "FP8_DYNAMIC": _FP8_PER_CHANNEL,
-    "FP8_BLOCK": Scheme(True, 8, (128, 128)),
-    "NVFP4(A16)?": Scheme(True, 4, (1, 16), overall=DIVIDING),
-    "MXFP4(A16|XFP8)?": Scheme(True, 4, _MX_BLOCK),
-    "MXFP8(A16)?": Scheme(True, 8, _MX_BLOCK),
-}
-"""The weights of compressed-tensors' named groups. The first pattern that fits counts."""
-
-
-def read_fp8(settings: Settings, source: str) -> "Scaled":
-    modules = settings.within(settings.section("dynamic"))  # GPTQModel's, for single modules.
-    own = (settings.within({**settings.values, **modules.section(name)}) for name in modules.values)
-    schemes: list[Scheme] = []
-    divides = settings.get(key := "weight_scale_semantics") is not None
-    for each in (settings, *own):
-        if word(each.get(key)) != ("inverse" if divides else "none"):
-            each.reject(key, "supported is inverse, for all modules")
-        if each.get("weight_block_size") is None:
-            schemes += PLAIN_FP8
-        else:
-            schemes.append(Scheme(True, 8, _block(each, "weight_block_size")))
-    return Scaled(_distinct(schemes, settings), divides)
-
-
-def read_fbgemm(settings: Settings, source: str) -> "Scaled":
-    return Scaled(PLAIN_FP8)
-
-
-def read_modelopt(settings: Settings, source: str) -> "Scaled":
-    layers = [settings.within(settings.section("quantization") or settings.values)]
-    if word(layers[0].get("quant_algo")) == "mixed-precision":
-        listed = settings.within(layers[0].section("quantized_layers"))
-        layers = [settings.within(listed.section(name)) for name in listed.values]
-    schemes: list[Scheme] = []
-    for layer in layers:
-        match word(stated := layer.get("quant_algo")):
-            case "fp8":
-                schemes.append(FP8_PER_TENSOR)
-            case "fp8-per-channel-per-token":
-                schemes.append(_FP8_PER_CHANNEL)
-            case "nvfp4" | "w4a16-nvfp4":
-                schemes.append(
-                    Scheme(True, 4, (1, layer.size("group_size", 16)), True, MULTIPLYING)
-                )
-            case "none":  # Only the KV cache is quantized.
-                pass
-            case _:
-                raise unsupported(source, f"ModelOpt's {quote(stated)}")
-    return Scaled(_distinct(schemes, settings))
-
-
-def _distinct(schemes: Iterable[Scheme], settings: Settings) -> list[Scheme]:
-    distinct = list(dict.fromkeys(schemes))
-    if len(distinct) > MAX_SCHEMES:
-        settings.problems.append(f"it has more different schemes than the limit of {MAX_SCHEMES}")
-    return distinct
-
-
-def read_compressed_tensors(settings: Settings, source: str) -> "Scaled":
-    if "config_groups" not in settings.values:  # Early releases had them one level down.
-        settings = settings.within({**settings.values, **settings.section("quantization_config")})
-    _require_format(settings.get("format", "dense"), source)
-    sparsity = settings.section("sparsity_config").get("format") or "dense"
-    if word(sparsity) != "dense":
-        raise unsupported(source, f"the sparse format {quote(sparsity)}")
-    groups = settings.within(settings.section("config_groups"))
-    schemes = (_group_scheme(groups, name, source) for name in groups.values)
-    return Scaled(_distinct(filter(None, schemes), settings))
-
-
-def _group_scheme(groups: Settings, name: str, source: str) -> Scheme | None:
-    if isinstance(groups.get(name), list):
-        for pattern, preset in _PRESETS.items():
-            if re.fullmatch(pattern, name.upper()):
-                return preset
-        raise unsupported(source, f"the preset {quote(name)}")
-    group = groups.within(groups.section(name))
-    _require_format(group.get("format", "dense"), source)
-    weights = group.section("weights")
-    spelled = {key: _as_the_library_reads(value) for key, value in weights.items()}
-    return _weights_scheme(group.within(spelled)) if weights else None
-
-
-def _as_the_library_reads(value: object) -> object:
-    """It takes names in any case, and numbers and booleans in quotes."""
-    if not isinstance(value, str):
-        return value
-    text = value.strip().lower()
-    return (
-        int(text)
-        if re.fullmatch(r"-?[0-9]{1,9}", text)
-        else {"true": True, "false": False}.get(text, text)
-    )
-
-
-def _require_format(stated: object, source: str) -> None:
-    if word(stated) not in _FORMATS:
-        raise unsupported(source, f"the format {quote(stated)}")
-
-
-def _weights_scheme(weights: Settings) -> Scheme:
-    is_float = weights.choice("type", ("int", "float"), "int") == "float"
-    bits = weights.size("num_bits", 8)
-    if bits > 8 or (is_float and bits not in (4, 8)):
-        weights.reject("num_bits", "supported are floats of 4 and 8 bits, and integers of up to 8")
-    implied = {"None": "tensor", "-1": "channel"}.get(str(weights.get("group_size")), "group")
-    strategies = ("tensor", "channel", "group", "block", *["tensor_group"] * is_float)
-    block: Shape
-    match strategy := weights.choice("strategy", strategies, implied):
-        case "tensor":
-            block = PER_TENSOR
-        case "channel":
-            block = _PER_CHANNEL
-        case "block":
-            block = _block(weights, "block_structure")
-        case _:
-            block = (1, weights.size("group_size"))
-    overall = DIVIDING if strategy == "tensor_group" else None
-    return Scheme(is_float, bits, block, weights.flag("symmetric", True), overall)
-
-
-def _block(settings: Settings, key: str) -> Shape:
-    sizes = settings.get(key)
-    if isinstance(sizes, str):  # As in "128x128".
-        sizes = [int(s) if s.isdecimal() and len(s) < 10 else s for s in sizes.split("x")]
-    if isinstance(sizes, list) and len(sizes) == 2:
-        return tuple(Settings({key: size}, settings.problems).size(key) for size in sizes)
-    settings.reject(key, "it must give the rows and columns of a block, as in [128, 128]")
-    return (1, 1)
-
+FP8_PER_TENSOR = Scheme(True, 8, PER_TENSOR)
 
 _FP8 = tuple(BY_CODE[code] for code in ("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ"))
+_CODES = (INT8, FP4_PAIR, *_FP8)
 _SCALE_TYPES = (*PLAIN_FLOATS, BY_CODE["F8_E8M0"])
 _OVERALL = (DIVIDING, MULTIPLYING)
 _PARTS = ("", "_packed", "_scale", "_scale_inv", "_zero_point", "_shape", "_g_idx", *_OVERALL)
+_SPELLINGS = (
+    Spelling("_scale_inv", ".scale", ".weight"),  # DeepSeek's own.
+    Spelling("_scale_inv", ".qscale_weight", ".weight"),  # Mistral's own.
+    # ModelOpt's, for a stack of experts, whose name does not end in `weight`.
+    *(Spelling(part, f"_weight{part}") for part in ("_scale", "_scale_inv", *_OVERALL)),
+)
+"""They are tried only for a weight that lacks the usual scale."""
+_BYTES = (UINT8, INT8, FP4_PAIR)
+"""What exporters label pairs of FP4 codes as."""
 
 
 @dataclass(frozen=True)
@@ -225,27 +91,72 @@ class Scaled:
     schemes: Iterable[Scheme]
     divides: bool = False
     """Whether `weight_scale_inv` is what its name says. For most exporters it is a factor."""
+    transposes_codes_alone: bool = False
+    """Whether a stack of [inputs, outputs] may have scales that are still [outputs, 1]."""
 
     def weights(self, tensors: Tensors) -> list[StoredWeight]:
         names: dict[str, None] = {}
         for name, value in tensors.items():
-            is_codes = value.element in (INT8, *_FP8) and len(value.shape) > 1
+            is_codes = value.element in _CODES and len(value.shape) > 1
+            is_bytes = value.element is UINT8 and "scale" not in name
             if name.endswith("_packed") and value.element not in PLAIN_FLOATS:
                 names[name.removesuffix("_packed")] = None
             elif (
-                (is_codes and "_zero_point" not in name and not name.endswith("_scale"))
+                (is_codes and "_zero_point" not in name and not name.endswith("scale"))
                 or f"{name}_scale_inv" in tensors
                 or (name.endswith("weight") and f"{name}_scale" in tensors)
                 or (name.endswith("weight") and f"{name}{MULTIPLYING}" in tensors)
+                or (is_bytes and _among(tensors, name).other_names)
             ):
                 names[name] = None
-        return [StoredWeight.among(tensors, name, name, _PARTS) for name in names]
+        return [_among(tensors, name) for name in names]
 
     def decode(
         self, weight: StoredWeight, element: ElementType, config: Mapping[str, Any]
     ) -> Decoded:
         codes = _one_of(weight, "", "_packed")
+        if len(codes.shape) != 3:
+            return self._decode(weight, element, config)
+        readings, errors = [], []
+        for turned in self._ways_round(weight, codes):
+            parts = {p: transpose(v) if p in turned else v for p, v in weight.parts.items()}
+            try:
+                value, scheme = self._decode(replace(weight, parts=parts), element, config)
+            except CheckpointError as error:
+                errors.append(error)
+                continue
+            if readings and len(turned) == 1 and codes.shape[1] == codes.shape[2] > 1:
+                raise weight.problem(
+                    "is square, so its scales may belong to its rows or to its columns; "
+                    "use a release in another scheme"
+                )
+            readings.append(Decoded(transpose(value) if turned else value, scheme))
+        if not readings:
+            raise errors[0]
+        return readings[0]
+
+    def _ways_round(self, weight: StoredWeight, codes: LazyTensor) -> list[set[str]]:
+        """The parts to transpose for each reading of a stack, with the stored order first.
+
+        Pairs, groups and channels run along the inputs, which some models hold as the rows.
+        """
+        stacked = {part for part, value in weight.parts.items() if len(value.shape) == 3}
+        ways = [set(), *[stacked] * (len(stacked) > 1)]
         scale = _one_of(weight, "_scale", "_scale_inv")
+        if self.transposes_codes_alone and scale.shape[1:] in (
+            codes.shape[2:],
+            (codes.shape[2], 1),
+        ):
+            ways.append({""})
+        return ways
+
+    def _decode(
+        self, weight: StoredWeight, element: ElementType, config: Mapping[str, Any]
+    ) -> Decoded:
+        codes = _one_of(weight, "", "_packed")
+        scale = _one_of(weight, "_scale", "_scale_inv")
+        if len(scale.shape) == 4 and scale.shape[1::2] == (1, 1):  # As ModelOpt's blocks are.
+            scale = reshape(scale, scale.shape[::2])
         if self.divides:
             weight.need("_scale_inv", PLAIN_FLOATS)
         if codes.element in PLAIN_FLOATS:
@@ -253,8 +164,16 @@ class Scaled:
                 f"is {codes.element.name} but has a scale, which may or may not be applied "
                 "already; if it is, ignore the scales and zero points"
             )
-        shape = _shape_of(weight, codes)
-        possible = [each for each in self.schemes if _can_store(each, weight, codes, shape)]
+        # Signed bytes are pairs only where no scheme has integers.
+        has_pairs = codes.element in _BYTES and (
+            codes.element is not INT8 or all(each.is_float for each in self.schemes)
+        )
+        shape = _shape_of(weight, codes, has_pairs)
+        possible = [
+            each
+            for each in self.schemes
+            if each.has_pairs == has_pairs and _can_store(each, weight, codes, shape)
+        ]
         if FP8_PER_TENSOR in possible and len(weight.parts) == len(shape) == 2 and all(shape):
             is_one = self.divides or scale.numel() == 1
             heights = [] if is_one else _fused_rows(weight.name, shape[0], config)
@@ -263,7 +182,7 @@ class Scaled:
                 return Decoded(value, str(FP8_PER_TENSOR))
         scheme, block = self._choose(weight, possible, scale, shape)
         sources = [codes, scale]
-        coding = _coding_of(scheme) if codes.element in (UINT8, INT32) else None
+        coding = _coding_of(scheme) if has_pairs or codes.element is INT32 else None
         grid = grid_of(shape, block)
         scales = _scale(weight, scheme, grid, sources)
         zero = _zero_point(weight, scheme, sources)
@@ -295,6 +214,12 @@ class Scaled:
         )
 
 
+def _among(tensors: Tensors, name: str) -> StoredWeight:
+    weight = StoredWeight.among(tensors, name, name, _PARTS)
+    has_scale = "_scale" in weight.parts or "_scale_inv" in weight.parts
+    return weight if has_scale else weight.with_spellings(tensors, _SPELLINGS)
+
+
 def _one_of(weight: StoredWeight, *parts: str) -> LazyTensor:
     found = [weight.parts[part] for part in parts if part in weight.parts]
     if len(found) != 1:
@@ -303,8 +228,8 @@ def _one_of(weight: StoredWeight, *parts: str) -> LazyTensor:
     return found[0]
 
 
-def _shape_of(weight: StoredWeight, codes: LazyTensor) -> Shape:
-    if codes.element is UINT8 and codes.shape:
+def _shape_of(weight: StoredWeight, codes: LazyTensor, has_pairs: bool) -> Shape:
+    if has_pairs and codes.shape:
         return (*codes.shape[:-1], 2 * codes.shape[-1])
     if "_packed" not in weight.parts:
         return codes.shape
@@ -318,8 +243,8 @@ def _shape_of(weight: StoredWeight, codes: LazyTensor) -> Shape:
 def _can_store(scheme: Scheme, weight: StoredWeight, codes: LazyTensor, shape: Shape) -> bool:
     if len(shape) < 2 or min(shape) < 0:
         return False
-    if scheme.is_float and scheme.bits == 4:
-        return codes.element is UINT8
+    if scheme.has_pairs:
+        return True
     if "_packed" not in weight.parts:
         return codes.element in (_FP8 if scheme.is_float else (INT8,))
     words = (*shape[:-1], packed_length(shape[-1], scheme.bits))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from shardload.loader.core.dtypes import BY_CODE, ElementType
@@ -21,20 +21,42 @@ MAX_COLUMNS = 1 << 24  # The kernels take the groups of reordered columns as flo
 Tensors = Mapping[str, LazyTensor]
 
 
+class Spelling(NamedTuple):
+    """Another name for a part of a quantized weight."""
+
+    part: str
+    ending: str
+    replaces: str = ""
+    """The end of the stem that is left out before `ending`."""
+
+
 @dataclass
 class StoredWeight:
     name: str
     """Of the dequantized weight."""
     stem: str
     parts: Tensors
-    """By what follows `stem` in their names."""
+    """By what usually follows `stem` in their names."""
+    other_names: dict[str, str] = field(default_factory=dict)
+    """Of the parts that an exporter calls something else."""
 
     @classmethod
     def among(cls, tensors: Tensors, name: str, stem: str, ends: Iterable[str]) -> StoredWeight:
         return cls(name, stem, {end: tensors[stem + end] for end in ends if stem + end in tensors})
 
+    def with_spellings(self, tensors: Tensors, spellings: Iterable[Spelling]) -> StoredWeight:
+        """With the parts that it still lacks, where `tensors` have them under another name."""
+        for part, ending, without in spellings:
+            name = self.stem.removesuffix(without) + ending
+            if name in tensors and part not in self.parts and self.stem.endswith(without):
+                self.parts, self.other_names[part] = {**self.parts, part: tensors[name]}, name
+        return self
+
+    def name_of(self, part: str) -> str:
+        return self.other_names.get(part) or self.stem + part
+
     def problem(self, predicate: str, part: str = "") -> CheckpointError:
-        return CheckpointError(f"{quote(self.stem + part)} {predicate}")
+        return CheckpointError(f"{quote(self.name_of(part))} {predicate}")
 
     def need(
         self, part: str, elements: Collection[ElementType] = (), shape: Shape | None = None

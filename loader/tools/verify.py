@@ -364,7 +364,7 @@ def _examined(checkpoint: Checkpoint, problems: list[str], unchecked: list[str])
             failed[weight.name] = " ".join(str(error).split())
         else:
             exponents |= set(map(id, _exponents_of(value)))
-    known = {weight.stem + part for weight in weights for part in weight.parts}
+    known = {weight.name_of(part) for weight in weights for part in weight.parts}
     with_strange_parts = {
         _module_of(name)
         for name in tensors.keys() - known

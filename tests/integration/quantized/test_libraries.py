@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import shardload
 from packed_models import assert_holds_slices_of, packable_model, save_with
 from support import edit_json
 
@@ -84,6 +85,21 @@ def test_gptq(model, tmp_path, bits, version, reordered):
     assert_holds_slices_of(save_with(model, tmp_path / "q", stated, quantize), tmp_path / "q")
 
 
+def by_auto_round(model, tmp_path, export, **settings):
+    from auto_round import AutoRound
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"a": 0}, "a")))
+    model.save_pretrained(tmp_path / "source")
+    tokenizer.save_pretrained(tmp_path / "source")
+    settings |= {"iters": 0, "disable_opt_rtn": True}
+    rounder = AutoRound(str(tmp_path / "source"), device_map="cpu", **settings)
+    rounder.quantize_and_save(str(tmp_path / "out"), format=export)
+    (folder,) = {path.parent for path in (tmp_path / "out").rglob("config.json")}
+    return folder
+
+
 @pytest.mark.parametrize(
     ("export", "symmetric", "version"),
     [
@@ -94,17 +110,7 @@ def test_gptq(model, tmp_path, bits, version, reordered):
     ],
 )
 def test_what_auto_round_exports(model, tmp_path, export, symmetric, version):
-    from auto_round import AutoRound
-    from tokenizers import Tokenizer, models
-    from transformers import PreTrainedTokenizerFast
-
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"a": 0}, "a")))
-    model.save_pretrained(tmp_path / "source")
-    tokenizer.save_pretrained(tmp_path / "source")
-    settings = {"bits": 4, "group_size": 32, "sym": symmetric, "iters": 0, "disable_opt_rtn": True}
-    rounder = AutoRound(str(tmp_path / "source"), device_map="cpu", **settings)
-    rounder.quantize_and_save(str(tmp_path / "out"), format=export)
-    (folder,) = {path.parent for path in (tmp_path / "out").rglob("config.json")}
+    folder = by_auto_round(model, tmp_path, export, bits=4, group_size=32, sym=symmetric)
     reference = copy.deepcopy(model)
     for layer, stored in modules_of(folder, reference):
         layer.weight.data = gptq_values(stored, version, 4) if version else awq_values(stored)
@@ -182,3 +188,69 @@ def test_what_modelopt_exports(model, tmp_path, recipe):
     assert_holds_slices_of(reference, folder)
     edit_json(folder / "config.json", quantization_config=None)  # hf_quant_config.json is enough.
     assert_holds_slices_of(reference, folder, sizes=(2,))
+
+
+def assert_rounds(model, folder, error):
+    """The loaded matrices are the original's, but for the scheme's own relative error."""
+    loaded = copy.deepcopy(model)
+    for tensor in loaded.state_dict().values():
+        tensor.zero_()
+    report = shardload.load_model(loaded, folder)
+    assert any("dequantized" in reason for reason in report.cast.values())
+    for name, value in model.state_dict().items():
+        assert (loaded.state_dict()[name] - value).norm() <= error * value.norm(), name
+    return loaded
+
+
+@pytest.mark.parametrize(
+    ("scheme", "export", "error"),
+    [
+        ("MXFP4", "auto_round", 0.15),
+        ("MXFP8", "auto_round", 0.04),
+        ("MXFP8", "llm_compressor", 0.04),
+        ("FPW8A16", "auto_round", 0.04),
+        ("FP8_BLOCK", "fp8", 0.04),
+    ],
+)
+def test_the_floats_that_auto_round_exports(tmp_path, scheme, export, error):
+    model = packable_model(hidden_size=128, intermediate_size=256, num_attention_heads=12)
+    assert_rounds(model, by_auto_round(model, tmp_path, export, scheme=scheme), error)
+
+
+def by_modelopt(model, folder, recipe):
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+
+    quantized = copy.deepcopy(model)
+    quantized.config.architectures = [type(model).__name__]
+    mtq.quantize(quantized, getattr(mtq, f"{recipe}_CFG"), lambda m: m(torch.arange(9)[None]))
+    export_hf_checkpoint(quantized, torch.float32, folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("recipe", "error"),
+    [
+        ("MXFP8_DEFAULT", 0.04),
+        ("MXFP4_DEFAULT", 0.15),
+        ("W4A8_MXFP4_FP8", 0.15),
+        ("W4A8_NVFP4_FP8", 0.15),
+        ("FP8_2D_BLOCKWISE_WEIGHT_ONLY", 0.04),
+        ("INT8_WEIGHT_ONLY", 0.01),
+        ("INT8_SMOOTHQUANT", 0.08),
+    ],
+)
+def test_modelopt_s_other_algorithms(tmp_path, recipe, error):
+    model = packable_model(hidden_size=128, intermediate_size=256, num_attention_heads=12)
+    assert_rounds(model, by_modelopt(model, tmp_path, recipe), error)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "error"),
+    [("FP8_DEFAULT", 0.04), ("FP8_PER_CHANNEL_PER_TOKEN", 0.04), ("NVFP4_DEFAULT", 0.15)],
+)
+@pytest.mark.parametrize("kind", ["llama4_text", "gpt_oss"])
+def test_the_stacks_that_modelopt_exports(tmp_path, kind, recipe, error):
+    model = packable_model(kind, num_local_experts=2, num_experts_per_tok=2)
+    loaded = assert_rounds(model, folder := by_modelopt(model, tmp_path / "q", recipe), error)
+    assert_holds_slices_of(loaded, folder, sizes=(3,))

@@ -109,7 +109,7 @@ def test_every_key_of_the_installed_compressed_tensors_is_known():
         (GPTQ | {"dynamic": {"q": {"format": "gptq_v2"}}}, "'format' in 'dynamic.q'"),
         (GPTQ | {"extra_config": {"q": {"bits": 16, "rotation_config": {"a": 1}}}}, "rotated"),
         (NVFP4 | {"quantization": NVFP4 | {"weight_scale_encoding": "x"}}, "weight_scale_encoding"),
-        (NVFP4 | {"quantized_layers": {"q": {"pre_quant_scale": True}}}, "pre_quant_scale"),
+        (NVFP4 | {"quantized_layers": {"q": {"has_zero_point": True}}}, "has_zero_point"),
         (compressed({"novel": 1}), "'novel' in 'config_groups.group_0.weights'"),
         (compressed(group={"novel": 1}), "'novel' in 'config_groups.group_0'"),
         (compressed(transform_config={"novel": 1}), "'novel' in 'transform_config'"),

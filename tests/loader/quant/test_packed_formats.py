@@ -334,7 +334,7 @@ def test_bad_tensors_are_refused_by_name(name, part, change, message):
         ("awq", {"version": "GEMV"}, "AWQ in the version 'GEMV'"),
         ("awq", {"backend": "llm-awq"}, "llm-awq"),
         ("awq", {"bits": 8}, "AWQ is supported with 4"),
-        ("nvfp4", {"quant_algo": "NVFP4_AWQ"}, "ModelOpt's 'NVFP4_AWQ'"),
+        ("nvfp4", {"quant_algo": "NVFP4_SVD"}, "ModelOpt's 'NVFP4_SVD'"),
         ("nvfp4", {"quant_algo": "FP8"}, "fits none"),
         ("nvfp4", {"group_size": 32}, "fits none"),
     ],
