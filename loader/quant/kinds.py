@@ -60,7 +60,7 @@ def _refuse(*_: object) -> NoReturn:
 
 
 class _Nameless(StoredWeight):
-    name = stem = property(_refuse)  # type: ignore[assignment]
+    name = stem = other_names = property(_refuse)  # type: ignore[assignment]
 
     def __init__(self, parts: dict[str, Stored]) -> None:
         self.parts = parts
