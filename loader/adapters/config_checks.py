@@ -10,7 +10,13 @@ from collections.abc import Collection, Iterable, Iterator
 
 from shardload.loader.adapters.edits import Delta, LowRank, NewRows, Replacement, Translation
 from shardload.loader.adapters.peft_config import LoraConfig
-from shardload.loader.adapters.targets import BaseNames, Targets, as_in_memory, stacks_of
+from shardload.loader.adapters.targets import (
+    LANGUAGE_MODEL,
+    BaseNames,
+    Targets,
+    as_in_memory,
+    stacks_of,
+)
 from shardload.loader.adapters.vocabulary import find_tie
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.config import Settings, text_settings
@@ -48,6 +54,14 @@ class _Audit:
     def __init__(self, base: Checkpoint, config: LoraConfig, result: Translation) -> None:
         self._config, self._result, self._names = config, result, BaseNames(base)
         self._shapes = {name: base[name].shape for name in _built_names(base)}
+        self._is_for_text = any(
+            LANGUAGE_MODEL in edit.target and LANGUAGE_MODEL not in edit.key
+            for edit in result.edits
+            if not is_table(edit.target)
+        )
+        if self._is_for_text:  # Training has not built the other towers.
+            shapes = self._shapes.items()
+            self._shapes = {n: shape for n, shape in shapes if LANGUAGE_MODEL in n or is_head(n)}
         tie = find_tie(base)
         self._is_tied = bool(tie and tie.head)
         if tie:
@@ -86,11 +100,13 @@ class _Audit:
             module = name.removesuffix(".weight")
             if not config.parameters and not targets.may_name(module):
                 continue
-            spellings = _spellings(module)
+            spellings = self._spellings(module)
             excludes = excludes or any(map(targets.excluded.matching, spellings))
             if len(shape) < 2:
                 continue
-            if by_parameter := config.selecting_parameters(*_spellings(name), *stacks_of(name)):
+            if by_parameter := config.selecting_parameters(
+                *self._spellings(name), *stacks_of(name)
+            ):
                 found.append(name)
             elif module != name and targets.selects(*spellings) and not config.saves(module):
                 # A file does not say which of its matrices are linear layers.
@@ -107,6 +123,14 @@ class _Audit:
         self._warn_if_unmatched("target_parameters", parameters)
         self._warn_if_unmatched("exclude_modules", () if excludes else targets.excluded.entries)
         return found
+
+    def _spellings(self, name: str) -> tuple[str, ...]:
+        """Files may lack the prefix that the model's body has in memory."""
+        if self._is_for_text:
+            name = name.replace(f"{LANGUAGE_MODEL}.", "")
+        if name.startswith(_TRUNKS) or is_head(name) or is_head(f"{name}.weight"):
+            return (name,)
+        return (name, *(trunk + name for trunk in _TRUNKS))
 
     def _check_saved_modules(self) -> None:
         entries: dict[str, list[str]] = {entry: [] for entry in self._config.saved_modules or ()}
@@ -216,10 +240,3 @@ def _built_names(base: Checkpoint) -> Iterator[str]:
         is_beyond = layer and int(layer[1]) >= depth - (sharing if layer[2] else 0)
         if not is_beyond and ".mtp" not in f".{name}":
             yield name
-
-
-def _spellings(name: str) -> tuple[str, ...]:
-    """Files may lack the prefix that the model's body has in memory."""
-    if name.startswith(_TRUNKS) or is_head(name) or is_head(f"{name}.weight"):
-        return (name,)
-    return (name, *(trunk + name for trunk in _TRUNKS))

@@ -22,8 +22,10 @@ from shardload.loader.core.errors import CheckpointError, quote, quote_some, ref
 from shardload.loader.core.files import ByteSource, Folder
 from shardload.loader.core.interpreter import deferred
 from shardload.loader.core.values import LazyTensor
+from shardload.loader.formats.companions import LORA_CONFIGS
 from shardload.loader.formats.families import families_of
 from shardload.loader.formats.model_folder import open_folder
+from shardload.loader.formats.sharded.finding import open_sharded
 from shardload.loader.storage.paths import hub_options
 from shardload.loader.storage.sources import file_at, locate, open_file
 
@@ -106,15 +108,18 @@ _INSIDE_REPOSITORY = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/([^/].*)", re.ASCII)
 
 def open_adapter(request: Adapter, hub: Mapping[str, Any]) -> OpenAdapter:
     """`hub` has the options with which the base was opened. Only its revision does not apply."""
+    opened: Checkpoint | None
     if isinstance(request.source, Checkpoint):
-        folder, named = request.source.folder, None
+        opened, folder, named = request.source, request.source.folder, None
     else:
         folder, named = _locate(request.source, request.revision, hub)
-    config_file = _config_file(request, folder, named)
+        if (opened := open_sharded(folder, named, str(request), None)) is not None:
+            folder = opened.folder
+    config_file = _config_file(request, folder, named, bool(opened and opened.sharded_as))
     config = read_json(config_file) if config_file else None
     layout = None if config is None else own_layout(os.path.basename(str(config_file)), config)
-    if isinstance(request.source, Checkpoint):
-        parts = [request.source]
+    if opened is not None:
+        parts = [opened]
     elif named not in (None, *config_names()):
         parts = [open_folder(folder, named, str(request))]
     elif layout:
@@ -145,7 +150,9 @@ def _locate(
     return (folder, last) if last in folder.names() else (folder.subfolder(last), None)
 
 
-def _config_file(request: Adapter, folder: Folder, named: str | None) -> ByteSource | None:
+def _config_file(
+    request: Adapter, folder: Folder, named: str | None, is_trainers: bool
+) -> ByteSource | None:
     if request.config is not None:
         is_json = re.search(r"(?i)\.json(\?.*)?$", os.fspath(request.config))
         return file_at(request.config) if is_json else None
@@ -154,6 +161,7 @@ def _config_file(request: Adapter, folder: Folder, named: str | None) -> ByteSou
         found = [named]
     if len(found) > 1:
         raise CheckpointError(f"{folder} has both {quote_some(found)}; give the path of one")
+    found += [name for name in LORA_CONFIGS if is_trainers and name in folder.names()]
     return open_file(folder, found[0]) if found else None
 
 

@@ -123,12 +123,17 @@ _SUFFIXES: dict[str, Role] = {
 }
 _PREFIX = re.compile(rf"^(?:(?:{'|'.join(sorted(OUTER_WRAPPERS))}|model)\.)*base_model\.model\.")
 # The state dict of a live model has the adapter's name, usually "default", after these parts.
-_ADAPTER_NAME = re.compile(
+ADAPTER_NAME = re.compile(
     r"(\.(?:lora_(?:embedding_)?[AB]|lora_magnitude_vector|modules_to_save|trainable_tokens_\w+))"
     r"\.(?!weight$|bias$)([^.]+)"
 )
 _WRAPPING = re.compile(r"\.(base_layer|original_module|modules_to_save|token_adapter)(?=\.|$)")
 _OF_TRAINING = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
+
+
+def in_the_base(name: str) -> str:
+    """What a frozen tensor of a PEFT model is called without PEFT."""
+    return _WRAPPING.sub("", _PREFIX.sub("", name))
 
 
 def translate(base: Checkpoint, adapter: OpenAdapter) -> Translation:
@@ -154,14 +159,14 @@ def translate(base: Checkpoint, adapter: OpenAdapter) -> Translation:
 
 def _as_saved(adapter: OpenAdapter, problems: list[str]) -> dict[str, str]:
     """Each key without PEFT's prefix and the adapter's name, mapped to the key as it is."""
-    names = {found[2] for key in adapter.tensors if (found := _ADAPTER_NAME.search(key))}
+    names = {found[2] for key in adapter.tensors if (found := ADAPTER_NAME.search(key))}
     if len(names) > 1:
         raise CheckpointError(
             f"{adapter} holds several adapters, {quote_some(sorted(names))}; save one by itself"
         )
     keys: dict[str, str] = {}
     for key in adapter.tensors:
-        earlier = keys.setdefault(_ADAPTER_NAME.sub(r"\1", _PREFIX.sub("", key)), key)
+        earlier = keys.setdefault(ADAPTER_NAME.sub(r"\1", _PREFIX.sub("", key)), key)
         if earlier != key:
             problems.append(f"{quote(key)} and {quote(earlier)} are the same tensor; keep one")
     return keys

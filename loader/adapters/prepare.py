@@ -10,6 +10,7 @@ from shardload.loader.adapters.source import (
     AdapterLike,
     OpenAdapter,
     refuse_adapter_as_model,
+    refuse_lora_twice,
     refuse_unapplied_adapter,
 )
 from shardload.loader.core.checkpoint import Checkpoint, derived
@@ -78,6 +79,7 @@ def open_adapters(adapters: Adapters, hub: Mapping[str, Any] | None = None) -> l
 
 def adapted(base: Checkpoint, adapters: Sequence[OpenAdapter]) -> Checkpoint:
     refuse_adapter_as_model(base)
+    refuse_lora_twice(base, adapters)
     refuse_unapplied_adapter(base, [adapter.folder for adapter in adapters])
     result = base
     if adapters:

@@ -19,11 +19,12 @@ from shardload.loader.core.errors import (
 )
 from shardload.loader.core.files import ByteSource, Folder
 from shardload.loader.core.values import LazyTensor
+from shardload.loader.formats.companions import PEFT_CONFIG as PEFT_CONFIG
 from shardload.loader.formats.companions import has_tokenizer
 from shardload.loader.formats.components import source_of
+from shardload.loader.formats.families import holds_lora
 from shardload.loader.storage.sources import read_optional_json
 
-PEFT_CONFIG = "adapter_config.json"
 PEFT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
@@ -41,6 +42,20 @@ def refuse_adapter_as_model(base: Checkpoint) -> None:
         raise CheckpointError(
             f"{base.source} is a LoRA adapter, not a model; load its base with it, as in "
             + _command(base.folder, base.source)
+        )
+
+
+HELD_LORA = "the LoRA that was saved with these weights is merged into them"
+"""The reason of a note."""
+
+
+def refuse_lora_twice(base: Checkpoint, adapters: Sequence["OpenAdapter"]) -> None:
+    """A whole state is safe as an adapter, since it brings the weights from before its LoRA."""
+    others = [each for each in adapters if not holds_lora(each.tensors)]
+    if others and any(note.reason == HELD_LORA for note in base.notes):
+        raise CheckpointError(
+            f"{base.source} has a LoRA in it, which a load merges, and {others[0]} may be the same "
+            "one. Leave it out, or to add another, write the model with `shardload convert` first"
         )
 
 
@@ -70,7 +85,7 @@ def refuse_unapplied_adapter(base: Checkpoint, applied: Sequence[Folder]) -> Non
             raise CheckpointError(
                 f"{source} holds a model and also the adapter {quote(name)}, and nothing says "
                 "whether the weights have it merged already. To apply it, add --adapter "
-                f"{_shell_word(source)} (adapters= in Python). To load the weights as they are, "
+                f"{shell_word(source)} (adapters= in Python). To load the weights as they are, "
                 "give the path of their file or index (hf://OWNER/NAME/FILE on the Hub), or move "
                 "the adapter out of the folder"
             )
@@ -83,11 +98,11 @@ def _place(folder: Folder) -> str:
 def _command(folder: Folder, adapter: str) -> str:
     named = (read_optional_json(folder, PEFT_CONFIG) or {}).get("base_model_name_or_path")
     is_usable = isinstance(named, str) and 0 < len(named) <= MAX_QUOTED_CHARACTERS
-    base = _shell_word(str(named)) if is_usable else "BASE"
-    return f"`shardload generate {base} --adapter {_shell_word(adapter)}` (adapters= in Python)"
+    base = shell_word(str(named)) if is_usable else "BASE"
+    return f"`shardload generate {base} --adapter {shell_word(adapter)}` (adapters= in Python)"
 
 
-def _shell_word(text: str) -> str:
+def shell_word(text: str) -> str:
     """Pasted into a shell, it stays one argument, and is no flag."""
     return shlex.quote(f"./{text}" if text.startswith("-") else text).replace("\n", "\\n")
 

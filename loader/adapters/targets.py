@@ -110,8 +110,10 @@ class Overrides(Generic[_Value]):
         return [pattern for i, (pattern, _) in enumerate(self._entries) if i not in self._used]
 
 
+LANGUAGE_MODEL = "language_model"
+"""A part of an image-text model. The class that takes only text has its modules one level up."""
 # Parts that wrappers, task heads and releases of transformers add to or take from a name.
-_FILLERS = OUTER_WRAPPERS | {"model", "base_model", "transformer", "text_model"}
+_FILLERS = OUTER_WRAPPERS | {"model", "base_model", "transformer", "text_model", LANGUAGE_MODEL}
 _MIXTRAL_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _MIXTRAL_EXPERT = re.compile(r"(\bexperts\.\d+\.)(w[123])\b")
 _ONE_EXPERT = re.compile(r"(.*\bexperts)\.(\d{1,9})\.(gate_proj|up_proj|down_proj)\.weight")

@@ -94,6 +94,9 @@ def _tidied(folder: Folder, name: str) -> bytes:
 
 
 CONFIG = "config.json"
+PEFT_CONFIG = "adapter_config.json"
+LORA_CONFIGS = (PEFT_CONFIG, "lora_train_meta.json")
+"""What may describe the LoRA in a trainer's state, best first. verl writes the second."""
 
 # What libraries look for by name. A wider pattern would take in a run's data and credentials.
 _COMPANION = re.compile(
@@ -151,16 +154,17 @@ def without_borrowed(folder: Folder) -> Folder:
     return folder
 
 
-def described(real: Folder, homes: Sequence[Folder], config_name: str = CONFIG) -> Folder:
-    """`real`, with each small file from the first of `homes` that has it.
+def described(
+    real: Folder, homes: Sequence[Folder], config_name: str = CONFIG, also: Sequence[str] = ()
+) -> Folder:
+    """`real`, with each small file, and each of `also`, from the first of `homes` that has it.
 
     The tokenizer's files all come from one. `config_name` is what the first calls its config.
     """
     owners: dict[str, tuple[Folder, str]] = {}
     for home in reversed(homes):
-        owners |= {
-            name: (home, name) for name in home.names() if name == CONFIG or is_companion(name)
-        }
+        names = (name for name in home.names() if name in (CONFIG, *also) or is_companion(name))
+        owners |= {name: (home, name) for name in names}
     if config_name != CONFIG:
         owners[CONFIG] = homes[0], config_name
     tokens = next(filter(has_tokenizer, homes), homes[0])

@@ -3,6 +3,7 @@
 Every checkpoint passes through this file, so the families' code stays out of it.
 """
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -169,6 +170,18 @@ def _is_mistrals(checkpoint: Checkpoint) -> bool:
     return has_mark and MISTRAL_PARAMS in checkpoint.folder.names()
 
 
+_LIVE_FACTOR = re.compile(r"(.*)\.lora_(A\.[^.]+\.weight|embedding_A\.[^.]+)")
+
+
+def holds_lora(tensors: Mapping[str, object]) -> bool:
+    """Whether it is the whole state of a PEFT model. PEFT's own files drop the adapter's name."""
+    if "base_model.model." not in next(iter(tensors), ""):
+        return False
+    modules = [found[1] for found in map(_LIVE_FACTOR.fullmatch, tensors) if found]
+    frozen = {name.partition(".base_layer.")[0] for name in tensors if ".lora_" not in name}
+    return bool(modules) and all(each.partition(".base_layer")[0] in frozen for each in modules)
+
+
 def _model_type(checkpoint: Checkpoint) -> str:
     return str((checkpoint.config or {}).get("model_type"))
 
@@ -224,6 +237,11 @@ FAMILIES = [
         claims=_is_mistrals,
         to_usual_form=deferred("shardload.loader.formats.mistral:as_transformers"),
         own_name=".attention.wo.",
+    ),
+    Family(
+        claims=holds_lora,
+        to_usual_form=deferred("shardload.loader.adapters.training_state:with_lora_merged"),
+        own_name=".lora_",
     ),
     # T5's `tie_word_embeddings` also says whether to scale the decoder's output.
     Family(claims=lambda checkpoint: "t5" in _model_type(checkpoint), stored_head_unties=True),

@@ -102,7 +102,8 @@ class ShardedFormat:
     """A file that names the newest save, and how its text becomes the path of that folder."""
     subfolder: str | None = None
     """Where the trainer puts the pieces, within the folder of one step."""
-    config_subfolder: str | None = None
+    config_subfolders: tuple[str, ...] = ()
+    """Those of the pieces' folder that have the model's config, or its LoRA's."""
     below_config: str = _NOTHING
     """A folder of such a name has its config and tokenizer in the folder above."""
 
@@ -130,7 +131,7 @@ SHARDED_FORMATS = [
         bystanders=r"(optim|extra_state)_world_size_.*|data\.pt",
         pointer=("latest_checkpointed_iteration.txt", "global_step_{}/actor"),
         subfolder="actor",
-        config_subfolder="huggingface",
+        config_subfolders=("huggingface", "lora_adapter"),
     ),
     ShardedFormat(
         "DeepSpeed ZeRO",

@@ -9,7 +9,7 @@ from shardload.loader.core.config import decoded
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.files import Folder, read_whole
 from shardload.loader.core.report import Note
-from shardload.loader.formats.companions import described
+from shardload.loader.formats.companions import LORA_CONFIGS, described
 from shardload.loader.formats.families import opened_by_families, optional_subfolder
 from shardload.loader.formats.registry import SHARDED_FORMATS, ShardedFormat, weight_suffixes
 from shardload.loader.formats.weight_files import (
@@ -31,7 +31,8 @@ def open_sharded(
 ) -> Checkpoint | None:
     """None for an ordinary checkpoint. One rank's file, if `named`, stands for those of all."""
     for entry, place in _candidates(folder, None if named == "config.json" else named):
-        files = described(folder, [folder, *_homes_of_config(entry, folder, place)])
+        homes = [folder, *_homes_of_config(entry, folder, place)]
+        files = described(folder, homes, also=LORA_CONFIGS)
         config = read_optional_json(files, "config.json")
         if (merged := entry.read(place, key, config)) is None:
             continue
@@ -95,9 +96,8 @@ def _subfolders(entry: ShardedFormat, folder: Folder) -> Iterator[Folder]:
 def _homes_of_config(entry: ShardedFormat, given: Folder, place: Folder) -> Iterator[Folder]:
     if place is not given:
         yield place
-    if entry.config_subfolder and (inner := optional_subfolder(place, entry.config_subfolder)):
-        yield inner
-    elif place is given and (path := place.path) and re.fullmatch(entry.below_config, path.name):
+    yield from filter(None, (optional_subfolder(place, name) for name in entry.config_subfolders))
+    if place is given and (path := place.path) and re.fullmatch(entry.below_config, path.name):
         parent = LocalFolder(path.parent)
         with suppress(CheckpointError):  # It may be closed to us.
             parent.names()

@@ -61,14 +61,14 @@ class _Local(NamedTuple):
 
 
 def read(folder: Folder, key: str | None, config: JsonObject | None) -> Merged | None:
-    """None if the files have no DTensors, so that each may be a whole model."""
+    """None if several ranks' files have no DTensors, so that each may be a whole model."""
     sizes = {m[0]: int(m[1]) for m in map(_NAME.fullmatch, folder.names()) if m}
     if not sizes:
         return None
     some = min(sizes)
     files = {some: open_file(folder, some)}
     first, notes = _read_rank(files[some], key)
-    if not any(local.splits for local in first.values()):
+    if set(sizes.values()) != {1} and not any(local.splits for local in first.values()):
         return None
     world, *others = sorted(set(sizes.values()))
     if others:
