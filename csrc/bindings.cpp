@@ -21,7 +21,7 @@ using namespace shardload;
 namespace shardload {
 void bind_headers(nb::module_& module);
 void bind_paths(nb::module_& module);
-}
+}  // namespace shardload
 
 namespace {
 
@@ -85,10 +85,8 @@ void bind_formula(nb::module_& module) {
             return std::tuple(found.largest, found.has_nan, found.has_infinity);
           },
           WithoutGil())
-      .def("set_lengths",
-           [](Formula& self, Memory lengths, int64_t first, int64_t count) {
-             self.set_lengths(to_floats(lengths), first, count);
-           })
+      .def("set_lengths", [](Formula& self, Memory lengths, int64_t first,
+                             int64_t count) { self.set_lengths(to_floats(lengths), first, count); })
       .def("add_product", [](Formula& self, Memory up, Memory down, float alpha) {
         self.add_product(to_floats(up), to_floats(down), alpha);
       });
@@ -144,10 +142,12 @@ void bind_job(nb::module_& module) {
             new (self) Job({threads, std::move(cpus), fills_ring, traced});
           },
           "threads"_a, "cpus"_a = std::vector<int>(), "fills_ring"_a = false, "traced"_a = false)
-      .def("open_file",
-           [](Job& self, int64_t number, int descriptor, int64_t size, ReadPath cold, bool forced) {
-             self.open(number, file_source({descriptor, size}, cold, forced));
-           })
+      .def(
+          "open_file",
+          [](Job& self, int64_t number, int descriptor, int64_t size, ReadPath cold, bool forced) {
+            self.open(number, file_source({descriptor, size}, cold, forced));
+          },
+          WithoutGil())
       .def("open_memory",
            [](Job& self, int64_t number, Memory memory) {
              self.open(number, memory_source(to_buffer(memory)));
@@ -237,11 +237,14 @@ NB_MODULE(_engine, module) {
   bind_packing(module);
   bind_paths(module);
   bind_headers(module);
-  module.def("has_slow_faults", has_slow_faults);
-  module.def("is_cached", [](int descriptor, int64_t size, int64_t offset) {
-    const Mapping mapping({descriptor, size});
-    return mapping.usable() && 0 <= offset && offset < size && mapping.is_cached(offset);
-  });
+  module.def("has_slow_faults", has_slow_faults, WithoutGil());
+  module.def(
+      "is_cached",
+      [](int descriptor, int64_t size, int64_t offset) {
+        const Mapping mapping({descriptor, size});
+        return mapping.usable() && 0 <= offset && offset < size && mapping.is_cached(offset);
+      },
+      WithoutGil());
   module.def(
       "touch", [](uintptr_t address, size_t size) { touch(to_buffer({address, size})); },
       WithoutGil());

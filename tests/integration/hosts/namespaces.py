@@ -18,6 +18,7 @@ AS_ROOT = ("unshare", "--user", "--map-root-user")
 CONTAINER = ("--pid", "--fork", "--kill-child", "--mount-proc")
 _HOLD = "echo ready; exec cat"  # It ends with the test's process, which has the pipe.
 _TOOLS = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin"])
+_VARIABLES = dict(os.environ)  # Tests change the real ones while scenarios run.
 _SUPPORT = Path(__file__).parents[2] / "support"
 
 # It listens on its host's own loopback, so a cut does not end the download.
@@ -57,7 +58,7 @@ def require_namespaces():
 def environment(**variables):
     """That of a stock host, where nobody has chosen an interface."""
     unwanted = (*CLOUD_VARIABLES, "GLOO_", "SHARDLOAD_")
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
+    kept = {name: value for name, value in _VARIABLES.items() if not name.startswith(unwanted)}
     own = {"PATH": _TOOLS, "OMP_NUM_THREADS": 1, "HF_HUB_OFFLINE": 1, "CUDA_VISIBLE_DEVICES": ""}
     return kept | {name: str(value) for name, value in (own | variables).items()}
 

@@ -1,20 +1,18 @@
-"""Jobs on several hosts, of which one is cut off or dies. All timeouts are the defaults.
-
-The scenarios mostly wait, so they run side by side.
-"""
+"""Jobs on several hosts, of which one is cut off or dies. All timeouts are the defaults."""
 
 import json
 import shlex
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from namespaces import Network, require_namespaces
+from namespaces import Network
 
 from doc_blocks import doc_blocks
-from server_support import TextModel
-from support import tiny_model
 
 STORE_LOST = "rank 1 lost its connection to the ranks' store at '{}', so rank 0 or its launcher"
+SLURM = """
+scontrol() { printf 'node0\\nnode1\\n'; }
+srun() { shift 4; "$@"; }
+"""
 ASK = """
 import sys, urllib.request as web
 body = b'{"prompt": "Hello", "max_tokens": 8, "temperature": 0}'
@@ -37,8 +35,8 @@ def documented_commands(verb):
     return block.replace("-per-node 8", "-per-node 1").replace("serve /models/big", verb)
 
 
-def start_as_slurm_does(hosts, script):
-    """With no launcher, so rank 0 holds the store. Its own host takes its name for loopback."""
+def start_with_no_launcher(hosts, script):
+    """Rank 0 then holds the store. Its own host takes its name for loopback."""
     for rank, host in enumerate(hosts):
         ranks = {"RANK": rank, "LOCAL_RANK": 0, "WORLD_SIZE": len(hosts)}
         host.start(script, MASTER_ADDR="node0", MASTER_PORT=29500, **ranks)
@@ -62,23 +60,38 @@ def a_server_whose_hosts_are_cut_apart(model, folder):
         assert "error: " + STORE_LOST.format("10.0.0.1") in second.failure_within_a_minute_of(cut)
 
 
-def a_load_whose_hosts_are_cut_apart(model, folder):
+def cut_a_load_apart(script, model, folder):
+    """Returns the logs. `script` is the number of one on the page about Slurm."""
+    script = doc_blocks("internals/ranks.md", "Slurm", "bash")[script][1]
+    script = script.replace("-per-node 8", "-per-node 1").replace(
+        "/models/llama", "s3://models/base"
+    )
     with Network(2, folder) as hosts:
-        for host in hosts:
+        for number, host in enumerate(hosts):
             host.add_slow_bucket(model.folder)
-        start_as_slurm_does(hosts, "shardload load s3://models/base")
+            task = {"SLURM_NODEID": number, "SLURM_PROCID": number, "SLURM_LOCALID": 0}
+            host.start(SLURM + script, SLURM_NTASKS=2, **task)
         for host in hosts:
             host.wait_for(host.fetching.exists)
         cut = hosts[0].cut()
         first, second = (host.failure_within_a_minute_of(cut) for host in hosts)
-        assert_silent(first, 1)
-        assert "error: " + STORE_LOST.format("node0") in second
-        assert "Traceback" not in first + second and "frame #" not in first + second
+    assert_silent(first, 1)
+    assert "error: " + STORE_LOST.format("node0") in second
+    return first + second
+
+
+def a_load_under_torchrun_whose_hosts_are_cut_apart(model, folder):
+    assert "frame #" not in cut_a_load_apart(0, model, folder)
+
+
+def a_load_with_no_launcher_whose_hosts_are_cut_apart(model, folder):
+    logs = cut_a_load_apart(1, model, folder)
+    assert "Traceback" not in logs and "frame #" not in logs
 
 
 def a_server_that_loses_one_host_of_three(model, folder):
     with Network(3, folder) as (first, second, third):
-        start_as_slurm_does((first, second, third), f"shardload serve {model.folder}")
+        start_with_no_launcher((first, second, third), f"shardload serve {model.folder}")
         first.wait_for_line("Serving")
         first.run(f"python -c {shlex.quote(ASK)}; sleep 1")
         cut = second.cut()
@@ -90,7 +103,7 @@ def a_server_that_loses_one_host_of_three(model, folder):
 def a_script_that_is_cut_off_before_its_load(model, folder):
     with Network(2, folder) as hosts:
         go = folder / "go"
-        start_as_slurm_does(hosts, f"python -c {shlex.quote(LATE_LOAD)} {model.folder} {go}")
+        start_with_no_launcher(hosts, f"python -c {shlex.quote(LATE_LOAD)} {model.folder} {go}")
         for host in hosts:
             host.wait_for_line("met")
         cut = hosts[1].cut()
@@ -102,25 +115,11 @@ def a_script_that_is_cut_off_before_its_load(model, folder):
 
 SCENARIOS = (
     a_server_whose_hosts_are_cut_apart,
-    a_load_whose_hosts_are_cut_apart,
+    a_load_under_torchrun_whose_hosts_are_cut_apart,
+    a_load_with_no_launcher_whose_hosts_are_cut_apart,
     a_server_that_loses_one_host_of_three,
     a_script_that_is_cut_off_before_its_load,
 )
-
-
-@pytest.fixture(scope="module")
-def outcomes(request, tmp_path_factory):
-    require_namespaces()
-    sizes = {"hidden_size": 192, "num_attention_heads": 6, "num_key_value_heads": 6}
-    llama = tiny_model("llama", vocab_size=256, intermediate_size=768, **sizes)
-    model = TextModel(tmp_path_factory.mktemp("model"), 0, model=llama)
-    model.answer = model.greedy("Hello", 8)
-    items = (item for item in request.session.items if item.module is request.module)
-    with ThreadPoolExecutor(len(SCENARIOS)) as pool:
-        yield {
-            scenario: pool.submit(scenario, model, tmp_path_factory.mktemp(scenario.__name__))
-            for scenario in [item.callspec.params["scenario"] for item in items]
-        }
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
