@@ -76,7 +76,10 @@ class Contender:
 
 
 class Target(NamedTuple):
-    """A bound on a contender's figure, divided by the reference's if there is one."""
+    """A bound on a contender's figure, divided by the reference's if there is one.
+
+    With no bound, the ratio is only shown.
+    """
 
     reference: str | None
     at_most: float | None = None
@@ -102,6 +105,8 @@ class Case:
     """Memory to touch beside the weights, as a share of the model. None touches nothing."""
     warm_up: bool = True
     """Whether each run first does its work on the tiny files, to leave the imports out."""
+    small_too: bool = False
+    """Whether each run also times the tiny files. A warm one that warms up does so anyway."""
     rounds: Callable[[int], int] = lambda repeats: repeats
     uncounted: int = 0
     """Rounds before those that count."""

@@ -128,7 +128,7 @@ def write_checkpoint(folder: Path, config: Config, seed: int = 0, device: str = 
     return folder
 
 
-def write_lora(folder: Path, config: Config, rank: int = LORA_RANK) -> Path:
+def write_lora(folder: Path, config: Config, rank: int = LORA_RANK, dora: bool = False) -> Path:
     """A PEFT adapter for every linear layer of the model's blocks."""
     folder.mkdir(parents=True, exist_ok=True)
     generator, tensors, modules = torch.Generator().manual_seed(1), {}, set()
@@ -137,9 +137,11 @@ def write_lora(folder: Path, config: Config, rank: int = LORA_RANK) -> Path:
             module = f"base_model.model.{name.removesuffix('.weight')}"
             tensors[f"{module}.lora_A.weight"] = random_weight((rank, shape[1]), generator)
             tensors[f"{module}.lora_B.weight"] = random_weight((shape[0], rank), generator)
+            if dora:
+                tensors[f"{module}.lora_magnitude_vector"] = 1 + random_weight(shape[:1], generator)
             modules.add(module.rpartition(".")[2])
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
-    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank}
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "use_dora": dora}
     settings["target_modules"] = sorted(modules)
     (folder / "adapter_config.json").write_text(json.dumps(settings))
     return folder

@@ -15,7 +15,7 @@ CORES = len(os.sched_getaffinity(0))
 
 def files_in(*folders: Path) -> list[Path]:
     """A checkpoint that has safetensors files is only those."""
-    found = (sorted(f.glob("*.safetensors")) or sorted(f.glob("[!.]*")) for f in folders)
+    found = (sorted(f.glob("*.safetensors")) or sorted(f.rglob("[!.]*")) for f in folders)
     return [path for paths in found for path in paths if path.is_file()]
 
 

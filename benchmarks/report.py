@@ -13,6 +13,7 @@ FIGURES = {
     # The heading, the format, and the unit.
     "file_bytes": ("Files", "{:,.2f} GB", 1e9),
     "seconds": ("Time", "{:.3f} s", 1),
+    "small_seconds": ("On tiny files", "{:.3f} s", 1),
     "move_seconds": ("Of that, the move", "{:.3f} s", 1),
     "later_seconds": ("A later load", "{:.3f} s", 1),
     "rate": ("Rate", "{:.1f} GB/s", 1e9),
@@ -70,28 +71,36 @@ def publish(records: Records, order: Sequence[str], page: Path = PAGE) -> None:
 
 
 def with_tables(page: str, records: Records) -> str:
-    """Fill each block between `<!-- table ... -->` or `<!-- machines -->` and `<!-- end -->`."""
+    """Fill each block between `<!-- table ... -->` or `<!-- machines -->` and `<!-- end -->`.
+
+    A table that names no cases has all that no other table names.
+    """
+    named = re.findall(r'<!-- table cases="(.*?)"', page)
+    others = {n: r for n, r in records.items() if not any(re.search(cases, n) for cases in named)}
 
     def block(match: re.Match[str]) -> str:
         attributes = dict(re.findall(r'(\w+)="(.*?)"', match[3]))
-        text = _table(records, **attributes) if match[2] == "table" else _machines(records)
+        cases = attributes.pop("cases", None)
+        chosen = {n: r for n, r in records.items() if re.search(cases, n)} if cases else others
+        text = _table(chosen, **attributes) if match[2] == "table" else _machines(records)
         return f"{match[1]}\n{text}\n\n{match[4]}"
 
     return _BLOCK.sub(block, page)
 
 
-def _table(records: Records, cases: str, figures: str, across: str = "", only: str = "") -> str:
+def _table(chosen: Records, figures: str, across: str = "", only: str = "") -> str:
     """A row for each contender that matches `only`, with a column for each of the `figures`.
 
     With `across`, a row for each case, with that figure in a column for each contender.
     """
-    chosen = {name: record for name, record in records.items() if re.search(cases, name)}
+    groups = {name.partition(", ")[0] for name in chosen}
     if not chosen:
         return "Not measured yet."
     rows = []
     for name, record in chosen.items():
         results = {who: each for who, each in record["results"].items() if re.search(only, who)}
-        label = {"Case": name.partition(", ")[2] or name} if len(chosen) > 1 or across else {}
+        short = name.partition(", ")[2] if len(groups) == 1 else name.removeprefix("features, ")
+        label = {"Case": short or name} if len(chosen) > 1 or across else {}
         if across:
             cells = {who: _shown(across, each.get(across)) for who, each in results.items()}
             rows.append(label | cells | _cells(figures, record, record["targets"]))
@@ -120,12 +129,20 @@ def _shown(figure: str, value: float | None) -> str:
 
 
 def _target(target: dict[str, Any]) -> str:
-    side = "at_most" if "at_most" in target else "at_least"
-    if "reference" in target:
-        value, bound = f"{target['value']:#.3g} of {target['reference']}", f"{target[side]:.3g}"
-    else:
-        value, bound = (_shown(target["figure"], target[key]) for key in ("value", side))
-    return f"{value} ({side.replace('_', ' ')} {bound}{'' if target['met'] else ', missed'})"
+    figure, reference = target["figure"], target.get("reference")
+
+    def shown(value: float, form: str) -> str:
+        return format(value, form) if reference else _shown(figure, value)
+
+    text = shown(target["value"], "#.3g").rstrip(".") + (f" of {reference}" if reference else "")
+    if reference and figure not in ("seconds", "rate"):
+        text = f"{FIGURES[figure][0]}: {text}"
+    bounds = [
+        f"{side.replace('_', ' ')} {shown(target[side], '.3g')}"
+        for side in ("at_most", "at_least")
+        if side in target
+    ]
+    return f"{text} ({', '.join(bounds + ['missed'] * (not target['met']))})" if bounds else text
 
 
 def _machines(records: Records) -> str:

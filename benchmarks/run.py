@@ -151,11 +151,16 @@ def _be_rank(run: Run, rank: int, wants_checksum: bool) -> Figures:
         importlib.import_module(module)
     if run.ranks > 1:
         join_group(run.scratch / "store", rank, run.ranks)
-    for is_warm_up in (True, False) if run.case.warm_up else (False,):
-        (scratch := run.scratch / ("tiny" if is_warm_up else "timed")).mkdir(exist_ok=True)
-        own = replace(run, rank=rank, is_warm_up=is_warm_up, scratch=scratch, figures={})
-        weights = None  # The warm-up's are freed first.
+    case, small = run.case, {}
+    small_too = case.small_too or (case.warm_up and case.state == "warm" and not run.contender.peer)
+    for stage in ["warm-up"] * case.warm_up + ["small"] * small_too + ["timed"]:
+        (scratch := run.scratch / stage).mkdir(exist_ok=True)
+        own = replace(run, rank=rank, is_warm_up=stage != "timed", scratch=scratch, figures={})
+        weights = None  # The earlier ones are freed first.
         weights = run.contender.run(own)
+        if stage == "small" and "seconds" not in own.figures:
+            small["small_seconds"] = own.figures["end"] - own.figures["start"]
+    own.figures |= small
     if "extra_bytes" in own.figures:
         held = sum(weight.nbytes for weight in weights or () if weight.is_cpu)
         own.figures["extra_bytes"] -= own.figures.get("weight_bytes", held)

@@ -1,6 +1,7 @@
 """Running a case: its files, its contenders in turns, and the record of what they measured."""
 
 import importlib.util
+import math
 import os
 import pickle
 import shutil
@@ -111,7 +112,7 @@ def run_case(
     with ExitStack() as stack:
         folders = {}
         for files in (files for contender in contenders for files in case.files_of(contender)):
-            for tiny in (False, True) if case.warm_up else (False,):
+            for tiny in (False, True) if case.warm_up or case.small_too else (False,):
                 if (folder := options.path(files, tiny)) != options.checkpoint:
                     write(files, options.folder, tiny or options.small)
                 if not files.keep and folder not in folders:
@@ -201,7 +202,7 @@ def check_values(targets: Sequence[Target], results: dict[str, Figures]) -> list
             value = results[target.contender][target.figure]
             if target.reference:
                 value /= results[target.reference][target.figure]
-            met = value <= target.at_most if target.at_most else value >= target.at_least
+            met = (target.at_least or 0) <= value <= (target.at_most or math.inf)
             stated = {key: bound for key, bound in target._asdict().items() if bound is not None}
             judged.append(stated | {"value": round(value, 4), "met": met})
     return judged

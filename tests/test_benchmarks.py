@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from benchmarks import checkpoints, report
 from benchmarks.case import ROOT, Case, Contender, Files, Options, Target
 from benchmarks.cases import CASES
 from benchmarks.run import RunFailed, in_forks
-from benchmarks.runner import Hosts, run_case, take_turns
+from benchmarks.runner import Hosts, check_values, run_case, take_turns
 from benchmarks.slices import digest
 
 PUBLISHED = json.loads(report.PAGE.with_suffix(".json").read_text())["cases"]
@@ -39,13 +40,22 @@ def test_targets_name_contenders_of_their_case():
 def test_publishing_replaces_only_the_cases_that_ran(tmp_path):
     for suffix in (".md", ".json"):
         shutil.copy(report.PAGE.with_suffix(suffix), tmp_path)
-    page, name = tmp_path / report.PAGE.name, "gguf, dequantized"
+    page, name = tmp_path / report.PAGE.name, "general_path, 2 real ranks"
     new = PUBLISHED[name] | {"results": {"shardload": {"seconds": 987.654}}, "commit": "abc1234"}
-    others = {"merge, a LoRA": {"failed": "it died"}, "packed, GPTQ": {"skipped": "out of time"}}
+    others = {"first token, warm": {"failed": "it died"}, "first token, cold": {"skipped": "late"}}
     report.publish({name: new} | others, list(CASES), page)
     assert json.loads(page.with_suffix(".json").read_text())["cases"] == PUBLISHED | {name: new}
     assert "| shardload | 987.654 s |" in page.read_text()
-    assert "Measured at abc1234." in page.read_text()
+    assert re.search("Measured at .*abc1234", page.read_text())
+
+
+def test_a_case_that_no_table_names_is_shown_once():
+    results = {"plain": {"seconds": 2}, "new": {"seconds": 3, "small_seconds": 0.125}}
+    targets = check_values([Target("plain", contender="new")], results)
+    record = PUBLISHED["first token, warm"] | {"results": results, "targets": targets}
+    page = report.with_tables(report.PAGE.read_text(), PUBLISHED | {"unheard of": record})
+    assert page.count("| unheard of | plain | 2.000 s |") == 1
+    assert "| new | 3.000 s | 0.125 s |  | 1.50 of plain |" in page
 
 
 def test_some_cases_from_the_command_line(tmp_path):

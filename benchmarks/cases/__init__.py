@@ -3,6 +3,7 @@
 from benchmarks.cases import (
     commands,
     engines,
+    features,
     formats,
     gpu,
     loading,
@@ -13,5 +14,6 @@ from benchmarks.cases import (
 )
 
 # The GPU's come first: what the others import might start CUDA in the process that forks.
-_MODULES = (gpu, loading, commands, engines, reloading, many_tensors, formats, stores, serving)
+_MODULES = (gpu, loading, commands, engines, reloading, many_tensors, features, formats)
+_MODULES += (stores, serving)
 CASES = {case.name: case for module in _MODULES for case in module.CASES}

@@ -41,7 +41,7 @@ print(sum(name.partition(".")[0] == "shardload" for name in sys.modules))
 
 
 def python(name: str, *arguments: str, number: str = "", **fields: object) -> Contender:
-    """A new interpreter, timed until it ends.
+    """A new interpreter, timed until it ends. SOURCE, OTHER and OUTPUT stand for paths.
 
     Where it prints a line that is one number, `number` says what that is: the "token", at which
     the clock stops, or a figure.
@@ -49,7 +49,9 @@ def python(name: str, *arguments: str, number: str = "", **fields: object) -> Co
 
     def run_it(run: Run) -> None:
         command = ["timeout", "--foreground", str(run.case.timeout - 10), sys.executable]
-        command += [run.source if word == "SOURCE" else word for word in arguments]
+        paths = {"SOURCE": run.source, "OUTPUT": run.scratch / "out"}
+        paths |= dict(zip(["OTHER"], run.others, strict=False))
+        command += [paths.get(word, word) for word in arguments]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         os.environ["CUDA_VISIBLE_DEVICES"], log, found = "", [], {}
         with run.timed():
@@ -142,6 +144,7 @@ SMALLEST = Files("dense", checkpoints.DENSE | TINY)
 TORCH = python("import torch", "-c", "import torch")
 RESAVE = Contender("torch.load, save_file", timed(resave), peer=True)
 PEFT = merging("peft", merge_with_peft, needs=["peft"], host=WITH_TRANSFORMERS, peer=True)
+LITTLE_MEMORY = Target(None, at_most=128e6, figure="extra_bytes")
 COPY = Contender("copy and sync", timed(copy_and_sync))
 
 CASES = [
@@ -163,12 +166,16 @@ CASES = [
     ),
     first_token("warm"),
     first_token("cold"),
-    Case("convert, a torch file", TORCH_FILE, [Contender(OURS, timed(convert)), RESAVE, COPY]),
     Case(
-        "merge, a LoRA",
+        "convert, a torch file, without the imports",
+        TORCH_FILE,
+        [Contender(OURS, timed(convert)), RESAVE],
+        [LITTLE_MEMORY],
+    ),
+    Case(
+        "merge, a LoRA, without the imports",
         SHORT,
-        [merging(OURS, merge_with_shardload), PEFT, COPY],
-        # Twice the largest tensor in float32, and 256 MB.
-        [Target(None, at_most=780e6, figure="extra_bytes")],
+        [merging(OURS, merge_with_shardload), PEFT],
+        [LITTLE_MEMORY],
     ),
 ]

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from benchmarks import checkpoints
 from benchmarks.case import Case, Contender, Files, Target
 from benchmarks.cases import common
-from benchmarks.cases.common import LORA, SHORT, Weights, copying, load_model, ours, timed
+from benchmarks.cases.common import LORA, SHORT, Weights, load_model, ours, timed
 from benchmarks.checkpoints import Config, tensor_shapes
 from benchmarks.run import Run, in_forks, join_group
 
@@ -40,12 +40,17 @@ def write_torch_file(folder: Path, config: Config, base: Path) -> None:
     shutil.copy(base / "config.json", folder)
 
 
-def write_dcp(folder: Path, config: Config, base: Path, size: int = 4) -> None:
-    """Real ranks save it. Each tensor is split by rows, as FSDP2 has it."""
+def save_dcp(state: dict[str, torch.Tensor], folder: Path, rank: int, size: int) -> None:
     from torch.distributed import checkpoint
+
+    checkpoint.save({"model": state}, checkpoint_id=folder)
+
+
+def write_dcp(folder: Path, config: Config, base: Path, size: int = 4, save=save_dcp) -> None:
+    """Real ranks save it. Each tensor is split by rows, as FSDP2 has it."""
     from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
-    def save(rank: int) -> None:
+    def as_rank(rank: int) -> None:
         torch.set_num_threads(1)
         join_group(folder / ".store", rank, size)
         mesh = init_device_mesh("cpu", (size,))
@@ -53,9 +58,9 @@ def write_dcp(folder: Path, config: Config, base: Path, size: int = 4) -> None:
             name: DTensor.from_local(whole.tensor_split(size)[rank].clone(), mesh, [Shard(0)])
             for name, whole in _tensors_of(base).items()
         }
-        checkpoint.save({"model": state}, checkpoint_id=folder)
+        save(state, folder, rank, size)
 
-    in_forks([partial(save, rank) for rank in range(size)])
+    in_forks([partial(as_rank, rank) for rank in range(size)])
     shutil.copy(base / "config.json", folder)
 
 
@@ -112,17 +117,6 @@ GGUF = Files("gguf", SHORT.config, write_gguf, file="model.gguf")
 GPTQ = Files("gptq", SHORT.config, write_gptq)
 
 
-def torch_file(size: int) -> Case:
-    def loop(name: str, mmap: bool, **fields: bool) -> Contender:
-        return Contender(
-            name, copying(lambda run: torch.load(run.source, mmap=mmap).items()), **fields
-        )
-
-    contenders = [ours(), ours("shardload, safetensors", source=SHORT)]
-    contenders += [loop("torch.load(mmap=True)", True), loop("torch.load", False, peer=True)]
-    return Case(f"torch_files, one rank of TP {size}", TORCH_FILE, contenders, size=size, spare=1)
-
-
 def convert_and_load(run: Run) -> Weights:
     """The load is ours, which is the quickest that we know of for a torch file."""
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
@@ -166,21 +160,6 @@ CASES = [
         SHORT,
         [_unlike("plain"), _unlike("block FP8", source=FP8), _unlike("LoRA", others=[LORA])],
         [Target("plain", 2, contender="block FP8"), Target("plain", 3, contender="LoRA")],
-    ),
-    *(torch_file(size) for size in (1, 2, 8)),
-    Case(
-        "sharded, a DCP folder",
-        DCP,
-        [
-            ours(),
-            ours("shardload, safetensors", source=SHORT),
-            _slow_peer("dcp_to_torch_save, then a load", timed(convert_and_load)),
-        ],
-        [
-            Target("shardload, safetensors", at_most=1.5),
-            Target("dcp_to_torch_save, then a load", at_most=0.25),
-            Target(None, at_most=128e6, figure="extra_bytes"),
-        ],
     ),
     Case(
         "gguf, dequantized",

@@ -36,6 +36,8 @@ SHORT = Files("large", _LARGE | {"num_hidden_layers": 4}, write_quickly, replace
 EXPERTS = Files("large-experts", checkpoints.LARGE_EXPERTS, write_quickly)
 FP8 = Files("large-fp8", _LARGE | checkpoints.FP8, write_quickly)
 LORA = Files("large-lora", _LARGE, checkpoints.write_lora)
+LORA_64 = Files("large-lora-64", _LARGE, partial(checkpoints.write_lora, rank=64))
+DORA = Files("large-dora", _LARGE, partial(checkpoints.write_lora, dora=True))
 
 
 def synchronize(run: Run) -> torch.device:
@@ -198,6 +200,11 @@ FEATURES = [
     ours("block FP8", {"again": True}, source=FP8, checked=False),
     ours("LoRA", {"again": True}, others=[LORA], checked=False),
 ]
+ADAPTERS = [
+    ours("plain", checked=False),
+    ours("a LoRA of rank 64", others=[LORA_64], checked=False),
+    ours("a DoRA of rank 16", others=[DORA], checked=False),
+]
 IN_ENGINE = [
     Contender(OURS, partial(fill_an_engine, is_ours=True)),
     PINNED,
@@ -233,6 +240,9 @@ CASES = [
         DENSE,
         FEATURES,
         *(Target("plain", 1.5, contender=c.name) for c in FEATURES[1:]),
+    ),
+    case(
+        "adapters", DENSE, ADAPTERS, *(Target("plain", 4, contender=c.name) for c in ADAPTERS[1:])
     ),
     case(
         "dense, other ways",

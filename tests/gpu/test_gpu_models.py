@@ -105,6 +105,19 @@ def test_fp8_with_a_lora_equals_that_on_the_cpu(tmp_path, size):
         torch.testing.assert_close(actual, expected, atol=error, rtol=0, check_device=False)
 
 
+@pytest.mark.parametrize(("rank", "dora"), [(64, False), (16, True)])
+def test_adapters_on_uneven_ranks_equal_those_on_the_cpu(tmp_path, rank, dora):
+    config = checkpoints.DENSE | checkpoints.SMALL
+    base = checkpoints.write_checkpoint(tmp_path / "base", config)
+    options = {"group": shardload.ParallelGroup(1, 3), "dtype": "float32"}
+    options["adapters"] = [checkpoints.write_lora(tmp_path / "lora", config, rank, dora)]
+    actual, expected = (
+        shardload.from_pretrained(base, device=place, **options).state_dict()
+        for place in (GPU, "cpu")
+    )
+    torch.testing.assert_close(actual, expected, atol=1e-7, rtol=1e-5, check_device=False)
+
+
 def test_damage_is_refused_and_a_reload_keeps_the_old_weights(llama, llama_original):
     tensors, name = load_file(llama / "model.safetensors"), "model.layers.1.self_attn.k_proj.weight"
     tensors = {key: tensor + 1 for key, tensor in tensors.items()}
