@@ -18,6 +18,8 @@ class BlockType(NamedTuple):
     nbytes: int
     decoder: Decoder
     """Its one source has the bytes of each row's blocks."""
+    scaled_decoder: Decoder | None = None
+    """For a type that may have a factor in a tensor of its own: a second source, by row."""
 
 
 class _Integers(NamedTuple):

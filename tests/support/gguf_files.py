@@ -1,19 +1,17 @@
-"""GGUF files, written by the `gguf` package in the way of llama.cpp's converter."""
+"""GGUF files, written by the `gguf` package."""
 
 import json
 import math
+import re
 
 import gguf
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 
-ARCHITECTURES = {
-    **dict.fromkeys(("llama", "mistral", "mixtral"), gguf.MODEL_ARCH.LLAMA),
-    "qwen2": gguf.MODEL_ARCH.QWEN2,
-    "qwen3": gguf.MODEL_ARCH.QWEN3,
-    "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
-}
+from gguf_conversion import ARCHITECTURES, settings_of, tensors_of
+
+_STAYS_F32 = re.compile("gate_inp|conv1d|bias")
 # Where the blocks of each type have their float16 scales.
 SCALE_BYTES = {
     **dict.fromkeys(("Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS"), (0,)),
@@ -36,65 +34,6 @@ def random_blocks(kind, shape, seed=0, scale=1e-3):
     if kind == "MXFP4":
         blocks[:, 0] = blocks[:, 0] % 8 + 116
     return blocks.reshape(*shape[:-1], -1)
-
-
-def settings_of(config):
-    """The header's keys for a config of transformers, without the architecture's prefix."""
-    head_size = (
-        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    )
-    settings = {
-        "block_count": config.num_hidden_layers,
-        "context_length": config.max_position_embeddings,
-        "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
-        "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": config.num_key_value_heads,
-        "attention.key_length": head_size,
-        "attention.value_length": head_size,
-        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-        "rope.freq_base": float(config.rope_parameters["rope_theta"]),
-        "rope.dimension_count": head_size,
-        "vocab_size": config.vocab_size,
-    }
-    if config.model_type in ("mixtral", "qwen3_moe"):
-        settings["expert_count"] = config.num_local_experts
-        settings["expert_used_count"] = config.num_experts_per_tok
-    if config.model_type == "qwen3_moe":
-        settings["expert_feed_forward_length"] = config.moe_intermediate_size
-    if config.model_type in ("mistral", "mixtral") and config.sliding_window:
-        settings["attention.sliding_window"] = config.sliding_window
-    rope = config.rope_parameters
-    if rope["rope_type"] in ("linear", "yarn"):
-        settings |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
-    if rope["rope_type"] == "yarn":
-        settings["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
-    return settings
-
-
-def tensors_of(model):
-    """Float32 arrays under GGUF's names. The package's own table gives those."""
-    config = model.config
-    architecture = ARCHITECTURES[config.model_type]
-    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-    heads = {"attn_q": config.num_attention_heads, "attn_k": config.num_key_value_heads}
-    tensors = {}
-    for name, value in model.named_parameters():
-        value = value.detach().float()
-        if ".experts." in name:
-            parts = ["gate", "up"] if name.endswith("gate_up_proj") else ["down"]
-            for part, stack in zip(parts, value.chunk(len(parts), 1), strict=True):
-                tensors[f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight"] = stack
-            continue
-        name = names.get_name(name, try_suffixes=(".weight", ".bias"))
-        if architecture is gguf.MODEL_ARCH.LLAMA and (count := heads.get(name.split(".")[-2])):
-            value = value.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
-        tensors[name] = value
-    if config.rope_parameters["rope_type"] == "llama3":
-        scaled = model.model.rotary_emb.inv_freq
-        plain = config.rope_parameters["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled))
-        tensors["rope_freqs.weight"] = torch.where(plain / scaled < 1.00001, 1, plain / scaled)
-    return {name: value.contiguous().numpy() for name, value in tensors.items()}
 
 
 def vocabulary_of(tokenizer, splitting):
@@ -140,10 +79,10 @@ def write_model(path, model, encode=None, *, settings=(), tensors=(), keys=(), *
     """`encode(name, array)` gives each matrix as it is stored. The rest changes the file."""
     stored = tensors_of(model)
     if encode:
-        is_matrix = {n: v.ndim > 1 and "gate_inp" not in n for n, v in stored.items()}
+        is_matrix = {n: v.ndim > 1 and not _STAYS_F32.search(n) for n, v in stored.items()}
         stored = {name: encode(name, v) if is_matrix[name] else v for name, v in stored.items()}
     stored = {name: value for name, value in (stored | dict(tensors)).items() if value is not None}
-    architecture = gguf.MODEL_ARCH_NAMES[ARCHITECTURES[model.config.model_type]]
+    architecture = ARCHITECTURES[model.config.model_type]
     settings = settings_of(model.config) | dict(settings)
     return write_gguf(path, architecture, settings, stored, keys, **options)
 

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from gguf import GGMLQuantizationType
+
 from shardload.loader.core.dtypes import BY_CODE
 from shardload.loader.core.errors import (
     MAX_GGUF_KEYS,
@@ -162,42 +164,7 @@ MAGIC = b"GGUF"
 
 _VERSIONS = (2, 3)
 _MAX_DIMENSIONS = 4  # The format's own limit.
-_TYPE_NAMES = {
-    0: "F32",
-    1: "F16",
-    2: "Q4_0",
-    3: "Q4_1",
-    6: "Q5_0",
-    7: "Q5_1",
-    8: "Q8_0",
-    9: "Q8_1",
-    10: "Q2_K",
-    11: "Q3_K",
-    12: "Q4_K",
-    13: "Q5_K",
-    14: "Q6_K",
-    15: "Q8_K",
-    16: "IQ2_XXS",
-    17: "IQ2_XS",
-    18: "IQ3_XXS",
-    19: "IQ1_S",
-    20: "IQ4_NL",
-    21: "IQ3_S",
-    22: "IQ2_S",
-    23: "IQ4_XS",
-    24: "I8",
-    25: "I16",
-    26: "I32",
-    27: "I64",
-    28: "F64",
-    29: "IQ1_M",
-    30: "BF16",
-    34: "TQ1_0",
-    35: "TQ2_0",
-    39: "MXFP4",
-    40: "NVFP4",
-    41: "Q1_0",
-}
+_TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
 _FLOATS = ("F32", "F16", "BF16", "F64")
 
 

@@ -2,27 +2,24 @@
 
 import dataclasses
 import json
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from shardload.loader.core.checkpoint import Checkpoint, Export, derived
 from shardload.loader.core.config import JsonObject
-from shardload.loader.core.dtypes import BFLOAT16
-from shardload.loader.core.errors import MAX_TENSORS, CheckpointError, UsageError, quote, refuse_if
+from shardload.loader.core.errors import CheckpointError, UsageError, quote, refuse_if
 from shardload.loader.core.files import ByteSource, Folder, InMemory
 from shardload.loader.core.report import Note
-from shardload.loader.core.values import LazyTensor, commonest_float
-from shardload.loader.core.views import regroup, select
+from shardload.loader.core.values import commonest_float
 from shardload.loader.formats.companions import TOKENIZER_FILES
-from shardload.loader.formats.gguf.config import ROPE_TABLE, Architecture, read_config
-from shardload.loader.formats.gguf.header import MAGIC, Header, TensorInfo, read_header
+from shardload.loader.formats.gguf.architectures import ARCHITECTURES, architecture_name
+from shardload.loader.formats.gguf.header import MAGIC, Header, read_header
+from shardload.loader.formats.gguf.settings import HeaderSettings
+from shardload.loader.formats.gguf.tensors import model_tensors
 from shardload.loader.formats.gguf.tokenizer import GgufVocabulary, read_vocabulary
 from shardload.loader.formats.shard import Assembly, Shard
-from shardload.loader.quant.gguf_blocks import BLOCK_TYPES, BlockType
-from shardload.loader.quant.recipe import decoded
+from shardload.loader.quant.gguf_blocks import BLOCK_TYPES
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -69,7 +66,7 @@ class HeaderFolder:
         makers = {"config.json": lambda: _json(self.config)}
         if vocabulary is None:
             return makers
-        makers["generation_config.json"] = lambda: _json(vocabulary.token_settings())
+        makers["generation_config.json"] = lambda: _json(vocabulary.generation_config())
         if not vocabulary.unsupported:
             makers["tokenizer.json"] = vocabulary.tokenizer_json
             makers["tokenizer_config.json"] = lambda: _json(vocabulary.tokenizer_config())
@@ -80,112 +77,6 @@ class HeaderFolder:
 
 def _json(content: JsonObject) -> str:
     return json.dumps(content, indent=2) + "\n"
-
-
-_DEQUANTIZED = BFLOAT16
-"""A file does not say what its model computed in. Most were trained in this."""
-
-
-class _Module(NamedTuple):
-    name: str
-    shape: str
-    """The names of its weight's sizes."""
-
-
-_OUTER = {
-    "token_embd": _Module("model.embed_tokens", "vocabulary hidden"),
-    "output_norm": _Module("model.norm", "hidden"),
-    "output": _Module("lm_head", "vocabulary hidden"),
-}
-_IN_A_LAYER = {
-    "attn_norm": _Module("input_layernorm", "hidden"),
-    "attn_q": _Module("self_attn.q_proj", "queries hidden"),
-    "attn_k": _Module("self_attn.k_proj", "keys hidden"),
-    "attn_v": _Module("self_attn.v_proj", "keys hidden"),
-    "attn_output": _Module("self_attn.o_proj", "hidden queries"),
-    "attn_q_norm": _Module("self_attn.q_norm", "head"),
-    "attn_k_norm": _Module("self_attn.k_norm", "head"),
-    "ffn_norm": _Module("post_attention_layernorm", "hidden"),
-    "ffn_gate": _Module("mlp.gate_proj", "mlp hidden"),
-    "ffn_up": _Module("mlp.up_proj", "mlp hidden"),
-    "ffn_down": _Module("mlp.down_proj", "hidden mlp"),
-    "ffn_gate_inp": _Module("{block}.gate", "experts hidden"),
-    "ffn_gate_exps": _Module("{block}.experts.{expert}.{parts[0]}", "experts expert hidden"),
-    "ffn_up_exps": _Module("{block}.experts.{expert}.{parts[1]}", "experts expert hidden"),
-    "ffn_down_exps": _Module("{block}.experts.{expert}.{parts[2]}", "experts hidden expert"),
-}
-_ROTATED = ("attn_q", "attn_k")
-_NAME = re.compile(r"(?:blk\.(0|[1-9][0-9]{0,8})\.)?(\w+)\.(weight|bias)")
-
-
-def model_tensors(
-    stored: Mapping[str, TensorInfo], architecture: Architecture, config: JsonObject, source: str
-) -> tuple[dict[str, LazyTensor], list[Note]]:
-    sizes = _sizes(config)
-    tensors: dict[str, LazyTensor] = {}
-    notes, problems = [], []
-    for name, info in stored.items():
-        if len(tensors) + sizes["experts"] > MAX_TENSORS:
-            raise CheckpointError(f"{source} has more tensors than the limit of {MAX_TENSORS:,}")
-        try:
-            places = _as_in_transformers(name, info, sizes, architecture)
-        except CheckpointError as error:
-            problems.append(str(error))
-            continue
-        block = BLOCK_TYPES.get(info.type)
-        for ours, value in places.items():
-            if ours in tensors:
-                problems.append(f"{quote(ours)} is there under two names")
-            tensors[ours] = _dequantized(value, block) if block else value
-            if block:
-                notes.append(Note("cast", ours, f"dequantized from {info.type}"))
-    refuse_if(problems, f"the tensors of {source} do not fit the settings in its header")
-    return tensors, notes
-
-
-def _sizes(config: JsonObject) -> dict[str, int]:
-    return {
-        "vocabulary": config["vocab_size"],
-        "hidden": config["hidden_size"],
-        "head": config["head_dim"],
-        "queries": config["num_attention_heads"] * config["head_dim"],
-        "keys": config["num_key_value_heads"] * config["head_dim"],
-        "mlp": config["intermediate_size"],
-        "experts": config.get("num_experts", config.get("num_local_experts", 0)),
-        "expert": config.get("moe_intermediate_size", config["intermediate_size"]),
-    }
-
-
-def _as_in_transformers(
-    name: str, info: TensorInfo, sizes: Mapping[str, int], architecture: Architecture
-) -> dict[str, LazyTensor]:
-    """The stored rows under their new name, or a stack's under the name of each expert.
-
-    A tensor that no table lists keeps its name, and so a plan refuses it as left over.
-    """
-    rows: LazyTensor = info.stored
-    layer, key, role = match.groups() if (match := _NAME.fullmatch(name)) else (None, "", "")
-    if (module := (_OUTER if layer is None else _IN_A_LAYER).get(key)) is None:
-        return {name: rows}
-    of_weight = [sizes[size] for size in module.shape.split()]
-    if list(info.shape) != (shape := of_weight if role == "weight" else of_weight[:-1]):
-        raise CheckpointError(f"{quote(name)} is {list(info.shape)}, and not {shape}")
-    if role == "bias" and info.type in BLOCK_TYPES:
-        raise CheckpointError(f"{quote(name)} is {info.type}, and not floats")
-    if key in _ROTATED and architecture.interleaves_rotary_pairs:
-        rows = regroup(rows, 0, (-1, sizes["head"] // 2, 2), (0, 2, 1))
-    prefix = "" if layer is None else f"model.layers.{layer}."
-    template = f"{prefix}{module.name}.{role}"
-    words = {"block": architecture.expert_block, "parts": architecture.expert_parts}
-    if "{expert}" not in template:
-        return {template.format(**words): rows}
-    return {template.format(**words, expert=n): select(rows, 0, n) for n in range(shape[0])}
-
-
-def _dequantized(blocks: LazyTensor, kind: BlockType) -> LazyTensor:
-    """Rows are reordered beneath this, so that a packed matrix is one piece."""
-    shape = (*blocks.shape[:-1], blocks.shape[-1] // kind.nbytes * kind.values)
-    return decoded(kind.decoder, [blocks], shape, _DEQUANTIZED)
 
 
 def read_shard(file: ByteSource, start: bytes, key: str | None) -> Shard | None:
@@ -207,11 +98,12 @@ def _assemble(checkpoint: Checkpoint, headers: Sequence[Header]) -> Checkpoint:
     _require_all_splits(headers, source)
     values = headers[0].values
     stored = {name: info for header in headers for name, info in header.tensors.items()}
-    architecture, config = read_config(values, stored, source)
+    header = HeaderSettings(architecture_name(values, source), values, stored)
+    architecture = next(each for each in ARCHITECTURES[header.name] if each.applies(header))
+    config = architecture.config(header)
     notes = [Note("renamed", "*", "GGUF's names are read as those of transformers")]
-    if stored.pop(ROPE_TABLE, None):
-        notes.append(Note("skipped", ROPE_TABLE, "it is read as the config's rope_scaling"))
-    tensors, casts = model_tensors(stored, architecture, config, source)
+    notes += header.check(f"the {header.name} settings in the header of {source}")
+    tensors, changes = model_tensors(header, architecture.modules, config, source)
     config["dtype"] = commonest_float(tensors.values()).name
 
     if vocabulary := read_vocabulary(values, config["vocab_size"], source):
@@ -228,7 +120,7 @@ def _assemble(checkpoint: Checkpoint, headers: Sequence[Header]) -> Checkpoint:
 
     types = sorted({info.type for info in stored.values()} & BLOCK_TYPES.keys())
     return dataclasses.replace(
-        derived(checkpoint, tensors, [*notes, *casts]),
+        derived(checkpoint, tensors, [*notes, *changes]),
         folder=HeaderFolder(checkpoint.folder, config, vocabulary, template),
         config=config,
         metadata={

@@ -8,65 +8,41 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from gguf import TokenType
+
 from shardload.loader.core.config import JsonObject, Settings
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.formats.gguf.header import Numbers, Strings
+from shardload.loader.formats.gguf.splittings import SPLITTINGS
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 
-@dataclass(frozen=True)
-class Splitting:
-    patterns: tuple[str, ...]
-    """Each splits what the one before it has left."""
-    whole_words_first: bool = False
-    """Whether a word that is a token is taken as it is, whatever the merges would make of it."""
-    adds_bos: bool = False
-    """Unless the header says otherwise."""
-    composes_characters: bool = False
-
-
-_ENDINGS = "'s|'t|'re|'ve|'m|'ll|'d"
-_LEAD, _SIGNS = r"[^\r\n\p{L}\p{N}]?", r" ?[^\s\p{L}\p{N}]+"
-_BLANKS = r"\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
-_GPT2 = rf"{_ENDINGS}| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|{_BLANKS}"
-
-
-def _by_letters(digits: str) -> str:
-    return rf"(?i:{_ENDINGS})|{_LEAD}\p{{L}}+|{digits}|{_SIGNS}[\r\n]*|\s*[\r\n]+|{_BLANKS}"
-
-
-def _by_case(digits: str, ending: str = "") -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{words}|{digits}|{_SIGNS}[\r\n/]*|\s*[\r\n]+|{_BLANKS}"
-
-
-_ROWS = {
-    "llama3 llama-v3 llama-bpe falcon3": Splitting(
-        (_by_letters(_THREE_DIGITS),), whole_words_first=True, adds_bos=True
-    ),
-    "dbrx smaug-bpe": Splitting((_by_letters(_THREE_DIGITS),)),
-    "qwen2 deepseek-r1-qwen": Splitting((_by_letters(_DIGIT),), composes_characters=True),
-    "tekken": Splitting((_by_case(_DIGIT),), whole_words_first=True, adds_bos=True),
-    "gpt-4o": Splitting((_by_case(_THREE_DIGITS, f"(?i:{_ENDINGS})?"),)),
-    "smollm starcoder refact": Splitting((_DIGIT, _GPT2)),
-    "gpt-2": Splitting((_GPT2,)),
-}
-SPLITTINGS = {name: splitting for names, splitting in _ROWS.items() for name in names.split()}
-"""By `tokenizer.ggml.pre`."""
-
-
 _PREFIX = "tokenizer.ggml."
-_SENTENCEPIECE, _BYTE_LEVEL = "llama", "gpt2"
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+_SENTENCEPIECE, _BYTE_LEVEL, _GEMMA4 = "llama", "gpt2", "gemma4"
+_WHOLE = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+"""Such tokens are found in a text before it is split."""
 _ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
 _ENDS = ("eos", "eot", "eom")
 _SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-# A header names one end token where a model's generation_config.json had several.
-_USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>")
+# A header names one end token where a model's generation_config.json had several. So llama.cpp
+# knows the others by their text, and makes them control tokens.
+_USUAL_ENDS = (
+    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>"),
+    *("<|end|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "</s>", "<eos>", "[EOS]"),
+    *("<end_of_turn>", "<turn|>", "<|tool_response>", "<end_of_utterance>", "<EOT>", "_<EOT>"),
+    *("[EOT]", "[e~[", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+)
+# Filling in the middle of code ends at these. Each role has one, which the header may name.
+_CODE_ENDS = {
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>",),
+}
+# In gpt-oss's chats these divide one answer, so they end nothing and are shown.
+_WITHIN_ANSWERS = ("<|channel|>", "<|message|>", "<|start|>", "<|constrain|>")
+_KEEP_SPACES_IN_PHI3 = ("<unk>", "<s>", "<|endoftext|>")
 _STARTS_WITH_BOS = re.compile(r"\{\{-?\s*bos_token\s*-?\}\}")
 # The signs + keep the template's own white space at both ends.
 _BEFORE_TEMPLATE = "{% set whole_prompt +%}"
@@ -88,27 +64,58 @@ class GgufVocabulary:
     tokens: Strings
     ids: Mapping[str, int]
     """By role, such as "bos"."""
+    is_phi3: bool
+    """Its special tokens swallow the white space after them, which the header does not say."""
 
     @property
     def unsupported(self) -> str | None:
         """What keeps its tokenizer from being built, if anything does."""
         kind, splitting = self.values.get("model"), self.values.get("pre")
-        if kind not in (_SENTENCEPIECE, _BYTE_LEVEL):
+        if kind not in (_SENTENCEPIECE, _BYTE_LEVEL, _GEMMA4):
             return f"{_PREFIX}model is {quote(kind)}"
         if kind == _BYTE_LEVEL and splitting not in tuple(SPLITTINGS):
             return f"{_PREFIX}pre is {quote(splitting)}"
+        if self.values.get(key := "metaspace.prepend_scheme") == "first" and kind != _SENTENCEPIECE:
+            return f"{_PREFIX}{key} is 'first'"
         return None
 
     def token_settings(self) -> JsonObject:
         """For config.json and generation_config.json."""
-        ends = [self.ids[role] for role in _ENDS if role in self.ids]
-        usual = [index for index in map(self.tokens.find, _USUAL_ENDS) if index is not None]
-        ends = list(dict.fromkeys(ends + [i for i in usual if self._types[i] == _CONTROL]))
+        ends = self._ends_and_types[0]
         return {
             "bos_token_id": self.ids.get("bos"),
             "eos_token_id": ends[0] if len(ends) == 1 else ends or None,
             "pad_token_id": self.ids.get("padding"),
         }
+
+    def generation_config(self) -> JsonObject:
+        never = self.values.get("suppress_tokens")
+        listed = never.decoded() if isinstance(never, Numbers) else ()
+        ids = [index for index in listed if type(index) is int and 0 <= index < len(self.tokens)]
+        return self.token_settings() | ({"suppress_tokens": ids} if ids else {})
+
+    @functools.cached_property
+    def _ends_and_types(self) -> tuple[list[int], dict[int, int]]:
+        """The tokens that end generation, and the types that llama.cpp gives to some tokens."""
+
+        def present(texts: Sequence[str]) -> dict[str, int]:
+            return {text: at for text in texts if (at := self.tokens.find(text)) is not None}
+
+        usual, ends = present(_USUAL_ENDS), [self.ids[role] for role in _ENDS if role in self.ids]
+        found = list(usual.values())
+        for role, texts in _CODE_ENDS.items():
+            if role in self.ids:
+                ends.append(self.ids[role])
+            else:
+                found += list(present(texts).values())[:1]
+        types: dict[int, int] = dict.fromkeys(found, TokenType.CONTROL)
+        others = dict.fromkeys(present(_WITHIN_ANSWERS).values(), TokenType.USER_DEFINED)
+        calls, returns = {"<|call|>", "<|calls|>"}, {"<|return|>", "<|flush|>"}
+        if "<|end|>" in usual and calls & usual.keys() and returns & usual.keys():
+            others[usual["<|end|>"]] = TokenType.USER_DEFINED
+        if "</s>" in usual and "<|tool_response>" in usual:  # In Gemma 4 it is a tag of HTML.
+            others[usual["</s>"]] = TokenType.NORMAL
+        return [at for at in dict.fromkeys(ends + found) if at not in others], types | others
 
     def tokenizer_config(self) -> JsonObject:
         return {
@@ -130,16 +137,21 @@ class GgufVocabulary:
     def tokenizer_json(self) -> str:
         from tokenizers import AddedToken
 
-        is_pieces = self.values["model"] == _SENTENCEPIECE
+        is_bytes = self.values["model"] == _BYTE_LEVEL
         texts = self._texts
         ids = {text: index for index, text in enumerate(texts)}
         try:
-            tokenizer = self._of_pieces(ids) if is_pieces else self._of_bytes(ids)
+            tokenizer = self._of_bytes(ids) if is_bytes else self._of_pieces(ids)
             tokenizer.add_tokens(
                 [
-                    AddedToken(text, special=kind != _USER_DEFINED, normalized=False)
+                    AddedToken(
+                        text,
+                        special=kind != TokenType.USER_DEFINED,
+                        normalized=False,
+                        rstrip=self.is_phi3 and text not in _KEEP_SPACES_IN_PHI3,
+                    )
                     for text, kind in zip(texts, self._types, strict=True)
-                    if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+                    if kind in _WHOLE
                 ]
             )
             self._frame(tokenizer)
@@ -163,18 +175,38 @@ class GgufVocabulary:
     @functools.cached_property
     def _types(self) -> Sequence[int]:
         stated: Numbers | None = self.values.get("token_type")
-        return stated.decoded() if stated else [_NORMAL] * len(self.tokens)
+        types = list(stated.decoded()) if stated else [TokenType.NORMAL] * len(self.tokens)
+        for index, kind in self._ends_and_types[1].items():
+            types[index] = kind
+        return types
+
+    def _stated_merges(self, ids: dict[str, int]) -> list[tuple[str, str]]:
+        merges = [merge.partition(" ")[::2] for merge in self.values["merges"].decoded()]
+        # The library panics on some of these, which no `except Exception` would catch.
+        if unknown := [left + right for left, right in merges if left + right not in ids]:
+            raise ValueError(f"a merge gives {unknown[0]}, which is no token")
+        return merges
+
+    def _merges_by_score(self, ids: dict[str, int]) -> list[tuple[str, str]]:
+        """SentencePiece joins the two neighbours that give the piece with the best score."""
+        pieces = zip(self._texts, self._types, self.values["scores"].decoded(), strict=True)
+        joins = [
+            (score, cut, len(piece) - cut, piece)
+            for piece, kind, score in pieces
+            if kind == TokenType.NORMAL and len(piece) <= _LONGEST_PIECE
+            for cut in range(1, len(piece))
+            if piece[:cut] in ids and piece[cut:] in ids
+        ]
+        joins.sort(key=lambda join: join[:3], reverse=True)
+        return [(piece[:cut], piece[cut:]) for _, cut, _, piece in joins]
 
     def _of_bytes(self, ids: dict[str, int]) -> Tokenizer:
         from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
         splitting = SPLITTINGS[self.values["pre"]]
-        merges = [merge.partition(" ")[::2] for merge in self.values["merges"].decoded()]
-        # The library panics on some of these, which no `except Exception` would catch.
-        if unknown := [left + right for left, right in merges if left + right not in ids]:
-            raise ValueError(f"a merge gives {unknown[0]}, which is no token")
+        merges = self._stated_merges(ids)
         tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words_first))
-        if splitting.composes_characters:
+        if self.values.get("normalizer.nfc"):
             tokenizer.normalizer = normalizers.NFC()
         steps = [pre_tokenizers.Split(Regex(each), "isolated") for each in splitting.patterns]
         spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -183,23 +215,16 @@ class GgufVocabulary:
         return tokenizer
 
     def _of_pieces(self, ids: dict[str, int]) -> Tokenizer:
-        from tokenizers import Tokenizer, decoders, models, normalizers
+        from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-        # SentencePiece joins the two neighbours that give the piece with the best score.
-        pieces = zip(self._texts, self._types, self.values["scores"].decoded(), strict=True)
-        joins = [
-            (score, cut, len(piece) - cut, piece)
-            for piece, kind, score in pieces
-            if kind == _NORMAL and len(piece) <= _LONGEST_PIECE
-            for cut in range(1, len(piece))
-            if piece[:cut] in ids and piece[cut:] in ids
-        ]
-        joins.sort(key=lambda join: join[:3], reverse=True)
-        merges = [(piece[:cut], piece[cut:]) for _, cut, _, piece in joins]
-        unknown = self._texts[self.ids["unknown"]]
+        is_gemma4 = self.values["model"] == _GEMMA4
+        merges = self._stated_merges(ids) if is_gemma4 else self._merges_by_score(ids)
+        unknown = self._texts[self.ids["unknown"]] if "unknown" in self.ids else None
         model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
         tokenizer = Tokenizer(model)
-        spaced = bool(self.values.get("add_space_prefix", True))
+        if is_gemma4:
+            tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
+        spaced = not is_gemma4 and bool(self.values.get("add_space_prefix", True))
         # As in llama.cpp, each text between special tokens gets a space, even if it has one.
         prefix = [normalizers.Prepend(_SPACE)] if spaced else []
         tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
@@ -210,9 +235,12 @@ class GgufVocabulary:
     @property
     def _framing(self) -> list[str]:
         """Which of the start and end tokens the model wants around a text."""
-        is_pieces = self.values["model"] == _SENTENCEPIECE
-        usual = {"bos": is_pieces or SPLITTINGS[self.values["pre"]].adds_bos, "eos": False}
-        return [r for r in usual if self.values.get(f"add_{r}_token", usual[r]) and r in self.ids]
+        kind = self.values["model"]
+        usual = kind != _BYTE_LEVEL or SPLITTINGS[self.values["pre"]].adds_bos
+        # The first files of Gemma 4 deny it wrongly.
+        starts = self.values.get("add_bos_token", usual) or kind == _GEMMA4
+        wanted = {"bos": starts, "eos": self.values.get("add_eos_token")}
+        return [role for role in wanted if wanted[role] and role in self.ids]
 
     def _frame(self, tokenizer: Tokenizer) -> None:
         from tokenizers import processors
@@ -244,14 +272,15 @@ def read_vocabulary(header: Mapping[str, Any], rows: int, source: str) -> GgufVo
         fits = isinstance(stated, Numbers) and len(stated) == len(tokens)
         if not fits and (is_needed or stated is not None):
             settings.reject(key, f"it must have a number for each of the {len(tokens):,} tokens")
-    if kind == _BYTE_LEVEL and not isinstance(values.get("merges"), Strings):
+    if kind in (_BYTE_LEVEL, _GEMMA4) and not isinstance(values.get("merges"), Strings):
         settings.reject("merges", "it must be an array of strings")
     ids = {}
-    for role in dict.fromkeys((*_ROLES, *_ENDS)):
+    for role in dict.fromkeys((*_ROLES, *_ENDS, *_CODE_ENDS)):
         index = settings.get(key := f"{role}_token_id")
         if type(index) is int and 0 <= index < len(tokens):
             ids[role] = index
-        elif index is not None and role != "padding":  # Configs have said -1 for "no padding".
+        elif index is not None and role in ("bos", "eos"):  # Others have said -1 for "none".
             settings.reject(key, f"it must be the id of one of the {len(tokens):,} tokens")
     settings.check(origin)
-    return GgufVocabulary(source, values, tokens, ids)
+    is_phi3 = bool(re.search("phi-?3", str(header.get("general.name")), re.IGNORECASE))
+    return GgufVocabulary(source, values, tokens, ids, is_phi3)

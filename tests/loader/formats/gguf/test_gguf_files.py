@@ -148,11 +148,13 @@ def zeros(*shape):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"keys": {"general.architecture": "gemma3"}}, "architecture 'gemma3'; supported are"),
+        ({"keys": {"general.architecture": "mamba"}}, "architecture 'mamba'; supported are"),
         ({"keys": {"general.type": "adapter"}}, "of the type 'adapter'"),
         ({"settings": {"block_count": None}}, "'block_count' is missing"),
         ({"settings": {"attention.head_count_kv": [2, 1]}}, "is an array of 2 numbers"),
-        ({"settings": {"logit_scale": 0.5}}, "'logit_scale' is 0.5; this setting is not supp"),
+        ({"settings": {"expert_group_count": 2}}, "_count' is 2; this setting is not supp"),
+        ({"settings": {"rope.scaling.attn_factor": 0.5}}, "supported only with LongRoPE"),
+        ({"keys": {"prism.hadamard.version": 1}}, "rotated by Hadamard matrices"),
         ({"settings": {"attention.causal": False}}, "'attention.causal' is False"),
         ({"settings": {"rope.dimension_count": 4}}, "must be the size of a head, 8"),
         ({"settings": {"rope.scaling.type": "longrope"}}, "'longrope'; supported are"),
@@ -173,6 +175,14 @@ def zeros(*shape):
 def test_what_cannot_be_loaded_faithfully_is_refused_by_name(write, changes, message):
     with pytest.raises(CheckpointError, match=message):
         shardload.from_pretrained(write(**changes), device="cpu")
+
+
+def test_a_setting_that_llama_cpp_ignores_is_ignored_with_a_warning(write):
+    expected = contents(write())
+    path = write(settings={"logit_scale": 0.5, "attention.head_count_kv": [2, 2], "unknown": 0})
+    assert contents(path) == expected
+    [warning] = [note for note in open_checkpoint(path).notes if note.kind == "warning"]
+    assert "'logit_scale' is 0.5; it is ignored" in warning.reason
 
 
 def patched(data, after, skip, layout, *values):
@@ -270,7 +280,7 @@ def test_opening_and_verifying_import_no_torch(write):
     script = (
         "import sys, shardload; from shardload.loader.tools.verify import verify;"
         "verify(shardload.open_checkpoint(sys.argv[1])).require_whole();"
-        "assert not {'torch', 'transformers', 'tokenizers', 'gguf'} & sys.modules.keys()"
+        "assert not {'torch', 'transformers', 'tokenizers'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script, write(keys=VOCABULARY)], check=True)
 

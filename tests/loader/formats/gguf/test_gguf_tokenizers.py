@@ -3,71 +3,31 @@
 import json
 
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
 import shardload
 from gguf_files import write_model
+from gguf_vocabularies import (
+    ADDED,
+    TEMPLATE,
+    TEXTS,
+    byte_level,
+    gemma4,
+    keys_of,
+    sentencepiece,
+    with_tokens,
+)
 from shardload import CheckpointError
 from shardload.serving.tokenizer import Tokenizer as OurTokenizer
 from support import cli, tiny_model
-
-TEXTS = [
-    "The quick brown fox. It's 12345 o'clock, WE'LL see!",
-    "  two  spaces\n\n\tand a tab/path\r\n",
-    "naïve café 東京 🙂 camelCaseWords",
-    "<|im_start|>user\nthe <think> fox<|im_end|> the end",
-]
-TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.content }}{{ eos_token }}{% endfor %}"
-ADDED = {"<|im_start|>": 3, "<|im_end|>": 3, "<think>": 4, "<|endoftext|>": 3}
-
-
-def trained(pre_tokenizer, alphabet, texts):
-    """Its merges cross any boundary of words, so that a wrong splitting shows."""
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizer
-    options = {"initial_alphabet": alphabet, "max_token_length": 4, "show_progress": False}
-    tokenizer.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=330, **options))
-    model = json.loads(tokenizer.to_str())["model"]
-    return sorted(model["vocab"], key=model["vocab"].get), model["merges"]
-
-
-def byte_level(splitting, **more):
-    spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokens, merges = trained(spelling, spelling.alphabet(), TEXTS)
-    return {
-        "model": "gpt2",
-        "pre": splitting,
-        "tokens": [*ADDED, *tokens],
-        "token_type": [*ADDED.values(), *[1] * len(tokens)],
-        "merges": [" ".join(pair) for pair in merges],
-        "bos_token_id": 0,
-        "eos_token_id": 1,
-        "add_bos_token": False,
-        **more,
-    }
-
-
-def sentencepiece():
-    pieces, _ = trained(pre_tokenizers.Metaspace(split=False), [], TEXTS[:2])
-    types = {"<unk>": 2, "<s>": 3, "</s>": 3, **ADDED, **{f"<0x{n:02X}>": 6 for n in range(256)}}
-    return {
-        "model": "llama",
-        "tokens": [*types, *pieces],
-        "token_type": [*types.values(), *[1] * len(pieces)],
-        "scores": [0.0] * len(types) + [-float(index) for index in range(len(pieces))],
-        "unknown_token_id": 0,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-    }
 
 
 @pytest.fixture
 def write(tmp_path):
     def write(vocabulary, family="llama", template=TEMPLATE):
-        keys = {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
+        keys = keys_of(vocabulary)
         keys["tokenizer.chat_template"] = template
-        model = tiny_model(family, vocab_size=400, hidden_size=72)
+        model = tiny_model(family, vocab_size=420, hidden_size=72)
         return write_model(tmp_path / "tiny.gguf", model, keys=keys)
 
     return write
@@ -133,6 +93,30 @@ def test_each_text_between_special_tokens_gets_a_space_as_in_llama_cpp(write):
 def test_generation_ends_at_every_end_token(write):
     model = shardload.from_pretrained(write(byte_level("qwen2", eot_token_id=9)), device="cpu")
     assert model.text_limits.stop_tokens == {1, 9, list(ADDED).index("<|endoftext|>")}
+
+
+@pytest.mark.parametrize(
+    ("ends", "others"),
+    [
+        (["</s>", "<|end|>", "<end_of_turn>", "<EOT>", "<|file_sep|>"], ["<|user|>"]),
+        (["</s>", "<|return|>", "<|call|>"], ["<|end|>", "<|channel|>"]),
+    ],
+)
+def test_the_usual_end_tokens_are_known_by_their_text(write, ends, others):
+    vocabulary = with_tokens(sentencepiece(), dict.fromkeys(ends[1:] + others, 4))
+    config = shardload.open_checkpoint(write(vocabulary)).config
+    found = {vocabulary["tokens"][index] for index in config["eos_token_id"]}
+    assert found == {*ends, "<|im_end|>", "<|endoftext|>"}
+
+
+def test_gemma_4_always_has_a_start_token_and_keeps_its_suppressed_tokens(write):
+    vocabulary = gemma4() | {"suppress_tokens": [5, 9999]}
+    folder = shardload.open_checkpoint(write(vocabulary)).folder
+    ours = OurTokenizer(folder)
+    for text in TEXTS[:3]:
+        assert ours.encode(text)[0] == 1 and ours.decode(ours.encode(text)) == text
+    settings = folder.file("generation_config.json")
+    assert json.loads(bytes(settings.read(0, settings.size)))["suppress_tokens"] == [5]
 
 
 def test_an_unknown_splitting_needs_the_original_tokenizer_beside_the_file(write, tmp_path):
