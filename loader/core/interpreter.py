@@ -25,6 +25,14 @@ def gc_paused() -> Iterator[None]:
 
 
 @contextmanager
+def kept_for_good() -> Iterator[None]:
+    """For a command's imports: no collection walks what the block made, not even at the exit."""
+    with gc_paused():
+        yield
+        gc.freeze()
+
+
+@contextmanager
 def old_objects_frozen() -> Iterator[None]:
     """For others' code, whose cycles may hold tensors: only new objects are searched."""
     is_ours = not gc.get_freeze_count()  # Thawing would undo the program's own freeze.

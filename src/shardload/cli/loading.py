@@ -1,6 +1,5 @@
 """Loading the model of a verb."""
 
-import gc
 import os
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -10,7 +9,7 @@ from shardload.cli.flags import Loading, Opening
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.host import local_rank, ranks_on_this_machine, world_size
-from shardload.loader.core.interpreter import gc_paused
+from shardload.loader.core.interpreter import kept_for_good
 from shardload.loader.formats.opening import open_checkpoint
 
 if TYPE_CHECKING:
@@ -43,11 +42,9 @@ def open_on_all_ranks(source: str, opening: Opening, loading: Loading) -> Checkp
             from shardload.loader.storage.prefetch import Prefetch
 
             stack.enter_context(Prefetch()).add_checkpoint(checkpoint)
-        with gc_paused():  # Importing torch makes objects that all stay.
+        with kept_for_good():
             from shardload.loader.ranks.agreement import Agreement
             from shardload.parallel.group import ParallelGroup
-
-            gc.freeze()
         with output.progress_lines("Meeting the other ranks"):
             group = ParallelGroup.from_env(loading.device)
     with Agreement(group) as agreement, output.progress_lines("Opening the checkpoint"):

@@ -1,6 +1,5 @@
 """Starting the ranks of a verb, and ending them with one message."""
 
-import gc
 import importlib
 import os
 import runpy
@@ -16,7 +15,7 @@ import typer
 from shardload.cli import output
 from shardload.loader.core.errors import CheckpointError, UsageError
 from shardload.loader.core.host import is_forked_rank, local_rank, usable_cores
-from shardload.loader.core.interpreter import gc_paused
+from shardload.loader.core.interpreter import kept_for_good
 from shardload.loader.formats.opening import open_checkpoint
 from shardload.loader.storage.paths import is_address
 
@@ -66,10 +65,9 @@ def _reading_local_files(source: str, options: dict[str, Any]) -> AbstractContex
 
 def _import_for_all_ranks() -> None:
     """Nothing here may start CUDA, as even `torch.cuda.is_available` does: a fork cannot use it."""
-    with gc_paused():
+    with kept_for_good():  # Else each rank's collector would walk, and so copy, these objects.
         for module in _SHARED_MODULES:
             importlib.import_module(module)
-        gc.freeze()  # Else each rank's collector would walk, and so copy, all of these objects.
 
 
 def exit_if_a_rank_is_gone() -> None:

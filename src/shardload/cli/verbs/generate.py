@@ -10,6 +10,7 @@ from shardload.cli import flags, output
 from shardload.cli.loading import load_with_progress, open_adapters_on_all_ranks, open_on_all_ranks
 from shardload.cli.ranks import start_ranks
 from shardload.loader.core.errors import UsageError, quote
+from shardload.loader.core.interpreter import kept_for_good
 from shardload.loader.formats.components import Pipeline
 from shardload.loader.formats.families import COSYVOICE_TYPE
 
@@ -80,7 +81,8 @@ def command(
         chat = tokenizer.has_chat_template and not raw
         message = {"role": "user", "content": prompt}
         ids = tokenizer.encode_chat([message]) if chat else tokenizer.encode(prompt)
-    model = load_with_progress(checkpoint, loading, adapters)
+    with kept_for_good():  # Building the model may import transformers.
+        model = load_with_progress(checkpoint, loading, adapters)
     result = generate(model, ids, seed=seed, generation_config=generation_config, **typed)
     if not output.is_first_rank():
         return

@@ -13,6 +13,7 @@ from shardload.cli.loading import load_with_progress, open_on_all_ranks
 from shardload.cli.ranks import start_ranks
 from shardload.loader.core import trace
 from shardload.loader.core.errors import UsageError, redacted
+from shardload.loader.core.interpreter import kept_for_good
 from shardload.loader.core.report import LoadReport, Note
 from shardload.loader.storage.paths import path_to_write
 
@@ -41,7 +42,8 @@ def command(
     with trace.recording(trace_file is not None) as events:
         with (before := LoadReport()).timing("start"):
             checkpoint = open_on_all_ranks(source, opening, loading)
-        model = load_with_progress(checkpoint, loading, loading.adapter or ())
+        with kept_for_good():  # Building the model may import transformers.
+            model = load_with_progress(checkpoint, loading, loading.adapter or ())
     model.load_report.seconds = before.seconds | model.load_report.seconds
     from shardload.loader.ranks.agreement import Agreement
     from shardload.parallel.group import ParallelGroup

@@ -1,7 +1,6 @@
 """shardload merge"""
 
 import dataclasses
-import gc
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ import typer
 
 from shardload.cli import flags, output, signals
 from shardload.loader.core.errors import pattern_of
-from shardload.loader.core.interpreter import gc_paused
+from shardload.loader.core.interpreter import kept_for_good
 
 if TYPE_CHECKING:
     from shardload.loader.tools.merge_validation import TensorChange
@@ -47,11 +46,9 @@ def command(
     adapters = [dataclasses.replace(Adapter.of(each), **given) for each in adapter or ()]
     if not output.is_first_rank():
         return
-    with gc_paused():
+    with kept_for_good():
         from shardload.loader.tools.merge import merge
         from shardload.parallel.models.layout import in_model_layout
-
-        gc.freeze()
 
     options = flags.given(revision=revision, config=config, variant=variant, key=key)
     options["layout"] = in_model_layout
