@@ -2,6 +2,7 @@
 
 import io
 import json
+import operator
 import os
 import re
 import shutil
@@ -96,12 +97,22 @@ def say_splits(ranks: Sequence[dict[str, Any]]) -> None:
 
 def say_notes(notes: Sequence[Note]) -> None:
     """One line for each kind of note: most repeat in every layer. Warnings are logged instead."""
-    notes = [note for note in notes if note.kind != "warning"]
-    kinds = [(note.kind, pattern_of(note.name), pattern_of(note.reason)) for note in notes]
-    counts = Counter(kinds)
-    for kind, note in zip(kinds, notes, strict=True):
-        if count := counts.pop(kind, 0):
-            more = f" (and {count - 1} more like it)" if count > 1 else ""
+    names = [note.name for note in notes]
+    # There may be one for each of half a million experts. Most are equal once all digits are 0.
+    zeroed = "\0".join(names).translate(str.maketrans("123456789", "0" * 9)).split("\0")
+    reasons = (map(operator.attrgetter(field), notes) for field in ("kind", "reason"))
+    keys = [*zip(zeroed if len(zeroed) == len(names) else names, *reasons, strict=True)]
+    firsts: dict[object, Note] = {}
+    counts: Counter[object] = Counter()
+    position = 0
+    for key, count in Counter(keys).items():
+        note = notes[position := keys.index(key, position)]
+        kind = note.kind, pattern_of(note.name), pattern_of(note.reason)
+        firsts.setdefault(kind, note)
+        counts[kind] += count
+    for kind, note in firsts.items():
+        if note.kind != "warning":
+            more = f" (and {counts[kind] - 1} more like it)" if counts[kind] > 1 else ""
             say(printable(f"{note.kind.replace('_', ' ')}: {note.name}: {note.reason}{more}"))
 
 
