@@ -153,17 +153,14 @@ nb::object scan_header(const nb::bytes& data, int64_t data_start) try {
   return nb::none();
 }
 
-nb::object scan_strings(const nb::bytes& data, size_t start) try {
+nb::object scan_index(const nb::bytes& data, size_t start) try {
   Scanner scanner(data, start);
   nb::dict result;
-  std::unordered_map<Text, nb::object> values;
-  size_t count = 0;
-  scanner.members([&](Text key) {
-    const Text text = scanner.string();
-    nb::object& value = values[text];
-    if (!value.is_valid()) value = to_str(text);
-    result[to_str(key)] = value;
-    if (result.size() != ++count) throw Unusual();
+  std::unordered_map<Text, nb::list> by_file;
+  scanner.members([&](Text name) {
+    const auto [place, is_new] = by_file.try_emplace(scanner.string());
+    if (is_new) result[to_str(place->first)] = place->second;
+    place->second.append(to_str(name));
   });
   return nb::make_tuple(result, scanner.position());
 } catch (const Unusual&) {
@@ -174,7 +171,7 @@ nb::object scan_strings(const nb::bytes& data, size_t start) try {
 
 void bind_headers(nb::module_& module) {
   module.def("scan_header", scan_header);
-  module.def("scan_strings", scan_strings);
+  module.def("scan_index", scan_index);
 }
 
 }  // namespace shardload

@@ -38,6 +38,7 @@ from shardload.loader.ranks.groups import ranks_in
 from shardload.loader.state import (
     LoadState,
     OpenCall,
+    Unmerged,
     forget_adapters,
     set_state,
     state_of,
@@ -121,6 +122,8 @@ class LoadPipeline:
         self.report = LoadReport(rank=self.agreement.rank, ranks=self.agreement.size)
         self.warnings: list[Note] = []
         """Those about the job rather than the checkpoint."""
+        self.borrows_config = False
+        """Whether the source has come without a config, and so has that of the last load."""
         if model is not None:
             self.model = model
         self._progress, self._announce = progress, announce
@@ -176,7 +179,7 @@ class LoadPipeline:
         self,
         builder: Builder | None = None,
         device: torch.device | None = None,
-        merging: Callable[[Checkpoint, Sequence[OpenAdapter]], Checkpoint] | None = None,
+        merging: Callable[..., Checkpoint] | None = None,
     ) -> None:
         """Read the headers, and lazily dequantize and merge the adapters, by `merging` if given.
 
@@ -186,17 +189,20 @@ class LoadPipeline:
         if builder is None:
             self._require_same_settings({})
         layout = builder.layout if builder else functools.partial(in_layout_of, self.model)
-        merging = merging or functools.partial(prepare, dequantize=False, layout=layout)
+        merging = merging or functools.partial(prepare, dequantize=False)
         with self.report.timing("open"):
             last = None if builder else state_of(self.model)
             adapters = open_adapters(request.adapters, request.options)
             base, opening = self._open_source(adapters, last)
             allowed = as_patterns(request.allow_missing), as_patterns(request.allow_values)
             if last and base is last.base:
-                unmerged = last.unmerged
+                is_empty = any(entry.tensor.is_meta for entry in self.entries.by_name.values())
+                unmerged = Unmerged(last.unmerged.checkpoint) if is_empty else last.unmerged
             else:
-                unmerged = in_floats(base) if builder or dequantizes_for(self.entries) else base
-            prepared = merging(unmerged, adapters)
+                is_dequantized = builder or dequantizes_for(self.entries)
+                unmerged = Unmerged(in_floats(base) if is_dequantized else base)
+            layout = functools.partial(unmerged.in_layout, layout)
+            prepared = merging(unmerged.checkpoint, adapters, layout=layout)
             self.state = LoadState(base, unmerged, adapters, prepared, opening, *allowed)
             if device and self._prefetches:
                 self._prefetch.add_checkpoint(prepared)
@@ -217,10 +223,12 @@ class LoadPipeline:
             self.model = builder.build(self.state.prepared)
             self.entries = find_entries(self.model)
 
-    def adapted(self) -> Checkpoint:
-        """The prepared checkpoint, with the model's names and shapes."""
+    def adapted(self, state: LoadState | None = None) -> Checkpoint:
+        """The prepared checkpoint, of this load or another, with the model's names and shapes."""
+        state, convert = state or self.state, functools.partial(in_layout_of, self.model)
         with self.report.timing("plan"):
-            return with_defaults(self.model).adapt_checkpoint(self.state.prepared)
+            layout = functools.partial(state.unmerged.in_layout, convert)
+            return with_defaults(self.model, layout).adapt_checkpoint(state.prepared)
 
     def plan(self, checkpoint: Checkpoint | None = None) -> Plan:
         """From the headers alone. The `checkpoint` is by default all of `adapted`."""
@@ -339,7 +347,8 @@ class LoadPipeline:
 
     def commit(self, destinations: Sequence[Destination]) -> None:
         """Give the model what `run` has filled."""
-        self._forget()
+        if not any(each.overwrites for each in destinations):  # Else `run` has done it.
+            self._forget()
         for each in destinations:
             each.commit()
 
@@ -367,6 +376,7 @@ class LoadPipeline:
         source: Any = self.request.source
         options = self.request.options
         if self._stream:
+            self.borrows_config = not options.get("config")
             known = (last.base, last.prepared.config, last.allow_missing) if last else None
             source = self._stream.receive(
                 self.model, self.entries, adapters, known, self.request.partial
@@ -378,8 +388,10 @@ class LoadPipeline:
             base = in_usual_form(base)
         elif not self.entries.has_foreign:  # Such loaders may know the files' own form.
             base = in_usual_form(base, self.entries.by_name)
-        if last and self.request.partial and base.config is None:  # It says how they are quantized.
-            return replace(base, config=last.base.config), None
+        if self.request.partial and not base.config:
+            self.borrows_config = True
+            if last:  # It says how the tensors are quantized.
+                return replace(base, config=last.base.config), None
         return base, OpenCall.of(source, options, base)
 
     def _require_same_settings(self, resolved: Mapping[str, object]) -> None:

@@ -212,16 +212,13 @@ def _open(pipeline: LoadPipeline, old: LoadState | None) -> dict[str, Any]:
                 "reload on the module that was loaded"
             )
         standing = _standing_adapters(open_adapters(request.adapters, request.options), old)
-        pipeline.request, last = replace(request, adapters=standing), old.unmerged if old else None
-        pipeline.open(merging=functools.partial(among_the_rest, model, entries, last))
+        pipeline.request = replace(request, adapters=standing)
+        last = old.unmerged.checkpoint if old else None
+        pipeline.open(merging=functools.partial(among_the_rest, entries, last))
     else:
-        pipeline.open(merging=functools.partial(with_adapters, model, entries))
+        pipeline.open(merging=functools.partial(with_adapters, entries))
     new, built_from = pipeline.state, old.prepared.config if old else None
-    if pipeline.has_source_in_memory:
-        is_bare = not request.options.get("config")
-    else:
-        inherited = old.base.config if old else None
-        is_bare = request.partial and (not new.base.config or new.base.config is inherited)
+    is_bare = pipeline.borrows_config
     with pipeline.report.timing("check"):
         attributes = {} if is_bare else attributes_to_follow(model, new.prepared, built_from)
     if built_from and new.prepared.config is None:
@@ -259,15 +256,14 @@ def _plan_changes(pipeline: LoadPipeline, old: LoadState | None) -> Plan:
     # Tensors that were given in memory are gone, and a load hook might ask for them.
     if pipeline.has_source_in_memory or (old and is_in_memory(old.base)):
         old = None
+    base = pipeline.state.base
     with pipeline.report.timing("plan"):
-        base = pipeline.state.base
         if old and base is not old.base and changed_since(old.base.tensors, base.tensors):
             old = None
-        before: Mapping[str, LazyTensor] = {}
-        with suppress(CheckpointError):  # A load hook may need values, from files that are gone.
-            before = (
-                with_defaults(pipeline.model).adapt_checkpoint(old.prepared).tensors if old else {}
-            )
+    before: Mapping[str, LazyTensor] = {}
+    with suppress(CheckpointError):  # A load hook may need values, from files that are gone.
+        before = pipeline.adapted(old).tensors if old else {}
+    with pipeline.report.timing("plan"):
         versions = old.versions if old else {}
         written = {e for n, e in entries.by_name.items() if versions.get(n) != version_of(e.tensor)}
         swapped = changed_since(before, checkpoint.tensors)

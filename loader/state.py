@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,6 +17,7 @@ from shardload.loader.core.checkpoint import Checkpoint, Source
 from shardload.loader.core.names import WRAPPERS
 from shardload.loader.core.tensors import Packed
 from shardload.loader.formats.companions import DescribedFolder
+from shardload.loader.plan.conversions import Converted
 from shardload.loader.plan.entries import StateEntries
 from shardload.loader.storage.local import Identity, LocalFile
 from shardload.loader.storage.paths import hub_options
@@ -28,13 +29,31 @@ if TYPE_CHECKING:
 TensorVersion = tuple[int, int]
 
 
+@dataclass
+class Unmerged:
+    """The base, dequantized if the model holds floats. Swaps of adapters share it."""
+
+    checkpoint: Checkpoint
+    _converted: Checkpoint | None = None
+
+    def in_layout(
+        self, convert: Callable[[Checkpoint], Checkpoint], given: Checkpoint
+    ) -> Checkpoint:
+        """`convert(given)`, which for the base itself is done only once."""
+        if given is self.checkpoint and self._converted is not None:
+            return self._converted
+        result = convert(given)
+        if given is self.checkpoint and isinstance(result, Converted) and not result.is_completed:
+            self._converted = result
+        return result
+
+
 @dataclass(frozen=True)
 class LoadState:
     """A reload compares it with what is asked for."""
 
     base: Checkpoint
-    unmerged: Checkpoint
-    """The base, dequantized if the model holds floats."""
+    unmerged: Unmerged
     adapters: Sequence[OpenAdapter]
     prepared: Checkpoint
     opening: OpenCall | None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import ctypes
+import functools
 import hashlib
 import itertools
 from collections.abc import Collection, Hashable, ItemsView, Iterable, Mapping, Sequence
@@ -21,7 +22,7 @@ from shardload.loader.core.config import JsonObject
 from shardload.loader.core.dtypes import BY_NAME, element_of
 from shardload.loader.core.errors import CheckpointError, UsageError, quote, refuse_if
 from shardload.loader.core.tensors import Packed, has_values
-from shardload.loader.core.values import LazyTensor, Stored
+from shardload.loader.core.values import LazyTensor, Stored, row_major_strides
 from shardload.loader.formats.opening import OpenOptions, open_checkpoint
 from shardload.loader.plan.dtensors import is_dtensor
 from shardload.loader.plan.entries import StateEntries
@@ -43,6 +44,7 @@ _HOST = torch.device("cpu")
 _SMALL_BYTES = 4 << 20
 _SLAB_BYTES = 64 << 20
 _ALIGNMENT = 64
+_dense_strides = functools.lru_cache(maxsize=256)(row_major_strides)
 
 
 class Slabs:
@@ -54,6 +56,7 @@ class Slabs:
     def close(self) -> None:
         """The last slab now lasts only as long as the copies in it."""
         self._slab, self._used = torch.empty(0, dtype=torch.uint8, device=_HOST), 0
+        self._typed: dict[torch.dtype, torch.Tensor] = {}
 
     def of(self, block: torch.Tensor) -> torch.Tensor:
         """A contiguous one."""
@@ -63,7 +66,12 @@ class Slabs:
         if self._used + size > self._slab.nbytes:
             template = torch.empty(_SLAB_BYTES, dtype=torch.uint8, device="meta")
             [self._slab], self._used = allocate_like([template], _HOST), 0
-        copy = self._slab[self._used : self._used + size].view(block.dtype).view(block.shape)
+            self._typed = {}
+        typed = self._typed.get(dtype := block.dtype)
+        if typed is None:
+            typed = self._typed[dtype] = self._slab.view(dtype)
+        shape = block.shape
+        copy = typed.as_strided(shape, _dense_strides(shape), self._used // dtype.itemsize)
         self._used += size + -size % _ALIGNMENT
         if not (block.is_cpu and block.is_contiguous()):
             return copy.copy_(block.detach())

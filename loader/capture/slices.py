@@ -6,6 +6,7 @@ so a wrong prediction ends in a refusal, never in wrong values.
 """
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
@@ -19,7 +20,7 @@ from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.dtypes import element_of
 from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.interpreter import gc_paused
-from shardload.loader.core.names import unwrapped, without_wrappers
+from shardload.loader.core.names import unwrapped, without_wrapper
 from shardload.loader.core.values import Joined, LazyTensor, Shape, Stored, row_major_strides
 from shardload.loader.plan.entries import StateEntries
 from shardload.loader.plan.model import dequantizes_for, in_layout_of, with_defaults
@@ -43,14 +44,17 @@ class SlicePredictor:
     ) -> None:
         self._model, self._entries, self._last, self._adapters = model, entries, last, adapters
         self._allow_missing = allow_missing
-        self._routes, self._has_foreign = entries.routes(), entries.has_foreign
+        self._routes = entries.routes()
+        stored = last and sum(math.prod(value.shape) for value in last.tensors.values())
+        is_whole = stored == sum(tied[0].tensor.numel() for tied in entries.ties())
+        self._keeps_all = is_whole or entries.has_foreign
 
     def boxes(self, name: str, tensor: torch.Tensor) -> list[Box]:
         """The blocks that this rank will need. All of the tensor, where nothing tells."""
+        if self._keeps_all or tensor.nbytes <= _SMALL_BYTES:
+            return [_whole(tuple(tensor.shape))]
         value = Placeholder.tensor(name, tuple(tensor.shape), element_of(tensor.dtype))
-        if tensor.nbytes <= _SMALL_BYTES or self._has_foreign:
-            return [_whole(value.shape)]
-        name = without_wrappers([name])[name]
+        name = without_wrapper(name)
         name = name if name in self._routes else unwrapped(name)
         last = self._as_last_time.get((name, value.shape))
         if last and _whole(value.shape) in last:

@@ -59,6 +59,12 @@ def is_table(name: str) -> bool:
     return f".{name}".endswith(_OF_TABLES)
 
 
+def tables_among(names: Iterable[str]) -> list[str]:
+    """Those that are `is_table`, without a call for each of a model's experts."""
+    ends = tuple(end[1:] for end in _OF_TABLES)
+    return [name for name in names if name.endswith(ends) and is_table(name)]
+
+
 def may_be_table(name: str) -> bool:
     """Wider than `is_table`, for callers that go on to compare the numbers of rows."""
     return f".{name}".endswith(_OF_POSSIBLE_TABLES)
@@ -78,7 +84,11 @@ def any_contains(names: Iterable[str], *words: str) -> bool:
 def without_wrappers(names: Collection[str]) -> dict[str, str]:
     if not any_contains(names, *WRAPPERS):
         return dict(zip(names, names, strict=True))
-    return {name: _WRAPPER.sub("", name) for name in names}
+    return {name: without_wrapper(name) for name in names}
+
+
+def without_wrapper(name: str) -> str:
+    return _WRAPPER.sub("", name) if "_mod" in name else name  # Each wrapper has that.
 
 
 def unwrapped(name: str) -> str:
@@ -96,11 +106,6 @@ def shared_prefixes(names: Collection[str]) -> list[str]:
     pairs = zip(first, last, strict=False)
     shared = [a for a, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs)][:_MAX_PREFIX_PARTS]
     return ["".join(f"{part}." for part in shared[:n]) for n in range(len(shared) + 1)]
-
-
-def are_as_known(names: Collection[str], known: Collection[str]) -> bool:
-    """Whether `respelled` is sure to change none."""
-    return any(name in known for name in names) and not any_contains(names, *WRAPPERS)
 
 
 def respelled(

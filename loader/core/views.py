@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardload.loader.core.dtypes import FLOAT32, FLOAT64, PLAIN_FLOATS
-from shardload.loader.core.files import ByteSource
+from shardload.loader.core.files import ByteSource, Key
 from shardload.loader.core.formulas import Formula, formula_of
 from shardload.loader.core.values import (
     BLOCK_ELEMENTS,
@@ -296,6 +296,9 @@ class Stack(Joined):
 
     def __reduce__(self) -> tuple[object, ...]:
         return Stack, (self.members, self.names, self.start, self.shape[1:])
+
+    def key(self) -> Key:
+        return Stack, self.start, self.shape, *[member.key() for member in self.members]
 
     def block(self, index: int) -> LazyTensor:
         """`select(self, 0, index)`."""

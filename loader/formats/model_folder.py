@@ -16,7 +16,7 @@ from shardload.loader.formats.families import families_of, opened_by_families
 from shardload.loader.formats.registry import read_file
 from shardload.loader.formats.safetensors import counters_in
 from shardload.loader.formats.shard import Shard, require_one_step
-from shardload.loader.formats.weight_files import WEIGHTS_KEY, WeightFiles, choose_files
+from shardload.loader.formats.weight_files import WEIGHTS_KEY, Index, WeightFiles, choose_files
 from shardload.loader.quant.methods import with_settings_files
 from shardload.loader.storage.remote_file import sample_unversioned
 from shardload.loader.storage.sources import fallback_notes, is_on_disk, read_optional_json
@@ -100,8 +100,9 @@ def _without_needless_shards(
     if len(files) == len(layout.files):
         return layout, []
     needed.update(files)
-    owners = {name: file for name, file in layout.owners.items() if file in needed}
-    unseen = [name for name in layout.owners if name not in owners]
+    listed = layout.owners.by_file
+    owners = Index({file: listed[file] for file in files}, layout.index)
+    unseen = [name for file, names in listed.items() if file not in needed for name in names]
     return dataclasses.replace(layout, files=files, owners=owners), unseen
 
 
@@ -155,14 +156,18 @@ def _merge(
     shards: Mapping[str, Shard], layout: WeightFiles, source: str, config: JsonObject | None
 ) -> tuple[dict[str, LazyTensor], list[Note]]:
     """One tensor for each name. Between two copies only an index can decide."""
-    listed = layout.owners or {}
     tensors: dict[str, LazyTensor] = {}
-    notes, problems, as_listed = [], [], 0
-    for file_name, shard in shards.items():
-        if [*map(listed.get, shard.tensors)].count(file_name) == len(shard.tensors):
+    if layout.owners is None or all(
+        file in shards and shards[file].tensors.keys() == set(names)
+        for file, names in layout.owners.by_file.items()
+    ):
+        for shard in shards.values():
             tensors.update(shard.tensors)
-            as_listed += len(shard.tensors)
-            continue
+        if len(tensors) == sum(len(shard.tensors) for shard in shards.values()):
+            return tensors, []  # There is nothing to decide.
+    listed, tensors = dict(layout.owners or {}), {}
+    notes, problems = [], []
+    for file_name, shard in shards.items():
         for name, value in shard.tensors.items():
             if listed.get(name, file_name) != file_name:
                 reason = f"the copy in {file_name}: the index names {listed[name]}"
@@ -174,7 +179,7 @@ def _merge(
                     "and no index decides; give the path of one file, or remove the other"
                 )
     tied = (config or {}).get("tie_word_embeddings")
-    for name, file_name in listed.items() if as_listed < len(listed) else ():
+    for name, file_name in listed.items():
         if name in tensors or name in shards[file_name].unreadable:
             continue
         if _may_be_tied(name, shards, tied):

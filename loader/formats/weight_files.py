@@ -1,9 +1,10 @@
 """Which files of a folder make up its checkpoint."""
 
+import functools
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -33,42 +34,69 @@ from shardload.loader.formats.registry import (
 from shardload.loader.storage.sources import open_file, read_optional_json
 
 
-def read_index(folder: Folder, name: str) -> dict[str, str]:
+class Index(Mapping[str, str]):
+    """The file of each tensor. It is kept by file, as a table of all names is seldom needed."""
+
+    def __init__(self, by_file: dict[str, list[str]], origin: object) -> None:
+        self.by_file, self._origin = by_file, origin
+
+    @functools.cached_property
+    def _owners(self) -> dict[str, str]:
+        owners: dict[str, str] = {}
+        for file, names in self.by_file.items():
+            if twice := next(filter(owners.__contains__, names), None):
+                raise CheckpointError(f"{self._origin} gives {quote(twice)} two values; keep one")
+            owners |= dict.fromkeys(names, file)
+        return owners
+
+    def __getitem__(self, name: str) -> str:
+        return self._owners[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._owners)
+
+    def __len__(self) -> int:
+        return len(self._owners)
+
+
+def read_index(folder: Folder, name: str) -> Index:
     file = open_file(folder, name)
-    weight_map = _weight_map(file)
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise CheckpointError(f'{file} has no "weight_map" from tensor names to files')
-    if len(weight_map) > MAX_TENSORS:
-        raise CheckpointError(
-            f"{file} lists {len(weight_map):,} tensors; the limit is {MAX_TENSORS:,}"
-        )
-    if set(map(type, weight_map.values())) != {str}:
-        raise CheckpointError(f'the "weight_map" of {file} must give a file name for each tensor')
-    paths = {entry: path_inside(folder, entry) for entry in set(weight_map.values())}
+    listed = _names_by_file(file)
+    if (count := sum(map(len, listed.values()))) > MAX_TENSORS:
+        raise CheckpointError(f"{file} lists {count:,} tensors; the limit is {MAX_TENSORS:,}")
+    paths = {entry: path_inside(folder, entry) for entry in listed}
     refuse_if(
         sorted(quote(entry) for entry, path in paths.items() if not path),
         f"{file} points outside its checkpoint; it may name only files in its own folder",
     )
-    if all(entry == path for entry, path in paths.items()):
-        return weight_map
-    return {tensor: paths[entry] for tensor, entry in weight_map.items()}
+    by_file: dict[str, list[str]] = {}
+    for entry, names in listed.items():
+        by_file.setdefault(paths[entry], []).extend(names)
+    return Index(by_file, file)
 
 
 _WEIGHT_MAP = re.compile(rb'"weight_map"\s*:')
 
 
-def _weight_map(file: ByteSource) -> object:
-    """It is nearly all of an index, so it is scanned apart, and a mark is parsed in its place."""
+def _names_by_file(file: ByteSource) -> dict[str, list[str]]:
+    """The map is nearly all of an index, so it is scanned apart. A mark is parsed in its place."""
 
     def parsed(text: bytes) -> object:
         return read_json(InMemory(str(file), memoryview(text)), MAX_INDEX_BYTES).get("weight_map")
 
     text = read_whole(file, MAX_INDEX_BYTES)
-    if (key := _WEIGHT_MAP.search(text)) and (found := _engine.scan_strings(text, key.end())):
+    if (key := _WEIGHT_MAP.search(text)) and (found := _engine.scan_index(text, key.end())):
         with suppress(CheckpointError):  # The message must count the lines of the whole file.
             if parsed(text[: key.end()] + b'"scanned"' + text[found[1] :]) == "scanned":
                 return found[0]
-    return parsed(text)
+    if not isinstance(weight_map := parsed(text), dict) or not weight_map:
+        raise CheckpointError(f'{file} has no "weight_map" from tensor names to files')
+    if set(map(type, weight_map.values())) != {str}:
+        raise CheckpointError(f'the "weight_map" of {file} must give a file name for each tensor')
+    by_file: dict[str, list[str]] = {}
+    for name, entry in weight_map.items():
+        by_file.setdefault(entry, []).append(name)
+    return by_file
 
 
 def has_any(folder: Folder, paths: Iterable[str]) -> bool:
@@ -199,7 +227,7 @@ _TRAINER_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state|training_arg
 @dataclass(frozen=True)
 class WeightFiles:
     files: list[str]
-    owners: dict[str, str] | None
+    owners: Index | None
     """The file that holds each tensor, where an index says so."""
     notes: list[Note]
     index: str | None = None
@@ -372,4 +400,4 @@ def _unindexed(folder: Folder, candidates: dict[str, str]) -> list[str]:
 
 def _read_index(folder: Folder, name: str) -> WeightFiles:
     owners = read_index(folder, name)
-    return WeightFiles(sorted(set(owners.values())), owners, [], name)
+    return WeightFiles(sorted(owners.by_file), owners, [], name)

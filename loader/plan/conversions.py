@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,7 +18,12 @@ import torch
 
 from shardload.loader.core.checkpoint import Checkpoint, derived
 from shardload.loader.core.errors import CheckpointError, quote, quote_some, refuse_if
-from shardload.loader.core.names import respelled, shared_prefixes, without_wrappers
+from shardload.loader.core.names import (
+    respelled,
+    shared_prefixes,
+    without_wrapper,
+    without_wrappers,
+)
 from shardload.loader.core.report import Note, notes_for
 from shardload.loader.core.values import LazyTensor, Shape
 from shardload.loader.core.views import transpose
@@ -35,6 +40,9 @@ _NUMBER = re.compile(r"(\d+)")
 class Converted(Checkpoint):
     """It has the model's layout. Some conversions keep a tensor's name, so none may run twice."""
 
+    is_completed: bool = False
+    """Whether tensors were added for what the model lacked just then: a tie, or initial values."""
+
 
 class _Place(NamedTuple):
     name: str
@@ -42,17 +50,22 @@ class _Place(NamedTuple):
     converter: Any = None
     pattern: str = ""
     """Which of the converter's inputs the tensor is."""
-    series: Sequence[str] = ()
-    """If it is the first of several experts that have this place, the names of all, in order."""
+
+
+class _Series(NamedTuple):
+    """Tensors whose names differ only in their last number, which counts up from 0."""
+
+    names: list[str]
+    values: list[LazyTensor]
 
 
 def converted(model: Any, entries: StateEntries, checkpoint: Checkpoint) -> Checkpoint:
     """A tensor without a place keeps its name, so that the plan refuses it by that name."""
     side = _ModelSide(model, entries)
-    places = side.places_of(checkpoint)
+    places, series = side.places_of(checkpoint)
     if not any(place.name in side.routes for place in places.values()):
         return checkpoint
-    result = _Result(side, checkpoint, places)
+    result = _Result(side, checkpoint, places, series)
     refuse_if(result.problems, f"{checkpoint.source} does not fit the model")
     done = with_experts_stacked(
         model,
@@ -60,7 +73,8 @@ def converted(model: Any, entries: StateEntries, checkpoint: Checkpoint) -> Chec
         lambda: {name: place.name for name, place in places.items() if name not in side.routes},
         is_renamed=True,
     )
-    return Converted(**{f.name: getattr(done, f.name) for f in dataclasses.fields(done) if f.init})
+    fields = {f.name: getattr(done, f.name) for f in dataclasses.fields(done) if f.init}
+    return Converted(**fields | {"is_completed": result.is_completed})
 
 
 class _ModelSide:
@@ -89,25 +103,32 @@ class _ModelSide:
             raise ValueError(f"the model does not say which shape {name} has before it is split")
         return torch.empty(shape, dtype=self.entries.by_name[name].tensor.dtype, device="meta")
 
-    def places_of(self, checkpoint: Checkpoint) -> dict[str, _Place]:
+    def places_of(self, checkpoint: Checkpoint) -> tuple[dict[str, _Place], dict[str, _Series]]:
+        """Experts that are stacked into one parameter are a series. Only its first has a place."""
         if isinstance(checkpoint, Converted):
-            return {name: _Place(self._with_trunk(name)) for name in checkpoint}
-        cleaned = without_wrappers(checkpoint.tensors)
-        for prefix in shared_prefixes(cleaned.values()):  # Such as the `module.` of a trainer.
-            places = self._by_transformers(cleaned, prefix)
+            return {name: _Place(self._with_trunk(name)) for name in checkpoint}, {}
+        trunk, (rest, numbered) = self.model.base_model_prefix, _numbered(checkpoint.tensors)
+        ends = (name for each in numbered for name in (each.names[0], each.names[-1]))
+        for prefix in shared_prefixes(without_wrappers([*rest, *ends]).values()):
+            # A prefix is something like the `module.` of a trainer.
+            places, series = self._by_transformers(rest, numbered, prefix)
             if any(place.name in self.routes for place in places.values()):
                 break
-        as_saved = respelled(checkpoint.tensors, self.routes, self.model.base_model_prefix, [])
+        as_saved = respelled(places, self.routes, trunk, [])
         changes = any(place != _Place(as_saved[name]) for name, place in places.items())
         if changes and self._has_current_layout(checkpoint, as_saved):
-            return {name: _Place(known) for name, known in as_saved.items()}
-        return places
+            as_saved = respelled(checkpoint.tensors, self.routes, trunk, [])
+            return {name: _Place(known) for name, known in as_saved.items()}, {}
+        return places, series
 
-    def _by_transformers(self, names: Mapping[str, str], prefix: str) -> dict[str, _Place]:
+    def _by_transformers(
+        self, rest: Iterable[str], numbered: Iterable[_Series], prefix: str
+    ) -> tuple[dict[str, _Place], dict[str, _Series]]:
         renamings, converters = declarations.transforms_of(self.model)
+        are_blind = all(map(_is_blind, (*renamings, *converters)))
 
         def place_of(name: str) -> _Place:
-            key = given = names[name].removeprefix(prefix)
+            key = given = without_wrapper(name).removeprefix(prefix)
             if key in self.routes and key not in self.entries.by_name:
                 return _Place(key)  # A part that the layer joins by itself.
             for renaming in renamings:
@@ -123,34 +144,23 @@ class _ModelSide:
                 return _Place(plain)
             return place
 
-        rest, firsts = dict(names), {}
-        if any(map(_stacks, converters)) and all(map(_is_blind, (*renamings, *converters))):
-            for place in self._series(rest, place_of):
-                firsts[place.series[0]] = place
-        order = sorted((*rest, *firsts), key=lambda n: list(map(_natural, names[n].split("."))))
-        return {name: firsts.get(name) or place_of(name) for name in order}
+        def has_one_place(names: Sequence[str]) -> bool:
+            """The rules see only the length of a number, so they are asked once for each length."""
+            place = place_of(names[0])
+            samples = (names[10**n] for n in range(len(str(len(names) - 1))))
+            is_stacked = place.name in self.routes and _stacks(place.converter)
+            return is_stacked and all(place_of(name) == place for name in samples)
 
-    def _series(self, names: dict[str, str], place_of: Callable[[str], _Place]) -> Iterator[_Place]:
-        """Takes from `names` those that count up from 0 and are stacked into one parameter.
-
-        The rules see no more of a number than its length, so they are asked once for each length.
-        """
-        for first in [name for name in names if ".0." in name]:
-            before, _, after = first.rpartition(".0.")
-            if first not in names or f"{before}.1.{after}" not in names:
-                continue
-            place = place_of(first)
-            if not (_stacks(place.converter) and place.name in self.routes):
-                continue
-            if place != place_of(f"{before}.1.{after}"):
-                continue
-            numbered = (f"{before}.{number}.{after}" for number in itertools.count())
-            series = [*itertools.takewhile(names.__contains__, numbered)]
-            samples = (series[10**n] for n in range(1, len(str(len(series) - 1))))
-            if all(place_of(name) == place for name in samples):
-                for name in series:
-                    del names[name]
-                yield place._replace(series=series)
+        names, series = [*rest], {}
+        for each in numbered:
+            if are_blind and has_one_place(each.names):
+                series[each.names[0]] = each
+            else:
+                names += each.names
+        order = sorted(
+            (*names, *series), key=lambda name: [*map(_natural, without_wrapper(name).split("."))]
+        )
+        return {name: place_of(name) for name in order}, series
 
     def _with_trunk(self, name: str) -> str:
         """A checkpoint of the trunk alone fits the model with a head, and the other way round."""
@@ -187,6 +197,28 @@ class _ModelSide:
         )
 
 
+_HAS_NUMBER = re.compile(r"(^|\.)\d+(\.|$)")
+
+
+def _numbered(tensors: Mapping[str, LazyTensor]) -> tuple[Collection[str], list[_Series]]:
+    """The names that are in no series, and the series."""
+    rest, found = dict(tensors), []
+    endings: dict[str, list[str]] = {}
+    for first in [name for name in rest if ".0." in name]:
+        before, _, after = first.rpartition(".0.")
+        if _HAS_NUMBER.search(after) or f"{before}.1.{after}" not in rest:
+            continue
+        known = endings.setdefault(after, [])  # Most layers have as many as the one before.
+        while before + f".{len(known)}.{after}" in rest:
+            known.append(f".{len(known)}.{after}")
+        names = [before + ending for ending in known]
+        values: list[Any] = [
+            *itertools.takewhile(bool, map(rest.pop, names, itertools.repeat(None)))
+        ]
+        found.append(_Series(names[: len(values)], values))
+    return rest, found
+
+
 def _stacks(converter: Any) -> bool:
     from transformers.core_model_loading import MergeModulelist
 
@@ -213,8 +245,14 @@ def _natural(part: str) -> tuple[int, str, int]:
 
 
 class _Result:
-    def __init__(self, side: _ModelSide, source: Checkpoint, places: Mapping[str, _Place]) -> None:
-        self._side, self._source = side, source
+    def __init__(
+        self,
+        side: _ModelSide,
+        source: Checkpoint,
+        places: Mapping[str, _Place],
+        series: Mapping[str, _Series],
+    ) -> None:
+        self._side, self._source, self._series = side, source, series
         self.tensors: dict[str, LazyTensor] = {}
         self.notes: list[Note] = []
         self.problems: list[str] = []
@@ -225,24 +263,18 @@ class _Result:
             for name, place in places.items()
             if not place.name.startswith(side.trunk)
         )
-        counted = set()
-        for name, (target, converter, pattern, series) in places.items():
+        for name, (target, converter, pattern) in places.items():
             if converter is not None and target in side.routes:
-                groups.setdefault((target, converter), {}).setdefault(pattern, []).extend(
-                    series or [name]
-                )
-                counted.add((name, len(series)))
+                groups.setdefault((target, converter), {}).setdefault(pattern, []).append(name)
             elif self._put(name, target, source[name]) and name != target:
                 self.notes.append(Note("renamed", name, f"the model calls it {target}"))
         self._turned = self._transposed_squares(places)
         for (target, converter), inputs in groups.items():
-            unproven = (each for each in inputs.values() if (each[0], len(each)) not in counted)
-            if problems := [*filter(None, map(_numbering_problem, unproven))]:
-                self.problems += problems
-            else:
-                self._convert(target, converter, inputs)
+            self._convert(target, converter, {p: self._listed(n) for p, n in inputs.items()})
+        count = len(self.tensors)
         self._follow_declared_ties()
         self._add_initial_values()
+        self.is_completed = len(self.tensors) > count
 
     def _put(self, name: str, target: str, value: LazyTensor) -> bool:
         """Whether it has a place. `name` is the checkpoint's."""
@@ -277,7 +309,7 @@ class _Result:
         A square one always fits, so it follows those that are not square.
         """
         squares, misfits = {}, set()
-        for name, (target, converter, *_) in places.items():
+        for name, (target, converter, _) in places.items():
             step = converter.operations[0] if converter and target in self._side.routes else None
             if step is None or not getattr(step, "check_dims", False):
                 continue
@@ -295,18 +327,27 @@ class _Result:
             )
         return squares if True in misfits else {}
 
-    def _convert(self, target: str, converter: Any, inputs: Mapping[str, list[str]]) -> None:
-        names = [*itertools.chain(*inputs.values())]
+    def _listed(self, firsts: Sequence[str]) -> _Series | None:
+        """The tensors for one input of a converter. None if they have a problem."""
+        if len(firsts) == 1 and firsts[0] in self._series:
+            return self._series[firsts[0]]
+        names = [n for f in firsts for n in (self._series[f].names if f in self._series else [f])]
+        if problem := _numbering_problem(names):
+            self.problems.append(problem)
+            return None
+        return _Series(names, [self._turned.get(name, self._source[name]) for name in names])
+
+    def _convert(self, target: str, converter: Any, listed: Mapping[str, _Series | None]) -> None:
+        inputs = {pattern: each for pattern, each in listed.items() if each}
+        if len(inputs) < len(listed):
+            return
+        names = [*itertools.chain(*(each.names for each in inputs.values()))]
         steps = ", ".join(type(operation).__name__ for operation in converter.operations)
         failure = f"{quote_some(names, 2)} cannot become {quote(target)} by transformers' {steps}"
         converter.collected_tensors.clear()
-        for pattern, listed in inputs.items():
-            given = [*map(self._source.tensors.__getitem__, listed)]
-            if _stacks(converter):
-                converter.collected_tensors[pattern] = traced_to_stack(given)
-            else:
-                turned = map(self._turned.get, listed, given)
-                converter.collected_tensors[pattern] = list(map(traced, turned))
+        for pattern, (_, given) in inputs.items():
+            tensors = traced_to_stack(given) if _stacks(converter) else [*map(traced, given)]
+            converter.collected_tensors[pattern] = tensors
         try:
             results = converter.convert(target, model=self._side, config=self._side.model.config)
             values = {name: _one_result(result) for name, result in results.items()}

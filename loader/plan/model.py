@@ -1,8 +1,9 @@
 """The model's side of a load."""
 
+import functools
 import hashlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 from torch import nn
@@ -25,6 +26,8 @@ from shardload.loader.storage.sources import is_description, open_file, read_opt
 _BUILD_NOTES = "_shardload_notes"
 _GENERATION_CONFIG = "generation_config.json"
 _PREDICTING = re.compile(r"((?:.*\.)?layers\.([0-9]{1,9})\.)eh_proj\.")
+
+ToLayout = Callable[[Checkpoint], Checkpoint]
 
 
 class Loadable(Protocol):
@@ -117,14 +120,17 @@ def dequantizes_for(entries: StateEntries) -> bool:
     return not entries.has_foreign and not holds_quantized(entries.by_name)
 
 
-def with_defaults(model: object) -> Loadable:
-    """Any model, completed with the defaults for what it does not define."""
-    return _WithDefaults(model)
+def with_defaults(model: object, layout: ToLayout | None = None) -> Loadable:
+    """Any model, completed with the defaults for what it does not define.
+
+    `layout` stands in for `in_layout_of`.
+    """
+    return _WithDefaults(model, layout)
 
 
 class _WithDefaults:
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, layout: ToLayout | None) -> None:
+        self._model, self._layout = model, layout or functools.partial(in_layout_of, model)
 
     def _own(self, member: str, default: Any) -> Any:
         return getattr(self._model, member, default)
@@ -151,7 +157,7 @@ class _WithDefaults:
 
     def adapt_checkpoint(self, checkpoint: Checkpoint) -> Any:
         adapt = self._own("adapt_checkpoint", None)
-        checkpoint = in_layout_of(self._model, adapt(checkpoint) if adapt else checkpoint)
+        checkpoint = self._layout(adapt(checkpoint) if adapt else checkpoint)
         if isinstance(self._model, nn.Module):
             checkpoint = through_load_code(self._model, checkpoint, self.base_model_prefix)
         return checkpoint

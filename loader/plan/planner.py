@@ -15,7 +15,7 @@ from shardload.loader.core.checkpoint import Checkpoint, Contents, derived, name
 from shardload.loader.core.copies import Copy, by_name
 from shardload.loader.core.dtypes import element_of
 from shardload.loader.core.errors import CheckpointError, NameFinder, quote, refuse_if
-from shardload.loader.core.names import are_as_known, matches, respelled
+from shardload.loader.core.names import WRAPPERS, any_contains, matches, respelled
 from shardload.loader.core.report import Note, notes_for
 from shardload.loader.core.values import LazyTensor, Shape
 from shardload.loader.core.views import Stack, kind_of
@@ -44,36 +44,19 @@ def match_names(
     """Each entry takes its tensors, all at once. Only what is left is looked at name by name."""
     routes, matching = entries.routes(), Matching()
     tensors = names.tensors if isinstance(names, Contents) else names
-    left, origins = _in_model_spelling(model, routes, tensors, matching)
-
-    def take(entry: StateEntry, wanted: list[str], shard_ids: Collection[ShardId]) -> None:
-        values: list[Any] = [*map(left.pop, wanted, itertools.repeat(None))]
-        if not all(values):
-            wanted = [*itertools.compress(wanted, values)]
-            shard_ids, values = [*itertools.compress(shard_ids, values)], [*filter(None, values)]
-        if not values:
-            return
-        found = [*map(origins.get, wanted, wanted)] if origins else wanted
-        parts = matching.received.setdefault(entry, {})
-        taken = matching.values.setdefault(entry, [])
-        before = {**parts}
-        parts.update(zip(shard_ids, found, strict=True))
-        taken += values
-        if len(parts) < len(taken):  # A layer has given one shard id two names.
-            for shard_id, name, known in zip(shard_ids, found, wanted, strict=True):
-                if before.setdefault(shard_id, name) != name:
-                    matching.problems.append(_both(name, before[shard_id], known))
-            taken[:] = map(tensors.__getitem__, parts.values())
-
-    for name, entry in entries.by_name.items():
-        if name in left:
-            take(entry, [name], [None])
-    for entry in routes.fusing:
-        take(entry, entry.part_names, entry.parts.values())
+    left = dict(tensors)
+    origins: dict[str, str] = {}
+    _take(entries, routes, left, origins, matching)
+    if not matching.received or any_contains(left, *WRAPPERS):  # Else respelling changes none.
+        trunk, matching = with_defaults(model).base_model_prefix, Matching()
+        for name, known in respelled(tensors, routes, trunk, matching.problems).items():
+            if origins.setdefault(known, name) != name:
+                matching.problems.append(_both(name, origins[known], known))
+        left = {known: tensors[name] for known, name in origins.items()}
+        _take(entries, routes, left, origins, matching)
     for known, name in origins.items():
         if known != name and known not in left:
             matching.notes.append(Note("renamed", name, f"the model calls it {known}"))
-
     finder = None
     for known in left:
         name = origins.get(known, known)
@@ -90,18 +73,40 @@ def match_names(
     return matching
 
 
-def _in_model_spelling(
-    model: nn.Module, routes: Routes, tensors: Mapping[str, LazyTensor], matching: Matching
-) -> tuple[dict[str, LazyTensor], dict[str, str]]:
-    """The tensors, and the checkpoint's name for each if any differs."""
-    if are_as_known(tensors, routes):
-        return dict(tensors), {}
-    origins: dict[str, str] = {}
-    trunk = with_defaults(model).base_model_prefix
-    for name, known in respelled(tensors, routes, trunk, matching.problems).items():
-        if origins.setdefault(known, name) != name:
-            matching.problems.append(_both(name, origins[known], known))
-    return {known: tensors[name] for known, name in origins.items()}, origins
+def _take(
+    entries: StateEntries,
+    routes: Routes,
+    left: dict[str, LazyTensor],
+    origins: Mapping[str, str],
+    matching: Matching,
+) -> None:
+    """Move to `matching` what has a place. `origins` has the checkpoint's names, if they differ."""
+
+    def take(entry: StateEntry, wanted: list[str], shard_ids: Collection[ShardId]) -> None:
+        values: list[Any] = [*map(left.pop, wanted, itertools.repeat(None))]
+        if not all(values):
+            wanted = [*itertools.compress(wanted, values)]
+            shard_ids, values = [*itertools.compress(shard_ids, values)], [*filter(None, values)]
+        if not values:
+            return
+        found = [*map(origins.get, wanted, wanted)] if origins else wanted
+        parts = matching.received.setdefault(entry, {})
+        taken = matching.values.setdefault(entry, [])
+        if len(new := dict(zip(shard_ids, found, strict=True))) < len(found) or new.keys() & parts:
+            for shard_id, name, known, value in zip(shard_ids, found, wanted, values, strict=True):
+                if parts.setdefault(shard_id, name) == name:
+                    taken.append(value)
+                else:  # A layer has given one shard id two names.
+                    matching.problems.append(_both(name, parts[shard_id], known))
+        else:
+            parts |= new
+            taken += values
+
+    for name, entry in entries.by_name.items():
+        if name in left:
+            take(entry, [name], [None])
+    for entry in routes.fusing:
+        take(entry, entry.part_names, entry.parts.values())
 
 
 def _both(name: str, other: str, known: str) -> str:

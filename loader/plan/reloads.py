@@ -6,7 +6,6 @@ placeholders for the last one, and only what is made from them is written.
 
 import copy
 import dataclasses
-import functools
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
@@ -27,7 +26,7 @@ from shardload.loader.core.tensors import Packed
 from shardload.loader.core.values import Joined, LazyTensor, replaced
 from shardload.loader.formats.components import Pipeline
 from shardload.loader.plan.entries import StateEntries, StateEntry
-from shardload.loader.plan.model import in_layout_of, with_defaults
+from shardload.loader.plan.model import ToLayout, with_defaults
 from shardload.loader.plan.planner import ALLOWED_MISSING, Plan, Target
 from shardload.loader.plan.regions import TensorMismatch
 from shardload.loader.quant.methods import NOTHING_QUANTIZED
@@ -96,6 +95,8 @@ Values = Mapping[str, LazyTensor]
 
 def changed_since(before: Values, now: Values) -> Values:
     """All of them, unless both have the same names."""
+    if before is now:
+        return {}
     if before.keys() != now.keys():
         return now
     return {n: v for n, v in now.items() if v is not before[n] and v.key() != before[n].key()}
@@ -180,10 +181,9 @@ def with_only(checkpoint: Checkpoint, tensors: Mapping[str, LazyTensor]) -> Chec
 
 
 def with_adapters(
-    model: nn.Module, entries: StateEntries, base: Checkpoint, adapters: Adapters
+    entries: StateEntries, base: Checkpoint, adapters: Adapters, layout: ToLayout
 ) -> Checkpoint:
     """A head that an adapter has untied keeps its memory, so a tied table must then fill both."""
-    layout = functools.partial(in_layout_of, model)
     merged = prepare(base, adapters, dequantize=False, layout=layout)
     if all(name in merged for name in _own_heads(entries)):
         return merged
@@ -198,22 +198,22 @@ def _own_heads(entries: StateEntries) -> list[str]:
 
 
 def among_the_rest(
-    model: nn.Module,
     entries: StateEntries,
     last: Checkpoint | None,
     given: Checkpoint,
     adapters: Adapters,
+    layout: ToLayout,
 ) -> Checkpoint:
     """`given`, with the adapters, as a part of the `last` checkpoint if it has that one's names."""
     if not given:
         raise CheckpointError(f"{given.source} has no tensors")
     if not last:
         return prepare(given, dequantize=False)
-    rest, layout = placeholders_for(last), functools.partial(in_layout_of, model)
+    rest = placeholders_for(last)
     given = _under_tied_names(given, last, entries)
     _require_known_layout(given, rest, layout)
     if whole := _placed(given, rest) or _placed(given, layout(rest)):
-        return with_adapters(model, entries, whole, adapters)
+        return with_adapters(entries, whole, adapters, layout)
     if adapters:
         raise CheckpointError(
             f"the adapters of the model cannot be applied to {given.source}, whose names or shapes "

@@ -36,7 +36,7 @@ def _rule_for(weight: StoredWeight, decode: Decode) -> Decode | None:
         for end, part in weight.parts.items()
         if isinstance(part, Stored)
     }
-    with suppress(CheckpointError):  # The weight itself then gets the message, if there is one.
+    with suppress(_Needed, CheckpointError):  # The weight itself then gets any message.
         value, scheme = decode(_Nameless(blanks))
         if len(blanks) < len(weight.parts) or not isinstance(value, Computed):
             return None
@@ -55,8 +55,12 @@ def _rule_for(weight: StoredWeight, decode: Decode) -> Decode | None:
     return None
 
 
+class _Needed(Exception):
+    """Decoding has asked for a name or for values. It is no error that decoding would catch."""
+
+
 def _refuse(*_: object) -> NoReturn:
-    raise CheckpointError("it depends on more than shapes and dtypes")
+    raise _Needed
 
 
 class _Nameless(StoredWeight):

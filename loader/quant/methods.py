@@ -190,8 +190,10 @@ def dequantized(checkpoint: Checkpoint) -> Checkpoint:
     weights = method.weights(checkpoint.tensors)
     if not weights and checkpoint.files:  # Tensors in memory have only borrowed the config.
         notes.append(Note("warning", checkpoint.source, NOTHING_QUANTIZED))
-    taken = {weight.name_of(part) for weight in weights for part in weight.parts}
-    rest = {name: value for name, value in checkpoint.tensors.items() if name not in taken}
+    rest = dict(checkpoint.tensors)
+    for weight in weights:
+        for part in weight.parts:
+            rest.pop(weight.name_of(part), None)
     # The model's own dtype is that of the tensors that were left alone, such as embeddings.
     element = commonest_float(rest.values())
 

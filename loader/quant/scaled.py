@@ -96,6 +96,8 @@ class Scaled:
 
     def weights(self, tensors: Tensors) -> list[StoredWeight]:
         names: dict[str, None] = {}
+        text = "\n".join([*tensors, ""])  # Most checkpoints have only two of the parts.
+        parts = [part for part in _PARTS if f"{part}\n" in text]
         for name, value in tensors.items():
             is_codes = value.element in _CODES and len(value.shape) > 1
             is_bytes = value.element is UINT8 and "scale" not in name
@@ -106,10 +108,10 @@ class Scaled:
                 or f"{name}_scale_inv" in tensors
                 or (name.endswith("weight") and f"{name}_scale" in tensors)
                 or (name.endswith("weight") and f"{name}{MULTIPLYING}" in tensors)
-                or (is_bytes and _among(tensors, name).other_names)
+                or (is_bytes and _among(tensors, name, parts).other_names)
             ):
                 names[name] = None
-        return [_among(tensors, name) for name in names]
+        return [_among(tensors, name, parts) for name in names]
 
     def decode(
         self, weight: StoredWeight, element: ElementType, config: Mapping[str, Any]
@@ -214,8 +216,8 @@ class Scaled:
         )
 
 
-def _among(tensors: Tensors, name: str) -> StoredWeight:
-    weight = StoredWeight.among(tensors, name, name, _PARTS)
+def _among(tensors: Tensors, name: str, parts: Iterable[str]) -> StoredWeight:
+    weight = StoredWeight.among(tensors, name, name, parts)
     has_scale = "_scale" in weight.parts or "_scale_inv" in weight.parts
     return weight if has_scale else weight.with_spellings(tensors, _SPELLINGS)
 

@@ -42,7 +42,7 @@ class StoredWeight:
 
     @classmethod
     def among(cls, tensors: Tensors, name: str, stem: str, ends: Iterable[str]) -> StoredWeight:
-        return cls(name, stem, {end: tensors[stem + end] for end in ends if stem + end in tensors})
+        return cls(name, stem, {end: part for end in ends if (part := tensors.get(stem + end))})
 
     def with_spellings(self, tensors: Tensors, spellings: Iterable[Spelling]) -> StoredWeight:
         """With the parts that it still lacks, where `tensors` have them under another name."""

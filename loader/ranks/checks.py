@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,8 @@ from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.files import ByteSource, floats_in
 from shardload.loader.core.host import MACHINE, machine_id, memory_pools
 from shardload.loader.core.report import Note
-from shardload.loader.core.values import LazyTensor, Stored
+from shardload.loader.core.values import Joined, LazyTensor, Stored
+from shardload.loader.core.views import Stack, files_of
 from shardload.loader.ranks.agreement import (
     Agreement,
     Ranks,
@@ -80,10 +81,14 @@ def fingerprint(checkpoint: Checkpoint, by_inode: bool = False) -> str:
     """
     # Keys such as `_name_or_path` say where a copy came from, not what it is.
     config = {k: v for k, v in (checkpoint.config or {}).items() if not k.startswith("_")}
-    tensors = sorted(
-        f"{name}{t.shape}{t.element.code}{_scales(t)}" for name, t in checkpoint.tensors.items()
-    )
-    digest = hashlib.sha256(json.dumps([config, tensors], sort_keys=True, default=str).encode())
+    forms: dict[Hashable, str] = {}
+    tensors = []
+    for name, t in checkpoint.tensors.items():
+        if (form := forms.get(kind := t.kind)) is None:
+            form = forms[kind] = f"{t.shape}{t.element.code}{_scales(t)}"
+        tensors.append(name + form)
+    digest = hashlib.sha256(json.dumps(config, sort_keys=True, default=str).encode())
+    digest.update("\0".join(sorted(tensors)).encode(errors="backslashreplace"))
     for file in _files_in_use(checkpoint):
         if isinstance(file, RemoteFile) and file.pin().etag:
             digest.update(repr(file.pin()).encode())
@@ -101,13 +106,17 @@ def fingerprint(checkpoint: Checkpoint, by_inode: bool = False) -> str:
 
 def _files_in_use(checkpoint: Checkpoint) -> list[ByteSource]:
     """A shard whose tensors are all ignored may be in the cache of one machine only."""
-    used = {part.file for value in checkpoint.tensors.values() for part in value.stored_parts()}
+    used = files_of(checkpoint.tensors.values())
     direct = used.issubset(checkpoint.files)  # Else tensors lie within archives.
     return [f for f in checkpoint.files if f in used or not direct or is_description(str(f))]
 
 
 def _scales(value: LazyTensor) -> list[float]:
     """An adapter's scale and alpha need not come from any file."""
+    if isinstance(value, Stack):  # Its members differ only in where they lie.
+        return _scales(value.members[0]) * len(value.members)
+    if isinstance(value, Joined):
+        return [scale for part in value.parts for scale in _scales(part)]
     return [] if isinstance(value, Stored) else list(floats_in(value.key()))
 
 

@@ -282,12 +282,13 @@ class CopyTable:
             rows[..., Field.TAG] = self._job.tag_each(names, members, held) + steps
         self._stacked.append(rows.reshape(-1, len(Field)))
 
-    def add_look(self, name: str, source: Stored) -> None:
-        """Only inspect `source`."""
-        first = len(self._entries)
-        self.add(name, source, NONE, 0, source.strides, source.element)
-        for row in range(first, len(self._entries), len(Field)):
-            self._entries[row + Field.TARGET_OFFSET] = self._entries[row + Field.TARGET_STRIDE] = 0
+    def add_look(self, name: str, source: Stored | Stack) -> None:
+        """Only inspect `source`, in a table that has no buffers."""
+        if isinstance(source, Stack):
+            strides = cast(Stored, source.members[0]).strides
+            self.add_stack(name, source, NONE, 0, (0, *strides), source.element)
+        else:
+            self.add(name, source, NONE, 0, source.strides, source.element)
 
     def add_formula(
         self,
@@ -308,7 +309,10 @@ class CopyTable:
 
     def rows(self) -> NDArray[np.int64]:
         rows = np.array(self._entries, dtype=np.int64).reshape(-1, len(Field))
-        return np.concatenate([rows, *self._stacked]) if self._stacked else rows
+        rows = np.concatenate([rows, *self._stacked]) if self._stacked else rows
+        if not self.buffers:  # It only looks.
+            rows[:, Field.TARGET_OFFSET] = rows[:, Field.TARGET_STRIDE] = 0
+        return rows
 
     def submit(self) -> int:
         return self._job.submit(self.rows(), self.buffers, self._formulas)

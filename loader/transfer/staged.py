@@ -1,19 +1,21 @@
 """The destination of a reload: new values wait in host memory until all ranks have theirs."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 
 from shardload.loader.core.copies import Copy, by_name
 from shardload.loader.core.dtypes import element_of
 from shardload.loader.core.values import LazyTensor, Stored
+from shardload.loader.core.views import Stack, files_of
 from shardload.loader.plan.planner import Target
 from shardload.loader.storage.job import KINDS, Advance, CopyTable, Job
 from shardload.loader.storage.read_context import ReadContext
 from shardload.loader.storage.tensors import TensorMemory, stored_in
+from shardload.loader.transfer.backend import Plain
 from shardload.loader.transfer.compute import is_transposed
 from shardload.loader.transfer.destinations import Allocation, Destination
 from shardload.loader.transfer.extents import copy_into
@@ -27,7 +29,7 @@ _COPIES_IN_A_TABLE = 64  # The engine looks at one table while Python writes the
 
 
 class Staged(Destination):
-    """Each copy is read into a tensor of its own, so one expert costs one expert's memory.
+    """Each copy is read into a tensor of its own, so a few experts cost only their own memory.
 
     A source that is in host memory already is checked where it lies. A sender's own tensor stays
     there only with `may_borrow`, which promises the commit before the sender goes on.
@@ -36,12 +38,10 @@ class Staged(Destination):
     def __init__(self, targets: Sequence[Target], may_borrow: bool) -> None:
         self._written = [target.tensor for target in targets]
         self._staged: list[Copy[LazyTensor]] = []
-        self._borrowed: list[Copy[Stored]] = []
+        self._borrowed: list[Plain] = []
         self._ready: list[Copy[LazyTensor]] = []
-        for copy in (copy for target in targets for copy in by_name(target.copies)):
+        for copy in (copy for target in targets for copy in _in_blocks(target.copies)):
             self.bytes_held += copy.source.numel() * copy.tensor.itemsize
-            if not copy.tensor.is_contiguous():  # So that the commit needs no scratch memory.
-                copy = copy_into(copy.name, copy.source, copy.view()) or copy
             if parts := _borrowable(copy, may_borrow):
                 self._borrowed += parts
             else:
@@ -73,15 +73,16 @@ class Staged(Destination):
         if not copies:
             return
         with Job(reading, advance) as job:
-            for first in range(0, len(copies), _COPIES_IN_A_TABLE):
-                table = CopyTable(job)
-                for copy in copies[first : first + _COPIES_IN_A_TABLE]:
-                    if copy.source.element in KINDS:
-                        table.add_look(copy.name, copy.source)
-                table.submit()
+            table, count = CopyTable(job), 0
+            for copy in (copy for copy in copies if copy.source.element in KINDS):
+                table.add_look(copy.name, copy.source)
+                if (count := count + len(_members(copy.source))) >= _COPIES_IN_A_TABLE:
+                    table.submit()
+                    table, count = CopyTable(job), 0
+            table.submit()
             job.wait()
         if found := reading.stats.out_of_range:
-            held = {copy.name: element_of(copy.tensor.dtype) for copy in copies}
+            held = {n: element_of(copy.tensor.dtype) for copy in copies for n in copy.names}
             found[:] = [extreme._replace(held=held[extreme.name]) for extreme in found]
         reading.check_values()
         self._ready += [Copy(c.name, _lasting(c.source), c.tensor, c.start) for c in copies]
@@ -97,20 +98,34 @@ class Staged(Destination):
         self._pinned.close()
 
 
-def _borrowable(copy: Copy[LazyTensor], may_borrow: bool) -> list[Copy[Stored]]:
+def _in_blocks(copies: Iterable[Copy[LazyTensor]]) -> Iterator[Copy[LazyTensor]]:
+    """Into contiguous tensors wherever that can be, so that the commit needs no scratch memory."""
+    for whole in copies:
+        if whole.tensor.is_contiguous():
+            yield whole
+        else:
+            yield from (copy_into(c.name, c.source, c.view()) or c for c in by_name([whole]))
+
+
+def _borrowable(copy: Copy[LazyTensor], may_borrow: bool) -> list[Plain]:
     """Its parts, if all are plain copies from memory that stays as it is."""
-    parts = []
-    for part in copy.unjoined():
-        source = part.source
-        if not (isinstance(source, Stored) and isinstance(source.file, TensorMemory)):
+    parts = list(copy.by_kind())
+    for part in parts:
+        first = part.source.block(0) if isinstance(part.source, Stack) else part.source
+        if not (isinstance(first, Stored) and copy.tensor.is_contiguous()) or is_transposed(first):
             return []
-        is_plain = copy.tensor.is_contiguous() and not is_transposed(source)
-        if not is_plain or not (source.file.is_own or may_borrow):
+        files = files_of([part.source])
+        if not all(isinstance(f, TensorMemory) and (f.is_own or may_borrow) for f in files):
             return []
-        parts.append(Copy(part.name, source, part.tensor, part.start))
-    return parts
+    return cast(list[Plain], parts)
 
 
-def _lasting(value: Stored) -> Stored:
-    assert isinstance(value.file, TensorMemory)
+def _members(source: Stored | Stack) -> Sequence[LazyTensor]:
+    return source.members if isinstance(source, Stack) else [source]
+
+
+def _lasting(value: LazyTensor) -> LazyTensor:
+    if isinstance(value, Stack):
+        return Stack([*map(_lasting, value.members)], value.names, value.start, value.shape[1:])
+    assert isinstance(value, Stored) and isinstance(value.file, TensorMemory)
     return Stored(value.file.lasting(), value.offset, value.shape, value.strides, value.element)

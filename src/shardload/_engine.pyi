@@ -178,8 +178,11 @@ def scan_header(
     None unless the safetensors header is spelled in the usual way.
     """
 
-def scan_strings(text: bytes, start: int, /) -> tuple[dict[str, str], int] | None:
-    """The JSON object at `start`, and where it ends. None unless it has only plain strings."""
+def scan_index(text: bytes, start: int, /) -> tuple[dict[str, list[str]], int] | None:
+    """For each value of the JSON object at `start`, its keys; and where the object ends.
+
+    None unless it has only plain strings.
+    """
 
 def has_slow_faults(descriptor: int, /) -> bool:
     """Whether the file is on a network or FUSE file system."""
