@@ -11,7 +11,7 @@ NATIVE := $(wildcard csrc/*) CMakeLists.txt
 INSTALL := $(BIN)/python -m pip install --quiet
 
 .PHONY: install demo test test-unit test-kernels test-sanitizers test-install test-gpu test-vllm \
-	test-sglang test-models test-examples test-gguf test-s3 test-quantized test-deepspeed \
+	test-sglang test-models test-examples test-gguf test-s3 test-quantized test-deepspeed test-ray \
 	test-matrix test-hosts test-oldest-triton test-oldest-transformers gpu-check lint format bench
 
 install: $(VENV)/.installed
@@ -132,7 +132,8 @@ test-gguf: $(DEV) build/conda/llama.cpp/.installed
 	LLAMA_CPP_BIN=build/conda/llama.cpp/bin $(BIN)/pytest tests/integration/llama_cpp
 
 # Apart from $(VENV), where peft, diffusers and transformers would find and import them.
-build/quantizers/.installed build/deepspeed/.installed: build/%/.installed: $(VENV)/.group-dev
+build/quantizers/.installed build/deepspeed/.installed build/ray/.installed: \
+		build/%/.installed: $(VENV)/.group-dev
 	rm -rf $(@D)
 	$(INSTALL) --prefix $(@D) --no-warn-script-location $(TORCH) --group $*
 	touch $@
@@ -144,6 +145,9 @@ test-quantized: $(DEV) build/quantizers/.installed
 test-deepspeed: $(DEV) build/deepspeed/.installed
 	PYTHONPATH="$$(echo build/deepspeed/lib/python*/site-packages)" DS_ACCELERATOR=cpu \
 		TORCHDYNAMO_DISABLE=1 $(BIN)/pytest tests/integration/deepspeed_saves
+
+test-ray: $(DEV) build/ray/.installed
+	PYTHONPATH="$$(echo $(abspath build/ray)/lib/python*/site-packages)" $(BIN)/pytest tests/integration/ray_actors
 
 test-s3: $(DEV) build/conda/minio-server/.installed
 	$(BIN)/pytest tests/integration/minio

@@ -16,7 +16,7 @@ from shardload._engine import ReadPath
 from shardload.loader.adapters.prepare import Adapters, in_floats, open_adapters, prepare
 from shardload.loader.core.checkpoint import Checkpoint, Source
 from shardload.loader.core.devices import FittingSize
-from shardload.loader.core.errors import refuse_if
+from shardload.loader.core.errors import quote, refuse_if
 from shardload.loader.core.host import naming_limits, ranks_on_this_machine
 from shardload.loader.core.interpreter import gc_paused
 from shardload.loader.core.names import as_patterns
@@ -31,7 +31,9 @@ from shardload.loader.plan.model import dequantizes_for, in_layout_of, terms_of,
 from shardload.loader.plan.planner import Plan, make_plan, with_ties_settled
 from shardload.loader.ranks.agreement import (
     Agreement,
+    Group,
     Ranks,
+    as_ranks,
 )
 from shardload.loader.ranks.checks import HostTopology, require_same_checkpoint, require_same_model
 from shardload.loader.ranks.groups import ranks_in
@@ -89,8 +91,10 @@ class Builder(Protocol):
         """This rank's part, with its parameters on the meta device."""
 
 
-def ranks_of(model: nn.Module) -> Ranks | None:
-    """The group of the model's sharded layers, or else the ranks that share its DTensors."""
+def ranks_of(model: nn.Module, given: Group | None = None) -> Ranks | None:
+    """The `given` group, else that of the model's sharded layers, else that of its DTensors."""
+    if given is not None:
+        return as_ranks(given)
     groups = (vars(module).get("parallel_group") for module in model.modules())
     if group := max(filter(None, groups), key=lambda group: group.size, default=None):
         return group  # type: ignore[no-any-return]
@@ -254,6 +258,8 @@ class LoadPipeline:
         device: torch.device,
         quantized: Quantized | None = None,
         fitting: FittingSize | None = None,
+        *,
+        keeps_ties: bool = False,
     ) -> None:
         """All steps after `open`. Parameters on the meta device get memory on `device`.
 
@@ -262,6 +268,12 @@ class LoadPipeline:
         loaders = None
         with gc_paused():
             plan = self.check(self.plan())
+            if keeps_ties:
+                refuse_if(
+                    [quote(target.name) for target in plan.targets if target.untied],
+                    f"these tensors share memory with others, whose values in "
+                    f"{plan.checkpoint.source} differ; give each its own",
+                )
             if self.entries.has_foreign:
                 from shardload.loader.capture.loaders import ForeignLoaders
 

@@ -32,7 +32,7 @@ from shardload.loader.plan.reloads import (
     with_adapters,
     with_only,
 )
-from shardload.loader.ranks.agreement import Ranks
+from shardload.loader.ranks.agreement import Group
 from shardload.loader.ranks.checks import fingerprint
 from shardload.loader.state import (
     LoadState,
@@ -53,7 +53,7 @@ def reload(
     source: Source | Tensors,
     *,
     adapters: Adapters = (),
-    group: Ranks | None = None,
+    group: Group | None = None,
     force: bool = False,
     partial: bool = False,
     allow_values: Collection[str] | None = None,
@@ -78,7 +78,7 @@ def stage_reload(
     source: Source | Tensors,
     *,
     adapters: Adapters = (),
-    group: Ranks | None = None,
+    group: Group | None = None,
     force: bool = False,
     partial: bool = False,
     allow_values: Collection[str] | None = None,
@@ -97,7 +97,7 @@ def _stage_reload(
     model: Any,
     source: Source | Tensors,
     adapters: Adapters,
-    group: Ranks | None,
+    group: Group | None,
     force: bool,
     partial: bool,
     allow_values: Collection[str] | None,
@@ -113,7 +113,7 @@ def _stage_reload(
         allow_values = old.allow_values if old else ()
     allowed = old.allow_missing if old else (), allow_values
     request = LoadRequest(source, adapters, options, *allowed, partial, {"force": force})
-    pipeline = LoadPipeline(request, module, group or ranks_of(module), progress)
+    pipeline = LoadPipeline(request, module, ranks_of(module, group), progress)
     with ExitStack() as on_failure:
         with pipeline:
             _require_reloadable(pipeline.entries)

@@ -9,12 +9,14 @@ from weakref import WeakValueDictionary
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store
+from torch.distributed.device_mesh import DeviceMesh
 
 from shardload.loader.core.devices import Device, choose_device
 from shardload.loader.core.errors import UsageError
 from shardload.loader.core.host import world_size
 from shardload.loader.ranks.agreement import SharedFailure, digest
 from shardload.loader.ranks.checks import require_own_gpus
+from shardload.loader.ranks.groups import process_group_of
 from shardload.parallel.splits import share
 from shardload.parallel.world import start_world
 
@@ -40,10 +42,21 @@ class ParallelGroup:
         return self  # Copies of a model talk to the same ranks.
 
     @classmethod
-    def from_process_group(cls, process_group: dist.ProcessGroup | None = None) -> ParallelGroup:
+    def of(cls, group: AnyGroup | None, device: Device = "auto") -> ParallelGroup:
+        """What the keyword `group` stands for. None is `from_env`."""
+        if group is None:
+            return cls.from_env(device)
+        return group if isinstance(group, ParallelGroup) else cls.from_process_group(group)
+
+    @classmethod
+    def from_process_group(
+        cls, process_group: dist.ProcessGroup | DeviceMesh | None = None
+    ) -> ParallelGroup:
         """Wrap one of the caller's process groups, by default the world."""
-        chosen = process_group or dist.group.WORLD
-        return cls(dist.get_rank(chosen), dist.get_world_size(chosen), chosen)
+        if process_group is None:
+            process_group = dist.distributed_c10d._get_default_group()
+        chosen = process_group_of(process_group)
+        return cls(chosen.rank(), chosen.size(), chosen)
 
     @classmethod
     def from_env(cls, device: Device = "auto") -> ParallelGroup:
@@ -116,6 +129,9 @@ class ParallelGroup:
                 "run; start the ranks with torchrun, or use ParallelGroup.from_process_group"
             )
         return self.process_group
+
+
+AnyGroup = ParallelGroup | dist.ProcessGroup | DeviceMesh
 
 
 def _without_backward(result: torch.Tensor, source: torch.Tensor) -> torch.Tensor:

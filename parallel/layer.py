@@ -12,7 +12,7 @@ from torch import nn
 
 from shardload.loader.core.errors import UsageError
 from shardload.loader.plan.regions import Param, Region, Weight, is_plannable, plannable, write
-from shardload.parallel.group import ParallelGroup
+from shardload.parallel.group import AnyGroup, ParallelGroup
 
 _LOADER = "weight_loader"
 _MAX_ELEMENTS = 2**56  # Soon after, torch cannot count the bytes, even on the meta device.
@@ -21,7 +21,7 @@ _MAX_ELEMENTS = 2**56  # Soon after, torch cannot count the bytes, even on the m
 class Placement(TypedDict, total=False):
     """The keywords of every layer. Without a group, it is torchrun's ranks, else one rank."""
 
-    group: ParallelGroup | None
+    group: AnyGroup | None
     dtype: torch.dtype | None
     device: torch.device | str | None
 
@@ -37,7 +37,7 @@ class ShardedLayer(nn.Module):
         super().__init__()
         if unknown := placement.keys() - Placement.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-        self.parallel_group = placement.get("group") or ParallelGroup.from_env()
+        self.parallel_group = ParallelGroup.of(placement.get("group"))
         self._dtype, self._device = placement.get("dtype"), placement.get("device")
 
     @plannable

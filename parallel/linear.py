@@ -120,7 +120,7 @@ class QKVParallelLinear(MergedColumnParallelLinear):
         bias: bool = False,
         **placement: Unpack[Placement],
     ) -> None:
-        group = placement["group"] = placement.get("group") or ParallelGroup.from_env()
+        group = placement["group"] = ParallelGroup.of(placement.get("group"))
         kv_heads = total_num_kv_heads or total_num_heads
         query, key_value = split_heads(total_num_heads, kv_heads, group.size, group.rank)
         sizes = [count * head_size for count in (total_num_heads, kv_heads, kv_heads)]

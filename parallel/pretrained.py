@@ -17,7 +17,7 @@ from shardload.loader.formats.opening import OpenOptions
 from shardload.loader.pipeline import LoadPipeline, LoadRequest, Progress
 from shardload.loader.plan.model import with_defaults
 from shardload.loader.transfer.packed import quantized_mode
-from shardload.parallel.group import ParallelGroup
+from shardload.parallel.group import AnyGroup, ParallelGroup
 from shardload.parallel.models import BuildOptions, build_model, choose_dtype
 from shardload.parallel.models.layout import in_model_layout
 from shardload.parallel.models.split_methods import refuse_saving_packed
@@ -51,7 +51,7 @@ class ModelBuilder:
 def from_pretrained(
     source: Source,
     *,
-    group: ParallelGroup | None = None,
+    group: AnyGroup | None = None,
     device: Device = "auto",
     dtype: torch.dtype | str = "auto",
     adapters: Adapters = (),
@@ -68,7 +68,7 @@ def from_pretrained(
     which dequantizes if that fits. `allow_values` has the names, prefixes or globs of tensors
     that may hold any value. The other keywords are those of `open_checkpoint`.
     """
-    ranks = group or ParallelGroup.from_env(device)
+    ranks = ParallelGroup.of(group, device)
     request = LoadRequest(source, adapters, options, allow_values=allow_values)
     with LoadPipeline(request, None, ranks, progress) as pipeline:
         if group is None and ranks.size == 1:

@@ -18,17 +18,18 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import ExitStack, suppress
 from importlib import metadata
 from types import TracebackType
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, cast
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store  # Where their annotations are.
+from torch.distributed.device_mesh import DeviceMesh
 
 from shardload.loader.core.errors import CheckpointError, quote, redacted
 from shardload.loader.core.host import may_restart
 from shardload.loader.core.waiting import current_poll, polling, wait_until
 from shardload.loader.ranks.connections import answered_within
-from shardload.loader.ranks.groups import of_this_attempt
+from shardload.loader.ranks.groups import StoreRanks, of_this_attempt, process_group_of
 from shardload.loader.ranks.heartbeat import Heartbeat, silence_seconds, store_lost
 
 _LIBRARIES = ("torch", "transformers", "diffusers")
@@ -110,6 +111,17 @@ class Ranks(Protocol):
     @property
     def store(self) -> Store | None:
         """None where no other process takes part."""
+
+
+Group = Ranks | dist.ProcessGroup | DeviceMesh
+"""What a caller may give as `group`."""
+
+
+def as_ranks(group: Group) -> Ranks:
+    if hasattr(group, "store"):
+        return cast(Ranks, group)
+    own = process_group_of(group)
+    return StoreRanks(own.rank(), own.size(), own.get_group_store(), own)
 
 
 class SharedFailure(CheckpointError):

@@ -4,7 +4,6 @@ import time
 import uuid
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import (  # Where their annotations are.
@@ -12,13 +11,11 @@ from torch._C._distributed_c10d import (  # Where their annotations are.
     ProcessGroup,
     Store,
 )
+from torch.distributed.device_mesh import DeviceMesh
 
-from shardload.loader.core.errors import CheckpointError
+from shardload.loader.core.errors import CheckpointError, UsageError
 from shardload.loader.core.waiting import wait_until
 from shardload.loader.ranks.heartbeat import ended, is_disconnected
-
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
 
 _PROBE_SECONDS = 2.0
 
@@ -69,7 +66,28 @@ class StoreRanks:
     process_group: dist.ProcessGroup | None
 
 
-def ranks_in(mesh: "DeviceMesh") -> StoreRanks:
+def process_group_of(group: object) -> ProcessGroup:
+    """The caller's process group, or the one behind a mesh of one dimension."""
+    is_outside = isinstance(group, DeviceMesh) and group.get_coordinate() is None
+    # That number is what `new_group` gives to the ranks that it leaves out.
+    if is_outside or (isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER):
+        raise UsageError("this rank is not in the given group; only its members may use it")
+    if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise UsageError(
+                f"the group is a mesh of {group.ndim} dimensions; give the one that splits the "
+                'model, as in mesh["tp"]'
+            )
+        return group.get_group()
+    if not isinstance(group, ProcessGroup):
+        raise UsageError(
+            f"a {type(group).__name__} is no group; give a ProcessGroup, a DeviceMesh of one "
+            "dimension, or a ParallelGroup"
+        )
+    return group
+
+
+def ranks_in(mesh: DeviceMesh) -> StoreRanks:
     return ranks_among(mesh.mesh.flatten().tolist(), mesh.get_group() if mesh.ndim == 1 else None)
 
 

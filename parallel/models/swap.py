@@ -14,7 +14,7 @@ from torch import nn
 from shardload.loader.core.errors import NameFinder, UsageError, quote
 from shardload.loader.core.names import as_patterns
 from shardload.parallel.embedding import ParallelLMHead, VocabParallelEmbedding
-from shardload.parallel.group import ParallelGroup
+from shardload.parallel.group import AnyGroup, ParallelGroup
 from shardload.parallel.layer import Placement
 from shardload.parallel.linear import ColumnParallelLinear, RowParallelLinear
 from shardload.parallel.models.library_config import transformers_config as transformers_config
@@ -79,12 +79,13 @@ def attributes(**values: object) -> Rule:
 
 
 def swap_layers(
-    model: Model, table: Table, group: ParallelGroup, *, optional: Collection[str] = ()
+    model: Model, table: Table, group: AnyGroup, *, optional: Collection[str] = ()
 ) -> Model:
     """Apply `table` to a model from `build_on_meta`, in place. Dtypes and ties are kept.
 
     A glob that takes no module is refused, unless it is listed in `optional`.
     """
+    group = ParallelGroup.of(group)
     globs = {glob: re.compile(fnmatch.translate(glob)) for glob in table}
     modules = dict(model.named_modules(remove_duplicate=False))
     idle = dict.fromkeys(glob for glob in table if glob not in as_patterns(optional))
