@@ -25,6 +25,8 @@ from benchmarks.run import Figures, RunFailed, in_forks, measure
 Record = dict[str, Any]
 
 _NO_RIVAL = 2  # A peer that takes this many times as long as the first contender is timed once.
+_PLAINLY_READ: set[Path] = set()
+"""Files that no contender has brought into the page cache, which need not be evicted again."""
 
 
 def become_host() -> None:
@@ -120,11 +122,14 @@ def run_case(
                 folders[folder] = None
         if not repeats:
             return {"skipped": "only its files were written"}
+        cached = machine.files_in(*folders)
         if case.state in ("warm", "idle"):
-            cached = machine.files_in(*folders)
             if not case.on_gpu:  # Those are large, and a borrowed GPU's time is short.
-                machine.evict(cached)
+                machine.evict([path for path in cached if path not in _PLAINLY_READ])
             machine.read_through(cached)
+            _PLAINLY_READ.update(cached)
+        else:
+            _PLAINLY_READ.difference_update(cached)
         service = stack.enter_context(case.around(list(folders)))
 
         def run(contender: Contender, *request: Any) -> Figures:
