@@ -24,10 +24,8 @@ def plan_every_rank(
 ) -> dict[str, Any]:
     """The content of `shardload plan --json`, but with each note as a `Note`."""
     ranks: list[dict[str, Any]] = []
-    # Most findings are the same on every rank; a dict keeps each once, in order.
-    found: dict[str, dict[Any, None]] = {
-        kind: {} for kind in ("missing", "unexpected", "problems", "notes", "undecided")
-    }
+    found: dict[str, list[Any]] = {k: [] for k in ("missing", "unexpected", "problems", "notes")}
+    undecided: dict[str, None] = {}
     with LoadPipeline(request) as pipeline:
         for rank in range(size) if only_rank is None else [only_rank]:
             builder = ModelBuilder(ParallelGroup(rank, size), dtype, expert_parallel, {})
@@ -37,22 +35,24 @@ def plan_every_rank(
             if any(target.can_be_packed for target in plan.targets):
                 sizes["bytes_packed"] = packed_bytes(plan.targets)
             ranks.append({"rank": rank, **sizes, "bytes_by_split": plan.bytes_by_split()})
-            for kind in ("missing", "unexpected", "problems", "notes"):
-                found[kind] |= dict.fromkeys(getattr(plan, kind))
+            for kind, known in found.items():
+                new = list(getattr(plan, kind))  # Most findings are the same on every rank.
+                found[kind] = [*dict.fromkeys(known + new)] if known and known != new else new
             for target in plan.targets:
                 for other in target.tied:
-                    found["undecided"][f"whether {other.name} equals its tied {target.name}"] = None
+                    undecided[f"whether {other.name} equals its tied {target.name}"] = None
     checkpoint = pipeline.state.prepared
     options = builder.options(checkpoint)
     if size > 1:
-        found["undecided"]["whether all ranks see the same files"] = None
+        undecided["whether all ranks see the same files"] = None
     fitting = None if budget is None else smallest_fitting_size(checkpoint, options, budget)
     return {
         "source": checkpoint.source,
         "dtype": element_of(options.dtype).name,
         "tp": size,
         "ranks": ranks,
-        "tp_sizes": list(range(1, largest_size(checkpoint, options) + 1)),
+        "tp_sizes": list(range(1, largest_size(checkpoint, options, pipeline.model) + 1)),
         "smallest_fitting_tp": fitting,
-        **{kind: list(items) for kind, items in found.items()},
+        **found,
+        "undecided": list(undecided),
     }

@@ -11,8 +11,10 @@ from shardload.parallel.models import BuildOptions, build_model
 from shardload.parallel.splits import TooManyRanks
 
 
-def largest_size(checkpoint: Checkpoint, options: BuildOptions) -> int:
-    """Every number of ranks up to this one works."""
+def largest_size(checkpoint: Checkpoint, options: BuildOptions, built: object = None) -> int:
+    """Every number of ranks up to this one works. A model that is `built` already may say so."""
+    if getattr(built, "splits_over_any_ranks", False):
+        return MAX_RANKS
     size = MAX_RANKS
     while True:
         try:

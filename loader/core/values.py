@@ -226,7 +226,6 @@ class Recipe(Protocol):
 
     Make it a dataclass, so that its fields are its key (`key_of` in files.py).
     One that is dequantizing or a low-rank update also has a method `formula` (formulas.py).
-    One that thousands of experts have also has a `kind`, as a lazy tensor does.
     """
 
     def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
@@ -250,6 +249,8 @@ class Computed(LazyTensor):
     start: Shape
     shape: Shape
     element: ElementType
+    mark: Hashable = field(default=None, compare=False)
+    """Whoever makes many of one `kind` gives them the same. A slice has none."""
 
     @classmethod
     def whole(cls, recipe: Recipe, shape: Shape, element: ElementType) -> Computed:
@@ -257,8 +258,7 @@ class Computed(LazyTensor):
 
     @property
     def kind(self) -> Hashable:
-        recipe = getattr(self.recipe, "kind", None)
-        return id(self) if recipe is None else (recipe, self.start, self.shape, self.element)
+        return self.mark or id(self)
 
     def key(self) -> Key:
         return Computed, key_of(self.recipe), self.start, self.shape, self.element

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from shardload.loader.core.names import (
     without_wrappers,
 )
 from shardload.loader.core.report import Note, notes_for
+from shardload.loader.core.series import Series, find_series
 from shardload.loader.core.values import LazyTensor, Shape
 from shardload.loader.core.views import transpose
 from shardload.loader.plan import declarations
@@ -50,13 +51,6 @@ class _Place(NamedTuple):
     converter: Any = None
     pattern: str = ""
     """Which of the converter's inputs the tensor is."""
-
-
-class _Series(NamedTuple):
-    """Tensors whose names differ only in their last number, which counts up from 0."""
-
-    names: list[str]
-    values: list[LazyTensor]
 
 
 def converted(model: Any, entries: StateEntries, checkpoint: Checkpoint) -> Checkpoint:
@@ -103,11 +97,11 @@ class _ModelSide:
             raise ValueError(f"the model does not say which shape {name} has before it is split")
         return torch.empty(shape, dtype=self.entries.by_name[name].tensor.dtype, device="meta")
 
-    def places_of(self, checkpoint: Checkpoint) -> tuple[dict[str, _Place], dict[str, _Series]]:
+    def places_of(self, checkpoint: Checkpoint) -> tuple[dict[str, _Place], dict[str, Series]]:
         """Experts that are stacked into one parameter are a series. Only its first has a place."""
         if isinstance(checkpoint, Converted):
             return {name: _Place(self._with_trunk(name)) for name in checkpoint}, {}
-        trunk, (rest, numbered) = self.model.base_model_prefix, _numbered(checkpoint.tensors)
+        trunk, (rest, numbered) = self.model.base_model_prefix, find_series(checkpoint.tensors)
         ends = (name for each in numbered for name in (each.names[0], each.names[-1]))
         for prefix in shared_prefixes(without_wrappers([*rest, *ends]).values()):
             # A prefix is something like the `module.` of a trainer.
@@ -122,8 +116,8 @@ class _ModelSide:
         return places, series
 
     def _by_transformers(
-        self, rest: Iterable[str], numbered: Iterable[_Series], prefix: str
-    ) -> tuple[dict[str, _Place], dict[str, _Series]]:
+        self, rest: Iterable[str], numbered: Iterable[Series], prefix: str
+    ) -> tuple[dict[str, _Place], dict[str, Series]]:
         renamings, converters = declarations.transforms_of(self.model)
         are_blind = all(map(_is_blind, (*renamings, *converters)))
 
@@ -197,28 +191,6 @@ class _ModelSide:
         )
 
 
-_HAS_NUMBER = re.compile(r"(^|\.)\d+(\.|$)")
-
-
-def _numbered(tensors: Mapping[str, LazyTensor]) -> tuple[Collection[str], list[_Series]]:
-    """The names that are in no series, and the series."""
-    rest, found = dict(tensors), []
-    endings: dict[str, list[str]] = {}
-    for first in [name for name in rest if ".0." in name]:
-        before, _, after = first.rpartition(".0.")
-        if _HAS_NUMBER.search(after) or f"{before}.1.{after}" not in rest:
-            continue
-        known = endings.setdefault(after, [])  # Most layers have as many as the one before.
-        while before + f".{len(known)}.{after}" in rest:
-            known.append(f".{len(known)}.{after}")
-        names = [before + ending for ending in known]
-        values: list[Any] = [
-            *itertools.takewhile(bool, map(rest.pop, names, itertools.repeat(None)))
-        ]
-        found.append(_Series(names[: len(values)], values))
-    return rest, found
-
-
 def _stacks(converter: Any) -> bool:
     from transformers.core_model_loading import MergeModulelist
 
@@ -250,7 +222,7 @@ class _Result:
         side: _ModelSide,
         source: Checkpoint,
         places: Mapping[str, _Place],
-        series: Mapping[str, _Series],
+        series: Mapping[str, Series],
     ) -> None:
         self._side, self._source, self._series = side, source, series
         self.tensors: dict[str, LazyTensor] = {}
@@ -327,7 +299,7 @@ class _Result:
             )
         return squares if True in misfits else {}
 
-    def _listed(self, firsts: Sequence[str]) -> _Series | None:
+    def _listed(self, firsts: Sequence[str]) -> Series | None:
         """The tensors for one input of a converter. None if they have a problem."""
         if len(firsts) == 1 and firsts[0] in self._series:
             return self._series[firsts[0]]
@@ -335,9 +307,9 @@ class _Result:
         if problem := _numbering_problem(names):
             self.problems.append(problem)
             return None
-        return _Series(names, [self._turned.get(name, self._source[name]) for name in names])
+        return Series(names, [self._turned.get(name, self._source[name]) for name in names])
 
-    def _convert(self, target: str, converter: Any, listed: Mapping[str, _Series | None]) -> None:
+    def _convert(self, target: str, converter: Any, listed: Mapping[str, Series | None]) -> None:
         inputs = {pattern: each for pattern, each in listed.items() if each}
         if len(inputs) < len(listed):
             return

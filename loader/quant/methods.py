@@ -10,7 +10,7 @@ from shardload.loader.core.config import JsonObject, Settings
 from shardload.loader.core.errors import CheckpointError, quote, refuse_if
 from shardload.loader.core.files import Folder
 from shardload.loader.core.interpreter import deferred
-from shardload.loader.core.report import Note
+from shardload.loader.core.report import Note, notes_for
 from shardload.loader.core.values import Computed, commonest_float
 from shardload.loader.core.views import transpose
 from shardload.loader.quant.stored import Method, Tensors, bytes_of, unsupported, word
@@ -184,13 +184,13 @@ def dequantized(checkpoint: Checkpoint) -> Checkpoint:
         if "model_type" in config:
             _refuse_telltales(checkpoint)
         return checkpoint
-    from shardload.loader.quant.kinds import by_kind
+    from shardload.loader.quant.kinds import Decoding, alike_experts
 
     method, notes = read_method(stated, checkpoint.source), []
-    weights = method.weights(checkpoint.tensors)
-    if not weights and checkpoint.files:  # Tensors in memory have only borrowed the config.
+    rest, layers = alike_experts(method, checkpoint.tensors)
+    weights = method.weights(rest)
+    if not (weights or layers) and checkpoint.files:  # Tensors in memory only borrow the config.
         notes.append(Note("warning", checkpoint.source, NOTHING_QUANTIZED))
-    rest = dict(checkpoint.tensors)
     for weight in weights:
         for part in weight.parts:
             rest.pop(weight.name_of(part), None)
@@ -204,12 +204,19 @@ def dequantized(checkpoint: Checkpoint) -> Checkpoint:
             notes.append(Note("skipped", name, "activations and the KV cache are not quantized"))
         else:
             tensors[name] = value
-    decode = by_kind(lambda weight: method.decode(weight, element, config))
+    decoding = Decoding(lambda weight: method.decode(weight, element, config))
+    for alike in layers:
+        names, found = alike.names, decoding.all(alike)
+        if is_turned or not found or any(map(rest.__contains__, names)):
+            weights += method.weights(alike.stored())
+        else:
+            tensors.update(zip(names, found[0], strict=True))
+            notes += notes_for("cast", names, f"dequantized from {found[1]}")
     for weight in weights:
         try:
             if weight.name in tensors:
                 raise CheckpointError(f"{quote(weight.name)} is stored both quantized and not")
-            value, scheme = decode(weight)
+            value, scheme = decoding.one(weight)
         except CheckpointError as error:
             problems.append(" ".join(str(error).split()))
         else:

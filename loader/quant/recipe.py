@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardload.loader.core.dtypes import BY_CODE, FLOAT32, ElementType
 from shardload.loader.core.formulas import Coding, Formula
 from shardload.loader.core.values import Computed, Joined, LazyTensor, Shape, Stored
-from shardload.loader.core.views import Stack, kind_of
+from shardload.loader.core.views import Stack
 from shardload.loader.quant.decoder import Decoder, GridBlock, Held
 
 if TYPE_CHECKING:
@@ -45,11 +45,6 @@ class Plain(NamedTuple):
 class Dequantize:
     sources: tuple[LazyTensor, ...]
     decoder: Decoder
-
-    @property
-    def kind(self) -> Hashable:
-        """Weights of a kind share one decoder, which is slow to compare."""
-        return id(self.decoder), *map(kind_of, self.sources)
 
     def regions(self, start: Shape, shape: Shape) -> dict[int, GridBlock]:
         """Where each of `inputs` lies in its source. Those of a smaller block lie within them."""

@@ -100,7 +100,10 @@ class Method(Protocol):
     """Whether its library stores every kind of linear layer as `nn.Linear` does."""
 
     def weights(self, tensors: Tensors) -> list[StoredWeight]:
-        """The quantized ones. Any scheme leaves some modules alone."""
+        """The quantized ones. Any scheme leaves some modules alone.
+
+        It may get only the first expert of a layer, which then stands for those like it.
+        """
 
     def decode(
         self, weight: StoredWeight, element: ElementType, config: Mapping[str, Any]

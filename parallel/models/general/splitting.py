@@ -28,6 +28,7 @@ def split_model(model: Any, options: BuildOptions) -> None:
     """Turn a whole model on the meta device into this rank's part of it."""
     parameters = model.named_parameters(remove_duplicate=False)
     model.whole_shapes = {name: tuple(parameter.shape) for name, parameter in parameters}
+    model.splits_over_any_ranks = not options.expert_parallel  # What does not split stays whole.
     plan = model.tp_plan or {}
     names = {module: _INDEX.sub("*", name) for name, module in model.named_modules()}
     owners: dict[torch.Tensor, list[tuple[nn.Module, str]]] = defaultdict(list)

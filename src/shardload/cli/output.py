@@ -1,6 +1,7 @@
 """What the verbs print. Text from a checkpoint is never markup, and never controls a terminal."""
 
 import io
+import itertools
 import json
 import operator
 import os
@@ -95,21 +96,25 @@ def say_splits(ranks: Sequence[dict[str, Any]]) -> None:
     say(f"weights of rank {fullest['rank']}: {', '.join(sizes)}")
 
 
+_ZEROS = str.maketrans("123456789", "0" * 9)
+
+
 def say_notes(notes: Sequence[Note]) -> None:
     """One line for each kind of note: most repeat in every layer. Warnings are logged instead."""
-    names = [note.name for note in notes]
-    # There may be one for each of half a million experts. Most are equal once all digits are 0.
-    zeroed = "\0".join(names).translate(str.maketrans("123456789", "0" * 9)).split("\0")
-    reasons = (map(operator.attrgetter(field), notes) for field in ("kind", "reason"))
-    keys = [*zip(zeroed if len(zeroed) == len(names) else names, *reasons, strict=True)]
     firsts: dict[object, Note] = {}
     counts: Counter[object] = Counter()
-    position = 0
-    for key, count in Counter(keys).items():
-        note = notes[position := keys.index(key, position)]
-        kind = note.kind, pattern_of(note.name), pattern_of(note.reason)
-        firsts.setdefault(kind, note)
-        counts[kind] += count
+    for (what, reason), run in itertools.groupby(notes, operator.itemgetter(0, 2)):
+        # There may be one for each of half a million experts. Most are equal once digits are 0.
+        names = [*map(operator.itemgetter(1), run)]
+        zeroed = "\0".join(names).translate(_ZEROS).split("\0")
+        zeroed, position = zeroed if len(zeroed) == len(names) else names, 0
+        for name, count in Counter(zeroed).items():
+            kind, position = (
+                (what, pattern_of(name), pattern_of(reason)),
+                zeroed.index(name, position),
+            )
+            firsts.setdefault(kind, Note(what, names[position], reason))
+            counts[kind] += count
     for kind, note in firsts.items():
         if note.kind != "warning":
             more = f" (and {counts[kind] - 1} more like it)" if counts[kind] > 1 else ""

@@ -32,6 +32,10 @@ class Mirrored(ParallelExperts):
         super().weight_loader(param, loaded_weight, (self.num_experts - 1 - expert, part))
 
 
+def holding(layers):
+    return nn.ModuleDict({f"expert_{index}": layer for index, layer in enumerate(layers)})
+
+
 def random_layers(seed):
     rng, size = random.Random(seed), 1 + seed % 3
     group, layers = ParallelGroup(rng.randrange(size), size), nn.ModuleList()
@@ -47,11 +51,11 @@ def random_layers(seed):
         for parameter in layer.parameters():
             parameter.fill_(-7)
         layers.append(layer)
-    return layers
+    return holding(layers)
 
 
 def parts_of(layers):
-    for index, layer in enumerate(layers):
+    for index, layer in layers.items():
         for attribute, parameter in layer.named_parameters():
             for part, shard_id in layer.checkpoint_parts(attribute).items():
                 shape = (layer.intermediate_size, HIDDEN)[:: -1 if "down" in part else 1]
@@ -62,9 +66,9 @@ def random_experts(layers, rng):
     """What is stored, and what it means. Most are alike, and a few are of any other kind."""
     torch.manual_seed(rng.getrandbits(32))
     stored, meant, kinds = {}, {}, [torch.float32, torch.bfloat16, torch.float16, "fp8"]
-    usual = rng.choice(kinds)
+    usual, odds = rng.choice([*kinds, "fp8"]), rng.choice([0, 0.02, 0.2])
     for name, shape, _ in parts_of(layers):
-        kind = rng.choice(kinds) if rng.random() < 0.1 else usual
+        kind = rng.choice(kinds) if rng.random() < odds else usual
         stored[name] = torch.randn(shape).to(torch.float8_e4m3fn if kind == "fp8" else kind)
         meant[name] = stored[name].float()
         if kind == "fp8":
@@ -131,16 +135,19 @@ def test_a_load_gives_what_a_call_for_each_tensor_gives(tmp_path, seed):
 @pytest.mark.parametrize("by_expert", [False, True])
 def test_a_fault_among_alike_experts_is_refused_by_name(tmp_path, fault, by_expert):
     group = ParallelGroup(1, 2)
-    layers = nn.ModuleList(
+    layers = holding(
         ParallelExperts(12, HIDDEN, 8, expert_parallel=by_expert, group=group) for _ in range(2)
     )
-    stored, name = {n: torch.ones(shape) for n, shape, _ in parts_of(layers)}, "1.7.up_proj.weight"
+    stored, name = (
+        {n: torch.ones(shape) for n, shape, _ in parts_of(layers)},
+        "expert_1.7.up_proj.weight",
+    )
     if fault == "missing":
         del stored[name]
     elif fault == "extra":
-        stored[name := "1.12.up_proj.weight"] = torch.ones(8, HIDDEN)
+        stored[name := "expert_1.12.up_proj.weight"] = torch.ones(8, HIDDEN)
     elif fault == "all shapes":
-        stored |= {f"1.{n}.up_proj.weight": torch.ones(9, HIDDEN) for n in (6, 7, 8)}
+        stored |= {f"expert_1.{n}.up_proj.weight": torch.ones(9, HIDDEN) for n in (6, 7, 8)}
     else:
         faults = {"shape": torch.ones(9, HIDDEN), "dtype": stored[name].int()}
         stored[name] = faults.get(fault, stored[name] * torch.nan)
@@ -149,11 +156,26 @@ def test_a_fault_among_alike_experts_is_refused_by_name(tmp_path, fault, by_expe
     assert str(refusal.value).count("  - ") == (3 if fault == "all shapes" else 1)
 
 
+@pytest.mark.parametrize("fault", ["no scale", "another grid", "a zero point"])
+def test_one_expert_that_is_quantized_in_another_way_is_seen(tmp_path, fault):
+    layers, stored = holding([ParallelExperts(6, HIDDEN, 8)]), {}
+    for name, shape, _ in parts_of(layers):
+        stored |= {name: torch.ones(shape).to(torch.float8_e4m3fn)}
+        stored |= {f"{name}_scale_inv": torch.ones(2, 2)}
+    name = "expert_0.5.up_proj.weight"
+    if fault == "no scale":
+        del stored[f"{name}_scale_inv"]
+    else:
+        stored[name + ("_scale_inv" if fault == "another grid" else "_zero_point")] = torch.ones(3)
+    with pytest.raises(CheckpointError, match=f"(?s)its quantization_config.*'{name}"):
+        shardload.load_model(layers, write(tmp_path, stored, random.Random(0)))
+
+
 def test_the_report_names_each_cast_expert_of_the_rank(tmp_path):
     layer = ParallelExperts(6, HIDDEN, 8, expert_parallel=True, group=ParallelGroup(1, 2))
-    stored = {n: torch.ones(shape).half() for n, shape, _ in parts_of([layer])}
-    report = shardload.load_model(nn.ModuleList([layer]), write(tmp_path, stored, random.Random(0)))
-    assert report.cast.keys() == {name for name in stored if name[2] in "345"}
+    stored = {n: torch.ones(shape).half() for n, shape, _ in parts_of(holding([layer]))}
+    report = shardload.load_model(holding([layer]), write(tmp_path, stored, random.Random(0)))
+    assert report.cast.keys() == {name for name in stored if name.split(".")[1] in "345"}
 
 
 def expert_model(folder, kind, experts, quantized=False):
@@ -268,6 +290,7 @@ def test_the_scanner_reads_a_header_as_the_parser_does(monkeypatch):
         at = rng.randrange(1, len(header))
         text = header[:at] + rng.choice(words) + header[at + rng.randrange(2) :]
         data = len(text).to_bytes(8, "little") + text + whole[end:]
-        assert (result := outcome(data, scan)) == outcome(data, lambda *_: None), text
+        result = outcome(data, scan)
+        assert result == outcome(data, lambda *_: None), text
         loaded += not isinstance(result, str)
     assert 100 < loaded < 2900
