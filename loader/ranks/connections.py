@@ -5,6 +5,7 @@ until the kernel gives up, after a quarter of an hour. Only the socket itself ca
 """
 
 import ipaddress
+import os
 import socket
 import threading
 from collections.abc import Callable, Iterator
@@ -42,7 +43,9 @@ def answered_within(seconds: float, store: Store) -> Iterator[Callable[[], None]
         nonlocal waited
         while not done.wait(_TICK_SECONDS):
             waited += _TICK_SECONDS  # Not by the clock: a suspended machine has not waited.
-            if waited >= seconds:
+            if waited >= seconds and _is_launcher_stopped():
+                restart()
+            elif waited >= seconds:
                 return _hang_up(store)
 
     with suppress(RuntimeError):  # At the limit on threads, the calls go unwatched.
@@ -51,6 +54,13 @@ def answered_within(seconds: float, store: Store) -> Iterator[Callable[[], None]
         yield restart
     finally:
         done.set()
+
+
+def _is_launcher_stopped() -> bool:
+    """Ctrl-Z stops the launcher, and so its store, but not the ranks. They wait for `fg`."""
+    with suppress(psutil.Error):
+        return psutil.Process(os.getppid()).status() == psutil.STATUS_STOPPED
+    return False
 
 
 def _hang_up(store: Store) -> None:

@@ -85,8 +85,8 @@ class Heartbeat:
     def __enter__(self) -> None:
         if self._store is not None:
             count, name, host = self.keys(self._rank)
-            self._store.set(name, own_process())
             self._store.set(host, os.fsencode(socket.gethostname()).decode(errors="replace"))
+            self._store.set(name, own_process())
             self._store.add(count, 1)
         self._thread.start()
 

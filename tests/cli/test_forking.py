@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -136,6 +137,29 @@ def test_the_store_is_on_loopback_and_a_signal_ends_the_job_quietly(launcher, nu
     launcher.send_signal(number)
     assert int(launcher.stdout.readline()) == 128 + number
     assert not launcher.log.read_text() and not launcher.children()
+
+
+WAITS_FOR_THE_STORE = """
+import torch.distributed as dist
+from shardload.loader.ranks.connections import answered_within
+store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+print("connected", flush=True)
+while "stopped" not in open(f"/proc/{os.getppid()}/status").read(): time.sleep(0.01)
+with answered_within(0.5, store): print("asks", flush=True); store.add("key", 1)
+sys.exit(7)
+"""
+
+
+def test_ranks_wait_for_a_launcher_that_ctrl_z_has_stopped(launcher):
+    start(launcher, f"exec({WAITS_FOR_THE_STORE!r})")
+    assert launcher.stdout.readline() == "connected\n"
+    launcher.suspend()
+    try:
+        assert launcher.stdout.readline() == "asks\n"
+        time.sleep(1)
+    finally:
+        launcher.resume()
+    assert int(launcher.stdout.readline()) == 7
 
 
 def test_a_second_signal_kills_ranks_that_drain(launcher):

@@ -77,6 +77,14 @@ def test_convert_leaves_the_output_as_it_was(store, slow_source, model, tmp_path
     assert content() == before
 
 
+def test_convert_leaves_nothing_in_a_bucket(store, slow_source, tmp_path):
+    arguments, before = ["convert", slow_source, "--output", "s3://models/out"], set(store.objects)
+    with terminated_at_the_end(arguments, tmp_path / "log", **store.environment()):
+        wait_until(lambda: any(key.endswith("/writing") for key in list(store.objects)))
+        wait_until(lambda: any(request.range and request.range[0] for request in store.requests))
+    assert set(store.objects) == before and not store.uploads
+
+
 def test_a_slow_disk_stops_no_request_and_a_hung_one_no_later_reload(model, make_model, tmp_path):
     if not ctypes.util.find_library("fuse"):
         pytest.skip("needs libfuse 2")

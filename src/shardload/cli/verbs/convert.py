@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from shardload.cli import flags, output, signals
+from shardload.cli.loading import open_with_progress
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, UsageError, quote
 from shardload.loader.core.names import dotted, matches, without_wrappers
@@ -62,12 +63,12 @@ def command(
     if not (max_shard_bytes := flags.parse_size(max_shard_size, "--max-shard-size")):
         raise UsageError("--max-shard-size is zero; give a size such as 500MB")
     options = flags.given(revision=revision, variant=variant, key=key, prefix=prefix, ignore=ignore)
-    checkpoint = open_checkpoint(source, config=None if base else config, **options)
+    checkpoint = open_with_progress(source, config=None if base else config, **options)
     _refuse_idle_patterns(checkpoint, ignore or [], prefix or "")
     checkpoint = _shown_whole(checkpoint.rename(renaming), config or base)
     if checkpoint.sharded_as:  # transformers would find none of the names that have a wrapper.
         checkpoint = checkpoint.rename(without_wrappers(checkpoint.tensors).get)
-    result = checkpoint if base is None else open_checkpoint(base)
+    result = checkpoint if base is None else open_with_progress(base)
     result = open_checkpoint(result, config=config)  # As it is, whatever opening made of it.
     if vocab_size is not None:
         result = result.resize_vocab(vocab_size, fill=vocab_fill)

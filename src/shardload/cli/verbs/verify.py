@@ -4,9 +4,9 @@ import dataclasses
 import os
 
 from shardload.cli import flags, output
+from shardload.cli.loading import open_with_progress
 from shardload.loader.core.errors import printable
 from shardload.loader.core.report import warning_lines
-from shardload.loader.formats.opening import open_checkpoint
 
 
 def command(
@@ -23,7 +23,7 @@ def command(
         return
     from shardload.loader.tools.verify import verify_with_schemes
 
-    checkpoint = open_checkpoint(source, **opening.options)
+    checkpoint = open_with_progress(source, **opening.options)
     with output.progress_bar("Verifying") as progress:
         verdict = verify_with_schemes(checkpoint, progress)
     verdict.warnings[:0] = warning_lines(checkpoint.notes)
