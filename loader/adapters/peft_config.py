@@ -176,7 +176,8 @@ class LoraConfig:
 
     def selecting_parameters(self, *spellings: str) -> list[str]:
         """The entries of `target_parameters` that select the parameter with these names."""
-        return [tail for name in spellings for tail in tails(name) if tail in self.parameters]
+        names = spellings if self.parameters else ()
+        return [tail for name in names for tail in tails(name) if tail in self.parameters]
 
     def saves(self, module: str) -> list[str]:
         """The entries of `modules_to_save` that name `module`, or a module around it."""

@@ -82,6 +82,8 @@ class LazyTensor:  # Not an ABC, whose `isinstance` is slow enough to show in a 
 
     def crop(self, start: Shape, shape: Shape) -> LazyTensor:
         """`narrow` in every dimension."""
+        if shape == self.shape and not any(start):
+            return self
         value = self
         for dim, (first, length) in enumerate(zip(start, shape, strict=True)):
             value = value.narrow(dim, first, length)

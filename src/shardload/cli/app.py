@@ -1,5 +1,7 @@
 """The program that holds the verbs, and turns their errors into one message."""
 
+import atexit
+import gc
 import importlib
 import pkgutil
 import sys
@@ -48,6 +50,7 @@ def _program(
 def main() -> None:
     signals.leave_pid_1()
     output.configure()
+    atexit.register(gc.freeze)  # Else the exit would search all modules for garbage.
     try:
         build_app()(prog_name="shardload")
     except CheckpointError as error:

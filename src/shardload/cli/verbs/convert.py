@@ -9,6 +9,7 @@ from shardload.cli import flags, output, signals
 from shardload.cli.loading import open_with_progress
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import CheckpointError, UsageError, quote
+from shardload.loader.core.interpreter import kept_for_good
 from shardload.loader.core.names import dotted, matches, without_wrappers
 from shardload.loader.formats.families import PERHAPS_PARTS
 from shardload.loader.formats.opening import open_checkpoint
@@ -76,7 +77,8 @@ def command(
         result = result.overlay(checkpoint, allow_new=allow_new)
     if not output.is_first_rank():  # Under torchrun, one writer is enough.
         return
-    from shardload.loader.tools.convert import save
+    with kept_for_good():
+        from shardload.loader.tools.convert import save
 
     with signals.cleaning_up_first(), output.progress_bar("Writing") as progress:
         files, notes = save(result, folder, dtype, max_shard_bytes, overwrite, progress)
