@@ -39,6 +39,20 @@ Formula::Floats to_floats(const Memory& memory) {
   return {reinterpret_cast<const float*>(memory.first), memory.second / sizeof(float)};
 }
 
+Blocks to_blocks(const Memory& memory) {
+  return {reinterpret_cast<const uint64_t*>(memory.first), memory.second / sizeof(uint64_t)};
+}
+
+std::vector<uint64_t> checksums(const Memory& memory, uint64_t seed) {
+  std::vector<uint64_t> sums;
+  for (Buffer rest = to_buffer(memory); !rest.empty();) {
+    const size_t length = std::min<size_t>(kBlockBytes, rest.size());
+    sums.push_back(checksum(rest.first(length), seed++));
+    rest = rest.subspan(length);
+  }
+  return sums;
+}
+
 // A private copy, so that nobody can change the table after its bounds are checked.
 Table to_table(const Rows& rows, const std::vector<Memory>& buffers) {
   Table table{std::vector<Copy>(rows.shape(0)), {}, {}};
@@ -158,6 +172,16 @@ void bind_job(nb::module_& module) {
             self.open(number, filled_source(size, to_filler(fill), in_flight));
           },
           "number"_a, "size"_a, "fill"_a, "in_flight"_a = kReadsInFlight)
+      .def("open_buffered",
+           [](Job& self, int64_t number, int64_t size, Memory blocks, nb::handle fill) {
+             self.open(number, buffered_source(size, to_blocks(blocks), to_filler(fill)));
+           })
+      .def("open_cached",
+           [](Job& self, int64_t number, int64_t size, Memory blocks, nb::handle fill,
+              int descriptor, uint64_t seed) {
+             self.open(number,
+                       cached_source({descriptor, size}, to_blocks(blocks), seed, to_filler(fill)));
+           })
       .def("close_sources", &Job::close_sources, WithoutGil())
       .def("submit",
            [](Job& self, const Rows& rows, const std::vector<Memory>& buffers,
@@ -237,6 +261,8 @@ NB_MODULE(_engine, module) {
   bind_packing(module);
   bind_paths(module);
   bind_headers(module);
+  module.attr("BLOCK_BYTES") = kBlockBytes;
+  module.def("checksums", checksums, WithoutGil());
   module.def("has_slow_faults", has_slow_faults, WithoutGil());
   module.def(
       "is_cached",

@@ -5,12 +5,15 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
+#include <cstring>
 #include <optional>
 #include <string>
 #include <system_error>
 #include <utility>
 
+#include "elements.hpp"
 #include "pages.hpp"
 
 namespace shardload {
@@ -121,6 +124,76 @@ class FilledSource : public Source {
   const size_t in_flight_;
 };
 
+class BufferedSource : public FilledSource {
+ public:
+  BufferedSource(int64_t size, Blocks addresses, Filler fill)
+      : FilledSource(size, std::move(fill), 0), addresses_(addresses) {}
+
+  ReadPath choose(const Task& task) const override {
+    for (int64_t block = task.begin / kBlockBytes; block * kBlockBytes < task.end; ++block) {
+      if (!addresses_[block] || origin(block) != origin(task.begin / kBlockBytes))
+        return ReadPath::kFill;
+    }
+    return ReadPath::kMemory;
+  }
+
+  void view(const Task& task, const std::function<void(const std::byte*)>& use) const override {
+    use(reinterpret_cast<const std::byte*>(origin(task.begin / kBlockBytes)));
+  }
+
+ private:
+  // Where the file would begin, if all of it lay around this block.
+  uintptr_t origin(int64_t block) const { return addresses_[block] - block * kBlockBytes; }
+
+  const Blocks addresses_;
+};
+
+class CachedSource : public FilledSource {
+ public:
+  CachedSource(const File& file, Blocks sums, uint64_t seed, Filler fill)
+      : FilledSource(file.size, std::move(fill), kReadsInFlight),
+        mapping_(file), sums_(sums), seed_(seed), is_sound_(sums.size()) {}
+
+  // The check leaves the bytes in the processor's cache, where the move finds them.
+  ReadPath choose(const Task& task) const override {
+    if (!mapping_.usable()) return ReadPath::kFill;
+    const bool was_cached = mapping_.is_cached((task.begin + task.end) / 2);
+    int64_t block = task.begin / kBlockBytes;
+    mapping_.guard([&] {
+      while (block * kBlockBytes < task.end && is_sound(block)) ++block;
+    });
+    if (block * kBlockBytes < task.end) return ReadPath::kFill;
+    return was_cached ? ReadPath::kCached : ReadPath::kMap;
+  }
+
+  void view(const Task&, const std::function<void(const std::byte*)>& use) const override {
+    if (!mapping_.guard([&] { use(mapping_.data()); }))
+      throw ReadError("its copy in the cache shrank during the load, or that disk failed");
+  }
+
+  void release(int64_t begin, int64_t end) const override { mapping_.release(begin, end); }
+
+ private:
+  bool is_sound(int64_t block) const {
+    if (is_sound_[block] || !sums_[block]) return is_sound_[block];
+    const int64_t begin = block * kBlockBytes;
+    const size_t length = std::min(kBlockBytes, size() - begin);
+    return is_sound_[block] =
+               checksum({mapping_.data() + begin, length}, seed_ + block) == sums_[block];
+  }
+
+  const Mapping mapping_;
+  const Blocks sums_;
+  const uint64_t seed_;
+  mutable std::vector<std::atomic<bool>> is_sound_;
+};
+
+Blocks covering(int64_t size, Blocks blocks) {
+  if (size < 0 || std::ssize(blocks) != (size + kBlockBytes - 1) / kBlockBytes)
+    throw std::invalid_argument("every block needs a number");
+  return blocks;
+}
+
 }  // namespace
 
 bool has_slow_faults(int descriptor) {
@@ -164,6 +237,37 @@ std::unique_ptr<Source> file_source(const File& file, ReadPath cold_path, bool f
 
 std::unique_ptr<Source> memory_source(std::span<const std::byte> memory) {
   return std::make_unique<MemorySource>(memory);
+}
+
+std::unique_ptr<Source> buffered_source(int64_t size, Blocks blocks, Filler fill) {
+  return std::make_unique<BufferedSource>(size, covering(size, blocks), std::move(fill));
+}
+
+std::unique_ptr<Source> cached_source(const File& file, Blocks blocks, uint64_t seed, Filler fill) {
+  return std::make_unique<CachedSource>(file, covering(file.size, blocks), seed, std::move(fill));
+}
+
+// Fletcher's four running sums of 32-bit words, in eight lanes. It keeps up with the memory.
+SHARDLOAD_VECTORISED uint64_t checksum(std::span<const std::byte> block, uint64_t seed) {
+  constexpr size_t kLanes = 8, kStep = kLanes * sizeof(uint32_t), kAhead = 4096;
+  using Words = uint32_t __attribute__((vector_size(kStep)));
+  using Sums = uint64_t __attribute__((vector_size(2 * kStep)));
+  Sums a = {}, b = {}, c = {}, d = {};
+  Words words;
+  const size_t whole = block.size() - block.size() % kStep;
+  for (size_t at = 0; at < whole; at += kStep) {
+    __builtin_prefetch(block.data() + at + kAhead);
+    std::memcpy(&words, block.data() + at, kStep);
+    d += c += b += a += __builtin_convertvector(words, Sums);
+  }
+  const auto mix = [&seed](uint64_t value) {
+    seed = (seed ^ value) * 0x9e3779b97f4a7c15;
+    seed ^= seed >> 32;
+  };
+  mix(block.size());
+  for (size_t lane = 0; lane < kLanes; ++lane) mix(a[lane]), mix(b[lane]), mix(c[lane]), mix(d[lane]);
+  for (const std::byte last : block.subspan(whole)) mix(static_cast<uint64_t>(last));
+  return seed ? seed : 1;
 }
 
 std::unique_ptr<Source> filled_source(int64_t size, Filler fill, size_t in_flight) {

@@ -99,4 +99,19 @@ std::unique_ptr<Source> memory_source(std::span<const std::byte> memory);
 using Filler = std::function<void(int64_t, Buffer)>;
 std::unique_ptr<Source> filled_source(int64_t size, Filler fill, size_t in_flight);
 
+// A file on a server, of which some blocks have been fetched. Each has a number in `blocks`, which
+// is 0 for one that is absent. The caller changes those only while no task runs. `fill` brings
+// whatever is absent or damaged.
+constexpr int64_t kBlockBytes = 64 << 10;
+using Blocks = std::span<const uint64_t>;
+
+// The numbers are the blocks' addresses.
+std::unique_ptr<Source> buffered_source(int64_t size, Blocks blocks, Filler fill);
+
+// The numbers are checksums, and the blocks lie at their own offsets in `file`.
+std::unique_ptr<Source> cached_source(const File& file, Blocks blocks, uint64_t seed, Filler fill);
+
+// Never 0. The seed of a block is that of its file plus its number.
+uint64_t checksum(std::span<const std::byte> block, uint64_t seed);
+
 }  // namespace shardload

@@ -1,200 +1,363 @@
-"""One rank's part of a schedule: its requests, its waits, and its reads from the slots."""
+"""One reader's way through remote files: its requests ahead, its waits, and its reads."""
 
-import hashlib
-import secrets
+import itertools
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent import futures
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
+from shardload import _engine
 from shardload.loader.core import trace
+from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.files import ByteSource, Filler
-from shardload.loader.storage.fetch_buffer import SharedFetchBuffer
-from shardload.loader.storage.fetch_schedule import Fetch, FetchBatch, make_schedule, merged
-from shardload.loader.storage.remote_file import RemoteFile
+from shardload.loader.storage import cache
+from shardload.loader.storage.blocks import CannotStore, LocalBlocks, blocks_of, runs
+from shardload.loader.storage.fetch_budget import FetchBudget
+from shardload.loader.storage.fetch_buffer import FetchBuffer, Span
+from shardload.loader.storage.remote_file import BLOCK_BYTES, Need, RemoteFile, cache_folder
 
-Need = tuple[ByteSource, int, int]
-"""A file, a start and a stop."""
+PATIENCE_SECONDS = 30.0
+"""A reader that has waited so long for another process, with no progress, goes on alone."""
 
-_POLL_SECONDS = 0.02
-_THIS_PROCESS = secrets.token_hex(8)
-
-
-def is_remote(file: ByteSource) -> bool:
-    return isinstance(file, RemoteFile)
+_LOOK_SECONDS, _POLL_SECONDS = 0.004, 0.02
+_MOST_REQUESTS_FOR_A_SPAN = 256  # Something keeps emptying it, such as a disk that loses writes.
 
 
-def shared_name(file: ByteSource) -> str:
-    """Ranks have the same name only for the same version of a file, as its ETag tells."""
-    assert isinstance(file, RemoteFile)
-    key = file.key()
-    text = f"{_THIS_PROCESS} {file} {id(file)}" if key is file else repr(key)
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:24]
+@dataclass
+class _State:
+    """Of a span that is wanted now."""
+
+    place: LocalBlocks | None = None
+    requests: dict[futures.Future[None], range] = field(default_factory=dict)
+    is_asked_for: bool = False
+    is_ready: bool = False
+    is_stopped: bool = False
 
 
 class Fetcher:
-    """A `with` block, in which the caller must `reach` each of its batches, in their order."""
+    """A `with` block for one thread, which calls `plan` and then `reach`.
+
+    A gap in the plan costs only time: what has not been fetched ahead is fetched when it is read.
+    """
 
     def __init__(
-        self,
-        batches: Mapping[FetchBatch, Iterable[Need]],
-        host: SharedFetchBuffer,
-        poll: Callable[[], object],
+        self, needs: Iterable[Need], budget: FetchBudget, name: str | None = None, expected: int = 1
     ) -> None:
-        self.host, self._poll = host, poll
-        self._names: dict[ByteSource, str] = {}
-        ours = [
-            (
-                batch,
-                merged((self._name(f), start, stop) for f, start, stop in needs if is_remote(f)),
-            )
-            for batch, needs in batches.items()
-        ]
-        self._files = {name: f for f, name in self._names.items() if isinstance(f, RemoteFile)}
-        needs_by_rank = {
-            rank: {tuple(batch): list(map(tuple, ranges)) for batch, ranges in theirs}
-            for rank, theirs in host.gather(ours).items()
-        }
-        self._schedule = make_schedule(needs_by_rank, host.budget.span_bytes, host.budget.slots)
-        self._own = [fetch for fetch in self._schedule.fetches if fetch.owner == host.rank]
-        self._batch: int | None = None
-        self._held: list[Fetch] = []
-        self._changed = threading.Condition()  # For all below.
-        self._passed = dict.fromkeys(needs_by_rank, -1)
-        self._arrived: set[int] = set()
-        self._failure: BaseException | None = None
-        self._stopped = False
-        self._requests = ThreadPoolExecutor(host.budget.slots, "fetch")
-        work = [self._dispatch, self._listen] if host.addresses else [self._dispatch]
-        self._threads = [
-            threading.Thread(target=self._guarded, args=(each,), daemon=True) for each in work
-        ]
+        """Readers with one `name` share their slots. `expected` of them are about to start."""
+        self.budget, self._meeting = budget, (name, expected)
+        self._wanted = _wanted_blocks(needs)
+        self._addresses = {file: np.zeros(len(own), "u8") for file, own in self._wanted.items()}
+        self._entries: dict[RemoteFile, LocalBlocks] = {}
+        self._sums: dict[RemoteFile, NDArray[np.uint64]] = {}
+        self._buffer: FetchBuffer | None = None
+        self._uses: list[Span] = []
+        self._first_uses: list[int] = []
+        self._states: dict[Span, _State] = {}
+        self._window: list[Span] = []
+        self._position: tuple[int, list[Span]] | None = None
+        self._running: set[futures.Future[None]] = set()
+        self._finished = threading.Event()
+        self._is_alone = False
+        self.was_cached = False
+        """Whether the disk cache had everything at the start. Then nothing needs a plan."""
+        self._sizes: list[int] = []
+        self._most_requests = 2 * budget.slots if budget.ranks > 1 else budget.slots
+        self._threads = futures.ThreadPoolExecutor(self._most_requests, "fetch")
 
     def __enter__(self) -> Self:
-        try:
-            for thread in self._threads:
-                thread.start()
-        except RuntimeError:  # At the limit on threads. One that has started must end.
-            self.__exit__(RuntimeError)
-            raise
+        with ExitStack() as self._opened:
+            if cache_folder():
+                self._entries = self._opened.enter_context(cache.open_entries(self._wanted))
+            for file, entry in self._entries.items():
+                self._sums[file] = entry.marks(range(len(self._wanted[file]))).copy()
+            self.was_cached = self.has_cached_all()
+            self._open_buffer(*self._meeting)
+            self._opened = self._opened.pop_all()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        try:
-            if kind is None:
-                self._pass_batch()
-                for file in self._files.values():
-                    file.require_same_samples()
-        finally:
-            with self._changed:
-                self._stopped = True
-                self._changed.notify_all()
-            self.host.hang_up()
-            for thread in filter(threading.Thread.is_alive, self._threads):
-                thread.join()
-            self._requests.shutdown(cancel_futures=True)
+        with self._opened:
+            self._drop(list(self._states))
+            self._threads.shutdown()
+            if self._buffer:
+                self._buffer.close()
+        if kind is None:
+            for file in self._wanted:
+                file.require_same_samples()
+
+    def covers(self, needs: Iterable[Need]) -> bool:
+        return all(
+            isinstance(file, RemoteFile)
+            and file in self._wanted
+            and self._wanted[file][start // BLOCK_BYTES : -(-stop // BLOCK_BYTES)].all()
+            for file, start, stop in needs
+        )
+
+    def everything(self) -> list[Need]:
+        """The wanted blocks in file order, cut where the spans are."""
+        step = self.budget.span_bytes
+        return [
+            (file, max(at, run.start * BLOCK_BYTES), min(at + step, stop))
+            for file, own in self._wanted.items()
+            for run in runs(own)
+            for stop in [min(run.stop * BLOCK_BYTES, file.size)]
+            for at in range(run.start * BLOCK_BYTES // step * step, stop, step)
+        ]
+
+    def caches_all(self) -> bool:
+        return len(self._entries) == len(self._wanted)
+
+    def has_cached_all(self) -> bool:
+        return self.caches_all() and all(
+            self._sums[f][own].all() for f, own in self._wanted.items()
+        )
+
+    @property
+    def bytes_fetched(self) -> int:
+        return sum(self._sizes)
 
     def summary(self) -> str:
-        nbytes, ranks = sum(f.stop - f.start for f in self._own), len(self._passed)
+        ranks = self._buffer.arrivals if self._buffer else 1
         shared = f", shared among {ranks} ranks" if ranks > 1 else ""
-        return f"{nbytes / 1e6:,.1f} MB in {len(self._own):,} requests{shared}"
+        cached = ", through the disk cache" if self._entries else shared
+        return f"{self.bytes_fetched / 1e6:,.1f} MB in {len(self._sizes):,} requests{cached}"
 
-    def reach(self, batch: FetchBatch) -> None:
-        """Give up the last batch's bytes, which nothing may still read, and wait for this one's."""
-        self._pass_batch()
-        self._batch = self._schedule.numbers[batch]
-        held = self._schedule.held.get((self.host.rank, self._batch), [])
-        numbers = {fetch.number for fetch in held}
+    def plan(self, batches: Iterable[Iterable[Need]]) -> None:
+        """What is needed in which order. From now on, others keep the first spans for this one."""
+        for needs in batches:
+            spans = self._spans_of(needs)
+            goes_on = spans[:1] == self._uses[-1:] != []
+            self._first_uses.append(len(self._uses) - goes_on)
+            self._uses += spans[goes_on:]
+        self._move_window(0, [])
+        if self._buffer:
+            self._buffer.arrive()
+
+    def reach(self, batch: int, needs: Sequence[Need], poll: Callable[[], object]) -> None:
+        """Give up the earlier batches' bytes, which nothing may still read, and wait for these."""
+        urgent = self._spans_of(needs)
+        self._move_window(self._first_uses[batch], urgent)
+        seen, polled_at = None, (progressed_at := time.monotonic())
         while True:
-            with self._changed:
-                self._changed.wait_for(
-                    lambda: self._failure or numbers <= self._arrived, _POLL_SECONDS
-                )
-                if self._failure:
-                    raise self._failure
-                if numbers <= self._arrived:
-                    break
-            self._poll()
-        self._held = held
+            self._finished.clear()
+            self._settle()
+            waiting = [span for span in urgent if not self._has_arrived(span, urgent)]
+            self._ask_ahead()
+            if not waiting:
+                return
+            self._finished.wait(_LOOK_SECONDS)
+            if (now := time.monotonic()) - polled_at > _POLL_SECONDS:
+                poll()
+                polled_at, progress = now, [self._absent(span).sum() for span in waiting]
+                if self._running or progress != seen:
+                    seen, progressed_at = progress, now
+                elif now - progressed_at > PATIENCE_SECONDS:
+                    self._go_alone()
+
+    def open(self, job: _engine.Job, number: int, file: ByteSource, fill: Filler) -> object:
+        """Let the engine read the blocks where they lie. Keep the result for as long as `fill`."""
+        if not isinstance(file, RemoteFile) or file not in self._wanted:
+            return None
+        if entry := self._entries.get(file):
+            table, on_disk = self._sums[file], (entry.descriptor, entry.seed or 0)
+            job.open_cached(number, file.size, (table.ctypes.data, table.nbytes), fill, *on_disk)
+        elif self._buffer:
+            table = self._addresses[file]
+            job.open_buffered(number, file.size, (table.ctypes.data, table.nbytes), fill)
+        else:
+            return None
+        return (table,)
 
     def fill(self, file: ByteSource, direct: Filler, offset: int, target: memoryview) -> None:
-        """A `Filler`. What the slots of this batch lack, it gets from `direct`."""
-        name, done = self._names.get(file), 0
-        for fetch in self._held:  # They are in file order.
-            start = max(fetch.start, offset + done) - offset
-            stop = min(fetch.stop - offset, target.nbytes)
-            if fetch.file != name or start >= stop:
-                continue
-            if done < start:
-                direct(offset + done, target[done:start])
-            place = self._place(fetch) + offset + start - fetch.start
-            # numpy copies without the GIL.
-            np.frombuffer(target, np.uint8)[start:stop] = np.frombuffer(
-                self.host.memory, np.uint8, stop - start, place
-            )
+        """A `Filler`. What the spans of this batch lack, it gets from `direct`."""
+        assert isinstance(file, RemoteFile)
+        done, lacking, step = 0, 0, self.budget.span_bytes
+        while done < target.nbytes:
+            stop = min(target.nbytes, done + step - (offset + done) % step)
+            state = self._states.get(Span(file, (offset + done) // step))
+            place = state.place if state and state.is_ready else None
+            if place and place.read(offset + done, target[done:stop]):
+                if lacking < done:
+                    direct(offset + lacking, target[lacking:done])
+                lacking = stop
             done = stop
-        if done < target.nbytes:
-            direct(offset + done, target[done:])
+        if lacking < done:
+            direct(offset + lacking, target[lacking:])
 
-    def _name(self, file: ByteSource) -> str:
-        if file not in self._names:
-            self._names[file] = shared_name(file)
-        return self._names[file]
-
-    def _place(self, fetch: Fetch) -> int:
-        return fetch.slot * self.host.budget.span_bytes
-
-    def _pass_batch(self) -> None:
-        if self._batch is not None:
-            self._held = []
-            self.host.notify(False, self._batch, self._poll)
-            self._note(False, self.host.rank, self._batch)
-
-    def _note(self, is_fetch: bool, rank: int, number: int) -> None:
-        with self._changed:
-            if is_fetch:
-                self._arrived.add(number)
-            else:
-                self._passed[rank] = number
-            self._changed.notify_all()
-
-    def _listen(self) -> None:
-        for message in self.host.messages():
-            self._note(*message)
-
-    def _dispatch(self) -> None:
-        for fetch in self._own:
-            with self._changed:
-                while not self._stopped and any(
-                    self._passed[rank] < batch for rank, batch in fetch.after.items()
-                ):
-                    self._changed.wait()
-                if self._stopped:
-                    return
-            self._requests.submit(self._guarded, self._fetch, fetch)
-
-    def _fetch(self, fetch: Fetch) -> None:
-        place, nbytes, began = self._place(fetch), fetch.stop - fetch.start, time.perf_counter()
-        with memoryview(self.host.memory)[place : place + nbytes] as slot:
-            self._files[fetch.file].fill(fetch.start, slot, lambda: self._stopped)
-        trace.record(
-            f"fetch {nbytes / 1e6:.1f} MB", f"slot {fetch.slot}", began, time.perf_counter()
+    def _spans_of(self, needs: Iterable[Need]) -> list[Span]:
+        step = self.budget.span_bytes
+        spans = (
+            Span(file, number)
+            for file, start, stop in needs
+            if isinstance(file, RemoteFile) and start < stop
+            for number in range(start // step, -(-stop // step))
         )
-        # The others first: this rank may leave as soon as it has the message itself.
-        self.host.notify(True, fetch.number, self._require_running)
-        self._note(True, self.host.rank, fetch.number)
+        return list(dict.fromkeys(spans))
 
-    def _require_running(self) -> None:
-        if self._stopped:
-            raise InterruptedError
+    def _blocks_in(self, span: Span) -> range:
+        count = self.budget.span_bytes // BLOCK_BYTES
+        return range(len(self._wanted[span.file]))[span.number * count : (span.number + 1) * count]
 
-    def _guarded(self, work: Callable[..., None], *arguments: object) -> None:
+    def _move_window(self, use: int, urgent: list[Span]) -> None:
+        """It reaches further than a reader can get ahead, so that none drops what another needs."""
+        if self._position == (use, urgent):
+            return
+        self._position, length = (use, urgent), 3 * self.budget.slots * self.budget.ranks
+        window = dict.fromkeys(urgent + self._uses[use : use + 8 * length])
+        self._window = list(itertools.islice(window, len(urgent) + length))
+        self._drop(self._states.keys() - self._window)
+        self._want_window()
+
+    def _want_window(self) -> None:
+        for span in self._window:
+            if span not in self._states:
+                self._states[span] = _State()
+                if self._buffer and span.file not in self._entries:
+                    self._buffer.want(span)
+
+    def _drop(self, spans: Iterable[Span]) -> None:
+        dropped = {span: self._states.pop(span) for span in spans}
+        begun = []
+        for state in dropped.values():
+            state.is_stopped = True
+            self._running.difference_update(state.requests)
+            for request, blocks in state.requests.items():
+                if state.place and request.cancel():
+                    state.place.unclaim(blocks)
+                else:
+                    begun.append(request)
+        futures.wait(begun)  # They must not write to a slot that has passed to another span.
+        for span in dropped:
+            blocks = self._blocks_in(span)
+            self._addresses[span.file][blocks.start : blocks.stop] = 0
+            if self._buffer:
+                self._buffer.release(span)
+
+    def _has_arrived(self, span: Span, urgent: list[Span]) -> bool:
+        """Also true if it cannot be fetched ahead."""
+        if (state := self._states[span]).is_ready:
+            return True
+        if not self._ask(span):
+            if not self._buffer or not self._buffer.is_full_of_own_spans():
+                return not self._buffer
+            later = [s for s in self._window if self._states[s].place and s not in urgent]
+            self._drop(later[-1:])
+            self._ask(span)
+            self._want_window()
+            return not later
+        if self._absent(span).any() and len(state.requests) < _MOST_REQUESTS_FOR_A_SPAN:
+            return False
+        assert state.place
+        blocks = self._blocks_in(span)
+        marks, where = state.place.marks(blocks), slice(blocks.start, blocks.stop)
+        if span.file in self._entries:
+            self._sums[span.file][where] = marks
+        elif self._buffer:
+            with suppress(OSError):  # Out of addresses. Then `fill` reads the slot.
+                first = self._buffer.address_of(state.place.origin + blocks.start * BLOCK_BYTES)
+                addresses = first + np.arange(len(blocks), dtype="u8") * BLOCK_BYTES
+                self._addresses[span.file][where] = addresses * marks
+        state.is_ready = True
+        return True
+
+    def _absent(self, span: Span) -> NDArray[np.bool_]:
+        blocks, place = self._blocks_in(span), self._states[span].place
+        wanted = self._wanted[span.file][blocks.start : blocks.stop]
+        return wanted & (place.marks(blocks) == 0) if place else wanted
+
+    def _ask_ahead(self) -> None:
+        """In order, so that no span takes the slot of one that is needed before it."""
+        for span in self._window[: self.budget.slots * self.budget.ranks]:
+            if len(self._running) >= self._most_requests:
+                break
+            if not self._states[span].is_asked_for and not self._ask(span):
+                break
+
+    def _ask(self, span: Span) -> bool:
+        """Request the wanted blocks that nobody has or is fetching. False if there is no slot."""
+        state = self._states[span]
+        state.place = state.place or self._entries.get(span.file)
+        state.place = state.place or (self._buffer.place(span) if self._buffer else None)
+        if not state.place:
+            return False
+        state.is_asked_for = True
+        if self._running.isdisjoint(state.requests):
+            for absent in runs(self._absent(span), self._blocks_in(span).start):
+                for blocks in [absent] if self._is_alone else state.place.claim(absent):
+                    request = self._threads.submit(self._fetch, state, blocks)
+                    state.requests[request] = blocks
+                    self._running.add(request)
+                    request.add_done_callback(lambda _: self._finished.set())
+        return True
+
+    def _fetch(self, state: _State, blocks: range) -> None:
+        assert state.place
+        began, stop = time.perf_counter(), min(blocks.stop * BLOCK_BYTES, state.place.file.size)
+        self._sizes.append(nbytes := stop - blocks.start * BLOCK_BYTES)
         try:
-            work(*arguments)
-        except BaseException as error:
-            with self._changed:
-                self._failure = self._failure or error
-                self._changed.notify_all()
+            state.place.fetch(blocks, lambda: state.is_stopped)
+        finally:
+            state.place.unclaim(blocks)
+            track = threading.current_thread().name.replace("fetch_", "request ")
+            trace.record(f"fetch {nbytes / 1e6:.1f} MB", track, began, time.perf_counter())
+
+    def _settle(self) -> None:
+        for request in [request for request in self._running if request.done()]:
+            if not isinstance(error := request.exception(), CannotStore):
+                request.result()
+                self._running.discard(request)
+            elif request in self._running:
+                if not self._entries:
+                    raise CheckpointError(f"there is no memory to fetch into: {error}")
+                cache.warn(error)
+                self._drop(list(self._states))
+                self._entries = {}
+                self._want_window()
+                return
+
+    def _go_alone(self) -> None:
+        self._drop(list(self._states))
+        if self._buffer:
+            self._buffer.close()
+        self._is_alone = True
+        self._open_buffer(None, 1)
+        self._want_window()
+
+    def _open_buffer(self, name: str | None, expected: int) -> None:
+        """Alone if it cannot be shared. With none at all, the engine's threads fetch."""
+        self._buffer = None
+        for attempt in dict.fromkeys([name, None]):
+            with suppress(OSError):
+                self._buffer = FetchBuffer(self.budget, attempt, expected if attempt else 1)
+                return
+
+
+def _wanted_blocks(needs: Iterable[Need]) -> dict[RemoteFile, cache.Wanted]:
+    by_file: dict[RemoteFile, list[tuple[int, int]]] = defaultdict(list)
+    for file, start, stop in needs:
+        if isinstance(file, RemoteFile) and start < stop:
+            by_file[file].append((start, stop))
+    wanted = {file: np.zeros(len(blocks_of(0, file.size)), bool) for file in by_file}
+    for file, ranges in by_file.items():
+        for blocks in _joined(ranges):
+            wanted[file][blocks.start : blocks.stop] = True
+    return wanted
+
+
+def _joined(ranges: list[tuple[int, int]]) -> Iterator[range]:
+    """Across the gaps that the engine reads across."""
+    ranges = sorted(ranges)
+    first, reached = ranges[0]
+    for start, stop in ranges:
+        if start - reached > _engine.LARGEST_GAP:
+            yield blocks_of(first, reached)
+            first = start
+        reached = max(reached, stop)
+    yield blocks_of(first, reached)

@@ -19,9 +19,9 @@ from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.files import Access, ByteSource, Filler
 from shardload.loader.core.values import Shape, Stored
 from shardload.loader.core.views import Stack
-from shardload.loader.storage.fetch_schedule import unplanned_requests
-from shardload.loader.storage.fetcher import is_remote
+from shardload.loader.storage.fetch_budget import unplanned_requests
 from shardload.loader.storage.read_context import OutOfRange, ReadContext
+from shardload.loader.storage.remote_file import is_remote
 
 Advance = Callable[[int], None]
 """Gets the stored bytes read since its last call, many times a second. Raising stops the move."""
@@ -48,15 +48,12 @@ class Job:
     ) -> None:
         self.reading, self._advance = reading, advance
         traced = traced and trace.active()
-        threads = reading.threads
-        if reading.fetcher:
-            threads = min(threads, reading.fetcher.host.budget.threads)
-        self._native = _engine.Job(threads, list(cpus), fills_ring, traced)
+        self._native = _engine.Job(reading.threads, list(cpus), fills_ring, traced)
         self._numbers: dict[ByteSource, int] = {}
         self._files: list[ByteSource] = []
         self._open: dict[int, Access | None] = {}
         self._opened = ExitStack()
-        self._fillers: list[Filler] = []  # The engine does not keep them alive.
+        self._lent: list[object] = []  # The engine does not keep fillers and their tables alive.
         self._tags: list[tuple[str, Stored, ElementType, bool]] = []
         self._last_ticket = self._reported = 0
 
@@ -182,16 +179,19 @@ class Job:
             elif not is_remote(file):
                 self._native.open_filler(number, file.size, access)
             else:
-                self._fillers.append(functools.partial(self.reading.fill, file, access))
-                in_flight = (
-                    0 if self.reading.fetcher else unplanned_requests(self.reading.local_world_size)
-                )
-                self._native.open_filler(number, file.size, self._fillers[-1], in_flight)
+                self._open_remote(number, file, access)
+
+    def _open_remote(self, number: int, file: ByteSource, direct: Filler) -> None:
+        fill, fetcher = functools.partial(self.reading.fill, file, direct), self.reading.fetcher
+        if not (table := fetcher and fetcher.open(self._native, number, file, fill)):
+            in_flight = unplanned_requests(self.reading.local_world_size)
+            self._native.open_filler(number, file.size, fill, in_flight)
+        self._lent += fill, table
 
     def _close_files(self) -> None:
         self._native.close_sources()
         self._open.clear()
-        self._fillers.clear()
+        self._lent.clear()
         # Without the exception at hand: an OSError from `advance` must not be blamed on a file.
         self._opened.close()
 

@@ -1,20 +1,25 @@
 """Reading many ranges outside a transfer: at once, or in order while the next are fetched."""
 
 import math
+import secrets
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from shardload.loader.core.files import Access, ByteSource, range_reader, read_range
+from shardload.loader.core.host import ranks_on_this_machine
 from shardload.loader.core.values import LazyTensor
 from shardload.loader.core.waiting import in_parallel
-from shardload.loader.storage.fetch_buffer import SharedFetchBuffer, rendezvous
-from shardload.loader.storage.fetch_schedule import FetchBatch
-from shardload.loader.storage.fetcher import Fetcher, Need, is_remote
+from shardload.loader.storage.fetch_budget import FetchBudget, host_bytes
 from shardload.loader.storage.local import LocalFile
 from shardload.loader.storage.read_context import ReadContext
+from shardload.loader.storage.remote_file import Need, RemoteFile, is_remote
+
+if TYPE_CHECKING:
+    from shardload.loader.storage.fetcher import Fetcher
+    from shardload.loader.storage.read_ahead import ReadAhead
 
 ReadRanges = Callable[[ByteSource, Sequence[tuple[int, int]]], Generator[bytes, None, None]]
 
@@ -31,17 +36,61 @@ def remote_needs(*values: LazyTensor) -> list[Need]:
     ]
 
 
+class Peers(Protocol):
+    """What is needed of an `Agreement`."""
+
+    def exchange(self, value: Any = None) -> list[Any]: ...
+
+
+@dataclass(frozen=True)
+class Fetching:
+    fetcher: "Fetcher"
+    poll: Callable[[], object]
+    peers: Peers | None = None
+    ahead: "ReadAhead | None" = None
+
+    def arrivals(self, batches: Sequence[Sequence[Need]]) -> Iterator[int]:
+        """The number of each batch, once its bytes are at hand. They stay until the next."""
+        if not self.ahead:
+            self.fetcher.plan(batches)
+        if self.peers:  # None may drop a span before all have said that they want it.
+            self.peers.exchange()
+        for number, needs in enumerate(batches):
+            if self.ahead:
+                self.ahead.reach(needs, self.poll)
+            else:
+                self.fetcher.reach(number, needs, self.poll)
+            yield number
+
+
 @contextmanager
 def fetching(
     reading: ReadContext,
-    batches: Mapping[FetchBatch, Iterable[Need]],
-    host: SharedFetchBuffer,
+    needs: Sequence[Need],
     poll: Callable[[], object],
-) -> Iterator[Fetcher]:
-    """Within this block, the jobs of `reading` take remote bytes from the fetcher."""
-    with Fetcher(batches, host, poll) as reading.fetcher:
+    peers: Peers | None = None,
+    streams: int = 1,
+) -> Iterator[Fetching]:
+    """Within this block, the jobs of `reading` take remote bytes from a fetcher.
+
+    All `peers` make this call. A process may divide its memory among several `streams`.
+    """
+    from shardload.loader.storage.fetcher import Fetcher
+
+    first = needs[0][0] if needs and not peers else None
+    ahead = first.ahead if isinstance(first, RemoteFile) else None
+    with ExitStack() as stack:
+        if ahead and stack.enter_context(ahead.borrowed(needs)):
+            fetcher = ahead.fetcher
+        else:
+            offers = peers.exchange([secrets.token_hex(), host_bytes()]) if peers else []
+            nbytes = min((nbytes for _, nbytes in offers), default=host_bytes() // streams)
+            budget = FetchBudget.of(nbytes, ranks_on_this_machine(reading.local_world_size))
+            name, ahead = offers[0][0] if offers else None, None
+            fetcher = stack.enter_context(Fetcher(needs, budget, name))
+        reading.fetcher = fetcher
         try:
-            yield reading.fetcher
+            yield Fetching(fetcher, poll, peers, ahead)
         finally:
             reading.fetcher = None
 
@@ -54,17 +103,12 @@ def fetched_ahead(
     streams: int = 1,
 ) -> Generator[_Item, None, None]:
     """Each item, once `reading` has its bytes at hand. Close it if it is not used up."""
-    batches = {("", number): needs_of(item) for number, item in enumerate(items)}
-    if not any(batches.values()):
+    batches = list(map(needs_of, items))
+    if not (needs := [need for batch in batches for need in batch]):
         yield from items
         return
-    with (
-        rendezvous(None, reading.local_world_size, streams) as host,
-        fetching(reading, batches, host, poll) as fetcher,
-    ):
-        for batch, item in zip(batches, items, strict=True):
-            fetcher.reach(batch)
-            yield item
+    with fetching(reading, needs, poll, streams=streams) as fetched:
+        yield from (items[number] for number in fetched.arrivals(batches))
 
 
 def read_ranges(

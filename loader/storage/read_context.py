@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,9 @@ from shardload.loader.core.dtypes import OVERFLOW_HEADING, ElementType, overflow
 from shardload.loader.core.errors import UsageError, quote, refuse_if
 from shardload.loader.core.files import READ_PATH_VARIABLE, ByteSource, Filler
 from shardload.loader.core.host import cores_of_rank, ranks_on_this_machine
-from shardload.loader.storage.fetcher import Fetcher
+
+if TYPE_CHECKING:
+    from shardload.loader.storage.fetcher import Fetcher
 
 # The smallest float32 that each type rounds to infinity. Every cast passes through float32.
 _ROUNDS_TO_INFINITY = {
@@ -95,7 +97,7 @@ class ReadContext:
     cold_paths: dict[ByteSource, ReadPath] = field(default_factory=dict)
     local_world_size: int = 1
     """The ranks on this machine, this one included, if no launcher says how many there are."""
-    fetcher: Fetcher | None = None
+    fetcher: "Fetcher | None" = None
     """While remote bytes are being fetched ahead."""
 
     @property

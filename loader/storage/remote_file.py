@@ -2,21 +2,44 @@
 
 import bisect
 import functools
+import hashlib
+import os
+import secrets
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.files import ByteSource
 from shardload.loader.core.waiting import REQUESTS_AT_ONCE, in_parallel, stoppable
 from shardload.loader.storage.retry import STORE, RetryableError, RetryLimits, retry
 
+if TYPE_CHECKING:
+    from shardload.loader.storage.read_ahead import ReadAhead
+
+CACHE_VARIABLE = "SHARDLOAD_CACHE"
+
 STALL_SECONDS = 20.0
 """A connection that is silent for so long is given up, and the request is repeated."""
 CHUNK_BYTES = 1 << 20
+
+Need = tuple[ByteSource, int, int]
+"""A file, a start and a stop."""
+
+Write = Callable[[int, memoryview], None]
+"""Takes an offset in the file, and the bytes there. It must not keep them."""
+
+
+def cache_folder() -> str:
+    """Empty if there is no disk cache."""
+    return os.environ.get(CACHE_VARIABLE, "").strip()
+
+
+def is_remote(file: ByteSource) -> bool:
+    return isinstance(file, RemoteFile)
 
 
 class Version(NamedTuple):
@@ -86,7 +109,7 @@ def empty_response() -> RangeResponse:
 
 
 BLOCK_BYTES = 64 << 10
-"""Short reads are fetched and kept in blocks. The first holds the whole header of most shards."""
+"""Bytes are fetched and kept in blocks, as in the engine. The first holds most shards' header."""
 
 _MAX_BLOCKS = 32
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
@@ -100,11 +123,15 @@ class RemoteFile(ByteSource):
     def __init__(self, client: RangeClient, limits: RetryLimits = STORE) -> None:
         self.client, self._limits = client, limits
         self._version: Version | None = None
+        self._is_pinned = False
         self._blocks: dict[int, bytes] = {}
         self._ahead = (0, 1)  # The block after the last request, and that request's blocks.
         self._scattered: list[tuple[int, bytes]] = []
         self._lock = threading.Lock()
         self.first_samples: list[bytes] = []
+        self.first_block = b""
+        self.cache_name = ""
+        self.ahead: ReadAhead | None = None
 
     def __str__(self) -> str:
         return str(self.client)
@@ -113,10 +140,13 @@ class RemoteFile(ByteSource):
 
     def pin(self) -> Version:
         """The first call fetches the first block, and so chooses the version."""
-        if self._version is None:
+        if not self._is_pinned:
             with self._lock:
-                if self._version is None:
-                    self._fetch_blocks(0, 1)
+                if not self._is_pinned:
+                    data = bytearray()
+                    self._transfer(_Sink(0, BLOCK_BYTES, lambda _, chunk: data.extend(chunk)))
+                    self.first_block = self._blocks[0] = bytes(data)
+                    self._is_pinned = True
         assert self._version is not None
         return self._version
 
@@ -127,6 +157,12 @@ class RemoteFile(ByteSource):
     def key(self) -> Hashable:
         """A date is too coarse to tell versions apart, so without an ETag no two are equal."""
         return (self.client.identity, self.pin()) if self.pin().etag else self
+
+    @functools.cached_property
+    def shared_name(self) -> str:
+        """Processes have the same name only for the same version of a file, as its ETag tells."""
+        text = secrets.token_hex() if self.key() is self else repr(self.key())
+        return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:24]
 
     def read(self, offset: int, length: int) -> bytes:
         length = min(length, self.size - offset)
@@ -146,7 +182,7 @@ class RemoteFile(ByteSource):
         return b"".join(blocks[number] or b"" for number in numbers)[skipped : skipped + length]
 
     def require_unchanged(self) -> None:
-        self._fetch(0, min(1, self.size))
+        self._fetch(0, min(1, self.size), from_server=True)
 
     def require_same_samples(self) -> None:
         if self.first_samples and self.samples() != self.first_samples:
@@ -155,7 +191,7 @@ class RemoteFile(ByteSource):
     def samples(self) -> list[bytes]:
         starts = range(0, self.size, max(self.size // _SAMPLES, _SAMPLE_BYTES))
         spans = [(start, min(start + _SAMPLE_BYTES, self.size)) for start in starts]
-        return in_parallel(lambda span: self._fetch(*span), spans, REQUESTS_AT_ONCE)
+        return in_parallel(lambda span: self._fetch(*span, True), spans, REQUESTS_AT_ONCE)
 
     def read_ahead(self, ranges: Iterable[range]) -> None:
         """Fetch many short ranges at once, and keep them for `read` until the next call."""
@@ -182,12 +218,26 @@ class RemoteFile(ByteSource):
         """
         if not 0 <= offset <= offset + target.nbytes <= self.size:
             raise CheckpointError(f"{self} ends before byte {offset + target.nbytes:,}")
-        if target.nbytes:
-            self._transfer(_Sink(offset, target), stopped)
+        if target.nbytes and cache_folder() and self.pin().etag:
+            from shardload.loader.storage.cache import read_through
 
-    def _fetch(self, start: int, stop: int) -> bytes:
-        data = bytearray(stop - start)
-        self.fill(start, memoryview(data))
+            if read_through(self, offset, target, stopped):
+                return
+        self.stream(offset, offset + target.nbytes, _writer_to(target, offset), stopped)
+
+    def stream(
+        self, start: int, stop: int, write: Write, stopped: Callable[[], bool] = lambda: False
+    ) -> None:
+        """As `fill`, but always from the server, and in chunks that follow each other."""
+        if start < stop:
+            self._transfer(_Sink(start, stop, write), stopped)
+
+    def _fetch(self, start: int, stop: int, from_server: bool = False) -> bytes:
+        data = memoryview(bytearray(stop - start))
+        if from_server:
+            self.stream(start, stop, _writer_to(data, start))
+        else:
+            self.fill(start, data)
         return bytes(data)
 
     def _fetch_blocks(self, first: int, stop: int) -> dict[int, bytes]:
@@ -196,17 +246,15 @@ class RemoteFile(ByteSource):
         if first == following > 1:
             stop = max(stop, first + min(4 * count, _MAX_BLOCKS))
         self._ahead = stop, stop - first
-        data = memoryview(bytearray((stop - first) * BLOCK_BYTES))
-        sink = _Sink(first * BLOCK_BYTES, data)
-        self._transfer(sink, lambda: False)
+        data = self._fetch(first * BLOCK_BYTES, min(stop * BLOCK_BYTES, self.size))
         fetched = {
-            first + at // BLOCK_BYTES: bytes(data[at : min(at + BLOCK_BYTES, sink.filled)])
-            for at in range(0, sink.filled, BLOCK_BYTES)
+            first + at // BLOCK_BYTES: data[at : at + BLOCK_BYTES]
+            for at in range(0, len(data), BLOCK_BYTES)
         }
         self._blocks = dict([*(self._blocks | fetched).items()][-_MAX_BLOCKS:])
         return fetched
 
-    def _transfer(self, sink: "_Sink", stopped: Callable[[], bool]) -> None:
+    def _transfer(self, sink: "_Sink", stopped: Callable[[], bool] = lambda: False) -> None:
         def work() -> None:
             while self._version is None or sink.position < min(sink.stop, self._version.size):
                 retry(functools.partial(self._request, sink), self, self._limits)
@@ -263,32 +311,38 @@ def sample_unversioned(files: Iterable[object]) -> None:
             file.first_samples = file.first_samples or file.samples()
 
 
+def _writer_to(target: memoryview, offset: int) -> Write:
+    import numpy as np  # Opening a local checkpoint imports this module too.
+
+    array = np.frombuffer(target, np.uint8)
+
+    def write(position: int, chunk: memoryview) -> None:
+        array[position - offset :][: len(chunk)] = chunk  # numpy copies without the GIL.
+
+    return write
+
+
 class _Sink:
-    """A buffer that a request fills. Requests outlive an interruption, and buffers do not."""
+    """Where a request's bytes go. Requests outlive an interruption, and buffers do not."""
 
-    def __init__(self, offset: int, target: memoryview) -> None:
-        import numpy as np  # Opening a local checkpoint imports this module too.
-
-        self.position, self.stop = offset, offset + target.nbytes
-        self.filled, self.advanced_at = 0, time.monotonic()
-        self._target: Any = np.frombuffer(target, np.uint8)
+    def __init__(self, start: int, stop: int, write: Write) -> None:
+        self.position, self.stop, self.advanced_at = start, stop, time.monotonic()
+        self._write: Write | None = write
         self._lock = threading.Lock()
 
     def write(self, chunk: memoryview) -> None:
         with self._lock:
-            # numpy copies without the GIL.
-            self.require_open()[self.filled : self.filled + len(chunk)] = chunk
-        self.filled, self.position = self.filled + len(chunk), self.position + len(chunk)
-        self.advanced_at = time.monotonic()
+            self.require_open()(self.position, chunk)
+        self.position, self.advanced_at = self.position + len(chunk), time.monotonic()
 
-    def require_open(self) -> Any:
-        if self._target is None:
+    def require_open(self) -> Write:
+        if self._write is None:
             raise InterruptedError
-        return self._target
+        return self._write
 
     def close(self) -> None:
         with self._lock:
-            self._target = None
+            self._write = None
 
 
 class _Filler:

@@ -13,16 +13,14 @@ import torch
 
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.errors import UsageError
-from shardload.loader.core.files import ByteSource
 from shardload.loader.core.host import naming_limits
 from shardload.loader.core.values import LazyTensor, Stored
 from shardload.loader.core.views import Stack, files_of
-from shardload.loader.storage.fetch_buffer import Peers, rendezvous
-from shardload.loader.storage.fetch_schedule import FetchBatch, FetchBudget
-from shardload.loader.storage.fetcher import Need, is_remote, shared_name
+from shardload.loader.storage.fetch_budget import FetchBudget
 from shardload.loader.storage.job import Advance
-from shardload.loader.storage.ranges import fetching, remote_needs
+from shardload.loader.storage.ranges import Peers, fetching, remote_needs
 from shardload.loader.storage.read_context import ReadContext
+from shardload.loader.storage.remote_file import Need, RemoteFile, is_remote
 from shardload.loader.transfer.backend import Plain, Transfer
 from shardload.loader.transfer.compute import is_transposed, run_in_blocks
 from shardload.loader.transfer.cpu import CpuTransfer
@@ -30,7 +28,7 @@ from shardload.loader.transfer.cpu import CpuTransfer
 if TYPE_CHECKING:
     from shardload.loader.transfer.cuda.ring import Ring
 
-_LOCAL: FetchBatch = ("", 0)  # The first: it runs while the first requests are on their way.
+_LOCAL = ("", 0)  # The first: it runs while the first requests are on their way.
 _NO_OVERLAP, _TOO_MUCH_OVERLAP = 1.1, 1.5
 
 _Part = tuple[Copy[LazyTensor], list[Need]]
@@ -42,22 +40,18 @@ class Work:
     needs: list[Need] = field(default_factory=list)
 
 
-def in_fetch_batches(
-    copies: Iterable[Copy[LazyTensor]], budget: FetchBudget
-) -> dict[FetchBatch, Work]:
-    """A batch is named after a stretch of a file, so all ranks need it at the same time."""
-    batches: dict[FetchBatch, Work] = defaultdict(Work)
-    names: dict[ByteSource, str] = {}
-    for whole in (part for copy in copies for part in copy.unjoined()):
-        for copy, needs in _cut((whole, remote_needs(whole.source)), budget.span_bytes):
+def in_fetch_batches(parts: Iterable[_Part], budget: FetchBudget) -> list[Work]:
+    """A batch is a stretch of a file, so all ranks need it at the same time."""
+    batches: dict[tuple[str, int], Work] = defaultdict(Work)
+    for whole in parts:
+        for copy, needs in _cut(whole, budget.span_bytes):
             batch = _LOCAL
             if needs:
                 file, start, _ = max(needs, key=lambda need: need[2] - need[1])
-                names[file] = names.get(file) or shared_name(file)
-                batch = names[file], start // budget.batch_bytes
+                batch = cast(RemoteFile, file).shared_name, start // budget.batch_bytes
             batches[batch].copies.append(copy)
             batches[batch].needs += needs
-    return {batch: batches[batch] for batch in sorted(batches)}
+    return [batches[batch] for batch in sorted(batches)]
 
 
 def _cut(part: _Part, limit: int) -> Iterator[_Part]:
@@ -184,21 +178,21 @@ def move_fetched(
     peers: Peers | None = None,
 ) -> dict[str, str]:
     """Still one job for each device. It takes a batch at a time, while later ones are fetched."""
-    with ExitStack() as stack:
-        host = stack.enter_context(rendezvous(peers, reading.local_world_size))
-        batches = in_fetch_batches(copies, host.budget)
-        needs = {batch: work.needs for batch, work in batches.items()}
-        fetcher = stack.enter_context(fetching(reading, needs, host, poll))
+    parts = [(copy, remote_needs(copy.source)) for whole in copies for copy in whole.unjoined()]
+    needs = [need for _, own in parts for need in own]
+    with fetching(reading, needs, poll, peers) as fetched, ExitStack() as stack:
+        fetcher = fetched.fetcher
+        batches = [Work(copies)] if fetcher.was_cached else in_fetch_batches(parts, fetcher.budget)
         devices = dict.fromkeys(copy.tensor.device for copy in copies)
         transfers = {device: stack.enter_context(transfer_to(device)) for device in devices}
-        for batch, work in batches.items():
-            fetcher.reach(batch)
-            for device, (plain, computed) in sort_out(work.copies).items():
+        for number in fetched.arrivals([work.needs for work in batches]):
+            for device, (plain, computed) in sort_out(batches[number].copies).items():
                 transfer = transfers[device]
                 transfer.wait(_start(plain, computed, transfer))
                 transfer.job.wait()  # For the formulas that the engine runs.
+        summary = fetcher.summary()
     used = {name: text for each in transfers.values() for name, text in each.backends.items()}
-    return used | {"fetched": fetcher.summary()}
+    return used | {"fetched": summary}
 
 
 @contextmanager

@@ -13,6 +13,7 @@ _Rows = NDArray[np.int64]
 """Each is a `struct Copy` of csrc/table.hpp."""
 
 TABLE_COLUMNS: int
+BLOCK_BYTES: int
 TASK_BYTES: int
 LARGEST_GAP: int
 """A task reads across gaps up to this size."""
@@ -135,6 +136,23 @@ class Job:
     ) -> None:
         """The job adds threads until `in_flight` calls of `fill` can wait at once."""
 
+    def open_buffered(
+        self, number: int, size: int, blocks: _Memory, fill: Callable[[int, memoryview], object], /
+    ) -> None:
+        """`blocks` has a uint64 for each block: its address, or 0 if `fill` must bring it."""
+
+    def open_cached(
+        self,
+        number: int,
+        size: int,
+        blocks: _Memory,
+        fill: Callable[[int, memoryview], object],
+        descriptor: int,
+        seed: int,
+        /,
+    ) -> None:
+        """`blocks` has `checksums`. `fill` brings the blocks of the file that do not match."""
+
     def close_sources(self) -> None: ...
     def submit(
         self, rows: _Rows, buffers: Sequence[_Memory], formulas: Sequence[Formula], /
@@ -186,6 +204,9 @@ def scan_index(text: bytes, start: int, /) -> tuple[dict[str, list[str]], int] |
 
 def has_slow_faults(descriptor: int, /) -> bool:
     """Whether the file is on a network or FUSE file system."""
+
+def checksums(memory: _Memory, seed: int, /) -> list[int]:
+    """One for each `BLOCK_BYTES`, and never 0. The seed goes up by one with each."""
 
 def is_cached(descriptor: int, size: int, offset: int, /) -> bool: ...
 def prefer_huge_pages(address: int, size: int, /) -> None: ...

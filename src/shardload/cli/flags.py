@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
@@ -14,6 +15,13 @@ import typer
 from shardload.loader.core.errors import MAX_RANKS, UsageError, quote
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)\s*(?:([kmgt])(i?)b?|(b))?")
+
+
+def _use_cache(folder: str | None) -> None:
+    """Through the environment, which also reaches ranks, adapters and reloads."""
+    if folder is not None:
+        os.environ["SHARDLOAD_CACHE"] = folder
+
 
 Source = Annotated[
     str,
@@ -58,6 +66,12 @@ Config = Annotated[
     str | None,
     typer.Option(
         "--config", metavar="SOURCE", help="Another folder or Hub id for config and tokenizer."
+    ),
+]
+Cache = Annotated[
+    str | None,
+    typer.Option(
+        "--cache", metavar="FOLDER", callback=_use_cache, help="Keep fetched bytes in this folder."
     ),
 ]
 Variant = Annotated[
@@ -109,11 +123,12 @@ class Opening:
     key: Key = None
     prefix: Prefix = None
     ignore: Ignore = None
+    cache: Cache = None
 
     @property
     def options(self) -> dict[str, Any]:
         """As keywords for `open_checkpoint`."""
-        return given(**vars(self))
+        return given(**vars(self) | {"cache": None})
 
 
 @dataclass(frozen=True)

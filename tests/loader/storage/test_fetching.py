@@ -20,8 +20,8 @@ from mock_store import BUCKET, Fault, with_environment
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import FLOAT32
 from shardload.loader.core.values import Stored
-from shardload.loader.storage import fetch_buffer, fetch_schedule
-from shardload.loader.storage.fetch_schedule import FETCH_VARIABLE, FetchBudget
+from shardload.loader.storage import fetch_budget, fetch_buffer
+from shardload.loader.storage.fetch_budget import FETCH_VARIABLE, FetchBudget
 from shardload.loader.storage.remote_file import BLOCK_BYTES
 from shardload.loader.transfer.moving import move
 from support import cli, tiny_model
@@ -80,7 +80,8 @@ def load_both(group, folders, name, adapters=(), patches=None, slow=None, **opti
     options |= {"group": group, "device": "cpu"}
     with ExitStack() as stack:
         for target, values in (patches or {}).items():
-            stack.enter_context(mock.patch(target, side_effect=[values[rank]]))
+            if values[rank]:
+                stack.enter_context(mock.patch(target, side_effect=values[rank]))
         model = shardload.from_pretrained(
             f"s3://{BUCKET}/{name}",
             adapters=[f"s3://{BUCKET}/{adapter}" for adapter in adapters],
@@ -103,7 +104,10 @@ def test_one_rank_fetches_in_large_ranges_that_span_tensors(store, folders, push
     monkeypatch.delenv(FETCH_VARIABLE)
     load_both(None, folders, "dense")
     sizes = sorted(request.sent for request in store.requests if for_weights(request))
-    assert sizes[1:] == [8 << 20] * 3 and 0.99 < times_fetched(store) <= 1
+    assert (
+        sizes[1:] == [(8 << 20) - BLOCK_BYTES, 8 << 20, 8 << 20]
+        and 0.99 < times_fetched(store) <= 1
+    )
 
 
 def test_every_slot_is_fetched_at_once_and_none_before_it_is_free(store, folders, push):
@@ -155,8 +159,8 @@ def test_eight_ranks_fetch_each_byte_once(job, store, folders, push):
 @pytest.mark.parametrize(
     ("patches", "shared"),
     [
-        ({f"{fetch_buffer.__name__}._network_namespace": [1, 2, 1]}, [True, False, True]),
-        ({f"{fetch_buffer.__name__}.machine_id": "abc"}, [False] * 3),
+        ({f"{fetch_buffer.__name__}._join": [None, TimeoutError, None]}, [True, False, True]),
+        ({f"{fetch_buffer.__name__}._require_same_user": [PermissionError] * 3}, [False] * 3),
         ({"os.memfd_create": [PermissionError] * 3}, [False] * 3),
     ],
 )
@@ -223,7 +227,7 @@ def test_a_large_transposed_view_is_cut_along_the_file(store, matrix):
 
 def test_what_no_slot_can_take_is_fetched_by_the_engine(store, matrix, monkeypatch):
     values, lazy = matrix
-    monkeypatch.setattr(fetch_schedule, "_MOST_SLOTS", 1)
+    monkeypatch.setattr(fetch_budget, "_MOST_SLOTS", 1)
     rows = [Stored(lazy.file, lazy.offset + 4 * n, (256,), (2048,), FLOAT32) for n in range(3)]
     target = torch.empty(3, 256)
     monkeypatch.setattr("shardload.loader.transfer.moving._cut", lambda part, _: [part])
@@ -282,7 +286,7 @@ def meeting_of(count, store):
     barrier, arrivals = threading.Barrier(count, timeout=30), itertools.count()
 
     def wait(request):
-        is_span = for_weights(request) and len(range(*request.range)) == BUDGET.span_bytes
+        is_span = for_weights(request) and len(range(*request.range)) > BUDGET.span_bytes // 2
         if is_span and next(arrivals) < count:
             barrier.wait()
 

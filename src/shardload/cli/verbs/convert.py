@@ -31,6 +31,7 @@ def command(
     key: flags.Key = None,
     prefix: flags.Prefix = None,
     ignore: flags.Ignore = None,
+    cache: flags.Cache = None,
     rename: Annotated[
         list[str] | None,
         typer.Option(metavar="OLD=NEW", help="Rename a tensor or a prefix. Repeatable."),

@@ -33,6 +33,7 @@ def command(
     config: flags.Config = None,
     variant: flags.Variant = None,
     key: flags.Key = None,
+    cache: flags.Cache = None,
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
 ) -> None:

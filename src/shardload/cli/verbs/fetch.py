@@ -1,0 +1,25 @@
+"""shardload fetch"""
+
+from shardload.cli import flags, output
+from shardload.loader.core.errors import UsageError
+from shardload.loader.formats.opening import open_checkpoint
+
+
+def command(source: flags.Source, *, opening: flags.Opening, as_json: flags.Json = False) -> None:
+    """Fill the disk cache from a bucket or a web server.
+
+    Later loads on this host then ask the store only for the files' versions.
+    """
+    from shardload.loader.storage.cache_filling import fill_cache
+    from shardload.loader.storage.remote_file import CACHE_VARIABLE, cache_folder
+
+    if not cache_folder():
+        raise UsageError(f"there is no cache to fill; give --cache FOLDER, or set {CACHE_VARIABLE}")
+    checkpoint = open_checkpoint(source, **opening.options)
+    with output.progress_bar("Fetching") as progress:
+        fetched, nbytes = fill_cache(checkpoint, progress or (lambda *_: None))
+    if as_json:
+        output.say_json({"source": checkpoint.source, "bytes": nbytes, "bytes_fetched": fetched})
+    else:
+        sizes = output.size_text(nbytes), output.size_text(fetched)
+        output.say("The cache has {} of this source, of which {} was fetched now".format(*sizes))
