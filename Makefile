@@ -12,7 +12,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 
 .PHONY: install demo test test-unit test-kernels test-sanitizers test-install test-gpu test-vllm \
 	test-sglang test-models test-examples test-gguf test-s3 test-quantized test-deepspeed test-ray \
-	test-matrix test-hosts test-oldest-triton test-oldest-transformers gpu-check lint format bench
+	test-matrix test-hosts test-nginx test-oldest-triton test-oldest-transformers gpu-check lint format bench
 
 install: $(VENV)/.installed
 
@@ -151,6 +151,9 @@ test-ray: $(DEV) build/ray/.installed
 
 test-s3: $(DEV) build/conda/minio-server/.installed
 	$(BIN)/pytest tests/integration/minio
+
+test-nginx: $(DEV)
+	$(BIN)/pytest tests/integration/nginx
 
 lint: $(DEV)
 	$(BIN)/ruff check .

@@ -152,7 +152,10 @@ class CachedSource : public FilledSource {
  public:
   CachedSource(const File& file, Blocks sums, uint64_t seed, Filler fill)
       : FilledSource(file.size, std::move(fill), kReadsInFlight),
-        mapping_(file), sums_(sums), seed_(seed), is_sound_(sums.size()) {}
+        mapping_(file),
+        sums_(sums),
+        seed_(seed),
+        is_sound_(sums.size()) {}
 
   // The check leaves the bytes in the processor's cache, where the move finds them.
   ReadPath choose(const Task& task) const override {
@@ -265,7 +268,8 @@ SHARDLOAD_VECTORISED uint64_t checksum(std::span<const std::byte> block, uint64_
     seed ^= seed >> 32;
   };
   mix(block.size());
-  for (size_t lane = 0; lane < kLanes; ++lane) mix(a[lane]), mix(b[lane]), mix(c[lane]), mix(d[lane]);
+  for (size_t lane = 0; lane < kLanes; ++lane)
+    mix(a[lane]), mix(b[lane]), mix(c[lane]), mix(d[lane]);
   for (const std::byte last : block.subspan(whole)) mix(static_cast<uint64_t>(last));
   return seed ? seed : 1;
 }

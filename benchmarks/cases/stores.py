@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
-from benchmarks import checkpoints
+from benchmarks import checkpoints, machine
 from benchmarks.case import OURS, ROOT, Case, Contender, Files, Target
 from benchmarks.cases.common import (
     Tensors,
     Weights,
     copying,
     load_weights,
+    ours,
     streamed_by_runai,
     timed,
 )
@@ -31,6 +32,8 @@ class Bucket(NamedTuple):
     name: str
     store: Callable[[], Any]
     sent: Callable[[], int]
+    cache: Path
+    """It lasts for all runs of a case."""
 
 
 @contextlib.contextmanager
@@ -60,7 +63,7 @@ def slow_bucket(folders: list[Path]) -> Iterator[Bucket]:
         mock.patch.dict(os.environ, environment | s3_environment(endpoint), clear=True),
     ):
         in_forks([upload])  # The threads of obstore must not start in the process that forks.
-        yield Bucket(BUCKET, partial(store, endpoint), sent)
+        yield Bucket(BUCKET, partial(store, endpoint), sent, Path(scratch, "cache"))
 
 
 def url(run: Run) -> str:
@@ -68,8 +71,23 @@ def url(run: Run) -> str:
 
 
 def from_the_bucket(run: Run) -> Weights:
-    os.environ["SHARDLOAD_FETCH_MB"] = str(run.setting)
+    os.environ["SHARDLOAD_FETCH_MB"] = str(run.setting or "")
     return load_weights(run, source=url(run))
+
+
+def first_start(run: Run) -> Weights:
+    os.environ["SHARDLOAD_CACHE"] = str(run.scratch)
+    return from_the_bucket(run)
+
+
+def later_start(run: Run) -> Weights:
+    """It asks the store for the versions, which takes a few round trips."""
+    os.environ["SHARDLOAD_CACHE"] = str(run.service.cache)
+    from_the_bucket(run)
+    if run.case.state == "cold":
+        machine.evict(list(run.service.cache.rglob("*.blocks")))
+    with run.timed():
+        return from_the_bucket(run)
 
 
 def runai(run: Run, distributed: bool = False) -> Tensors:
@@ -132,28 +150,60 @@ def client(name: str, load: Callable[[Run], Weights], module: str, *settings: in
         run.figures["fetched_share"] = (run.service.sent() - before) / run.file_bytes
         return weights
 
-    return Contender(name, counted, needs=[module], settings=settings, peer=name != OURS)
+    peer = name not in (OURS, _NO_CACHE)
+    return Contender(name, counted, needs=[module], settings=settings or [None], peer=peer)
 
 
-def case(size: int, *contenders: Contender, targets: tuple[Target, ...] = ()) -> Case:
+def case(name: str, size: int, *contenders: Contender, **fields: Any) -> Case:
     source = Files("dense", checkpoints.DENSE | {"num_hidden_layers": 6})
-    fields = {"size": size, "ranks": size, "state": "as it is", "around": slow_bucket}
+    fields = {"size": size, "ranks": size, "state": "as it is", "around": slow_bucket} | fields
     fields["installed"] = {"build/conda/minio-server/.installed": "make test-s3"}
-    return Case(f"object_storage, TP {size}", source, contenders, targets, **fields)
+    return Case(f"{name}, TP {size}", source, contenders, **fields)
 
 
-_ours = partial(client, OURS, timed(from_the_bucket), "obstore")
+_NO_CACHE, _LOCAL, _OTHER_BUFFER = "no cache", "a local folder", "shardload, another buffer"
 _RUNAI = "runai_model_streamer_s3"
+_OURS = client(OURS, timed(from_the_bucket), "obstore")
+_OTHER = client(_OTHER_BUFFER, timed(from_the_bucket), "obstore", 128, 256, 1024)
+_BEST_BUFFER = Target(_OTHER_BUFFER, at_most=1.05)
 CASES = [
-    case(1, _ours(512, 128, 256, 1024), client("Run:ai", copying(runai), _RUNAI, 1, 2, 4, 8, 16)),
     case(
+        "object_storage",
+        1,
+        _OURS,
+        _OTHER,
+        client("Run:ai", copying(runai), _RUNAI, 1, 2, 4, 8, 16),
+        targets=[_BEST_BUFFER],
+    ),
+    case(
+        "object_storage",
         4,
-        _ours(512, 128, 256, 1024),
+        _OURS,
+        _OTHER,
         client("Run:ai", copying(runai), _RUNAI, 1, 4),
         client("Run:ai, distributed", copying(partial(runai, distributed=True)), _RUNAI, 1, 4, 8),
         client("boto3, then a load", timed(after_boto3), "boto3", 16, 32),
         client("obstore, then a load", timed(after_obstore), "obstore", 16, 32, 64),
-        targets=(Target("obstore, then a load", at_most=1),),
+        targets=[Target("obstore, then a load", at_most=1), _BEST_BUFFER],
     ),
-    case(8, _ours(512)),
+    case("object_storage", 8, _OURS),
+    case(
+        "disk_cache, first start",
+        2,
+        client(OURS, timed(first_start), "obstore"),
+        client(_NO_CACHE, timed(from_the_bucket), "obstore"),
+        targets=[Target(_NO_CACHE, at_most=1.1)],
+        spare=1.25,  # For the page cache.
+    ),
+    *(
+        case(
+            f"disk_cache, later start, {state}",
+            2,
+            Contender(OURS, later_start, needs=["obstore"]),
+            ours(_LOCAL),
+            targets=[Target(_LOCAL, at_most=1.2)],
+            state=state,
+        )
+        for state in ("cold", "warm")
+    ),
 ]

@@ -146,15 +146,14 @@ def _reserve(entry: LocalBlocks, wanted: Wanted) -> None:
 
     folder, marks_bytes = _own_folder(), len(wanted) * MARK_BYTES
     with FileLock(folder / "lock", _LOCK_SECONDS, mode=0o600):
-        # Space that is taken and still empty is most likely that of a load of the same ranges.
-        present = int(np.count_nonzero(entry.marks(range(len(wanted))))) * BLOCK_BYTES
-        empty = max(0, _space_of(os.fstat(entry.descriptor)) - present)
-        more = int(absent.sum()) * BLOCK_BYTES + marks_bytes
-        _make_room(folder, max(0, more - empty))
+        status = os.fstat(entry.descriptor)  # Another process may have taken the same space.
+        more = min(
+            int(absent.sum()) * BLOCK_BYTES + marks_bytes, status.st_size - _space_of(status)
+        )
+        _make_room(folder, max(0, more))
         os.posix_fallocate(entry.descriptor, entry.marks_origin, marks_bytes)
         for run in runs(absent):
             os.posix_fallocate(entry.descriptor, run.start * BLOCK_BYTES, len(run) * BLOCK_BYTES)
-        _make_room(folder, 0)
 
 
 def _make_room(folder: Path, nbytes: int) -> None:

@@ -204,6 +204,8 @@ class _Handler(BaseHTTPRequestHandler):
         headers |= {"ETag": etag} if self.server.gives_etags else {}
         if self.headers.get("If-Match", etag) != etag and not self.fault.ignores_if_match:
             return self._refuse(412, "PreconditionFailed")
+        if self.headers.get("If-None-Match") == etag:
+            return self._answer(304, b"", headers)
         if span is None or self.fault.ignores_range:
             return self._answer(200, data, headers)
         start, stop = span[0] + self.fault.shift, min(span[1] + self.fault.shift, len(data))
