@@ -53,7 +53,8 @@ def check_against_config(
 class _Audit:
     def __init__(self, base: Checkpoint, config: LoraConfig, result: Translation) -> None:
         self._config, self._result, self._names = config, result, BaseNames(base)
-        self._shapes = {name: base[name].shape for name in _built_names(base)}
+        names = _built_names(base, _names_in_reach(base, config, result))
+        self._shapes = {name: base.tensors[name].shape for name in names}
         self._is_for_text = any(
             LANGUAGE_MODEL in edit.target and LANGUAGE_MODEL not in edit.key
             for edit in result.edits
@@ -227,7 +228,20 @@ def _tower(name: str) -> str:
     return re.sub(r"(en|de)(?=coder)|single_|\.\d+\..*", "", name)
 
 
-def _built_names(base: Checkpoint) -> Iterator[str]:
+def _names_in_reach(base: Checkpoint, config: LoraConfig, result: Translation) -> Iterable[str]:
+    """Without the weights of single experts, if neither the config nor the file touches any."""
+    others, experts = base.experts_apart
+    if config.parameters or config.saved_modules or not config.targets:
+        return base
+    if any(".experts." in edit.target for edit in result.edits):
+        return base
+    for ending in experts:
+        if ending.endswith(".bias") or config.targets.may_name(ending.removesuffix(".weight")):
+            return base
+    return others
+
+
+def _built_names(base: Checkpoint, names: Iterable[str]) -> Iterator[str]:
     """Without what files have and transformers drops.
 
     Those are the layers for multi-token prediction, and K and V of layers that reuse another's.
@@ -235,7 +249,7 @@ def _built_names(base: Checkpoint) -> Iterator[str]:
     config = Settings(text_settings(base.config or {}))
     depth = config.size("num_hidden_layers") if config.get("num_hidden_layers") else math.inf
     sharing = config.size("num_kv_shared_layers", 0, minimum=0)
-    for name in base:
+    for name in names:
         layer = _LAYER.match(name)
         is_beyond = layer and int(layer[1]) >= depth - (sharing if layer[2] else 0)
         if not is_beyond and ".mtp" not in f".{name}":

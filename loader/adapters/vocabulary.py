@@ -9,7 +9,7 @@ from shardload.loader.adapters.edits import Edit, Replacement
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.config import JsonObject, with_setting
 from shardload.loader.core.errors import quote
-from shardload.loader.core.names import is_embedding, is_head, is_table, tables_among, unwrapped
+from shardload.loader.core.names import is_embedding, is_head, is_table, unwrapped
 from shardload.loader.core.values import LazyTensor
 from shardload.loader.formats.families import families_of
 
@@ -88,7 +88,7 @@ def _is_encoder_decoder(inputs: Iterable[str]) -> bool:
 def find_tie(base: Checkpoint) -> Tie | None:
     """None if the base has no such table, or several, as a pipeline does."""
     config = base.config or {}
-    tables = [name for name in tables_among(base.tensors) if name.endswith("weight")]
+    tables = [name for name in base.experts_apart[0] if is_table(name) and name.endswith("weight")]
     inputs = [name for name in tables if is_embedding(name)] or _embedding_by_size(base, config)
     heads = [name for name in tables if is_head(name)]
     tables = inputs + heads

@@ -102,6 +102,7 @@ class SlicePredictor:
         return {}
 
 
+@functools.lru_cache(maxsize=256)
 def _whole(shape: Shape) -> Box:
     return tuple(map(range, shape))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -86,6 +87,17 @@ class Contents(Mapping[str, LazyTensor]):
 
     def __len__(self) -> int:
         return len(self.tensors)
+
+    @functools.cached_property
+    def experts_apart(self) -> tuple[list[str], dict[str, list[str]]]:
+        """The other names, and those of single experts by their last two parts."""
+        others: list[str] = []
+        experts: dict[str, list[str]] = {}
+        for name in self.tensors:
+            number, _, ending = name.rpartition(".experts.")[2].partition(".")
+            is_expert = number.isdigit() and ending.count(".") == 1 and ".experts." in name
+            (experts.setdefault(ending, []) if is_expert else others).append(name)
+        return others, experts
 
 
 Renaming = Mapping[str, str] | Callable[[str], str | None]

@@ -59,12 +59,6 @@ def is_table(name: str) -> bool:
     return f".{name}".endswith(_OF_TABLES)
 
 
-def tables_among(names: Iterable[str]) -> list[str]:
-    """Those that are `is_table`, without a call for each of a model's experts."""
-    ends = tuple(end[1:] for end in _OF_TABLES)
-    return [name for name in names if name.endswith(ends) and is_table(name)]
-
-
 def may_be_table(name: str) -> bool:
     """Wider than `is_table`, for callers that go on to compare the numbers of rows."""
     return f".{name}".endswith(_OF_POSSIBLE_TABLES)
