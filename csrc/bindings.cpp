@@ -19,6 +19,7 @@ using namespace nb::literals;
 using namespace shardload;
 
 namespace shardload {
+void bind_formulas(nb::module_& module);
 void bind_headers(nb::module_& module);
 void bind_paths(nb::module_& module);
 }  // namespace shardload
@@ -28,15 +29,10 @@ namespace {
 using Rows =
     nb::ndarray<const int64_t, nb::shape<-1, kTableColumns>, nb::c_contig, nb::device::cpu>;
 using Memory = std::pair<uintptr_t, size_t>;
-using Groups2 = std::pair<int64_t, int64_t>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 Buffer to_buffer(const Memory& memory) {
   return {reinterpret_cast<std::byte*>(memory.first), memory.second};
-}
-
-Formula::Floats to_floats(const Memory& memory) {
-  return {reinterpret_cast<const float*>(memory.first), memory.second / sizeof(float)};
 }
 
 Blocks to_blocks(const Memory& memory) {
@@ -73,37 +69,6 @@ Filler to_filler(nb::handle fill) {
         reinterpret_cast<char*>(target.data()), target.size(), PyBUF_WRITE));
     fill(offset, view);
   };
-}
-
-void bind_formula(nb::module_& module) {
-  nb::class_<Coding>(module, "Coding")
-      .def(nb::init<int64_t, std::vector<Coding::Field>, int, int, std::vector<float>>());
-  nb::class_<Formula>(module, "Formula")
-      .def(nb::init<int64_t, int64_t>())
-      .def("set_coding", &Formula::set_coding)
-      .def("set_grids",
-           [](Formula& self, Groups2 rows, Groups2 columns, Memory scale, Memory zero, Memory bias,
-              Memory order, float times) {
-             self.set_grids({rows.first, rows.second}, {columns.first, columns.second},
-                            to_floats(scale), to_floats(zero), to_floats(bias), to_floats(order),
-                            times);
-           })
-      .def(
-          "run",
-          [](const Formula& self, Memory source, int64_t source_stride, int64_t run, int64_t from,
-             Memory target, int64_t target_stride, int64_t to, bool transposed, int64_t threads) {
-            const Copy copy{0,           0,   source_stride, 0,           0,     target_stride,
-                            self.rows(), run, Element{from}, Element{to}, kNone, 0};
-            const Extremes found =
-                run_now(copy, self, to_buffer(source), to_buffer(target), transposed, threads);
-            return std::tuple(found.largest, found.has_nan, found.has_infinity);
-          },
-          WithoutGil())
-      .def("set_lengths", [](Formula& self, Memory lengths, int64_t first,
-                             int64_t count) { self.set_lengths(to_floats(lengths), first, count); })
-      .def("add_product", [](Formula& self, Memory up, Memory down, float alpha) {
-        self.add_product(to_floats(up), to_floats(down), alpha);
-      });
 }
 
 void bind_account(nb::module_& module) {
@@ -254,7 +219,7 @@ NB_MODULE(_engine, module) {
   module.attr("TASK_BYTES") = kTaskBytes;
   module.attr("LARGEST_GAP") = kLargestGap;
   module.attr("LARGEST_ORDINARY") = kLargestOrdinary;
-  bind_formula(module);
+  bind_formulas(module);
   bind_account(module);
   bind_difference(module);
   bind_job(module);

@@ -4,14 +4,20 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <span>
 #include <utility>
 #include <vector>
 
+#include "loops.hpp"
+
 namespace shardload {
 
-class Coding {
- public:
+// The windows of the fewest periods that fill whole vectors: for each vector, one for each field.
+struct WindowCycle {
+  int64_t values = 0, bytes = 0;
+  std::vector<Window> windows;  // Empty if the bits of some vector lie too far apart.
+};
+
+struct Coding {
   // A width, and the position of that many bits for each value of a period.
   using Field = std::pair<int, std::vector<int>>;
 
@@ -20,29 +26,21 @@ class Coding {
   Coding(int64_t period_bytes, std::vector<Field> fields, int flip, int offset,
          std::vector<float> table);
 
-  // Values `first` to `first + count` of a row. Bytes past its end count as zeros.
-  void decode(std::span<const std::byte> row, int64_t first, int64_t count, float* values) const;
+  const WindowCycle& cycle(int64_t lanes) const { return cycles_[lanes / 8]; }
+  // For a coding without windows: `count` values from the `first` of the period at `bytes`.
+  void decode_singly(const std::byte* bytes, int64_t first, int64_t count, float* values) const;
+
+  int64_t period_bytes, period_values;
+  std::vector<Field> fields;
+  std::vector<int> widths;
+  int flip, offset, bits = 0;
+  bool has_table;
+  std::vector<float> meanings;  // Repeated, as a `Run` wants them.
 
  private:
-  // How one field of eight consecutive values is taken from the 16 bytes at `byte`.
-  struct Window {
-    int64_t byte;
-    std::array<int8_t, 32> shuffle;
-    std::array<int32_t, 8> shifts;
-  };
+  WindowCycle plan_cycle(int64_t lanes) const;
 
-  void plan_windows();
-  float decode_one(std::span<const std::byte> row, int64_t index) const;
-  template <size_t kFields>
-  void decode_octets(std::span<const std::byte> row, int64_t first, int64_t count,
-                     float* values) const;
-
-  int64_t period_bytes_, period_values_;  // The second is a multiple of 8.
-  std::vector<Field> fields_;
-  int flip_, offset_, bits_ = 0;
-  bool has_table_;
-  std::array<float, 256> meanings_ = {};
-  std::vector<Window> windows_;  // Empty if the coding or the CPU does not allow them.
+  std::array<WindowCycle, 3> cycles_;  // Of 4, 8 and 16 lanes.
 };
 
 }  // namespace shardload

@@ -70,9 +70,12 @@ class Scanner {
     const size_t first = position();
     expect('{');
     for (bool in_string = false; at_ < text_.size(); ++at_) {
-      if (text_[at_] == '\\') ++at_;
-      else if (text_[at_] == '"') in_string = !in_string;
-      else if (text_[at_] == '}' && !in_string) return text_.substr(first, ++at_ - first);
+      if (text_[at_] == '\\')
+        ++at_;
+      else if (text_[at_] == '"')
+        in_string = !in_string;
+      else if (text_[at_] == '}' && !in_string)
+        return text_.substr(first, ++at_ - first);
     }
     throw Unusual();
   }

@@ -16,8 +16,13 @@ bool fits(int64_t offset, int64_t stride, int64_t rows, __int128 run_bytes, int6
   return rows == 0 || run_bytes == 0 || offset + __int128{rows - 1} * stride + run_bytes <= size;
 }
 
+// A task has whole rows of a formula's codes, and whole periods of those.
 bool suits(const Copy& copy, const Formula& formula) {
-  return formula.converts(copy.from, copy.run, copy.to) && copy.rows == formula.rows();
+  if (!is_known(copy.from) || copy.run < 0 || copy.run > kTaskBytes) return false;
+  const int64_t period = formula.rows_in_a_period();
+  return copy.source_run() <= kTaskBytes / period &&
+         (period == 1 || copy.source_stride <= kTaskBytes / period) && copy.rows < kLargestSize &&
+         formula.streams({nullptr, copy.source_stride, copy.rows, copy.source_run()}, copy.to);
 }
 
 const char* find_conversion_fault(const Copy& copy, const Table& table) {
@@ -26,8 +31,7 @@ const char* find_conversion_fault(const Copy& copy, const Table& table) {
     return find_mover(copy.from, copy.to, writes) ? nullptr : "asks for an unknown conversion";
   }
   if (static_cast<uint64_t>(copy.formula) >= table.formulas.size()) return "names no formula";
-  const bool is_suited = copy.buffer != kNone && suits(copy, table.formulas[copy.formula]) &&
-                         copy.run <= kTaskBytes / element_size(copy.from);  // Its rows are not cut.
+  const bool is_suited = copy.buffer != kNone && suits(copy, table.formulas[copy.formula]);
   return is_suited ? nullptr : "does not suit its formula";
 }
 
@@ -43,22 +47,24 @@ const char* find_fault(const Copy& copy, const Table& table, int64_t source_size
   if (static_cast<uint64_t>(copy.buffer) >= table.buffers.size()) return "names no buffer";
   const __int128 written = __int128{table.columns(copy)} * element_size(copy.to);
   const int64_t room = table.buffers[copy.buffer].size();
-  if (!fits(copy.target_offset, copy.target_stride, copy.rows, written, room))
+  if (!fits(copy.target_offset, copy.target_stride, table.rows(copy), written, room))
     return "writes outside its buffer";
-  if (copy.rows > 1 && copy.target_stride < written) return "writes rows that overlap";
+  if (table.rows(copy) > 1 && copy.target_stride < written) return "writes rows that overlap";
   return nullptr;
 }
 
-void cut(const Copy& copy, std::vector<Piece>& pieces) {
+void cut(const Copy& copy, const Table& table, std::vector<Piece>& pieces) {
   if (copy.rows == 0 || copy.run == 0) return;
   const int64_t run_step = kTaskBytes / element_size(copy.from);
   const int64_t row_bytes = std::max(copy.source_stride, copy.source_run());
-  const int64_t row_step = std::max<int64_t>(1, kTaskBytes / row_bytes);
+  const bool is_plain = copy.formula == kNone;
+  const int64_t period = is_plain ? 1 : table.formulas[copy.formula].rows_in_a_period();
+  const int64_t row_step = std::max<int64_t>(1, kTaskBytes / row_bytes / period) * period;
   for (int64_t row = 0; row < copy.rows; row += row_step) {
     for (int64_t first = 0; first < copy.run; first += run_step) {
       Piece piece{copy, row};
       piece.source_offset += row * copy.source_stride + first * element_size(copy.from);
-      piece.target_offset += row * copy.target_stride + first * element_size(copy.to);
+      if (is_plain) piece.target_offset += row * copy.target_stride + first * element_size(copy.to);
       piece.rows = std::min(row_step, copy.rows - row);
       piece.run = std::min(run_step, copy.run - first);
       pieces.push_back(piece);
@@ -76,24 +82,9 @@ void check_bounds(const Table& table, const SourceSize& source_size) {
   }
 }
 
-Extremes run_now(Copy copy, const Formula& formula, Buffer source, Buffer target, bool transposed,
-                 int64_t threads) {
-  if (!suits(copy, formula)) throw std::invalid_argument("the rows do not suit their formula");
-  const __int128 read = __int128{copy.run} * element_size(copy.from);
-  const int64_t height = transposed ? formula.columns() : copy.rows;
-  const int64_t written = (transposed ? copy.rows : formula.columns()) * element_size(copy.to);
-  if (!fits(0, copy.source_stride, copy.rows, read, source.size()) ||
-      !fits(0, copy.target_stride, height, written, target.size()) ||
-      (height > 1 && copy.target_stride < written))
-    throw std::invalid_argument("the rows of a formula lie outside their memory");
-  return formula.apply_now({source.data(), copy.source_stride, copy.from, target.data(),
-                            copy.target_stride, copy.to, 0, copy.rows, copy.run},
-                           transposed, threads);
-}
-
 std::vector<Task> divide(const Table& table) {
   std::vector<Piece> pieces;
-  for (const Copy& copy : table.copies) cut(copy, pieces);
+  for (const Copy& copy : table.copies) cut(copy, table, pieces);
   std::sort(pieces.begin(), pieces.end(), [](const Piece& a, const Piece& b) {
     return std::tie(a.source, a.source_offset) < std::tie(b.source, b.source_offset);
   });

@@ -37,14 +37,18 @@ struct Table {
   std::vector<Buffer> buffers;
   std::vector<Formula> formulas;
 
-  // The elements of a row in the target.
+  // The rows in the target, and the elements of each.
+  int64_t rows(const Copy& copy) const {
+    return copy.formula == kNone ? copy.rows : formulas[copy.formula].rows();
+  }
   int64_t columns(const Copy& copy) const {
     return copy.formula == kNone ? copy.run : formulas[copy.formula].columns();
   }
   int64_t target_run(const Copy& copy) const { return columns(copy) * element_size(copy.to); }
 };
 
-// A part of a copy that is small enough for one task, from this row on.
+// A part of a copy that is small enough for one task, from this row on. With a formula, its
+// target is still that of the whole copy.
 struct Piece : Copy {
   int64_t row;
 };
@@ -60,10 +64,6 @@ constexpr int64_t kTaskBytes = 4 << 20;
 
 // Reading across a gap this large costs about as much as another request.
 constexpr int64_t kLargestGap = 512 << 10;
-
-// Throws std::invalid_argument unless a copy with a formula stays inside these, and suits it.
-Extremes run_now(Copy copy, const Formula& formula, Buffer source, Buffer target, bool transposed,
-                 int64_t threads);
 
 // Gives kNone for a number that names no source.
 using SourceSize = std::function<int64_t(int64_t)>;

@@ -158,8 +158,12 @@ bool Worker::read(const Table& table, const Task& task, const Source& source, Re
 void Worker::prepare(const Table& table, const Task& task) {
   for (const Piece& piece : task.pieces) {
     const int64_t run = table.target_run(piece);
-    if (first_touch_ && piece.buffer != kNone && (piece.rows == 1 || piece.target_stride == run))
-      first_touch_->prepare({target_of(table, piece), static_cast<size_t>(piece.rows * run)});
+    const auto [first, rows] =
+        piece.formula == kNone ? std::pair(int64_t{0}, piece.rows)
+                               : table.formulas[piece.formula].rows_begun_by(piece.row, piece.rows);
+    if (first_touch_ && piece.buffer != kNone && (rows == 1 || piece.target_stride == run))
+      first_touch_->prepare(
+          {target_of(table, piece) + first * piece.target_stride, static_cast<size_t>(rows * run)});
   }
 }
 
@@ -173,9 +177,8 @@ void Worker::move(const Table& table, const Piece& piece, const std::byte* sourc
     ordinary = is_ordinary(piece.from, move_rows(piece, source, target, writes, zeros));
   } else {
     table.formulas[piece.formula].apply(
-        {source, piece.source_stride, piece.from, target, piece.target_stride, piece.to, piece.row,
-         piece.rows, piece.run},
-        result);
+        {source, piece.source_stride, piece.rows, piece.source_run(), piece.row},
+        {target, piece.target_stride, piece.to}, result);
     ordinary = !result.is_notable();
     for (int64_t row = 0, at = 0; row < piece.rows; ++row, at += piece.source_stride)
       zeros.add(source + at, piece.source_offset + at, piece.source_run());

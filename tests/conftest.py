@@ -117,3 +117,21 @@ def store(monkeypatch):
     monkeypatch.setattr(retry, "FIRST_PAUSE_SECONDS", 0.001)
     yield server
     server.close()
+
+
+def pytest_generate_tests(metafunc):
+    if "instruction_set" in metafunc.fixturenames:
+        from shardload import _engine
+
+        metafunc.parametrize("instruction_set", _engine.instruction_sets(), indirect=True)
+
+
+@pytest.fixture
+def instruction_set(request):
+    """The engine decodes with each one that this CPU has, in turn."""
+    from shardload import _engine
+
+    fastest = _engine.instruction_sets()[0]
+    _engine.use_instruction_set(request.param)
+    yield
+    _engine.use_instruction_set(fastest)

@@ -8,6 +8,7 @@ from benchmarks.cases import (
     gpu,
     loading,
     many_tensors,
+    quantized,
     reloading,
     serving,
     stores,
@@ -15,5 +16,5 @@ from benchmarks.cases import (
 
 # The GPU's come first: what the others import might start CUDA in the process that forks.
 _MODULES = (gpu, loading, commands, engines, reloading, many_tensors, features, formats)
-_MODULES += (stores, serving)
+_MODULES += (quantized, stores, serving)
 CASES = {case.name: case for module in _MODULES for case in module.CASES}

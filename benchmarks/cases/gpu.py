@@ -18,7 +18,7 @@ from torch import nn
 import shardload
 from benchmarks import checkpoints
 from benchmarks.case import OURS, Case, Contender, Files, Target
-from benchmarks.cases import common
+from benchmarks.cases import common, quantized
 from benchmarks.cases.common import DISK, PLAIN, Tensors, Weights, load_model, mapped_tensors
 from benchmarks.run import Run
 from benchmarks.slices import digest
@@ -205,6 +205,11 @@ ADAPTERS = [
     ours("a LoRA of rank 64", others=[LORA_64], checked=False),
     ours("a DoRA of rank 16", others=[DORA], checked=False),
 ]
+EIGHT_LAYERS = Files("large", _LARGE | {"num_hidden_layers": 8, "vocab_size": 32000}, write_quickly)
+DEQUANTIZED = [
+    ours(name, {"again": True}, source=quantized.files_of(name, EIGHT_LAYERS.config), checked=False)
+    for name in quantized.MAIN
+]
 IN_ENGINE = [
     Contender(OURS, partial(fill_an_engine, is_ours=True)),
     PINNED,
@@ -243,6 +248,18 @@ CASES = [
     ),
     case(
         "adapters", DENSE, ADAPTERS, *(Target("plain", 4, contender=c.name) for c in ADAPTERS[1:])
+    ),
+    case(
+        "quantized",
+        EIGHT_LAYERS,
+        [ours("plain", {"again": True}, checked=False), *DEQUANTIZED],
+        *(Target("plain", 1.5, contender=c.name, figure="later_seconds") for c in DEQUANTIZED),
+    ),
+    case(
+        "packed",
+        EIGHT_LAYERS,
+        quantized.packed_contenders(quantized.MAIN, EIGHT_LAYERS.config),
+        *quantized.packed_targets(quantized.MAIN),
     ),
     case(
         "dense, other ways",

@@ -235,7 +235,7 @@ class _RescaleRows:
         if len(shape) != 2 or columns > _LONGEST_HELD_ROW or self.base != self.measured:
             return None
         formula = formula_of(self.measured.narrow(0, start[0], shape[0]))
-        rescaled = RowLengths(_entries(self.magnitude, start[0], shape[0]), columns, start[1])
+        rescaled = RowLengths(_entries(self.magnitude, start[0], shape[0]), start[1])
         return formula and dataclasses.replace(formula, rescaled=rescaled)
 
     def compute(

@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardload.loader.core.dtypes import BFLOAT16, BY_CODE, FLOAT16, FLOAT32, ElementType
-from shardload.loader.core.values import Computed, LazyTensor, Stored
+from shardload.loader.core.values import Computed, LazyTensor, Shape, Stored
 
 if TYPE_CHECKING:
     import torch
@@ -159,28 +159,75 @@ def packed_length(count: int, bits: int, word_bits: int = 32) -> int:
 
 FORMULA_TARGETS = (FLOAT16, BFLOAT16, FLOAT32)
 """What a formula can be rounded to."""
-_FLOATS = {*FORMULA_TARGETS, BY_CODE["F8_E4M3"], BY_CODE["F8_E5M2"]}
-_INTEGERS = {BY_CODE["U8"]: stream(8, 8), BY_CODE["I8"]: stream(8, 8, signed=True)}
+KERNEL_FLOATS = (*FORMULA_TARGETS, BY_CODE["F8_E4M3"], BY_CODE["F8_E5M2"])
 
 
-class Decoding(NamedTuple):
-    """The numbers of a formula that dequantizes."""
+@functools.cache
+def byte_coding(element: ElementType) -> Coding:
+    """For an element of one byte."""
+    import torch
 
+    if not element.dtype.is_floating_point:
+        return stream(8, 8, signed=element.dtype.is_signed)
+    codes = torch.arange(256, dtype=torch.uint8, device="cpu")
+    return stream(8, 8, table=tuple(codes.view(element.dtype).float().tolist()))
+
+
+class Order(NamedTuple):
+    """For inputs that were grouped out of order."""
+
+    source: int
+    """Has the group of each column, or of each row."""
+    groups: int
+    of_rows: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Decoding:
+    """A `Decoder` (quant/decoder.py) as kernels take it: of one matrix, and turned so that its rows
+    and those of all its grids run along the memory."""
+
+    source: int
+    element: ElementType
     coding: Coding | None = None
-    """None for floats."""
-    skipped: int = 0
-    """How many of a row's codes lie before the matrix."""
-    rows: tuple[int, int] = (1, 0)
-    """The size of a group, and how much of the first group lies before the matrix."""
-    columns: tuple[int, int] = (1, 0)
+    """None for one of `KERNEL_FLOATS`."""
+    dims: int = 2
+    """Of the source, which may lack trailing ones of size 1. A vector counts as one row."""
+    turned: bool = False
+    """Whether it reads the transpose of the source."""
+    downwards: bool = False
+    """Whether the coding runs down each column of 32-bit words, as GPTQ's does."""
+    block: tuple[int, int] = (1, 1)
+    grids: tuple[Decoding | None, ...] = (None,) * 3
     times: float = 1
+    plus: float = 0
+    divides: bool = False
+    flat_width: int = 0
+    order: Order | None = None
+
+    @functools.cached_property
+    def nodes(self) -> tuple[Decoding, ...]:
+        """Itself, and all grids beneath it."""
+        return self, *(node for grid in self.grids if grid for node in grid.nodes)
+
+    @functools.cached_property
+    def readers(self) -> dict[int, Decoding]:
+        """One for each source."""
+        return {node.source: node for node in self.nodes}
+
+    def padded(self, shape: Shape) -> Shape:
+        """That of the source, with all its dimensions."""
+        return (*shape, *(1,) * (self.dims - len(shape)))
+
+
+class Encoded(NamedTuple):
+    """A block of a matrix, apart from its sources."""
+
+    decoding: Decoding
+    area: tuple[int, int, int, int]
+    """Its first row and column in the whole weight, and its rows and columns."""
     transposed: bool = False
-    """Whether the result is the transpose of the matrix that all else describes."""
-
-
-def decoding_of(element: ElementType) -> Decoding | None:
-    """For codes that are not packed. None if no kernel reads them."""
-    return Decoding(_INTEGERS.get(element)) if element in _INTEGERS or element in _FLOATS else None
+    """Whether its values are the transpose of what the other fields describe."""
 
 
 class LowRankProduct(NamedTuple):
@@ -193,35 +240,35 @@ class RowLengths(NamedTuple):
     """They are those of whole rows, so the matrix may be wider than the result."""
 
     lengths: LazyTensor
-    columns: int
-    """Of the matrix."""
     first: int
     """The result's first column."""
 
 
 @dataclass(frozen=True, slots=True)
 class Formula:
-    codes: LazyTensor
-    """One matrix."""
-    decoding: Decoding
-    grids: tuple[LazyTensor | None, ...] = (None,) * 4
-    """Scale, zero and bias, for each group that the matrix touches; and each column's group."""
+    encoded: Encoded
+    sources: tuple[LazyTensor | None, ...]
+    """By their numbers: what the block needs of each, turned as the decoding reads it."""
     products: tuple[LowRankProduct, ...] = ()
     rescaled: RowLengths | None = None
 
     @property
+    def codes(self) -> LazyTensor:
+        codes = self.sources[self.encoded.decoding.source]
+        assert codes is not None
+        return codes
+
+    @property
     def is_scaled(self) -> bool:
-        return self.grids[0] is not None
+        return any(self.encoded.decoding.grids)
 
     def plus(self, product: LowRankProduct) -> Formula | None:
-        if self.decoding.transposed or self.rescaled:
-            return None
-        return replace(self, products=(*self.products, product))
+        return None if self.rescaled else replace(self, products=(*self.products, product))
 
-    def operands(self) -> list[LazyTensor | None]:
-        """The grids, the two factors of each product, and any lengths of the rows."""
+    def factors(self) -> list[LazyTensor]:
+        """The two of each product, and any lengths of the rows."""
         factors = (factor for up, down, _ in self.products for factor in (up, down))
-        return [*self.grids, *factors, *(self.rescaled or ())[:1]]
+        return [*factors, *(self.rescaled or ())[:1]]
 
 
 def formula_of(value: LazyTensor) -> Formula | None:
@@ -231,7 +278,14 @@ def formula_of(value: LazyTensor) -> Formula | None:
     if isinstance(value, Computed) and hasattr(value.recipe, "formula"):
         formula: Formula | None = value.recipe.formula(value.start, value.shape)
         return formula
-    if not isinstance(value, Stored) or value.strides[-1] != 1:
+    if not isinstance(value, Stored) or value.strides[-1] != 1 or not value.numel():
         return None
-    decoding = decoding_of(value.element)
-    return decoding and Formula(value, decoding)
+    if value.element not in KERNEL_FLOATS:
+        return None
+    rows, columns = value.shape[-2:]
+    return Formula(Encoded(_floats(value.element), (0, 0, rows, columns)), (value,))
+
+
+@functools.cache
+def _floats(element: ElementType) -> Decoding:
+    return Decoding(0, element)

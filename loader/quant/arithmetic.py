@@ -1,22 +1,35 @@
 """Running a decoder on tensors. Torch's arithmetic here defines what the kernels must give."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 
-from shardload.loader.core.dtypes import element_of
-from shardload.loader.core.formulas import FORMULA_TARGETS
+from shardload.loader.core.dtypes import BY_CODE, element_of
+from shardload.loader.core.formulas import FORMULA_TARGETS, Encoded
 from shardload.loader.core.interpreter import deferred
 from shardload.loader.core.values import Shape
 from shardload.loader.quant.decoder import Decoder, Held
 
-_KERNELS = {
-    "cpu": deferred("shardload.loader.transfer.cpu:expand"),
-    "cuda": deferred("shardload.loader.transfer.cuda.dequantizing:expand"),
+
+class Kernels(Protocol):
+    """A device's kernels for one block, whose tensors they keep."""
+
+    def expand(self, target: torch.Tensor) -> bool:
+        """False if it cannot, or not yet. The rows of `target` are contiguous."""
+
+    def multiply(self, inputs: torch.Tensor, outputs: torch.Tensor, turned: bool) -> bool:
+        """`outputs += inputs @ block.T`, or with `turned` `inputs @ block`, for float32 outputs.
+
+        False as for `expand`, or if there are so many inputs that expanding is faster.
+        """
+
+
+_KERNELS: dict[str, Callable[[Encoded, Sequence[torch.Tensor | None]], Kernels]] = {
+    "cpu": deferred("shardload.loader.transfer.cpu:NativeKernels"),
+    "cuda": deferred("shardload.loader.transfer.cuda.dequantizing:TritonKernels"),
 }
-"""Each fills a matrix from codes and grids, and says whether it could."""
 
 
 class Scales(NamedTuple):
@@ -34,12 +47,34 @@ def decode(
     decoder: Decoder, start: Shape, shape: Shape, held: Held, dtype: torch.dtype = torch.float32
 ) -> torch.Tensor:
     """It leaves `held` as it is."""
+    stored = held[decoder.source]
+    needs_kernel = (decoder.coding or any(decoder.grids)) and element_of(dtype) in FORMULA_TARGETS
+    if needs_kernel and (kernels := kernels_for(decoder, start, shape, held)):
+        values = torch.empty(shape, dtype=dtype, device=stored.device)
+        if kernels.expand(values):
+            return values
     start, shape = decoder.turned(start), decoder.turned(shape)
-    scales = scales_of(decoder, start, shape, held)
-    values = _by_kernel(decoder, start, shape, held, scales, dtype)
-    if values is None:
-        values = _by_torch(decoder, start, shape, held, scales).to(dtype)
-    return values.mT if decoder.transposed else values
+    values = _by_torch(decoder, start, shape, held, scales_of(decoder, start, shape, held))
+    return (values.mT if decoder.transposed else values).to(dtype)
+
+
+def kernels_for(decoder: Decoder, start: Shape, shape: Shape, held: Held) -> Kernels | None:
+    codes, numbers = held[decoder.source], range(max(held) + 1)
+    elements = tuple(element_of(held[n].dtype) if n in held else BY_CODE["U8"] for n in numbers)
+    make = _KERNELS.get(codes.device.type)
+    if not make or not (encoded := decoder.encoded(elements, codes.stride(), start, shape)):
+        return None
+    decoding = encoded.decoding
+    sources: list[torch.Tensor | None] = [None] * len(numbers)
+    for number, reader in decoding.readers.items():
+        tensor = held[number]
+        tensor = (
+            tensor.reshape(reader.padded(tensor.shape)) if reader.dims > tensor.dim() else tensor
+        )
+        sources[number] = _with_whole_rows(tensor.mT if reader.turned else tensor)
+    if decoding.order:
+        sources[decoding.order.source] = held[decoding.order.source]
+    return make(encoded, sources)
 
 
 def scales_of(decoder: Decoder, start: Shape, shape: Shape, held: Held) -> Scales:
@@ -90,29 +125,10 @@ def whole_periods(stored: torch.Tensor, nbytes: int) -> torch.Tensor:
     return torch.nn.functional.pad(rows, (0, padding)) if padding else rows
 
 
-def _codes_and_groups(decoder: Decoder, held: Held) -> tuple[torch.Tensor, torch.Tensor | None]:
-    return held[decoder.source], held[decoder.groups.source] if decoder.groups else None
-
-
-def _by_kernel(
-    decoder: Decoder, start: Shape, shape: Shape, held: Held, scales: Scales, dtype: torch.dtype
-) -> torch.Tensor | None:
-    stored, groups = _codes_and_groups(decoder, held)
-    kernel = _KERNELS.get(stored.device.type)
-    if not (kernel and (decoder.coding or decoder.scale) and element_of(dtype) in FORMULA_TARGETS):
-        return None
-    decoding = decoder.decoding(element_of(stored.dtype), start, shape, scales.block)
-    if decoding is None or stored.dim() != len(shape):
-        return None
-    grids = [None if grid is None else grid.float().contiguous() for grid in (*scales[2:], groups)]
-    values = torch.empty(shape, dtype=dtype, device=stored.device)
-    return values if kernel(decoding, [_with_whole_rows(stored), *grids], values) else None
-
-
 def _by_torch(
     decoder: Decoder, start: Shape, shape: Shape, held: Held, scales: Scales
 ) -> torch.Tensor:
-    stored, groups = _codes_and_groups(decoder, held)
+    stored, groups = held[decoder.source], held[decoder.groups.source] if decoder.groups else None
     if coding := decoder.coding:
         values = coding.values(whole_periods(stored, coding.nbytes))
         values = values.narrow(-1, start[-1] % coding.count, shape[-1])

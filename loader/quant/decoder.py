@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +10,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardload.loader.core.dtypes import ElementType
-from shardload.loader.core.formulas import Coding, Decoding, decoding_of
+from shardload.loader.core.formulas import (
+    KERNEL_FLOATS,
+    Coding,
+    Decoding,
+    Encoded,
+    Order,
+    byte_coding,
+)
 from shardload.loader.core.values import LazyTensor, Shape
 
 if TYPE_CHECKING:
@@ -19,6 +27,8 @@ GridBlock = tuple[Shape, Shape]
 """The start and the shape of a block."""
 Held = Mapping[int, "torch.Tensor"]
 """The regions that a block needs, by the number of their source."""
+Elements = tuple[ElementType, ...]
+"""Of the sources, by their numbers."""
 
 _LARGEST_SIZE = 2**30  # For the kernels' 32-bit indices.
 
@@ -88,28 +98,20 @@ class Decoder:
         for grid in filter(None, self.grids):
             yield from grid.regions(sources, *self.touched(start, shape))
 
-    def decoding(
-        self, stored: ElementType, start: Shape, shape: Shape, block: Shape
-    ) -> Decoding | None:
-        """For a kernel, if the codes from `start` on are one matrix that it can do."""
-        is_matrix = len(shape) > 1 and 0 < math.prod(shape) == math.prod(shape[-2:])
-        if (
-            not is_matrix
-            or self.divides
-            or self.plus
-            or max(math.prod(shape), *block, 0) >= _LARGEST_SIZE
-        ):
+    def encoded(
+        self, elements: Elements, codes: Shape, start: Shape, shape: Shape
+    ) -> Encoded | None:
+        """For a kernel, if the block is one matrix that it can do. `codes` are their strides."""
+        if len(shape) < 2 or not 0 < math.prod(shape) == shape[-2] * shape[-1] < _LARGEST_SIZE:
             return None
-        if self.coding is None:
-            decoding = decoding_of(stored)
-        else:
-            decoding = (
-                None if self.coding.floats else Decoding(self.coding, start[-1] % self.coding.count)
-            )
-        if not (decoding and self.scale):
-            return None if any(self.grids) or self.times != 1 else decoding
-        rows, columns = ((block[dim], start[dim] % block[dim]) for dim in (-2, -1))
-        return Decoding(decoding.coding, decoding.skipped, rows, columns, self.times)
+        by_columns = len(codes) > 1 and codes[-2] == 1 != codes[-1]
+        for turned in (True, False) if by_columns else (False,):
+            if decoding := _decoding(self, elements, len(shape), turned):
+                (row, column), (rows, columns) = start[-2:], shape[-2:]
+                if self.transposed == turned:
+                    return Encoded(decoding, (row, column, rows, columns))
+                return Encoded(decoding, (column, row, columns, rows), transposed=True)
+        return None
 
     def touched(self, start: Shape, shape: Shape) -> GridBlock:
         """The part of the grids that a block of codes needs."""
@@ -127,6 +129,43 @@ class Decoder:
         if self.groups:
             return (*begin[:-1], 0), (*counts[:-1], self.groups.total)
         return begin, counts
+
+
+@functools.lru_cache(maxsize=1024)
+def _decoding(decoder: Decoder, elements: Elements, dims: int, turned: bool) -> Decoding | None:
+    """`turned` is from the order of the decoder's codes."""
+    element, coding, grids = elements[decoder.source], decoder.coding, []
+    rows, columns = decoder.block_of(2)
+    if coding and turned and (element.size != 4 or coding.floats or coding.fields[1:]):
+        return None
+    if not coding and element not in KERNEL_FLOATS:
+        if element.bits != 8:
+            return None
+        coding = byte_coding(element)
+    if max(rows, columns, decoder.flat_width) >= _LARGEST_SIZE or (decoder.flat_width and turned):
+        return None
+    for grid in decoder.grids:
+        inner = 1 if decoder.flat_width else dims
+        grids.append(grid and _decoding(grid, elements, inner, turned != grid.transposed))
+        if grid and (grid.groups or not grids[-1]):
+            return None
+    decoding = Decoding(
+        decoder.source,
+        element,
+        coding,
+        dims,
+        turned,
+        downwards=turned and decoder.coding is not None,
+        block=(columns, rows) if turned else (rows, columns),
+        grids=tuple(grids),
+        times=decoder.times,
+        plus=decoder.plus,
+        divides=decoder.divides,
+        flat_width=decoder.flat_width,
+        order=decoder.groups and Order(*decoder.groups, of_rows=turned),
+    )
+    views = {(node.source, node.dims, node.turned) for node in decoding.nodes}
+    return decoding if len(views) == len(decoding.readers) else None
 
 
 def grid_of(shape: Shape, block: Shape) -> Shape:

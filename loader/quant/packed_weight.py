@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Iterable
@@ -19,49 +18,20 @@ from shardload.loader.core.errors import UsageError
 from shardload.loader.core.files import Key
 from shardload.loader.core.tensors import Packed
 from shardload.loader.core.values import Shape
-from shardload.loader.quant.packed_parts import (
-    RUN_ELEMENTS,
-    Block,
-    Codes,
-    MatrixOffset,
-    PackedPart,
-    arranged,
-    product_for,
-    row_runs,
-)
+from shardload.loader.quant.packed_parts import RUN_ELEMENTS, Block, PackedPart
 
 
 @dataclass(eq=False, slots=True)
 class HeldPart:
     part: PackedPart
-    blocks: list[tuple[MatrixOffset, Block]]
-    is_arranged: bool = False
-
-    def arrange(self, dtype: torch.dtype, for_products: bool) -> None:
-        """Change from the file's layout to the one that computes fastest.
-
-        That waits for the first use, so a load is a plain copy, and an idle expert costs nothing.
-        """
-        place, block = self.blocks[0]
-        if not self.is_arranged and isinstance(block, Codes):
-            if for_products and (product := product_for(block, dtype)):
-                self.blocks = [
-                    (place.moved(-2, first), arranged(block, first, count, *product))
-                    for first, count in row_runs(block.size, block.stored[0].device)
-                ]
-            else:
-                stored = [tensor.contiguous() for tensor in block.stored]
-                self.blocks = [(place, dataclasses.replace(block, stored=stored))]
-        self.is_arranged = True
+    block: Block
 
 
 class Matrices:
     """One matrix, or a stack. All views of a parameter share it, so they follow a reload."""
 
-    def __init__(self, shape: Shape, dtype: torch.dtype, device: torch.device, is_table: bool):
+    def __init__(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> None:
         self.shape, self.dtype, self.device = shape, dtype, device
-        self.is_table = is_table
-        """Whether single rows are looked up, which the layouts of torch's products prevent."""
         self._parts: dict[int, list[HeldPart]] = {}
 
     def hold(self, parts: Iterable[HeldPart]) -> None:
@@ -78,24 +48,21 @@ class Matrices:
 
     @property
     def nbytes(self) -> int:
-        return sum(block.nbytes for held in self.parts() for _, block in held.blocks)
+        return sum(held.block.nbytes for held in self.parts())
 
     def linear(self, inputs: torch.Tensor, matrix: int, transposed: bool) -> torch.Tensor:
         """`inputs @ W.T`, where W is one matrix or its transpose."""
-        flat = inputs.reshape(inputs.shape[:-1].numel(), inputs.shape[-1])
-        outputs = flat.new_zeros(len(flat), self.shape[-1 if transposed else -2])
+        flat = inputs.reshape(inputs.shape[:-1].numel(), inputs.shape[-1]).contiguous()
+        wide, width = torch.promote_types(flat.dtype, torch.float32), self.shape[transposed - 2]
+        outputs = flat.new_zeros(len(flat), width, dtype=wide)
         for held in self._parts.get(matrix, ()) if len(flat) else ():
-            as_stored = held.part.place.transposed == transposed
-            held.arrange(self.dtype, for_products=as_stored and not self.is_table)
-            for place, block in held.blocks:
-                corner = place.row, place.column
-                output, column = corner[::-1] if transposed else corner
-                if as_stored:
-                    result = block.linear(flat.narrow(1, column, block.size[1]))
-                else:
-                    result = self._times(flat.narrow(1, column, block.size[0]), block)
-                outputs.narrow(1, output, result.shape[1]).add_(result)
-        return outputs.view(*inputs.shape[:-1], outputs.shape[1])
+            place, size = held.part.place, held.part.size
+            sides = (place.row, size[0]), (place.column, size[1])
+            written, read = sides[::-1] if transposed else sides
+            held.block.add_product(
+                _columns(flat, *read), _columns(outputs, *written), place.transposed != transposed
+            )
+        return outputs.to(flat.dtype).view(*inputs.shape[:-1], width)
 
     def lookup(self, ids: torch.Tensor) -> torch.Tensor:
         """The rows `ids` of the only matrix."""
@@ -115,33 +82,30 @@ class Matrices:
     def rows(self, matrix: int, rows: range) -> torch.Tensor:
         values = torch.zeros(len(rows), self.shape[-1], dtype=self.dtype, device=self.device)
         for held in self._parts.get(matrix, ()):
-            for place, block in held.blocks:
-                height = block.size[1] if place.transposed else block.size[0]
-                first, stop = max(rows.start, place.row), min(rows.stop, place.row + height)
-                if first >= stop:
-                    continue
-                if place.transposed:
-                    whole = block.rows(0, block.size[0], self.dtype).T
-                    found = whole.narrow(0, first - place.row, stop - first)
-                else:
-                    found = block.rows(first - place.row, stop - first, self.dtype)
-                here = values.narrow(0, first - rows.start, stop - first)
-                here.narrow(1, place.column, found.shape[1]).add_(found)
+            place, block = held.part.place, held.block
+            height = held.part.size[0]
+            first, stop = max(rows.start, place.row), min(rows.stop, place.row + height)
+            if first >= stop:
+                continue
+            if place.transposed:
+                whole = block.rows(0, block.size[0], self.dtype).T
+                found = whole.narrow(0, first - place.row, stop - first)
+            else:
+                found = block.rows(first - place.row, stop - first, self.dtype)
+            here = values.narrow(0, first - rows.start, stop - first)
+            here.narrow(1, place.column, found.shape[1]).add_(found)
         return values
 
-    def _times(self, inputs: torch.Tensor, block: Block) -> torch.Tensor:
-        """`inputs @ block`"""
-        total = inputs.new_zeros(len(inputs), block.size[1], dtype=torch.float32)
-        for first, count in row_runs(block.size, self.device):
-            total += inputs.narrow(1, first, count) @ block.rows(first, count, inputs.dtype)
-        return total
+
+def _columns(matrix: torch.Tensor, first: int, count: int) -> torch.Tensor:
+    return matrix if count == matrix.shape[1] else matrix.narrow(1, first, count)
 
 
 class PackedWeight(Packed):
     """It has the shape and dtype of the dequantized weight, and cannot be changed.
 
     Products, lookups, choosing an expert and transposing work on the packed form. Any other
-    operation gets this one weight expanded.
+    operation gets this one weight expanded, and a view of that cannot be changed either.
     """
 
     matrices: Matrices
@@ -170,7 +134,7 @@ class PackedWeight(Packed):
         return values.mT.contiguous() if self._transposed else values
 
     def data_ptr(self) -> NoReturn:
-        raise UsageError(f"a packed weight has no address of its own; {_CURE}")
+        _refuse_address()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         shape, nbytes = list(self.shape), self.matrices.nbytes
@@ -196,18 +160,69 @@ class PackedWeight(Packed):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        for position, argument in enumerate(func._schema.arguments):
-            given = args[position] if position < len(args) else (kwargs or {}).get(argument.name)
-            if argument.alias_info and argument.alias_info.is_write:
-                tree_map_only(cls, _refuse_change, given)
-        # In inference mode `to` comes here whole, though it may have nothing to do.
-        if (result := func.decompose(*args, **(kwargs or {}))) is not NotImplemented:
-            return result
-        # Torch wants a view to be an inference tensor only if its base is one.
-        inference = args[0].is_inference() if func.is_view else torch.is_inference_mode_enabled()
-        with torch.inference_mode(inference), torch.no_grad():
-            args, kwargs = tree_map_only(cls, cls.expanded, (args, kwargs or {}))
-            return func(*args, **kwargs)
+        return _dispatch(func, args, kwargs or {})
+
+
+class ExpandedView(torch.Tensor):
+    """A view of a packed weight. Its values are a copy, so a write to them would be lost."""
+
+    _values: torch.Tensor
+
+    def __new__(cls, values: torch.Tensor) -> ExpandedView:
+        self: ExpandedView = torch.Tensor._make_wrapper_subclass(
+            cls, values.shape, values.stride(), dtype=values.dtype, device=values.device
+        )
+        self._values = values
+        return self
+
+    def expanded(self) -> torch.Tensor:
+        return self._values
+
+    def data_ptr(self) -> NoReturn:
+        _refuse_address()
+
+    def tolist(self) -> Any:
+        return self._values.tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self._values.numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self._values)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self._values.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._values.__reduce_ex__(protocol)
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return _dispatch(func, args, kwargs or {})
+
+
+def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    ours = (PackedWeight, ExpandedView)
+    for position, argument in enumerate(func._schema.arguments):
+        given = args[position] if position < len(args) else kwargs.get(argument.name)
+        if argument.alias_info and argument.alias_info.is_write:
+            tree_map_only(ours, _refuse_change, given)
+    # In inference mode `to` comes here whole, though it may have nothing to do.
+    if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+        return result
+    # Torch wants a view to be an inference tensor only if its base is one.
+    is_view = func.is_view and isinstance(args[0], ours)
+    inference = args[0].is_inference() if func.is_view else torch.is_inference_mode_enabled()
+    with torch.inference_mode(inference), torch.no_grad():
+        args, kwargs = tree_map_only(ours, lambda each: each.expanded(), (args, kwargs))
+        result = func(*args, **kwargs)
+        return tree_map_only(torch.Tensor, ExpandedView, result) if is_view else result
 
 
 def is_packed(tensor: torch.Tensor) -> TypeGuard[PackedWeight]:
@@ -225,6 +240,10 @@ def _call(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 _call_uncompiled = _disable_dynamo(_call)
 _CURE = 'load the model with quantized="dequantize"'
+
+
+def _refuse_address() -> NoReturn:
+    raise UsageError(f"a packed weight has no address of its own; {_CURE}")
 
 
 def _refuse_change(*_: Any) -> NoReturn:

@@ -229,11 +229,6 @@ class Field(IntEnum):
     FORMULA = 11
 
 
-def kind_and_run(element: ElementType, columns: int, is_coded: bool) -> tuple[int, int]:
-    """How the engine reads a row of a formula's codes. A coding describes bytes."""
-    return (BYTE, columns * element.size) if is_coded else (KINDS[element], columns)
-
-
 class CopyTable:
     """Copies from sources to buffers, gathered to be handed to `job` at once."""
 
@@ -302,7 +297,7 @@ class CopyTable:
         """`place` is a buffer, with an offset and a stride in bytes."""
         file, tag = self._job.number_of(codes.file), self._job.tag(name, codes, held, computed=True)
         (rows, columns), size = codes.shape[-2:], codes.element.size
-        kind, run = kind_and_run(codes.element, columns, is_coded)
+        kind, run = (BYTE, columns * size) if is_coded else (KINDS[codes.element], columns)
         self._entries += (file, codes.offset, codes.strides[-2] * size, *place)
         self._entries += (rows, run, kind, KINDS[held], tag, len(self._formulas))
         self._formulas.append(formula)

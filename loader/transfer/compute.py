@@ -54,7 +54,7 @@ class Magnitudes:
 
 _FORMULA_ELEMENTS = 16 << 20  # A formula has no temporaries, so its blocks can be large.
 _FORMULA_DTYPES = [element.dtype for element in FORMULA_TARGETS]
-_LARGE_MATRIX = 1 << 16
+_LARGE_MATRIX = 1 << 14
 
 _Result = Callable[[], torch.Tensor]
 """Gives a value, once the reads of its batch are done."""
@@ -131,8 +131,6 @@ class _Batch:
     reads: list[Copy[Stored]] = field(default_factory=list)
     steps: list[Callable[[], None]] = field(default_factory=list)
     nbytes: int = 0
-    shared: tuple[LazyTensor, _Result] | None = None
-    """The codes of the formula that is being added. Its scales may lie between them."""
 
     def add(self, block: Copy[LazyTensor]) -> None:
         result, magnitudes = self._request(block.name, block.source), self.magnitudes
@@ -148,16 +146,10 @@ class _Batch:
     ) -> None:
         transfer, magnitudes = self.transfer, self.magnitudes
         results: list[Callable[[], torch.Tensor | None]] = []
-        for value in operands:
-            if value is None:
-                results.append(lambda: None)
-            elif value is formula.codes:
-                self.shared = value, self._request(block.name, value)
-                results.append(self.shared[1])
-            else:
-                results.append(self._request_floats(block.name, value))
-        self.shared = None
-        if not any(value is formula.codes for value in operands):
+        for index, value in enumerate(operands):
+            request = self._request_rows if index < len(formula.sources) else self._request_floats
+            results.append((lambda: None) if value is None else request(block.name, value))
+        if operands[formula.encoded.decoding.source] is None:
             self.nbytes += formula.codes.nbytes  # They take no scratch, but as much time.
 
         def step() -> None:
@@ -170,8 +162,6 @@ class _Batch:
     def _request(self, name: str, value: LazyTensor) -> _Result:
         """Queue the reads that `value` needs."""
         device = self.transfer.device
-        if self.shared and value == self.shared[0]:
-            return self.shared[1]
         if isinstance(value, Stored) and is_transposed(value):
             value = _in_file_order(value)
         if isinstance(value, Computed) and value.numel():
@@ -182,6 +172,10 @@ class _Batch:
             parts, dim = [self._request(name, part) for part in value.parts], value.dim
             return lambda: torch.cat([result() for result in parts], dim)
         return self._read(name, value, value.dtype)
+
+    def _request_rows(self, name: str, value: LazyTensor) -> _Result:
+        result = self._request(name, value)
+        return lambda: result().contiguous()
 
     def _request_floats(self, name: str, value: LazyTensor) -> _Result:
         """As contiguous float32. A cast by torch would wake its threads, beside the engine's."""

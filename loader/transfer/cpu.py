@@ -13,64 +13,80 @@ import torch
 from shardload import _engine
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import element_of
-from shardload.loader.core.formulas import Coding, Decoding, Formula
-from shardload.loader.core.values import BLOCK_ELEMENTS, LazyTensor, Shape, Stored
-from shardload.loader.storage.job import KINDS, Advance, Buffer, CopyTable, Job, kind_and_run
+from shardload.loader.core.formulas import Coding, Decoding, Encoded, Formula
+from shardload.loader.core.values import BLOCK_ELEMENTS, LazyTensor, Stored
+from shardload.loader.storage.job import BYTE, KINDS, Advance, Buffer, CopyTable, Job
 from shardload.loader.storage.read_context import ReadContext
 from shardload.loader.transfer.backend import BlockSizes, Plain, tables_of
 
+Operands = Sequence[torch.Tensor | None]
 
-def native_formula(
-    decoding: Decoding, shape: Shape, grids: Sequence[torch.Tensor | None]
-) -> _engine.Formula:
-    """For a result of this shape. `grids` are those of a `Formula`, as contiguous float32."""
-    native = _engine.Formula(*(shape[:-3:-1] if decoding.transposed else shape[-2:]))
-    if decoding.coding:
-        native.set_coding(_native_coding(decoding.coding), decoding.skipped)
-    if grids[0] is not None:
-        scale, zero, bias, order = map(memory_of, grids)
-        native.set_grids(decoding.rows, decoding.columns, scale, zero, bias, order, decoding.times)
-    return native
+FUSED_TOKENS = 16
+"""With more, it is faster to expand a block once and leave the product to torch."""
 
 
-def run_now(
-    native: _engine.Formula,
-    decoding: Decoding,
-    codes: torch.Tensor,
-    target: torch.Tensor,
-    threads: int,
-) -> tuple[float, float]:
-    """Both matrices have contiguous rows. Returns what `Magnitudes.add` takes."""
-    kind, run = kind_and_run(element_of(codes.dtype), codes.shape[-1], decoding.coding is not None)
-    held = KINDS[element_of(target.dtype)]
-    largest, has_nan, has_infinity = native.run(
-        *_rows(codes), run, kind, *_rows(target), held, decoding.transposed, threads
-    )
-    return math.nan if has_nan else math.inf if has_infinity else largest, largest
+class NativeKernels:
+    """See `Kernels` in quant/arithmetic.py."""
+
+    def __init__(self, encoded: Encoded, sources: Operands) -> None:
+        self._sources, self._matrix = sources, _native_matrix(encoded, sources)
+
+    def expand(self, target: torch.Tensor) -> bool:
+        native = _engine.Formula(self._matrix)
+        native.run(_rows(target), _kind(target), torch.get_num_threads(), True)
+        return True
+
+    def multiply(self, inputs: torch.Tensor, outputs: torch.Tensor, turned: bool) -> bool:
+        if len(inputs) > FUSED_TOKENS:
+            return False
+        threads = torch.get_num_threads()
+        self._matrix.multiply(_rows(inputs), _kind(inputs), _rows(outputs), turned, threads)
+        return True
 
 
-def expand(
-    decoding: Decoding, operands: Sequence[torch.Tensor | None], target: torch.Tensor
-) -> bool:
-    """`operands` are the codes and the grids."""
-    import torch
-
-    codes, *grids = operands
-    assert codes is not None
-    native = native_formula(decoding, target.shape, grids)
-    run_now(native, decoding, codes, target, torch.get_num_threads())
-    return True
+def _native_matrix(encoded: Encoded, sources: Operands) -> _engine.Matrix:
+    """It refers to the memory of the sources, but copies their order."""
+    decoding, area, transposed = encoded
+    order = sources[decoding.order.source] if decoding.order else None
+    order = None if order is None else order.int().contiguous()
+    rows = [None if source is None else _rows(source) for source in sources]
+    return _engine.Matrix(_native_decoder(decoding), area, transposed, rows, memory_of(order))
 
 
 def memory_of(tensor: torch.Tensor | None) -> Buffer:
     return (0, 0) if tensor is None else (tensor.data_ptr(), tensor.nbytes)
 
 
-def _rows(matrix: torch.Tensor) -> tuple[Buffer, int]:
-    """The memory that it spans, and its stride in bytes."""
-    (rows, columns), size = matrix.shape[-2:], matrix.element_size()
-    stride = matrix.stride(-2) * size
-    return (matrix.data_ptr(), (rows - 1) * stride + columns * size), stride
+def _rows(matrix: torch.Tensor) -> tuple[int, int, int, int]:
+    """Their address, stride, count and length, in bytes. Each is contiguous."""
+    (rows, columns), size = (1, *matrix.shape)[-2:], matrix.element_size()
+    return matrix.data_ptr(), (0, *matrix.stride())[-2] * size, rows, columns * size
+
+
+def _kind(tensor: torch.Tensor) -> int:
+    return KINDS[element_of(tensor.dtype)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _native_decoder(decoding: Decoding) -> _engine.Decoder:
+    coding, element, floats = decoding.coding, decoding.element, (0, decoding.element.size)
+    if coding and coding.floats:
+        floats = coding.fields[0].positions[0] // 8, coding.nbytes
+        coding, element = None, coding.floats
+    return _engine.Decoder(
+        decoding.source,
+        BYTE if coding else KINDS[element],
+        coding and _native_coding(coding),
+        decoding.downwards,
+        floats,
+        decoding.block,
+        decoding.flat_width,
+        [grid and _native_decoder(grid) for grid in decoding.grids],
+        decoding.times,
+        decoding.plus,
+        decoding.divides,
+        *(decoding.order[1:] if decoding.order else (0, False)),
+    )
 
 
 @functools.lru_cache(maxsize=256)
@@ -79,7 +95,7 @@ def _native_coding(coding: Coding) -> _engine.Coding:
 
 
 _BATCH_BYTES = 8 << 20
-_LONGEST_ROW = 1 << 20  # The rows of a formula are not divided among the engine's tasks.
+_LONGEST_ROW = 1 << 19  # A task of the engine has whole rows of codes, and up to 7 for a period.
 
 
 class CpuTransfer:
@@ -87,7 +103,7 @@ class CpuTransfer:
         self.device, self.job = torch.device("cpu"), Job(reading, advance)
         self.backends = {"transfer": "native engine"}
         self._in_use: deque[tuple[int, list[torch.Tensor]]] = deque()
-        """What the engine may be writing to, with the ticket after which it does not."""
+        """What the engine may be using, with the ticket after which it does not."""
 
     def __enter__(self) -> Self:
         return self
@@ -119,31 +135,36 @@ class CpuTransfer:
         """Without the codes, where the engine can take them from their source."""
         if not (formula.is_scaled or formula.products):
             return None
-        return [None if _streams(formula) else formula.codes, *formula.operands()]
+        sources = list(formula.sources)
+        if _streams(formula):
+            sources[formula.encoded.decoding.source] = None
+        return [*sources, *formula.factors()]
 
     def apply(
-        self, formula: Formula, operands: Sequence[torch.Tensor | None], block: Copy[LazyTensor]
+        self, formula: Formula, operands: Operands, block: Copy[LazyTensor]
     ) -> torch.Tensor | None:
-        codes, grids, factors = operands[0], operands[1:5], list(map(memory_of, operands[5:]))
-        rows, columns = block.source.shape[-2:]
-        dora = formula.rescaled
-        native = native_formula(formula.decoding, (rows, dora.columns if dora else columns), grids)
+        decoding, sources = formula.encoded.decoding, operands[: len(formula.sources)]
+        factors = list(map(memory_of, operands[len(sources) :]))
+        native = _engine.Formula(_native_matrix(formula.encoded, sources))
         for index, product in enumerate(formula.products):
             native.add_product(factors[2 * index], factors[2 * index + 1], product.alpha)
-        if dora:
-            native.set_lengths(factors[-1], dora.first, columns)
-        if codes is not None:
+        if formula.rescaled:
+            native.set_lengths(factors[-1], formula.rescaled.first, block.source.shape[-1])
+        if sources[decoding.source] is not None:
             _engine.prefer_huge_pages(*memory_of(block.tensor))
-            threads = self.job.reading.threads
-            found = run_now(native, formula.decoding, codes, block.view(), threads)
-            return torch.tensor(found, dtype=torch.float32, device=self.device)
+            target, threads = block.view(), self.job.reading.threads
+            largest, has_nan, has_infinity = native.run(
+                _rows(target), _kind(target), threads, False
+            )
+            top = math.nan if has_nan else math.inf if has_infinity else largest
+            return torch.tensor((top, largest), dtype=torch.float32, device=self.device)
         assert isinstance(formula.codes, Stored)
         table, held = CopyTable(self.job), element_of(block.tensor.dtype)
         buffer = table.add_buffer(memory_of(block.tensor))
         place = buffer, block.offset() * held.size, block.strides()[-2] * held.size
-        is_coded = formula.decoding.coding is not None
+        is_coded = decoding.coding is not None
         table.add_formula(block.name, formula.codes, is_coded, native, place, held)
-        self._submit(table, [block.tensor])
+        self._submit(table, [block.tensor, *(each for each in sources if each is not None)])
         return None
 
     def _submit(self, table: CopyTable, tensors: list[torch.Tensor]) -> int:
@@ -154,9 +175,10 @@ class CpuTransfer:
 
 
 def _streams(formula: Formula) -> bool:
-    """Not if they are turned, or lie between their scales, which are read beforehand."""
-    codes, scale = formula.codes, formula.grids[0]
-    if not isinstance(codes, Stored) or codes.strides[-1] != 1 or formula.decoding.transposed:
+    """As `Formula::streams` of csrc/formula.hpp, which checks it."""
+    codes, (decoding, _, transposed) = formula.codes, formula.encoded
+    if not isinstance(codes, Stored) or codes.strides[-1] != 1:
         return False
-    is_short = codes.shape[-1] * codes.element.size <= _LONGEST_ROW
-    return is_short and (scale is None or codes not in scale.stored_parts())
+    has_rows = not formula.products if transposed else not decoding.downwards
+    longest = max(codes.shape[-1], decoding.downwards * codes.strides[-2]) * codes.element.size
+    return has_rows and longest <= _LONGEST_ROW and _native_decoder(decoding).keeps_rows

@@ -33,7 +33,7 @@ from shardload.loader.storage.job import Advance
 from shardload.loader.storage.read_context import ReadContext
 from shardload.loader.transfer.compute import Magnitudes
 from shardload.loader.transfer.destinations import Allocation, Destination
-from shardload.loader.transfer.value_checks import ABSURD, is_table_layer
+from shardload.loader.transfer.value_checks import ABSURD
 
 
 def parts_of(copies: Iterable[Copy[LazyTensor]]) -> list[PackedPart]:
@@ -232,7 +232,7 @@ class PackedParameters(Destination):
             for wanted in parts:
                 part = wanted.part
                 block = _block(part, [_turned_back(c.tensor, o) for c, o in wanted.operands])
-                self._held[target].append(HeldPart(part, [(part.place, block)]))
+                self._held[target].append(HeldPart(part, block))
                 if not _bound(block) < min(ABSURD, torch.finfo(target.tensor.dtype).max):
                     copy = Copy.whole(part.name, part.values[0], target.tensor)
                     for run in row_runs(block.size, self._places[target]):
@@ -244,9 +244,7 @@ class PackedParameters(Destination):
         for target, parts in self._held.items():
             weight = target.tensor
             if not is_packed(weight) or target.untied:
-                looked_up = any(is_table_layer(entry.module) for entry in target.entries)
-                place = self._places[target]
-                matrices = Matrices(tuple(weight.shape), weight.dtype, place, looked_up)
+                matrices = Matrices(tuple(weight.shape), weight.dtype, self._places[target])
                 old, weight = weight, PackedWeight(matrices)
                 # A subclass becomes a parameter by this mark, which is all that nn.Parameter adds.
                 mark = {"_is_param": isinstance(old, nn.Parameter)}

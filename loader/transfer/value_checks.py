@@ -62,7 +62,7 @@ def holders_by_name(model: nn.Module) -> dict[str, Holders]:
 def role_of(name: str, module: nn.Module) -> Role:
     owner, attribute = f"..{name}".split(".")[-2:]
     is_of_tokens = (
-        attribute == "weight" and is_table_layer(module) and not _NOT_OF_TOKENS.search(owner)
+        attribute == "weight" and _is_table_layer(module) and not _NOT_OF_TOKENS.search(owner)
     )
     if is_of_tokens or attribute in _ONLY_IN_TRAINING:
         return Role.SPARE
@@ -70,7 +70,7 @@ def role_of(name: str, module: nn.Module) -> Role:
     return Role.LIMIT if is_limit else Role.ESSENTIAL
 
 
-def is_table_layer(module: nn.Module) -> bool:
+def _is_table_layer(module: nn.Module) -> bool:
     layer = next(filter(None, (_LAYER.search(c.__name__) for c in type(module).__mro__)), None)
     return bool(layer and layer["table"])
 

@@ -46,7 +46,7 @@ class Fingerprinter:
             whole.update(f"{name} {first} {tensor.dtype} {list(tensor.shape)}".encode())
             if first != name:  # It is tied.
                 continue
-            if is_packed(tensor):  # A part changes its layout at its first use, but not its values.
+            if is_packed(tensor):
                 parts = (digest(part, _of_part, part) for part in tensor.matrices.parts())
                 whole.update(b"".join(sorted(parts)))
             elif tensor.is_inference():  # torch counts no writes to it.
@@ -60,15 +60,14 @@ class Fingerprinter:
 
 def _of_part(held: HeldPart) -> bytes:
     digest = hashlib.sha256(repr((held.part.place, held.part.scale)).encode())
-    for _, block in held.blocks:
-        assert dataclasses.is_dataclass(block)
-        for field in dataclasses.fields(block):
-            value = getattr(block, field.name)
-            for each in value if isinstance(value, list | tuple) else [value]:
-                digest.update(_of_tensor(each) if isinstance(each, torch.Tensor) else b"")
-        if held.part.kind == "codes":  # The same codes mean other values under another scheme.
-            rows = block.rows(0, min(_DECODED_ROWS, block.size[0]), torch.float32)
-            digest.update(_of_tensor(rows))
+    block = held.block
+    assert dataclasses.is_dataclass(block)
+    for field in dataclasses.fields(block):
+        value = getattr(block, field.name)
+        for each in value if isinstance(value, list | tuple) else [value]:
+            digest.update(_of_tensor(each) if isinstance(each, torch.Tensor) else b"")
+    if held.part.kind == "codes":  # The same codes mean other values under another scheme.
+        digest.update(_of_tensor(block.rows(0, min(_DECODED_ROWS, block.size[0]), torch.float32)))
     return digest.digest()
 
 

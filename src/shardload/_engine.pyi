@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 _Memory = tuple[int, int]
 """An address and a size in bytes."""
+_Strided = tuple[int, int, int, int]
+"""The address, stride, count and length of some rows, in bytes."""
 _Rows = NDArray[np.int64]
 """Each is a `struct Copy` of csrc/table.hpp."""
 
@@ -60,38 +62,62 @@ class Coding:
         /,
     ) -> None: ...
 
-class Formula:
-    """See csrc/formula.hpp. Operands are row-major float32, and are copied."""
+class Decoder:
+    """See csrc/decoder.hpp."""
 
-    def __init__(self, rows: int, columns: int, /) -> None: ...
-    def set_coding(self, coding: Coding, skipped: int, /) -> None: ...
-    def set_grids(
+    def __init__(
         self,
-        rows: tuple[int, int],
-        columns: tuple[int, int],
-        scale: _Memory,
-        zero: _Memory,
-        bias: _Memory,
-        order: _Memory,
+        source: int,
+        element: int,
+        coding: Coding | None,
+        downwards: bool,
+        floats: tuple[int, int],
+        block: tuple[int, int],
+        flat_width: int,
+        grids: Sequence[Decoder | None],
         times: float,
+        plus: float,
+        divides: bool,
+        groups: int,
+        of_rows: bool,
         /,
     ) -> None: ...
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether any rows of its codes can be decoded without the others."""
+
+class Matrix:
+    """See csrc/matrix.hpp. `order` is int32."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        area: tuple[int, int, int, int],
+        transposed: bool,
+        sources: Sequence[_Strided | None],
+        order: _Memory,
+        /,
+    ) -> None: ...
+    def multiply(
+        self, inputs: _Strided, kind: int, outputs: _Strided, turned: bool, threads: int, /
+    ) -> None: ...
+
+class Formula:
+    """See csrc/formula.hpp. Factors and lengths are row-major float32, and are copied."""
+
+    def __init__(self, matrix: Matrix, /) -> None: ...
     def add_product(self, up: _Memory, down: _Memory, alpha: float, /) -> None: ...
     def set_lengths(self, lengths: _Memory, first: int, count: int, /) -> None: ...
     def run(
-        self,
-        source: _Memory,
-        source_stride: int,
-        run: int,
-        source_kind: int,
-        target: _Memory,
-        target_stride: int,
-        target_kind: int,
-        transposed: bool,
-        threads: int,
-        /,
+        self, target: _Strided, kind: int, threads: int, of_torch: bool, /
     ) -> tuple[float, bool, bool]:
-        """At once, and without a job. Returns `largest`, `has_nan` and `has_infinity`."""
+        """The largest finite magnitude unless it is ordinary, and any NaN or infinity."""
+
+def instruction_sets() -> list[str]:
+    """Those that decoding may use on this CPU, the fastest first."""
+
+def use_instruction_set(name: str, /) -> None:
+    """For tests: leave out the faster ones."""
 
 class Read:
     path: ReadPath

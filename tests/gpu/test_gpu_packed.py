@@ -5,8 +5,9 @@ import torch
 from gpu_support import GPU, real_gpu
 
 import shardload
-from packed_models import packable_model, save_packed
-from shardload.loader.quant import packed_parts
+from packed_models import FORMATS, packable_model, save_packed
+from scheme_cases import assert_equal, assert_products, kernels_of, some_block, weight_in
+from shardload.loader.transfer.cuda.launcher import launcher_for
 from support import TOKENS, reference_logits
 
 pytestmark = pytest.mark.gpu
@@ -33,10 +34,12 @@ def test_a_packed_load_in_inference_mode(tmp_path):
 
 
 @real_gpu
-@pytest.mark.parametrize(
-    ("kind", "since"), [(packed_parts.Int4, (8, 0)), (packed_parts.Fp8, (8, 9))]
-)
-def test_torch_s_products_take_our_layouts(kind, since):
-    if torch.cuda.get_device_capability() < since:
-        pytest.skip("this GPU lacks the product")
-    assert packed_parts.works(kind, torch.device(GPU))
+@pytest.mark.parametrize("scheme", [*FORMATS, "Q4_K", "Q6_K", "Q5_0"])
+def test_triton_expands_and_multiplies_each_scheme(scheme):
+    launcher_for(torch.device(GPU)).compile_now()
+    value, expected = some_block(*weight_in(scheme, 96, 320), seed=4)
+    kernels, generator = kernels_of(value, GPU), torch.Generator().manual_seed(0)
+    target = torch.empty(value.shape, device=GPU)
+    assert kernels.expand(target)
+    assert_equal(target, expected)
+    assert_products(kernels, expected, torch.bfloat16, 3, generator, GPU, tolerance=1e-2)

@@ -60,3 +60,21 @@ def some_block(value, expected, seed=0):
 
 def assert_equal(actual, expected):
     torch.testing.assert_close(actual.cpu(), expected, atol=0, rtol=0, equal_nan=True)
+
+
+def kernels_of(value, device="cpu"):
+    recipe, place = value.recipe, (value.start, value.shape)
+    held = recipe.held(*place, [part.read().to(device) for part in recipe.inputs(*place)])
+    return arithmetic.kernels_for(recipe.decoder, *place, held)
+
+
+def assert_products(kernels, values, dtype, tokens, generator, device="cpu", tolerance=1e-5):
+    """Both ways round, added to outputs that lie amid others. Random scales may not be finite."""
+    values = values.reshape(values.shape[-2:]).double()
+    for turned, matrix in ((False, values.T), (True, values)):
+        inputs = torch.randn(tokens, len(matrix), generator=generator).to(dtype)
+        outputs = torch.ones(tokens, matrix.shape[1] + 2, device=device)
+        assert kernels.multiply(inputs.to(device), outputs[:, 1:-1], turned)
+        found, sizes = outputs.cpu().double() - 1, inputs.double().abs() @ matrix.abs()
+        is_near = (found[:, 1:-1] - inputs.double() @ matrix).abs() <= tolerance * (sizes + 1)
+        assert is_near[sizes < 1e30].all() and not found[:, [0, -1]].any()

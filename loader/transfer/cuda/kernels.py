@@ -25,6 +25,12 @@ _BFLOAT16 = tl.constexpr(Element.BF16.value)
 _FLOAT32 = tl.constexpr(Element.F32.value)
 _LARGEST_ORDINARY = tl.constexpr(LARGEST_ORDINARY)
 _INFINITY_BITS = tl.constexpr(0x7F800000)
+# The fields of `Node` in dequantizing.py, and its numbers in the table.
+_NODE_SOURCE, _KIND, _PERIOD_VALUES, _PERIOD_BYTES, _WIDTHS = map(tl.constexpr, range(5))
+_STRADDLES, _DOWNWARDS, _HAS_TABLE, _FLIP, _OFFSET = map(tl.constexpr, range(5, 10))
+_BLOCK_ROWS, _BLOCK_COLUMNS, _GRIDS, _HAS_TERMS, _DIVIDES = map(tl.constexpr, range(10, 15))
+_IS_FLAT, _ORDER, _ORDER_OF_ROWS, _NUMBERS = map(tl.constexpr, range(15, 19))
+_TIMES, _PLUS, _HEIGHT, _WIDTH, _FLAT_WIDTH, _ORDER_GROUPS, _POSITIONS = map(tl.constexpr, range(7))
 
 
 @triton.jit(do_not_specialize=list(range(3)))
@@ -89,76 +95,220 @@ def _store(target, writes, values, mask, kind, WIDTH: tl.constexpr):
         tl.store(_groups(target, writes, tl.float64, WIDTH), values.to(tl.float64), mask)
 
 
-@triton.jit(do_not_specialize=list(range(24)))
+@triton.jit(do_not_specialize=list(range(21)))
 def dequantize(
-    codes: tl.int64,
-    scale: tl.int64,
-    zero: tl.int64,
-    bias: tl.int64,
-    order: tl.int64,
-    places: tl.int64,
-    meanings: tl.int64,
-    target: tl.int64,
-    magnitudes: tl.int64,
-    codes_stride: tl.int64,
-    target_stride: tl.int64,
-    target_kind: tl.int32,
+    source_0: tl.int64,
+    source_1: tl.int64,
+    source_2: tl.int64,
+    source_3: tl.int64,
+    source_4: tl.int64,
+    source_5: tl.int64,
+    stride_0: tl.int64,
+    stride_1: tl.int64,
+    stride_2: tl.int64,
+    stride_3: tl.int64,
+    stride_4: tl.int64,
+    stride_5: tl.int64,
+    table: tl.int64,
+    top: tl.int32,
+    left: tl.int32,
     rows: tl.int32,
     columns: tl.int32,
-    fields: tl.int32,
-    period_values: tl.int32,
-    period_bytes: tl.int32,
-    skipped: tl.int32,
-    group_rows: tl.int32,
-    skipped_rows: tl.int32,
-    group_columns: tl.int32,
-    skipped_columns: tl.int32,
-    grid_width: tl.int32,
-    times_bits: tl.int32,
-    TILE: tl.constexpr,
+    target: tl.int64,
+    target_stride: tl.int64,
+    target_kind: tl.int32,
+    magnitudes: tl.int64,
+    NODES: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):
-    """The formula of loader/core/formulas.py, without products, over float32 grids.
-
-    A grid or `magnitudes` may be 0, for none. A block is small enough for 32-bit indices.
-    `places` has, for each field, its width and then its position for each value of a period.
-    """
-    index = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    mask, row, column = index < rows * columns, index // columns, index % columns
-    period = _pointer(codes, tl.uint8) + row.to(tl.int64) * codes_stride
-    period += (column + skipped) // period_values * period_bytes
-    code, field, low = index * 0, fields * 0, fields * 0
-    while field < fields:
-        own = _pointer(places, tl.int32) + field * (period_values + 1)
-        width, position = tl.load(own), tl.load(own + 1 + (column + skipped) % period_values)
-        byte, shift = period + (position >> 3), position & 7
-        pair = tl.load(byte, mask, 0).to(tl.int32)
-        pair |= tl.load(byte + 1, mask & (shift + width > 8), 0).to(tl.int32) << 8
-        code |= ((pair >> shift) & ((1 << width) - 1)) << low
-        field, low = field + 1, low + width
-    values = tl.load(_pointer(meanings, tl.float32) + code, mask, 0)
-
-    group = (column + skipped_columns) // group_columns
-    if order != 0:
-        group = tl.load(_pointer(order, tl.float32) + column, mask, 0).to(tl.int32)
-        group = tl.minimum(tl.maximum(group, 0), grid_width - 1)  # If the file has changed.
-    group += (row + skipped_rows) // group_rows * grid_width
-    if zero != 0:
-        values -= tl.load(_pointer(zero, tl.float32) + group, mask, 0)
-    if scale != 0:
-        values *= tl.load(_pointer(scale, tl.float32) + group, mask, 0)
-        values *= times_bits.to(tl.int32).to(tl.float32, bitcast=True)
-    if bias != 0:
-        values += tl.load(_pointer(bias, tl.float32) + group, mask, 0)
-    writes = row.to(tl.int64) * target_stride + column
-    _store(target, writes, values[:, None], mask[:, None], target_kind, 1)
+    """Each program writes one tile of an `Encoded` block. `magnitudes` may be 0, for none."""
+    sources = source_0, source_1, source_2, source_3, source_4, source_5
+    strides = stride_0, stride_1, stride_2, stride_3, stride_4, stride_5
+    across = tl.cdiv(columns, COLUMNS)
+    row = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    values = _tile(NODES, sources, strides, table, top, left, rows, columns, row, column)
+    mask = (row < rows) & (column < columns)
+    if TRANSPOSED:
+        writes = column.to(tl.int64) * target_stride + row
+    else:
+        writes = row.to(tl.int64) * target_stride + column
+    if target_kind == _FLOAT16:
+        tl.store(_pointer(target, tl.float16) + writes, values.to(tl.float16), mask)
+    elif target_kind == _BFLOAT16:
+        tl.store(_pointer(target, tl.bfloat16) + writes, values.to(tl.bfloat16), mask)
+    else:
+        tl.store(_pointer(target, tl.float32) + writes, values, mask)
 
     if magnitudes != 0:
         # Without the sign, floats are ordered as their bits are, with infinity and then NaN on top.
         sizes = values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-        notable = mask & ~(tl.abs(values) <= _LARGEST_ORDINARY)
-        found = tl.broadcast_to(_pointer(magnitudes, tl.int32), index.shape)
-        tl.atomic_max(found, sizes, notable, sem="relaxed")
-        tl.atomic_max(found + 1, sizes, notable & (sizes < _INFINITY_BITS), sem="relaxed")
+        largest, found = tl.max(sizes), _pointer(magnitudes, tl.int32)
+        if not (largest.to(tl.float32, bitcast=True) <= _LARGEST_ORDINARY):
+            tl.atomic_max(found, largest, sem="relaxed")
+            finite = tl.max(tl.where(sizes < _INFINITY_BITS, sizes, 0))
+            tl.atomic_max(found + 1, finite, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=list(range(22)))
+def multiply(
+    source_0: tl.int64,
+    source_1: tl.int64,
+    source_2: tl.int64,
+    source_3: tl.int64,
+    source_4: tl.int64,
+    source_5: tl.int64,
+    stride_0: tl.int64,
+    stride_1: tl.int64,
+    stride_2: tl.int64,
+    stride_3: tl.int64,
+    stride_4: tl.int64,
+    stride_5: tl.int64,
+    table: tl.int64,
+    top: tl.int32,
+    left: tl.int32,
+    rows: tl.int32,
+    columns: tl.int32,
+    inputs: tl.int64,
+    inputs_stride: tl.int64,
+    outputs: tl.int64,
+    outputs_stride: tl.int64,
+    tokens: tl.int32,
+    NODES: tl.constexpr,
+    ALONG_ROWS: tl.constexpr,
+    KIND: tl.constexpr,
+    TOKENS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    STEP: tl.constexpr,
+):
+    """Each program adds to some float32 outputs of every token, `STEP` inputs at a time.
+
+    The weights are rounded to the inputs' type, as they would be if they were expanded.
+    """
+    sources = source_0, source_1, source_2, source_3, source_4, source_5
+    strides = stride_0, stride_1, stride_2, stride_3, stride_4, stride_5
+    token = tl.arange(0, TOKENS)[:, None]
+    own = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
+    if ALONG_ROWS:
+        count, length = rows, columns
+    else:
+        count, length = columns, rows
+    sums, done = tl.zeros((TOKENS, OUTPUTS), tl.float32), length * 0
+    while done < length:
+        step = done + tl.arange(0, STEP)
+        if ALONG_ROWS:
+            row, column = own, step[:, None]
+        else:
+            row, column = step[:, None], own
+        weights = _tile(NODES, sources, strides, table, top, left, rows, columns, row, column)
+        reads = _floats(inputs, KIND) + token * inputs_stride + step[None, :]
+        given = tl.load(reads, (token < tokens) & (step[None, :] < length), 0)
+        sums = tl.dot(given, weights.to(given.dtype), sums, input_precision="ieee")
+        done += STEP
+    writes = _pointer(outputs, tl.float32) + token * outputs_stride + own
+    mask = (token < tokens) & (own < count)
+    tl.store(writes, tl.load(writes, mask) + sums, mask)
+
+
+@triton.jit
+def _tile(NODES: tl.constexpr, sources, strides, table, top, left, rows, columns, row, column):
+    """Past the block's edges it repeats their values, so that no load needs a mask."""
+    row, column = top + tl.minimum(row, rows - 1), left + tl.minimum(column, columns - 1)
+    return _values(NODES, 0, sources, strides, _pointer(table, tl.int32), top, left, row, column)
+
+
+@triton.jit
+def _values(NODES: tl.constexpr, N: tl.constexpr, sources, strides, table, top, left, row, column):
+    """Node `N` at these places of its whole matrix. Its sources begin at (`top`, `left`)."""
+    NODE: tl.constexpr = NODES[N]
+    GRIDS: tl.constexpr = NODE[_GRIDS]
+    numbers = table + NODE[_NUMBERS]
+    source, stride = sources[NODE[_NODE_SOURCE]].to(tl.int64), strides[NODE[_NODE_SOURCE]]
+    values = _codes(NODE, source, stride, numbers + _POSITIONS, top, left, row, column)
+
+    height = NODE[_BLOCK_ROWS] if NODE[_BLOCK_ROWS] != 0 else tl.load(numbers + _HEIGHT)
+    width = NODE[_BLOCK_COLUMNS] if NODE[_BLOCK_COLUMNS] != 0 else tl.load(numbers + _WIDTH)
+    if NODE[_IS_FLAT]:
+        flat = tl.load(numbers + _FLAT_WIDTH).to(tl.int64)
+        top, left = top * 0, (top * flat + left) // width
+        row, column = top, (row * flat + column) // width
+    elif NODE[_ORDER] < 0:
+        top, left, row, column = top // height, left // width, row // height, column // width
+    else:
+        order = _pointer(sources[NODE[_ORDER]], tl.int32)
+        last = tl.load(numbers + _ORDER_GROUPS) - 1  # In case the file has changed.
+        if NODE[_ORDER_OF_ROWS]:
+            row = tl.minimum(tl.maximum(tl.load(order + (row - top)), 0), last)
+            top, left, column = top * 0, left // width, column // width
+        else:
+            column = tl.minimum(tl.maximum(tl.load(order + (column - left)), 0), last)
+            top, left, row = top // height, left * 0, row // height
+
+    if GRIDS[1] != 0:
+        values -= _values(NODES, GRIDS[1], sources, strides, table, top, left, row, column)
+    if GRIDS[0] != 0:
+        scale = _values(NODES, GRIDS[0], sources, strides, table, top, left, row, column)
+        if NODE[_DIVIDES]:
+            values = tl.div_rn(values, scale)
+        else:
+            values *= scale
+    if NODE[_HAS_TERMS]:
+        values *= tl.load(numbers + _TIMES).to(tl.float32, bitcast=True)
+    if GRIDS[2] != 0:
+        values += _values(NODES, GRIDS[2], sources, strides, table, top, left, row, column)
+    if NODE[_HAS_TERMS]:
+        plus = tl.load(numbers + _PLUS).to(tl.float32, bitcast=True)
+        values = tl.where(plus == 0, values, values + plus)  # Which keeps the sign of a zero.
+    return values
+
+
+@triton.jit
+def _codes(NODE: tl.constexpr, source, stride, positions, top, left, row, column):
+    """What they stand for, in float32."""
+    COUNT: tl.constexpr = NODE[_PERIOD_VALUES]
+    BYTES: tl.constexpr = NODE[_PERIOD_BYTES]
+    WIDTHS: tl.constexpr = NODE[_WIDTHS]
+    if NODE[_DOWNWARDS]:
+        position = tl.load(positions + row % COUNT)
+        word = (row // COUNT - top // COUNT) * (BYTES // 4) + (position >> 5)
+        at = source + word.to(tl.int64) * stride + 4 * (column - left)
+        code = tl.load(_pointer(at, tl.uint32)) >> (position & 31).to(tl.uint32)
+        if NODE[_STRADDLES]:
+            runs_on = (position & 31) + WIDTHS[0] > 32
+            high = tl.load(_pointer(at + tl.where(runs_on, stride, 0), tl.uint32))
+            code |= tl.where(runs_on, high << (-position & 31).to(tl.uint32), 0)
+        code = (code & ((1 << WIDTHS[0]) - 1)).to(tl.int32)
+    else:
+        at = source + (row - top).to(tl.int64) * stride + (column // COUNT - left // COUNT) * BYTES
+        if NODE[_KIND] == _BYTES:
+            code = tl.zeros(at.shape, tl.int32)
+            for field in tl.static_range(len(WIDTHS) - 1, -1, -1):
+                position = tl.load(positions + field * COUNT + column % COUNT)
+                pair = tl.load(_pointer(at + (position >> 3), tl.uint8)).to(tl.int32)
+                if NODE[_STRADDLES]:
+                    last = at + ((position + WIDTHS[field] - 1) >> 3)
+                    pair |= tl.load(_pointer(last, tl.uint8)).to(tl.int32) << 8
+                code = code << WIDTHS[field] | pair >> (position & 7) & ((1 << WIDTHS[field]) - 1)
+    if NODE[_KIND] != _BYTES:
+        values = tl.load(_floats(at + NODE[_OFFSET], NODE[_KIND])).to(tl.float32)
+    elif NODE[_HAS_TABLE]:
+        values = tl.load(positions + len(WIDTHS) * COUNT + code).to(tl.float32, bitcast=True)
+    else:
+        values = ((code ^ NODE[_FLIP]) - NODE[_OFFSET]).to(tl.float32)
+    return values
+
+
+@triton.jit
+def _floats(address, KIND: tl.constexpr):
+    if KIND == _FLOAT16:
+        pointer = _pointer(address, tl.float16)
+    elif KIND == _BFLOAT16:
+        pointer = _pointer(address, tl.bfloat16)
+    else:
+        pointer = _pointer(address, tl.float32)
+    return pointer
 
 
 @triton.jit

@@ -19,7 +19,7 @@ _COMPILER = ThreadPoolExecutor(1, "shardload-triton")
 
 
 class Kernel(NamedTuple):
-    """A function of kernels.py. Its arguments are all integers, so it compiles once."""
+    """A function of kernels.py. Its other arguments are all integers, so it compiles once."""
 
     name: str
     constants: tuple[tuple[str, object], ...] = ()
@@ -27,8 +27,6 @@ class Kernel(NamedTuple):
 
 COPY = Kernel("scatter", (("CASTS", False),))
 CAST = Kernel("scatter", (("CASTS", True),))
-DEQUANTIZED_TILE = 2048  # The elements that one program writes.
-DEQUANTIZE = Kernel("dequantize", (("TILE", DEQUANTIZED_TILE),))
 
 
 @contextmanager
@@ -46,7 +44,7 @@ class Launcher:
     def __init__(self, device: torch.device) -> None:
         self.failure: str | None = None
         """Why Triton is out of use."""
-        self._device = device
+        self._device, self._waits = device, False
         self._compiled: dict[Kernel, Future[Any]] = {}
 
     def start(self, kernel: Kernel) -> None:
@@ -55,11 +53,15 @@ class Launcher:
             self._compiled[kernel] = _COMPILER.submit(self._compile, kernel)
 
     def is_ready(self, kernel: Kernel) -> bool:
+        if self._waits:
+            self.start(kernel)
+            wait(self._compiled.values())
         return kernel in self._compiled and self._compiled[kernel].done() and self.failure is None
 
     def compile_now(self) -> None:
-        """Wait for all kernels, in order to test or to time them."""
-        for kernel in (COPY, CAST, DEQUANTIZE):
+        """In order to test or to time them: wait for the kernels, and later for each scheme's."""
+        self._waits = True
+        for kernel in (COPY, CAST):
             self.start(kernel)
         wait(self._compiled.values())
 

@@ -25,7 +25,7 @@ from shardload.loader.storage.job import ELEMENTS, Advance, Job
 from shardload.loader.storage.read_context import ReadContext
 from shardload.loader.transfer.backend import BlockSizes, Plain, tables_of
 from shardload.loader.transfer.cuda import dequantizing
-from shardload.loader.transfer.cuda.launcher import CAST, COPY, DEQUANTIZE, Kernel
+from shardload.loader.transfer.cuda.launcher import CAST, COPY, Kernel
 from shardload.loader.transfer.cuda.ring import SLOTS, Ring
 from shardload.loader.transfer.cuda.runtime import CudaStream
 
@@ -154,18 +154,17 @@ class RingTransfer:
     def operands(self, formula: Formula) -> list[LazyTensor | None] | None:
         if not dequantizing.has_kernel(formula):
             return None
-        is_ready = self._uses_triton(DEQUANTIZE, formula.codes.nbytes, is_needed=True)
-        return [formula.codes, *formula.operands()] if is_ready else None
+        kernel = dequantizing.expanding_kernel(formula.encoded)
+        is_ready = self._uses_triton(kernel, formula.codes.nbytes, is_needed=True)
+        return list(formula.sources) if is_ready else None
 
     def apply(
         self, formula: Formula, operands: Sequence[torch.Tensor | None], block: Copy[LazyTensor]
     ) -> torch.Tensor:
         magnitudes = torch.zeros(2, dtype=torch.float32, device=self.device)
-        self._runtime.current_stream().submit(
-            dequantizing.launch_of(
-                self._launcher, formula.decoding, operands, block.view(), magnitudes
-            )
-        )
+        kernels = dequantizing.TritonKernels(formula.encoded, operands)
+        launch = kernels.expansion(self._launcher, block.view(), magnitudes)
+        self._runtime.current_stream().submit(launch)
         return magnitudes
 
     def _pack(

@@ -11,8 +11,10 @@ from packed_models import FORMATS, random_weight
 from scheme_cases import (
     SCHEMES,
     assert_equal,
+    assert_products,
     by_torch,
     computed,
+    kernels_of,
     one_weight,
     some_block,
     weight_in,
@@ -22,6 +24,7 @@ from shardload.loader.adapters.recipes import changed
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import FLOAT32
 from shardload.loader.core.formulas import BitField, Coding
+from shardload.loader.core.views import transpose
 from shardload.loader.quant.decoder import Decoder
 from shardload.loader.quant.recipe import Dequantize, decoded
 from shardload.loader.storage.read_context import ReadContext
@@ -29,13 +32,15 @@ from shardload.loader.transfer.moving import move, read_tensor
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_any_block_equals_that_of_the_whole(scheme):
+def test_any_block_equals_that_of_the_whole(scheme, instruction_set):
     whole = weight_in(scheme)
     assert isinstance(whole[0].recipe, Dequantize)
     for value, expected in [whole, *(some_block(*whole, seed) for seed in range(6))]:
         assert_equal(read_tensor(value, reading=ReadContext()), expected)
         assert_equal(computed(value, dtype=torch.bfloat16), expected.bfloat16())
-        with by_torch():
+        assert_equal(computed(value, dtype=torch.float16), expected.half())
+    with by_torch():
+        for value, expected in [whole, *(some_block(*whole, seed) for seed in range(6))]:
             assert_equal(computed(value), expected)
 
 
@@ -58,21 +63,36 @@ def test_a_block_is_computed_from_views_of_a_larger_blocks_inputs(scheme):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_plain_codes_give_the_same_values(scheme):
-    value, expected = some_block(*weight_in(scheme), seed=3)
-    inputs = [part.read() for part in value.recipe.inputs(value.start, value.shape)]
-    form, plain = value.recipe.plain_form(), value.recipe.plain(value.start, value.shape, inputs)
-    if any(mark in scheme.lower() for mark in ("f4", "fp4", "iq4", "reordered")):
-        assert form is plain is None
-        return
-    rows, columns = (
-        torch.arange(start, start + size) // step - start // step
-        for start, size, step in zip(value.start, value.shape, form.block, strict=True)
-    )
-    scale, zero, bias = (0 if grid is None else grid[rows][:, columns] for grid in plain[1:])
-    assert plain.codes.dtype == form.element.dtype
-    assert form.centred == (plain.zero is plain.bias is None)
-    torch.testing.assert_close((plain.codes - zero) * scale + bias, expected, equal_nan=True)
+def test_the_fused_product_equals_that_of_the_values(scheme, instruction_set):
+    whole, generator = weight_in(scheme, 64, 160), torch.Generator().manual_seed(0)
+    for seed, dtype in enumerate((torch.float32, torch.bfloat16, torch.float16)):
+        value, expected = some_block(*whole, seed)
+        assert_products(kernels_of(value), expected, dtype, 1 + 2 * seed, generator)
+
+
+@pytest.mark.parametrize("scheme", ["gptq-reordered", "awq", "nvfp4", "Q4_0"])
+def test_a_product_of_many_tiles_and_threads(scheme):
+    value, expected = weight_in(scheme, 1184, 1152)
+    kernels, generator = kernels_of(value), torch.Generator().manual_seed(0)
+    assert_products(kernels, expected, torch.float32, 2, generator)
+    inputs, outputs = torch.randn(3, value.shape[1], generator=generator), torch.zeros(4, 1184)
+    kernels.multiply(inputs, outputs[:3], False)
+    kernels.multiply(inputs[2:], outputs[3:], False)
+    assert_equal(outputs[3], outputs[2])  # No token changes another's result.
+
+
+@pytest.mark.parametrize("scheme", ["gptq-3", "gptq-reordered", "awq"])
+def test_transposed_codes_are_cut_among_the_engine_s_tasks(scheme):
+    """Rows that lie far apart in the file make a task of a few of them."""
+    stored, expected = random_weight(scheme, 160, 256)
+    value = one_weight(FORMATS[scheme][0], stored)
+    rows, words = stored["qweight"].shape
+    spread = torch.zeros(rows, 80_000 if scheme != "awq" else 10_000, dtype=torch.int32)
+    spread[:, :words] = stored["qweight"]
+    codes = in_memory(spread).narrow(1, 0, words)
+    sources = (codes if scheme == "awq" else transpose(codes), *value.recipe.sources[1:])
+    value = decoded(value.recipe.decoder, sources, value.shape, FLOAT32)
+    assert_equal(value.crop((9, 13), (150, 240)).read(), expected[9:159, 13:253])
 
 
 @pytest.mark.parametrize("scheme", [name for name in SCHEMES if "reordered" not in name])
@@ -85,7 +105,7 @@ def test_a_slice_reads_about_its_share(scheme):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_engine_reads_fields_that_lie_anywhere(seed):
+def test_the_engine_reads_fields_that_lie_anywhere(seed, instruction_set):
     draw = random.Random(seed)
     nbytes, count = draw.choice([2, 5, 16, 40]), draw.randint(1, 20)
     widths = draw.choice([[1], [3], [8], [4, 2], [2, 5], [1, 3, 2]])
@@ -121,7 +141,7 @@ def test_threads_share_the_rows_of_a_large_block(scheme):
         assert_equal(target, expected.to(dtype))
 
 
-@pytest.mark.parametrize("scheme", ["gptq", "awq", "nf4"])
+@pytest.mark.parametrize("scheme", ["gptq", "gptq-reordered", "awq", "nf4"])
 def test_a_lora_is_added_to_the_dequantized_weight(scheme):
     value, expected = weight_in(scheme, 96, 96)
     up, down = torch.arange(192.0).view(96, 2) / 99, torch.arange(192.0).view(2, 96) / 99

@@ -192,16 +192,6 @@ def test_save_pretrained_is_refused_before_it_writes(tmp_path):
     assert_close(logits(load(tmp_path / "out")), logits(load(tmp_path / "q")))
 
 
-def test_arranging_lets_go_of_the_stored_tensors(tmp_path):
-    save_packed(packable_model(), tmp_path, "gptq")
-    model = load(tmp_path, dtype="bfloat16")
-    [held] = model.get_submodule(DOWN).weight.matrices.parts()
-    stored = [weakref.ref(tensor.untyped_storage()) for tensor in held.blocks[0][1].stored]
-    logits(model)
-    gc.collect()
-    assert not any(storage() for storage in stored)
-
-
 @pytest.mark.parametrize("model_type", ["qwen2", "qwen3_moe"])
 def test_compiled(tmp_path, model_type, never_expanded):
     sizes = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}

@@ -2,7 +2,6 @@
 
 import copy
 import io
-from types import SimpleNamespace
 
 import gguf
 import pytest
@@ -23,6 +22,7 @@ from shardload.loader.quant import packed_parts
 from shardload.loader.quant.gguf_blocks import BLOCK_TYPES
 from shardload.loader.quant.recipe import affine, decoded
 from shardload.loader.storage.read_context import ReadContext
+from shardload.loader.transfer.cpu import FUSED_TOKENS
 from shardload.loader.transfer.moving import move
 from shardload.loader.transfer.packed import PackedParameters
 
@@ -62,10 +62,6 @@ def by_row(dtype, shape):
     return value, codes.float() * scale
 
 
-def kinds_in(weight):
-    return {type(block) for held in weight.matrices.parts() for _, block in held.blocks}
-
-
 def assert_near(found, expected):
     assert (found.float() - expected).norm() < expected.norm() / 100
 
@@ -77,6 +73,10 @@ def small_blocks(monkeypatch):
 
 USES = {
     "linear": lambda w: functional.linear(torch.ones(2, 3, 70).cumsum(2), w[1], torch.ones(50)),
+    "many tokens": lambda w: functional.linear(torch.ones(40, 70).cumsum(0) / 9, w[1]),
+    "many, turned": lambda w: torch.ones(40, 50).cumsum(0) / 9 @ w[1],
+    "a slice's values": lambda w: torch.tensor(w[1][3].tolist()) + torch.tensor(w[0, 2].numpy()),
+    "a changed copy of a slice": lambda w: w[1][2:5].clone().mul_(2),
     "no tokens": lambda w: functional.linear(torch.ones(0, 70), w[0]),
     "matmul": lambda w: torch.ones(4, 50).cumsum(1) @ w[torch.tensor(2)],
     "transposed": lambda w: torch.ones(70).cumsum(0) @ w.mT[-1],
@@ -102,11 +102,13 @@ def test_operations_give_what_they_give_on_the_floats(use, stored_transposed, in
         )
 
 
-def test_a_product_expands_a_bounded_block_at_a_time(monkeypatch):
+def test_only_a_large_batch_expands_it_a_bounded_block_at_a_time(monkeypatch):
     weight, expanded = pack(in_gguf("Q6_K", (100, 256))[0]).weight, []
     rows = packed_parts.Codes.rows
     monkeypatch.setattr(packed_parts.Codes, "rows", lambda *a: expanded.append(a[2]) or rows(*a))
-    functional.linear(torch.ones(1, 256), weight)
+    functional.linear(torch.ones(FUSED_TOKENS, 256), weight)
+    assert not expanded
+    functional.linear(torch.ones(FUSED_TOKENS + 1, 256), weight)
     assert sum(expanded) == 100 and max(expanded) * 256 <= packed_parts.RUN_ELEMENTS["cpu"]
 
 
@@ -124,6 +126,13 @@ def test_lookups():
         lambda layer: layer.weight.mul_(2),
         lambda layer: layer.weight.data.zero_(),
         lambda layer: layer.weight.__setitem__(0, 1),
+        lambda layer: layer.weight[2:4].zero_(),
+        lambda layer: layer.weight.data[2].copy_(torch.ones(64)),
+        lambda layer: layer.weight.data[2:4].__setitem__(0, 1),
+        lambda layer: layer.weight.narrow(1, 0, 8).T.view(8, 2, 4).mul_(2),
+        lambda layer: layer.weight.chunk(2)[1].fill_(1),
+        lambda layer: torch.ones(64, out=layer.weight.view(-1)[:64]),
+        lambda layer: nn.init.normal_(layer.weight[:2]),
         lambda layer: layer.half(),
         lambda layer: layer.weight.float().mul_(2),
         lambda layer: layer.weight.data_ptr(),
@@ -139,29 +148,33 @@ def test_what_would_change_it_is_refused(change, inference):
     assert torch.equal(torch.load(io.BytesIO(file.getvalue()))["weight"], values)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(
-    ("make", "columns", "kind"),
+    ("make", "columns"),
     [
-        (lambda: in_gguf("Q4_0", (203, 512)), range(64, 448), packed_parts.Int4),
-        (lambda: in_gguf("Q4_1", (203, 512)), range(512), packed_parts.Int4),
-        (lambda: in_gguf("Q4_K", (203, 512)), range(256, 512), packed_parts.Int4),
-        (lambda: by_row(torch.int8, (203, 512)), range(40, 296), packed_parts.Int8),
-        (lambda: in_gguf("Q4_0", (203, 512)), range(8, 264), packed_parts.Codes),
-        (lambda: in_gguf("IQ4_NL", (203, 512)), range(512), packed_parts.Codes),
-        (lambda: in_gguf("Q8_0", (203, 512)), range(512), packed_parts.Codes),
+        (lambda: in_gguf("Q4_K", (203, 512)), range(256, 512)),
+        (lambda: in_gguf("Q4_0", (203, 512)), range(8, 264)),
+        (lambda: by_row(torch.int8, (203, 512)), range(40, 296)),
+        (lambda: by_row(torch.float8_e4m3fn, (203, 512)), range(512)),
     ],
 )
-def test_torch_s_kernels_take_the_layouts_that_fit(make, columns, kind, monkeypatch):
-    monkeypatch.setitem(packed_parts.RUN_ELEMENTS, "cpu", 40_000)
+def test_products_leave_it_as_it_was_loaded(make, columns, dtype):
     value, values = make()
     values = values[3:, columns.start : columns.stop]
-    weight = pack(value.crop((3, columns.start), tuple(values.shape)), torch.bfloat16).weight
-    loaded = weight.matrices.nbytes
-    inputs = torch.randn(5, len(columns), generator=torch.Generator().manual_seed(1)).bfloat16()
-    assert_near(functional.linear(inputs, weight), inputs.float() @ values.T)
-    assert kinds_in(weight) == {kind}
-    assert weight.matrices.nbytes <= 1.15 * loaded * 208 / 200  # Its rows are padded.
-    assert_near(weight.clone(), values)
+    weight = pack(value.crop((3, columns.start), tuple(values.shape)), dtype).weight
+    loaded, generator = weight.matrices.nbytes, torch.Generator().manual_seed(1)
+    inputs = torch.randn(40, len(columns) + 1, generator=generator).to(dtype)[:, 1:]
+    for some in (inputs[0], inputs[:5], inputs):
+        assert_near(functional.linear(some, weight), some.float() @ values.T)
+    assert weight.matrices.nbytes == loaded
+    assert torch.equal(weight.clone(), values.to(dtype))
+
+
+def test_gradients_reach_the_inputs():
+    value, values = in_gguf("Q4_0", (8, 64))
+    inputs = torch.ones(1, 64, requires_grad=True)
+    functional.linear(inputs, pack(value).weight).sum().backward()
+    torch.testing.assert_close(inputs.grad[0], values.sum(0))
 
 
 @pytest.mark.parametrize(
@@ -185,52 +198,6 @@ def test_a_move_to_where_it_is_does_nothing(stay, made_in_inference, monkeypatch
             assert stay(layer).weight is weight
 
 
-@pytest.mark.parametrize(
-    ("device", "codes", "kind"),
-    [
-        ("cpu", torch.int8, packed_parts.Int8),
-        ("cuda", torch.int8, None),
-        ("cpu", torch.float8_e4m3fn, None),
-        ("cuda", torch.float8_e4m3fn, packed_parts.Fp8),
-    ],
-)
-def test_a_kernel_that_works_but_is_slow_is_not_used(monkeypatch, device, codes, kind):
-    monkeypatch.setattr(packed_parts, "works", lambda *_: True)
-    [held] = pack(by_row(codes, (32, 64))[0], torch.bfloat16).weight.matrices.parts()
-    block = held.blocks[0][1]
-    block.stored = [SimpleNamespace(device=torch.device(device))]
-    assert packed_parts.product_for(block, torch.bfloat16) == (kind and (kind, 64))
-
-
 @pytest.mark.parametrize("size", [(4096, 4096), (14336, 4096), (4096, 14336)])
 def test_a_gpu_takes_a_matrix_of_llama_3_8b_in_one_run(size):
     assert list(packed_parts.row_runs(size, torch.device("cuda"))) == [(0, size[0])]
-
-
-def test_the_int8_product_takes_inputs_at_any_address():
-    value, values = by_row(torch.int8, (20, 64))
-    inputs = torch.linspace(-1, 1, 65).bfloat16()[1:]
-    weight = pack(value, torch.bfloat16).weight
-    assert_near(functional.linear(inputs, weight), values @ inputs.float())
-
-
-def test_the_fp8_product_keeps_the_precision_of_its_inputs():
-    assert packed_parts.works(packed_parts.Fp8, torch.device("cpu"))
-    value, values = by_row(torch.float8_e4m3fn, (40, 256))
-    [held] = pack(value, torch.bfloat16).weight.matrices.parts()
-    product = packed_parts.arranged(held.blocks[0][1], 0, 40, packed_parts.Fp8, 256)
-    inputs = torch.randn(5, 256, generator=torch.Generator().manual_seed(1)).bfloat16()
-    inputs[1], inputs[2] = inputs[1] * 1e4, 0
-    for found, row in zip(product.linear(inputs), inputs, strict=True):
-        expected = values @ row.float()
-        assert (found - expected).norm() <= expected.norm() / 200
-
-
-def test_a_kernel_that_computes_something_else_is_not_used(monkeypatch):
-    kernel = torch._weight_int8pack_mm
-    monkeypatch.setattr(torch, "_weight_int8pack_mm", lambda *a: kernel(*a).flip(1))
-    monkeypatch.setattr(packed_parts, "works", packed_parts.works.__wrapped__)
-    value, values = by_row(torch.int8, (32, 64))
-    weight = pack(value, torch.bfloat16).weight
-    assert_near(functional.linear(torch.ones(1, 64).bfloat16(), weight)[0], values.sum(1))
-    assert kinds_in(weight) == {packed_parts.Codes}

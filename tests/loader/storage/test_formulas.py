@@ -9,7 +9,8 @@ from formula_cases import CODES, Matrix, in_memory, quantized_matrices
 from shardload import CheckpointError, _engine
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import FLOAT32
-from shardload.loader.quant.recipe import affine
+from shardload.loader.quant.decoder import Decoder
+from shardload.loader.quant.recipe import affine, decoded
 from shardload.loader.transfer.cpu import CpuTransfer
 from shardload.loader.transfer.moving import move
 from transfer_cases import FLOATS, bits
@@ -26,24 +27,40 @@ def native_blocks(*pieces):
 
 @pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)
 @pytest.mark.parametrize("kind", CODES)
-def test_dequantizing_equals_torch_bit_for_bit(kind, dtype):
+def test_dequantizing_equals_torch_bit_for_bit(kind, dtype, instruction_set):
     for matrix in quantized_matrices(kind):
         piece, expected = matrix.piece(dtype)
         assert native_blocks(piece) == 1
         assert torch.equal(bits(piece.tensor), bits(expected))
 
 
-@pytest.mark.parametrize("kind", ["float8_e4m3fnuz", "int8"])
-def test_torch_computes_what_the_engine_cannot(kind):
-    """Other floats, and float64."""
-    matrix = Matrix(kind, (9, 64), (2, 16))
-    target = torch.empty(9, 61, dtype=torch.float64 if kind == "int8" else torch.float32)
-    assert native_blocks(Copy.whole("matrix", matrix.value.narrow(1, 3, 61), target)) == 0
+@pytest.mark.parametrize(("dtype", "blocks"), [(torch.float32, 1), (torch.float64, 0)], ids=str)
+def test_any_byte_is_a_code_but_only_torch_makes_float64(dtype, blocks):
+    matrix, target = Matrix("float8_e4m3fnuz", (9, 64), (2, 16)), torch.empty(9, 61, dtype=dtype)
+    assert native_blocks(Copy.whole("matrix", matrix.value.narrow(1, 3, 61), target)) == blocks
     assert torch.equal(target.float(), matrix.expected[:, 3:])
 
 
+@pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_results_are_rounded_as_torch_rounds(dtype, transposed, instruction_set):
+    """Every ordinary float16 and bfloat16, and the float32 values at and beside their ties."""
+    halves = torch.arange(-(2**15), 2**15).short().view(dtype).float()
+    halves = halves[halves.abs() < 65504].view(torch.int32)
+    tie = 1 << (15 if dtype == torch.bfloat16 else 12)
+    values = torch.stack([halves + step for step in (0, tie - 1, tie, tie + 1)]).view(torch.float32)
+    decoder = Decoder(block=tuple(values.shape), scale=Decoder(1), transposed=transposed)
+    expected = values.T if transposed else values
+    value = decoded(
+        decoder, [in_memory(values), in_memory(torch.ones(()))], expected.shape, FLOAT32
+    )
+    target = torch.empty(expected.shape, dtype=dtype)
+    assert native_blocks(Copy.whole("ties", value, target)) == 1
+    assert torch.equal(bits(target), bits(expected.to(dtype).contiguous()))
+
+
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
-def test_every_fp8_code(dtype):
+def test_every_fp8_code(dtype, instruction_set):
     codes = torch.arange(256, dtype=torch.uint8).view(dtype).view(2, 128)
     value = affine(in_memory(codes), in_memory(torch.ones(())), (2, 128), FLOAT32)
     target = torch.empty(2, 128)
@@ -102,35 +119,46 @@ def test_a_result_that_overflows_is_named():
 
 
 def test_operands_that_do_not_fit_are_refused():
-    floats, formula = torch.zeros(64), _engine.Formula(4, 16)
+    floats, f32 = torch.zeros(64), int(_engine.Element.F32)
+    order = torch.full((16,), 2, dtype=torch.int32)
 
-    def some(count):
-        return floats.data_ptr(), 4 * count
+    def rows(count, length):
+        return floats.data_ptr(), 4 * length, count, 4 * length
 
-    groups, f32 = torch.full((16,), 2.0), int(_engine.Element.F32)
-    order = groups.data_ptr(), groups.nbytes
-    formula.set_grids((2, 1), (8, 0), some(6), some(0), some(6), some(0), 1)
-    (adapted := _engine.Formula(4, 16)).add_product(some(4), some(16), 1)
+    def decoder(source=0, step=4, block=(2, 8), scale=None, groups=0):
+        grids = [scale, None, None]
+        return _engine.Decoder(
+            source, f32, None, False, (0, step), block, 0, grids, 1, 0, False, groups, False
+        )
+
+    def matrix(codes=(4, 16), scales=(3, 2), area=(1, 0, 4, 16), groups=0, ordered=0):
+        scaled, given = decoder(scale=decoder(1), groups=groups), (order.data_ptr(), 4 * ordered)
+        return _engine.Matrix(scaled, area, False, [rows(*codes), rows(*scales)], given)
+
+    def run(matrix, target=(4, 16)):
+        _engine.Formula(matrix).run(rows(*target), f32, 1, False)
+
+    run(matrix())
+    run(matrix(scales=(3, 3), groups=3, ordered=16))
     for wrong in (
-        lambda: _engine.Formula(0, 1),
         lambda: _engine.Coding(1, [(4, [0, 5])], 0, 0, []),
         lambda: _engine.Coding(2, [(5, [0]), (4, [8])], 0, 0, []),
         lambda: _engine.Coding(2, [(4, [0, 4]), (1, [8])], 0, 0, []),
         lambda: _engine.Coding(1, [(4, [0, 4])], 0, 0, [1.0] * 8),
-        lambda: formula.set_grids((2, 1), (8, 0), some(4), some(0), some(0), some(0), 1),
-        lambda: formula.set_grids((2, 0), (8, 0), some(4), some(2), some(0), some(0), 1),
-        lambda: formula.set_grids((0, 0), (8, 0), some(4), some(0), some(0), some(0), 1),
-        lambda: formula.set_grids((2, 0), (8, 0), some(4), some(0), some(0), some(15), 1),
-        lambda: formula.set_grids((2, 0), (8, 0), some(4), some(0), some(0), order, 1),
-        lambda: formula.run(some(63), 64, 16, f32, some(64), 64, f32, False, 1),
-        lambda: formula.run(some(64), 64, 16, f32, some(63), 64, f32, False, 1),
-        lambda: formula.run(some(64), 64, 15, f32, some(64), 64, f32, False, 1),
-        lambda: formula.run(some(64), 64, 16, f32, some(63), 16, f32, True, 1),
-        lambda: formula.add_product(some(8), some(16), 1),
-        lambda: formula.set_lengths(some(4), 0, 16),
-        lambda: adapted.set_lengths(some(3), 0, 16),
-        lambda: adapted.set_lengths(some(4), 1, 16),
-        lambda: adapted.set_lengths(some(4), -1, 16),
+        lambda: decoder(source=8),
+        lambda: decoder(step=3),
+        lambda: decoder(block=(0, 8)),
+        lambda: matrix(area=(1, 0, 0, 16)),
+        lambda: matrix(groups=3, ordered=15),
+        lambda: matrix(groups=2, ordered=16),
+        lambda: run(matrix(scales=(2, 2))),
+        lambda: run(matrix(codes=(4, 15))),
+        lambda: run(matrix(), target=(4, 15)),
+        lambda: matrix().multiply(rows(1, 15), f32, rows(1, 4), False, 1),
+        lambda: matrix().multiply(rows(2, 16), f32, rows(1, 4), False, 1),
+        lambda: matrix(codes=(3, 16)).multiply(rows(1, 16), f32, rows(1, 4), False, 1),
+        lambda: _engine.Formula(matrix()).add_product((floats.data_ptr(), 32), (0, 0), 1),
+        lambda: _engine.use_instruction_set("none"),
     ):
         with pytest.raises(ValueError):
             wrong()

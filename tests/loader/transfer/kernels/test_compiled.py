@@ -9,8 +9,21 @@ import pytest
 import torch
 from triton.backends.compiler import GPUTarget
 
+from scheme_cases import weight_in
+from shardload.loader.core.formulas import formula_of
 from shardload.loader.transfer.cuda import kernels, launcher
-from shardload.loader.transfer.cuda.launcher import CAST, COPY, DEQUANTIZE
+from shardload.loader.transfer.cuda.dequantizing import expanding_kernel, multiplying_kernel
+from shardload.loader.transfer.cuda.launcher import CAST, COPY
+
+# Between them: codes along rows and down columns, an order, grids of grids, and a table.
+GPTQ, Q4_K, NF4 = (
+    formula_of(weight_in(scheme)[0]).encoded for scheme in ("gptq-reordered", "Q4_K", "nf4-nested")
+)
+EXPANDING = [expanding_kernel(GPTQ), expanding_kernel(NF4)]
+MULTIPLYING = [
+    multiplying_kernel(GPTQ, torch.float16, False),
+    multiplying_kernel(Q4_K, torch.bfloat16, False),
+]
 
 
 class CompileOnly:
@@ -32,7 +45,7 @@ def compiler(request, tmp_path_factory):
     driver, results = mock.Mock(), []
     driver.active.get_current_device.return_value = f"sm_{request.param}"
     driver.active.get_current_target.return_value = GPUTarget("cuda", request.param, 32)
-    names = ("scatter", "dequantize")
+    names = ("scatter", "dequantize", "multiply")
     module = SimpleNamespace(**{n: CompileOnly(getattr(kernels, n), results) for n in names})
     ready = launcher.Launcher(torch.device("cpu"))
 
@@ -45,7 +58,7 @@ def compiler(request, tmp_path_factory):
             mock.patch.dict("os.environ", TRITON_CACHE_DIR=str(folder)),
         ):
             ready.compile_now()
-            assert ready.failure is None
+            assert ready.is_ready(kernel), ready.failure
             ready.launch(kernel, 1, max(argument, 1) << 40, *[argument] * (count - 1))
         return results[-1]
 
@@ -56,7 +69,7 @@ def compiler(request, tmp_path_factory):
 
 @pytest.fixture
 def compiled(compiler):
-    return {kernel: compiler(kernel) for kernel in (COPY, CAST, DEQUANTIZE)}
+    return {kernel: compiler(kernel) for kernel in (COPY, CAST, *EXPANDING, *MULTIPLYING)}
 
 
 def accesses(kernel, kind):
@@ -88,8 +101,13 @@ def test_casts_round_to_nearest_even_and_keep_subnormals(compiled):
 
 
 def test_dequantizing_rounds_as_torch_does(compiled):
-    ptx = compiled[DEQUANTIZE].asm["ptx"]
-    assert "cvt.rn.bf16" in ptx and "fma." not in ptx and ".ftz" not in ptx
+    for ptx in (compiled[kernel].asm["ptx"] for kernel in EXPANDING):
+        assert "cvt.rn.bf16" in ptx and "fma." not in ptx and ".ftz" not in ptx
+
+
+def test_products_use_the_tensor_cores_and_no_local_memory(compiled):
+    for ptx in (compiled[kernel].asm["ptx"] for kernel in MULTIPLYING):
+        assert "mma." in ptx and ".local" not in ptx
 
 
 def test_no_launch_compiles_again(compiler, compiled):

@@ -14,7 +14,7 @@ import torch
 
 from fake_cuda import FakeCuda
 from formula_cases import CODES, in_memory, quantized_matrices
-from scheme_cases import SCHEMES, assert_equal, computed, some_block, weight_in
+from scheme_cases import SCHEMES, assert_equal, assert_products, kernels_of, some_block, weight_in
 from shardload import CheckpointError, _engine
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import FLOAT32
@@ -50,7 +50,7 @@ def launches(pieces, ring=1 << 20, reading=None):
     launch = ready.launch
 
     def counted(kernel, *arguments):
-        kernels.append(kernel)
+        kernels.append(kernel.name)
         launch(kernel, *arguments)
 
     ready.launch = counted
@@ -146,32 +146,45 @@ def test_only_the_piece_that_overflows_is_named(tmp_path, source, target, large,
 def test_dequantizing_equals_torch_bit_for_bit(kind):
     for matrix in quantized_matrices(kind, shapes=[(30, 150)]):
         piece, expected = matrix.piece(torch.float32)
-        assert launches([piece]).count(launcher.DEQUANTIZE) == 1
+        assert launches([piece]).count("dequantize") == 1
         assert torch.equal(bits(piece.tensor), bits(expected))
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_every_scheme_from_tensors_on_the_device(scheme, monkeypatch):
-    value, expected = some_block(*weight_in(scheme), seed=4)
-    ready, targets = launcher.Launcher(torch.device("cpu")), []
+@pytest.fixture
+def on_triton(monkeypatch):
+    """Tensors on the CPU get the GPU's kernels."""
+    ready = launcher.Launcher(torch.device("cpu"))
     ready.compile_now()
-
-    def expand(decoding, operands, target):
-        targets.append(target.numel())
-        return dequantizing.expand(decoding, operands, target)
-
     monkeypatch.setattr(dequantizing, "launcher_for", lambda _: ready)
-    monkeypatch.setitem(arithmetic._KERNELS, "cpu", expand)
-    with mock.patch.object(ready, "launch", wraps=ready.launch) as launch:
-        assert_equal(computed(value), expected)
-    assert launch.call_count == len(targets) and targets[-1] == value.numel()
+    monkeypatch.setitem(arithmetic._KERNELS, "cpu", dequantizing.TritonKernels)
 
 
-@pytest.mark.parametrize("scheme", ["gptq-reordered", "nvfp4", "Q4_K"])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_every_scheme_from_tensors_on_the_device(scheme, on_triton):
+    value, expected = some_block(*weight_in(scheme), seed=4)
+    target = torch.empty(value.shape)
+    assert kernels_of(value).expand(target)
+    assert_equal(target, expected)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "dtype"),
+    [("gptq-3", torch.float32), ("awq", torch.float16), ("nf4-nested", torch.float32)],
+    ids=str,
+)
+def test_the_fused_product(scheme, dtype, on_triton):
+    value, expected = some_block(*weight_in(scheme, 96, 128), seed=4)
+    kernels, generator = kernels_of(value), torch.Generator().manual_seed(0)
+    assert_products(kernels, expected.to(dtype), dtype, 3, generator)
+    many = torch.ones(dequantizing.FUSED_TOKENS + 1, value.shape[1])
+    assert not kernels.multiply(many, torch.zeros(len(many), value.shape[0]), False)
+
+
+@pytest.mark.parametrize("scheme", ["gptq-reordered", "awq", "nvfp4", "Q4_K"])
 def test_a_load_dequantizes_straight_into_the_parameter(scheme):
     value, expected = some_block(*weight_in(scheme), seed=4)
     piece = Copy.whole(scheme, value, torch.empty(value.shape))
-    assert launches([piece], reading=ReadContext()).count(launcher.DEQUANTIZE) == 1
+    assert launches([piece], reading=ReadContext()).count("dequantize") == 1
     assert_equal(piece.tensor, expected)
 
 
@@ -181,7 +194,7 @@ def test_every_fp8_code(dtype, target):
     codes, reading = torch.arange(256, dtype=torch.uint8).view(dtype).view(2, 128), ReadContext()
     value = affine(in_memory(codes), in_memory(torch.ones(())), (2, 128), FLOAT32)
     piece = Copy.whole("codes", value, torch.empty(2, 128, dtype=target))
-    assert launcher.DEQUANTIZE in launches([piece], reading=reading)
+    assert "dequantize" in launches([piece], reading=reading)
     torch.testing.assert_close(piece.tensor.float(), codes.float(), atol=0, rtol=0, equal_nan=True)
     (extreme,) = reading.stats.out_of_range
     assert extreme.has_nan and not extreme.overflowed
