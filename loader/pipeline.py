@@ -372,8 +372,8 @@ class LoadPipeline:
         run_post_hooks(self.model, self.entries, plan.checkpoint, self.state.allow_missing)
 
     def reading(self, check: ValueCheck | None = None, plan: Plan | None = None) -> ReadContext:
-        ranks = self._hosts.local_world_size
-        alone = ranks_on_this_machine(ranks) == 1
+        ranks = ranks_on_this_machine(self._hosts.local_world_size)
+        alone = ranks == 1
         # A direct read lands in a ring, but a parameter's alignment would cost it a copy anyway.
         is_direct = alone and self._ring is not None
         paths = {} if is_direct else dict.fromkeys(self._prefetch.files, ReadPath.MAP)

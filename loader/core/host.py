@@ -34,8 +34,12 @@ def local_rank() -> int | None:
     return int(stated) if stated.isdecimal() else None
 
 
-def ranks_on_this_machine(without_torchrun: int = 1) -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", without_torchrun))
+def ranks_on_this_machine(counted: int = 1) -> int:
+    """The launcher's number, which covers all groups, else what a group or an engine `counted`.
+
+    A load asks once, and its `ReadContext` carries the answer.
+    """
+    return int(os.environ.get("LOCAL_WORLD_SIZE", counted))
 
 
 def may_restart() -> bool:

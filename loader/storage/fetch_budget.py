@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from shardload import _engine
 from shardload.loader.core.errors import UsageError, quote
-from shardload.loader.core.host import free_address_space, ranks_on_this_machine
+from shardload.loader.core.host import free_address_space
 
 FETCH_VARIABLE = "SHARDLOAD_FETCH_MB"
 
@@ -27,7 +27,7 @@ def host_bytes() -> int:
 
 def unplanned_requests(local_world_size: int) -> int:
     """How many of the engine's tasks may fetch for themselves at once, each into its scratch."""
-    own = host_bytes() // ranks_on_this_machine(local_world_size)
+    own = host_bytes() // local_world_size
     return max(1, min(32, own // (2 * _engine.TASK_BYTES)))
 
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from shardload.loader.core.files import Access, ByteSource, range_reader, read_range
-from shardload.loader.core.host import ranks_on_this_machine
 from shardload.loader.core.values import LazyTensor
 from shardload.loader.core.waiting import in_parallel
 from shardload.loader.storage.fetch_budget import FetchBudget, host_bytes
@@ -85,7 +84,7 @@ def fetching(
         else:
             offers = peers.exchange([secrets.token_hex(), host_bytes()]) if peers else []
             nbytes = min((nbytes for _, nbytes in offers), default=host_bytes() // streams)
-            budget = FetchBudget.of(nbytes, ranks_on_this_machine(reading.local_world_size))
+            budget = FetchBudget.of(nbytes, reading.local_world_size)
             name, ahead = offers[0][0] if offers else None, None
             fetcher = stack.enter_context(Fetcher(needs, budget, name))
         reading.fetcher = fetcher

@@ -75,9 +75,9 @@ def forced_path() -> ReadPath | None:
     return _CHOICES[choice]
 
 
-def reader_threads(local_world_size: int = 1) -> int:
+def reader_threads(local_world_size: int | None = None) -> int:
     """This rank's share of the cores. torch's own count is no guide: torchrun sets it to 1."""
-    return min(MAX_THREADS, cores_of_rank(ranks_on_this_machine(local_world_size)))
+    return min(MAX_THREADS, cores_of_rank(local_world_size or ranks_on_this_machine()))
 
 
 @dataclass
@@ -95,8 +95,8 @@ class ReadContext:
     bytes_in_place: int = 0
     """What reads brought straight to a parameter or to the ring, with no copy after."""
     cold_paths: dict[ByteSource, ReadPath] = field(default_factory=dict)
-    local_world_size: int = 1
-    """The ranks on this machine, this one included, if no launcher says how many there are."""
+    local_world_size: int = field(default_factory=ranks_on_this_machine)
+    """The ranks on this machine, this one included."""
     fetcher: "Fetcher | None" = None
     """While remote bytes are being fetched ahead."""
 
