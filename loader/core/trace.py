@@ -12,6 +12,9 @@ Event = tuple[str, str, float, float]
 
 _events: list[Event] | None = None
 
+bytes_received = 0
+"""From buckets and web servers. It moves while a load's own count waits for a whole request."""
+
 
 def active() -> bool:
     return _events is not None

@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
+from shardload.loader.core import trace
 from shardload.loader.core.errors import CheckpointError
 from shardload.loader.core.files import ByteSource
 from shardload.loader.core.waiting import REQUESTS_AT_ONCE, in_parallel, stoppable
@@ -289,6 +290,7 @@ class RemoteFile(ByteSource):
                 self._version = reply.version
                 stop = min(stop, reply.version.size)
                 for chunk in reply.chunks:
+                    trace.bytes_received += len(chunk)
                     sink.write(chunk[: stop - sink.position])
                     if sink.position == stop and stop < reply.stop:
                         break  # The server is sending the whole file.

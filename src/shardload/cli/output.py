@@ -18,6 +18,7 @@ from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 
+from shardload.loader.core import trace
 from shardload.loader.core.errors import pattern_of, printable, redacted
 from shardload.loader.core.host import local_rank
 from shardload.loader.core.report import Note, warning_lines
@@ -139,6 +140,7 @@ def progress_lines(label: str) -> Iterator[Callable[[int, int], None] | None]:
         yield None
         return
     start, over, counts = time.monotonic(), threading.Event(), [0, 0]
+    before = trace.bytes_received
 
     def update(done: int, total: int) -> None:
         counts[:] = done, total
@@ -147,11 +149,13 @@ def progress_lines(label: str) -> Iterator[Callable[[int, int], None] | None]:
         with suppress(OSError):  # A closed log must not fail the job.
             while not over.wait(_PROGRESS_SECONDS):
                 (done, total), seconds = counts, time.monotonic() - start
+                received = trace.bytes_received - before
+                network = f", {size_text(received)} received" if received else ""
                 if total:
                     share = f"{size_text(done)} of {size_text(total)} ({done / total:.0%})"
-                    log(f"{label}: {share} after {seconds:.0f} s")
+                    log(f"{label}: {share} after {seconds:.0f} s{network}")
                 elif seconds > 2 * _PROGRESS_SECONDS:  # Imports alone may take as long as one.
-                    log(f"{label}: {seconds:.0f} s so far")
+                    log(f"{label}: {seconds:.0f} s so far{network}")
 
     with suppress(RuntimeError):  # At the limit on threads, the job matters more.
         threading.Thread(target=report, name="progress", daemon=True).start()

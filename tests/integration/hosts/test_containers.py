@@ -46,9 +46,9 @@ def terminated_at_the_end(arguments, log, **variables):
 
 
 def test_a_server_logs_its_progress_and_ends_while_it_fetches(store, slow_source, tmp_path):
-    log, line = tmp_path / "log", r"Loading: ([\d.]+ [kM]?B) of [\d.]+ MB \(\d+%\) after \d+ s"
+    log, line = tmp_path / "log", r"Loading: .*B of [\d.]+ MB \(\d+%\) after \d+ s, (.*B) received"
     with terminated_at_the_end(["serve", slow_source, "--port=0"], log, **store.environment()):
-        wait_until(lambda: len(re.findall(line, log.read_text())) >= 2)
+        wait_until(lambda: len(set(re.findall(line, log.read_text()))) >= 2)
 
 
 def test_a_rank_ends_while_it_waits_for_the_others_in_native_code(model, tmp_path):

@@ -1,8 +1,8 @@
 """shardload fetch"""
 
 from shardload.cli import flags, output
+from shardload.cli.loading import open_with_progress
 from shardload.loader.core.errors import UsageError
-from shardload.loader.formats.opening import open_checkpoint
 
 
 def command(source: flags.Source, *, opening: flags.Opening, as_json: flags.Json = False) -> None:
@@ -15,7 +15,7 @@ def command(source: flags.Source, *, opening: flags.Opening, as_json: flags.Json
 
     if not cache_folder():
         raise UsageError(f"there is no cache to fill; give --cache FOLDER, or set {CACHE_VARIABLE}")
-    checkpoint = open_checkpoint(source, **opening.options)
+    checkpoint = open_with_progress(source, **opening.options)
     with output.progress_bar("Fetching") as progress:
         fetched, nbytes = fill_cache(checkpoint, progress or (lambda *_: None))
     if as_json:
