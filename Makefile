@@ -11,7 +11,7 @@ NATIVE := $(wildcard csrc/*) CMakeLists.txt
 INSTALL := $(BIN)/python -m pip install --quiet
 
 .PHONY: install demo test test-unit test-kernels test-sanitizers test-install test-gpu test-vllm \
-	test-sglang test-models test-examples test-gguf test-s3 test-quantized test-deepspeed test-ray \
+	test-sglang test-models test-published test-examples test-gguf test-s3 test-quantized test-deepspeed test-ray \
 	test-matrix test-hosts test-nginx test-oldest-triton test-oldest-transformers gpu-check lint format bench
 
 install: $(VENV)/.installed
@@ -95,6 +95,9 @@ test-sanitizers: install build/sanitized/.built
 test-models: $(DEV)
 	PYTHONPATH=tests/support $(BIN)/python tests/integration/sweep/sweep.py $(ARGS)
 	$(if $(ARGS),,$(BIN)/pytest tests/integration/sweep)
+
+test-published: $(DEV)
+	$(BIN)/pytest tests/integration/published $(ARGS)
 
 test-examples: $(DEV)
 	$(BIN)/pytest tests/integration/examples

@@ -264,4 +264,4 @@ def _joined(parts: Sequence[Mapping[int | None, _Piece]], count: int, outputs: i
             state = "one too many" if number in part else "missing"
             projection = next(iter(part.values())).projection
             raise ValueError(f"the {projection} of expert {number} is {state}")
-    return stack([concatenate([part[n].value for part in parts], outputs) for n in range(count)])
+    return concatenate([stack([part[n].value for n in range(count)]) for part in parts], outputs)

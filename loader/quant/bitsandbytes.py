@@ -149,10 +149,10 @@ def _shape_in(state: Settings) -> Shape:
 
 
 def _table(weight: StoredWeight, part: str, size: int) -> tuple[float, ...]:
-    table = tuple(numbers_of(weight.need(part, [FLOAT32], (size,))).tolist())
-    if not all(abs(value) <= 1 for value in table):
+    table = numbers_of(weight.need(part, [FLOAT32], (size,)))
+    if not abs(table).max() <= 1:
         raise weight.problem("has values outside -1 to 1: the file is damaged", part)
-    return table
+    return tuple(table.tolist())
 
 
 def _codes(weight: StoredWeight, shape: Shape, rows: int) -> LazyTensor:

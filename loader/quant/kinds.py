@@ -12,7 +12,10 @@ from shardload.loader.core.series import Series, before_number, find_series
 from shardload.loader.core.values import Computed, LazyTensor, Stored
 from shardload.loader.core.views import kind_of
 from shardload.loader.quant.recipe import Dequantize
-from shardload.loader.quant.stored import Decoded, Method, StoredWeight, Tensors
+from shardload.loader.quant.stored import Decoded, Method, StoredWeight, Tensors, bytes_of
+
+_SIZES, _MAX_SIZES = "_shape", 3
+"""A part that lists the weight's sizes. Its few values count towards the kind."""
 
 
 class Alike(NamedTuple):
@@ -96,6 +99,8 @@ class Decoding:
         """The values and their scheme. None if each must be decoded on its own."""
         if (rule := self._rule_for(alike.first)) is None:
             return None
+        if _SIZES in alike.parts and len(set(map(_sizes_in, alike.parts[_SIZES].values))) > 1:
+            return None
         columns = (alike.parts[part].values for part in rule.used)
         return rule.of(zip(*columns, strict=True)), rule.scheme
 
@@ -103,13 +108,15 @@ class Decoding:
         stored = {end: part for end, part in weight.parts.items() if isinstance(part, Stored)}
         if len(stored) < len(weight.parts):
             return None
-        kind = (*stored, *map(kind_of, stored.values()))
+        kind = (*stored, *map(kind_of, stored.values()), _sizes_in(stored.get(_SIZES)))
         if kind not in self._rules:
             self._rules[kind] = self._learn(stored)
         return self._rules[kind]
 
     def _learn(self, parts: Mapping[str, Stored]) -> _Rule | None:
         blanks = {end: Stored(_Unreadable(), 0, *part.kind) for end, part in parts.items()}
+        if _sizes_in(parts.get(_SIZES)):
+            blanks[_SIZES] = parts[_SIZES]
         ends = {id(blank): end for end, blank in blanks.items()}
         with suppress(_Needed, CheckpointError):  # The weight itself gets any message.
             value, scheme = self._decode(_Nameless(blanks))
@@ -118,6 +125,10 @@ class Decoding:
                 if len(used) == len(recipe.sources):  # Else some are views of the parts.
                     return _Rule(used, recipe, value, scheme, object())
         return None
+
+
+def _sizes_in(part: LazyTensor | None) -> bytes:
+    return bytes_of(part) if part and part.numel() <= _MAX_SIZES else b""
 
 
 class _Needed(Exception):

@@ -153,6 +153,8 @@ _TELLTALES = {
     "_proj_blocks": "MXFP4",
     ".weight_scale_2": "NVFP4",
 }
+_OF_MODELSLIM = "_proj.weight_offset"
+"""That quantizer never writes a quantization_config."""
 _OF_QUANTIZED_LAYERS = ("weight_scale", "_scale_inv", "weight_packed", *_TELLTALES)
 _INPUT_SCALES = (".scales", ".pre_quant_scale")
 _WITH_CONV1D = ("gpt2", "gpt-sw3", "openai-gpt")  # Their layers hold [inputs, outputs].
@@ -232,9 +234,11 @@ def dequantized(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _refuse_telltales(checkpoint: Checkpoint) -> None:
-    endings = tuple(_TELLTALES)
+    endings = (*_TELLTALES, _OF_MODELSLIM)
     for name in checkpoint:
         if name.endswith(endings):
+            if name.endswith(_OF_MODELSLIM):
+                raise unsupported(checkpoint.source, "Ascend's ModelSlim")
             scheme = next(scheme for end, scheme in _TELLTALES.items() if name.endswith(end))
             raise CheckpointError(
                 f"{checkpoint.source} looks quantized with {scheme}, since it has {quote(name)}, "

@@ -373,6 +373,9 @@ def test_packed_tensors_without_a_config_are_refused_by_name(model, tmp_path):
     save_tensors(tmp_path, {"a.qweight": torch.ones(2, 2).int()}, config_of(model))
     with pytest.raises(CheckpointError, match="GPTQ or AWQ"):
         shardload.from_pretrained(tmp_path)
+    save_tensors(tmp_path, {"up_proj.weight_offset": torch.ones(2, 1)})
+    with pytest.raises(CheckpointError, match="ModelSlim, which is not supported"):
+        shardload.from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize(
