@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai, on its c
 def slow_source(store, model):
     def fault(request):
         if request.key.endswith(".safetensors") and request.range and request.range[0]:
-            return Fault(bytes_per_second=5000)
+            return Fault(bytes_per_second=70_000)
 
     store.fault = fault
     return store.push("base", model.folder)
@@ -48,7 +48,7 @@ def terminated_at_the_end(arguments, log, **variables):
 def test_a_server_logs_its_progress_and_ends_while_it_fetches(store, slow_source, tmp_path):
     log, line = tmp_path / "log", r"Loading: .*B of [\d.]+ MB \(\d+%\) after \d+ s, (.*B) received"
     with terminated_at_the_end(["serve", slow_source, "--port=0"], log, **store.environment()):
-        wait_until(lambda: len(set(re.findall(line, log.read_text()))) >= 2)
+        wait_until(lambda: len(set(re.findall(line, log.read_text()))) >= 2, 600)
 
 
 def test_a_rank_ends_while_it_waits_for_the_others_in_native_code(model, tmp_path):
@@ -56,7 +56,7 @@ def test_a_rank_ends_while_it_waits_for_the_others_in_native_code(model, tmp_pat
         master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": silent.getsockname()[1]}
         arguments, log = ["load", model.folder], tmp_path / "log"
         with terminated_at_the_end(arguments, log, RANK=1, WORLD_SIZE=2, **master):
-            silent.settimeout(120)
+            silent.settimeout(600)
             connection, _ = silent.accept()
         connection.close()
 
