@@ -48,7 +48,8 @@ def blocks_of(start: int, stop: int) -> range:
 
 
 def runs(chosen: NDArray[np.bool_], first: int = 0) -> list[range]:
-    edges = (np.flatnonzero(np.diff(chosen, prepend=False, append=False)) + first).tolist()
+    padded = np.frombuffer(b"\0" + chosen.tobytes() + b"\0", bool)
+    edges = ((padded[1:] != padded[:-1]).nonzero()[0] + first).tolist()
     return list(map(range, edges[::2], edges[1::2]))
 
 

@@ -21,7 +21,6 @@ from shardload.loader.core.waiting import stoppable
 from shardload.loader.storage import remote_file
 from shardload.loader.storage.credentials import CloudAccount, connect
 from shardload.loader.storage.remote_file import (
-    CHUNK_BYTES,
     Denied,
     Missing,
     RangeClient,
@@ -45,6 +44,7 @@ _WRONG_REGION |= {"IllegalLocationConstraintException"}
 _NO_TOKEN = re.compile(r"token request|token response|TokenRequest|Azure CLI|az command", re.I)
 _BAD_NAME = re.compile(r'invalid path: (?:Path|Error parsing Path) "(.*?)"', re.S)
 _FAILURES = (exceptions.BaseError, FileNotFoundError, ValueError)
+_CHUNK_BYTES = 256 << 10  # obstore copies each once more, which costs least in the core's cache.
 _SLOW_LISTING_SECONDS = 1.0
 _KEYS_ON_THREE_PAGES = 15_000  # Azure's are the longest.
 
@@ -267,7 +267,7 @@ class _Object(RangeClient):
                 result = obstore.get(self.bucket.store, self.key, options=options)
                 found = Version(result.meta["size"], result.meta["e_tag"])
                 yield RangeResponse(
-                    found, *result.range, map(memoryview, result.stream(CHUNK_BYTES))
+                    found, *result.range, map(memoryview, result.stream(_CHUNK_BYTES))
                 )
         except _PastTheEnd:
             if version:

@@ -49,4 +49,4 @@ class FetchBudget(NamedTuple):
     @property
     def batch_bytes(self) -> int:
         """What the engine takes at a time: so little that most slots are being fetched."""
-        return self.span_bytes * max(1, self.slots // 10)
+        return self.span_bytes * max(1, min(4, self.slots // 4))

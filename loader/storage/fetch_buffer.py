@@ -12,6 +12,7 @@ import fcntl
 import hashlib
 import mmap
 import os
+import secrets
 import select
 import socket
 import struct
@@ -23,6 +24,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardload.loader.core.host import machine_id
 from shardload.loader.core.waiting import wait_until
 from shardload.loader.storage.blocks import MARK_BYTES, LocalBlocks, lock_of_another, try_lock
 from shardload.loader.storage.fetch_budget import FetchBudget
@@ -173,6 +175,13 @@ class FetchBuffer:
             yield wait_until(lambda: try_lock(self._own, fcntl.F_WRLCK, _TABLE_LOCK), 0.5)
         finally:
             try_lock(self._own, fcntl.F_UNLCK, _TABLE_LOCK)
+
+
+def place_of_process() -> str:
+    """Processes can meet only if it is the same."""
+    with suppress(OSError):
+        return f"{machine_id()} {os.stat('/proc/self/ns/net').st_ino}"
+    return secrets.token_hex()
 
 
 def _key_in(keys: bytes, slot: int) -> bytes:

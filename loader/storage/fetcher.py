@@ -4,7 +4,7 @@ import itertools
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ from shardload.loader.storage.remote_file import BLOCK_BYTES, Need, RemoteFile, 
 PATIENCE_SECONDS = 30.0
 """A reader that has waited so long for another process, with no progress, goes on alone."""
 
-_LOOK_SECONDS, _POLL_SECONDS = 0.004, 0.02
+_LOOK_SECONDS, _POLL_SECONDS = 0.01, 0.05
 _MOST_REQUESTS_FOR_A_SPAN = 256  # Something keeps emptying it, such as a disk that loses writes.
 
 
@@ -148,14 +148,14 @@ class Fetcher:
         while True:
             self._finished.clear()
             self._settle()
-            waiting = [span for span in urgent if not self._has_arrived(span, urgent)]
+            waiting = next((span for span in urgent if not self._has_arrived(span, urgent)), None)
             self._ask_ahead()
             if not waiting:
                 return
             self._finished.wait(_LOOK_SECONDS)
             if (now := time.monotonic()) - polled_at > _POLL_SECONDS:
                 poll()
-                polled_at, progress = now, [self._absent(span).sum() for span in waiting]
+                polled_at, progress = now, (waiting, self._absent(waiting).sum())
                 if self._running or progress != seen:
                     seen, progressed_at = progress, now
                 elif now - progressed_at > PATIENCE_SECONDS:
@@ -339,25 +339,22 @@ class Fetcher:
                 return
 
 
-def _wanted_blocks(needs: Iterable[Need]) -> dict[RemoteFile, cache.Wanted]:
-    by_file: dict[RemoteFile, list[tuple[int, int]]] = defaultdict(list)
-    for file, start, stop in needs:
+def joined(needs: Iterable[Need]) -> dict[RemoteFile, list[list[int]]]:
+    """Each file's starts and stops, across the gaps that the engine reads across."""
+    by_file: dict[RemoteFile, list[list[int]]] = defaultdict(list)
+    for file, start, stop in sorted(needs, key=lambda need: need[1]):
         if isinstance(file, RemoteFile) and start < stop:
-            by_file[file].append((start, stop))
-    wanted = {file: np.zeros(len(blocks_of(0, file.size)), bool) for file in by_file}
-    for file, ranges in by_file.items():
-        for blocks in _joined(ranges):
+            if (ranges := by_file[file]) and start - ranges[-1][1] <= _engine.LARGEST_GAP:
+                ranges[-1][1] = max(stop, ranges[-1][1])
+            else:
+                ranges.append([start, stop])
+    return {file: by_file[file] for file in sorted(by_file, key=str)}
+
+
+def _wanted_blocks(needs: Iterable[Need]) -> dict[RemoteFile, cache.Wanted]:
+    wanted = {}
+    for file, ranges in joined(needs).items():
+        wanted[file] = np.zeros(len(blocks_of(0, file.size)), bool)
+        for blocks in itertools.starmap(blocks_of, ranges):
             wanted[file][blocks.start : blocks.stop] = True
     return wanted
-
-
-def _joined(ranges: list[tuple[int, int]]) -> Iterator[range]:
-    """Across the gaps that the engine reads across."""
-    ranges = sorted(ranges)
-    first, reached = ranges[0]
-    for start, stop in ranges:
-        if start - reached > _engine.LARGEST_GAP:
-            yield blocks_of(first, reached)
-            first = start
-        reached = max(reached, stop)
-    yield blocks_of(first, reached)

@@ -82,16 +82,29 @@ def fetching(
         if ahead and stack.enter_context(ahead.borrowed(needs)):
             fetcher = ahead.fetcher
         else:
-            offers = peers.exchange([secrets.token_hex(), host_bytes()]) if peers else []
-            nbytes = min((nbytes for _, nbytes in offers), default=host_bytes() // streams)
+            name, nbytes, ahead = None, host_bytes() // streams, None
+            if peers:
+                name, nbytes, needs = _of_the_host(needs, peers)
             budget = FetchBudget.of(nbytes, reading.local_world_size)
-            name, ahead = offers[0][0] if offers else None, None
             fetcher = stack.enter_context(Fetcher(needs, budget, name))
         reading.fetcher = fetcher
         try:
             yield Fetching(fetcher, poll, peers, ahead)
         finally:
             reading.fetcher = None
+
+
+def _of_the_host(needs: Sequence[Need], peers: Peers) -> tuple[str, int, list[Need]]:
+    """A name to meet by, the budget, and the needs of all ranks here: those make fewer requests."""
+    from shardload.loader.storage.fetch_buffer import place_of_process
+    from shardload.loader.storage.fetcher import joined
+
+    own, place = joined(needs), place_of_process()
+    ranges = {file.shared_name: ranges for file, ranges in own.items()}
+    offers = peers.exchange([place, secrets.token_hex(), host_bytes(), ranges])
+    _, names, budgets, theirs = zip(*(offer for offer in offers if offer[0] == place), strict=True)
+    every = [(file, *each) for file in own for r in theirs for each in r.get(file.shared_name, ())]
+    return names[0], min(budgets), every
 
 
 def fetched_ahead(

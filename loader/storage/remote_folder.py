@@ -48,6 +48,10 @@ USUAL_NAMES = (
 
 _NUMBERED = re.compile(r"(.+-)(\d{1,6})(-of-(\d{1,6})\..+)")
 _MAX_NAMES = 4096
+_FIRST_OF_A_MODEL = {"config.json", "model.safetensors", "model.safetensors.index.json"}
+_NEXT_OF_A_MODEL = re.compile(
+    r"(generation_)?config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+)
 
 
 def probe(open_file: Callable[[str], ByteSource], named: str | None) -> list[str]:
@@ -152,14 +156,20 @@ class RemoteFolder:
         return self._folders.setdefault(name, inner)
 
     def fetch(self, names: Sequence[str]) -> None:
-        """Get the first block of each. One that is missing fails when it is used."""
+        """Get the first block of each. One that is missing fails when it is used.
+
+        The files that a load asks for next come with them, which saves it two round trips.
+        """
 
         def begin(name: str) -> None:
-            with suppress(Missing):
+            with suppress(Missing if name in names else CheckpointError):
                 self.file(name)
 
-        listed = set(self.names())
-        in_parallel(begin, [n for n in names if n in listed or "/" in n], REQUESTS_AT_ONCE)
+        wanted = [name for name in names if name in self._listed() or "/" in name]
+        if not _FIRST_OF_A_MODEL.isdisjoint(set(wanted) - self._files.keys()):
+            following = filter(_NEXT_OF_A_MODEL.fullmatch, self.names())
+            wanted += sorted(following, key=is_description, reverse=True)[:REQUESTS_AT_ONCE]
+        in_parallel(begin, list(dict.fromkeys(wanted)), REQUESTS_AT_ONCE)
 
     def file(self, name: str) -> RemoteFile:
         file = self._files.setdefault(name, RemoteFile(self.store.client(self._key(name))))
