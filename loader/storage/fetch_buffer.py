@@ -36,7 +36,7 @@ GRACE_SECONDS = 5.0
 _LAYOUT = 1
 _MOST_LANES = 64
 _MEETING_SECONDS = 2.0
-_KEY = struct.Struct("24sQ")
+_KEY = struct.Struct("24sII")
 _COUNT = struct.Struct("Q")
 # Locks past the end of the memory. Those of the wanted spans follow the lanes'.
 _TABLE_LOCK = 1 << 60
@@ -46,9 +46,11 @@ _LANE_LOCKS = _TABLE_LOCK + 1
 class Span(NamedTuple):
     file: RemoteFile
     number: int
+    visit: int = 0
+    """A span that is needed again much later is fetched in parts, each into a slot of its own."""
 
     def key(self) -> bytes:
-        return _KEY.pack(self.file.shared_name.encode(), self.number)
+        return _KEY.pack(self.file.shared_name.encode(), self.number, self.visit)
 
 
 class FetchBuffer:
@@ -190,8 +192,8 @@ def _key_in(keys: bytes, slot: int) -> bytes:
 
 def _lock_for(key: bytes) -> int:
     """A file's spans get neighbouring bytes, whose locks the kernel joins into one."""
-    name, number = _KEY.unpack(key)
-    return int(_LANE_LOCKS + _MOST_LANES + (int(name[:15], 16) << 1) + number)
+    name, number, visit = _KEY.unpack(key)
+    return int(_LANE_LOCKS + _MOST_LANES + (int(name[:15], 16) << 1) + (visit << 28) + number)
 
 
 def _new_memory(size: int, cleanup: ExitStack) -> int:

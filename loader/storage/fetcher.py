@@ -1,5 +1,6 @@
 """One reader's way through remote files: its requests ahead, its waits, and its reads."""
 
+import bisect
 import itertools
 import threading
 import time
@@ -59,6 +60,11 @@ class Fetcher:
         self._buffer: FetchBuffer | None = None
         self._uses: list[Span] = []
         self._first_uses: list[int] = []
+        self._last_uses: dict[Span, list[int]] = defaultdict(list)
+        """Of each visit to a span."""
+        self._parts: dict[Span, cache.Wanted] = {}
+        """The blocks for each visit, where there are several."""
+        self._urgent: dict[Span, Span] = {}
         self._states: dict[Span, _State] = {}
         self._window: list[Span] = []
         self._position: tuple[int, list[Span]] | None = None
@@ -131,19 +137,31 @@ class Fetcher:
 
     def plan(self, batches: Iterable[Iterable[Need]]) -> None:
         """What is needed in which order. From now on, others keep the first spans for this one."""
+        gap, parts = self.budget.slots * self.budget.ranks // 2, defaultdict(list)
         for needs in batches:
-            spans = self._spans_of(needs)
-            goes_on = spans[:1] == self._uses[-1:] != []
-            self._first_uses.append(len(self._uses) - goes_on)
-            self._uses += spans[goes_on:]
+            spans = self._cut(needs)
+            # Small tensors follow each other in one span, which counts as one use.
+            goes_on = bool(spans and self._uses and next(iter(spans))[:2] == self._uses[-1][:2])
+            del self._uses[len(self._uses) - goes_on :]
+            self._first_uses.append(first := len(self._uses))
+            for span, blocks in spans.items():
+                if (last_uses := self._last_uses[span]) and first - last_uses[-1] <= gap:
+                    last_uses.pop()
+                parts[visit := span._replace(visit=len(last_uses))] += blocks
+                last_uses.append(len(self._uses))
+                self._uses.append(visit)
+        for visit, blocks in parts.items():
+            if len(self._last_uses[visit._replace(visit=0)]) > 1:
+                self._parts[visit] = _mask(self._blocks_in(visit), blocks)
         self._move_window(0, [])
         if self._buffer:
             self._buffer.arrive()
 
     def reach(self, batch: int, needs: Sequence[Need], poll: Callable[[], object]) -> None:
         """Give up the earlier batches' bytes, which nothing may still read, and wait for these."""
-        urgent = self._spans_of(needs)
-        self._move_window(self._first_uses[batch], urgent)
+        use = self._first_uses[batch]
+        self._urgent = {span: self._visit(span, use) for span in self._cut(needs)}
+        self._move_window(use, urgent := list(self._urgent.values()))
         seen, polled_at = None, (progressed_at := time.monotonic())
         while True:
             self._finished.clear()
@@ -181,7 +199,8 @@ class Fetcher:
         done, lacking, step = 0, 0, self.budget.span_bytes
         while done < target.nbytes:
             stop = min(target.nbytes, done + step - (offset + done) % step)
-            state = self._states.get(Span(file, (offset + done) // step))
+            span = Span(file, (offset + done) // step)
+            state = self._states.get(self._urgent.get(span, span))
             place = state.place if state and state.is_ready else None
             if place and place.read(offset + done, target[done:stop]):
                 if lacking < done:
@@ -191,15 +210,20 @@ class Fetcher:
         if lacking < done:
             direct(offset + lacking, target[lacking:])
 
-    def _spans_of(self, needs: Iterable[Need]) -> list[Span]:
-        step = self.budget.span_bytes
-        spans = (
-            Span(file, number)
-            for file, start, stop in needs
-            if isinstance(file, RemoteFile) and start < stop
-            for number in range(start // step, -(-stop // step))
+    def _cut(self, needs: Iterable[Need]) -> dict[Span, list[range]]:
+        """The spans that they touch, each with the blocks of those needs."""
+        step, spans = self.budget.span_bytes, defaultdict(list)
+        for file, start, stop in needs:
+            if isinstance(file, RemoteFile) and start < stop:
+                for number in range(start // step, -(-stop // step)):
+                    spans[Span(file, number)].append(blocks_of(start, stop))
+        return spans
+
+    def _visit(self, span: Span, use: int) -> Span:
+        last_uses = self._last_uses[span]
+        return span._replace(
+            visit=bisect.bisect_left(last_uses, use, hi=max(0, len(last_uses) - 1))
         )
-        return list(dict.fromkeys(spans))
 
     def _blocks_in(self, span: Span) -> range:
         count = self.budget.span_bytes // BLOCK_BYTES
@@ -269,7 +293,7 @@ class Fetcher:
 
     def _absent(self, span: Span) -> NDArray[np.bool_]:
         blocks, place = self._blocks_in(span), self._states[span].place
-        wanted = self._wanted[span.file][blocks.start : blocks.stop]
+        wanted = self._parts.get(span, self._wanted[span.file][blocks.start : blocks.stop])
         return wanted & (place.marks(blocks) == 0) if place else wanted
 
     def _ask_ahead(self) -> None:
@@ -352,9 +376,14 @@ def joined(needs: Iterable[Need]) -> dict[RemoteFile, list[list[int]]]:
 
 
 def _wanted_blocks(needs: Iterable[Need]) -> dict[RemoteFile, cache.Wanted]:
-    wanted = {}
-    for file, ranges in joined(needs).items():
-        wanted[file] = np.zeros(len(blocks_of(0, file.size)), bool)
-        for blocks in itertools.starmap(blocks_of, ranges):
-            wanted[file][blocks.start : blocks.stop] = True
-    return wanted
+    return {
+        file: _mask(blocks_of(0, file.size), itertools.starmap(blocks_of, ranges))
+        for file, ranges in joined(needs).items()
+    }
+
+
+def _mask(within: range, chosen: Iterable[range]) -> cache.Wanted:
+    mask = np.zeros(len(within), bool)
+    for blocks in chosen:
+        mask[max(0, blocks.start - within.start) : blocks.stop - within.start] = True
+    return mask

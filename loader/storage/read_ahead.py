@@ -9,7 +9,6 @@ from contextlib import contextmanager
 
 from shardload import _engine
 from shardload.loader.core.files import ByteSource
-from shardload.loader.core.host import ranks_on_this_machine
 from shardload.loader.core.values import LazyTensor
 from shardload.loader.storage.fetch_budget import FetchBudget, host_bytes
 from shardload.loader.storage.fetcher import Fetcher
@@ -30,10 +29,10 @@ def reading_ahead(tensors: Iterable[LazyTensor], local_world_size: int = 1) -> I
     if not files:
         yield
         return
-    ranks = ranks_on_this_machine(local_world_size)
     folder = min(str(file).rpartition("/")[0] for file in files)
     every = (need for own in needs for need in own)
-    with Fetcher(every, FetchBudget.of(host_bytes(), ranks), folder, ranks) as fetcher:
+    budget = FetchBudget.of(host_bytes(), local_world_size)
+    with Fetcher(every, budget, folder, local_world_size) as fetcher:
         ahead = ReadAhead(fetcher, needs)
         try:
             for file in files:

@@ -20,7 +20,7 @@ from shardload.loader.storage.fetch_budget import FetchBudget
 from shardload.loader.storage.job import Advance
 from shardload.loader.storage.ranges import Peers, fetching, remote_needs
 from shardload.loader.storage.read_context import ReadContext
-from shardload.loader.storage.remote_file import Need, RemoteFile, is_remote
+from shardload.loader.storage.remote_file import Need, is_remote
 from shardload.loader.transfer.backend import Plain, Transfer
 from shardload.loader.transfer.compute import is_transposed, run_in_blocks
 from shardload.loader.transfer.cpu import CpuTransfer
@@ -48,7 +48,7 @@ def in_fetch_batches(parts: Iterable[_Part], budget: FetchBudget) -> list[Work]:
             batch = _LOCAL
             if needs:
                 file, start, _ = max(needs, key=lambda need: need[2] - need[1])
-                batch = cast(RemoteFile, file).shared_name, start // budget.batch_bytes
+                batch = str(file), start // budget.batch_bytes
             batches[batch].copies.append(copy)
             batches[batch].needs += needs
     return [batches[batch] for batch in sorted(batches)]

@@ -124,6 +124,15 @@ def test_any_order_gives_the_right_values(store, address, threads):
             assert torch.equal(got, VALUES[name])
 
 
+def test_an_order_unlike_the_files_fetches_little_twice(store, address):
+    checkpoint, names = shardload.open_checkpoint(address), list(VALUES)
+    random.Random(0).shuffle(names)
+    with reading_ahead([checkpoint[name] for name in names]):
+        for name in names:
+            assert torch.equal(checkpoint[name].read(), VALUES[name])
+    assert times_fetched(store) < 1.15
+
+
 def test_it_fills_and_uses_the_disk_cache(store, address, tmp_path, monkeypatch):
     monkeypatch.setenv("SHARDLOAD_CACHE", str(tmp_path))
     in_children(read_slices, (address, 0, 2), (address, 1, 2))
