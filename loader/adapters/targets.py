@@ -135,9 +135,11 @@ class BaseNames:
             return found, None
         if expert := _ONE_EXPERT.fullmatch(self.essence(name)):
             experts, index, projection = expert[1], int(expert[2]), expert[3]
-            if stack := self.find(f"{experts}.{projection}"):
-                return stack, ExpertSlice(index)
-            stack = self.find(f"{experts}.gate_up_proj")
+            stack, down = (self.find(f"{experts}.{each}") for each in ("gate_up_proj", "down_proj"))
+            if stack and down and self._base[stack].shape[2:] != self._base[down].shape[1:2]:
+                return name, None  # Its rows are the inputs, so they are no expert's outputs.
+            if own := self.find(f"{experts}.{projection}"):
+                return own, ExpertSlice(index)
             if stack and projection != "down_proj" and len(self._base[stack].shape) == 3:
                 width = self._base[stack].shape[1] // 2
                 first = 0 if projection == "gate_proj" else width

@@ -73,6 +73,15 @@ class Permuted:
     def inputs(self, start: Shape, shape: Shape) -> Sequence[LazyTensor]:
         return [self.block(start, shape)]
 
+    def formula(self, start: Shape, shape: Shape) -> Formula | None:
+        """Of a dequantized matrix that is transposed, as experts are for some models."""
+        swaps = self.order[-2:] == (len(shape) - 1, len(shape) - 2)
+        inner = formula_of(self.block(start, shape)) if swaps else None
+        if inner is None or inner.factors():
+            return None
+        flipped = inner.encoded._replace(transposed=not inner.encoded.transposed)
+        return Formula(flipped, inner.sources)
+
     def compute(
         self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device
     ) -> torch.Tensor:

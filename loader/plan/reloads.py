@@ -29,6 +29,7 @@ from shardload.loader.plan.entries import StateEntries, StateEntry
 from shardload.loader.plan.model import ToLayout, with_defaults
 from shardload.loader.plan.planner import ALLOWED_MISSING, Plan, Target
 from shardload.loader.plan.regions import TensorMismatch
+from shardload.loader.quant.input_scales import lacking_input_scales
 from shardload.loader.quant.methods import NOTHING_QUANTIZED
 from shardload.loader.storage.tensors import Placeholder, placeholders_for
 
@@ -212,6 +213,10 @@ def among_the_rest(
     rest = placeholders_for(last)
     given = _under_tied_names(given, last, entries)
     _require_known_layout(given, rest, layout)
+    refuse_if(
+        list(map(quote, lacking_input_scales(given, last))),
+        f"{last.source} scales the inputs of these quantized weights; give those scales too",
+    )
     if whole := _placed(given, rest) or _placed(given, layout(rest)):
         return with_adapters(entries, whole, adapters, layout)
     if adapters:

@@ -14,6 +14,8 @@ from shardload.loader.core.checkpoint import Checkpoint, derived
 from shardload.loader.core.dtypes import PLAIN_FLOATS
 from shardload.loader.core.report import Note
 from shardload.loader.core.values import Computed, LazyTensor, Shape
+from shardload.loader.quant.recipe import is_quantized
+from shardload.loader.quant.stored import Tensors
 
 if TYPE_CHECKING:
     import torch
@@ -73,15 +75,28 @@ def under_activation_scales(
 ) -> Checkpoint:
     """An adapter gets the same divided inputs as its layer, so it is merged before dividing."""
     scaled = {
-        name: value.recipe
+        name: recipe
         for name, value in base.tensors.items()
-        if isinstance(value, Computed)
-        and isinstance(value.recipe, ScaledColumns)
-        and value.recipe.divides
-        and value.shape == value.recipe.weight.shape
+        if (recipe := _recipe_of(value)) and recipe.divides
     }
     if not scaled:
         return edit(base)
     edited = edit(derived(base, {**base.tensors, **{n: r.weight for n, r in scaled.items()}}))
     again = {name: replace(recipe, weight=edited[name]).whole() for name, recipe in scaled.items()}
     return derived(edited, {**edited.tensors, **again})
+
+
+def lacking_input_scales(given: Tensors, last: Tensors) -> list[str]:
+    """The quantized weights of a partial update that had such scales in the `last` checkpoint."""
+    return [
+        name
+        for name, value in given.items()
+        if _recipe_of(last.get(name)) and not _recipe_of(value) and is_quantized(value)
+    ]
+
+
+def _recipe_of(value: LazyTensor | None) -> ScaledColumns | None:
+    """If it is the whole of a weight with scaled columns."""
+    if isinstance(value, Computed) and isinstance(recipe := value.recipe, ScaledColumns):
+        return recipe if value.shape == recipe.weight.shape else None
+    return None

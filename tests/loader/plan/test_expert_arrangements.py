@@ -7,6 +7,7 @@ import json
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 import shardload
 from packed_models import FORMATS, assert_same_on_every_rank, random_weight, save_tensors
@@ -157,6 +158,33 @@ def test_a_trainers_prefix_a_plain_model_and_a_reload(tmp_path):
         stack = name.removeprefix("module.").removesuffix(".1.weight")
         signs = torch.tensor([1, -1, 1])[:, None, None]
         assert_close(other.get_parameter(stack), model.get_parameter(stack) * signs)
+
+
+@pytest.mark.parametrize(
+    ("kind", "form", "halved", "part", "columns"),
+    [
+        ("gpt_oss", "{part}s.{n}", False, "gate_up_proj", slice(None)),
+        # Half of the transposed stack has the shape of the adapter's product.
+        ("llama4_text", "{n}.{part}", True, "up_proj", slice(32, None)),
+    ],
+)
+def test_a_lora_on_a_single_expert(tmp_path, kind, form, halved, part, columns):
+    model = model_of(kind, 32)
+    tensors = rearranged(model, form, halved)
+    name = next(n for n in tensors if n.endswith(f"experts.{form.format(part=part, n=1)}.weight"))
+    up, down = torch.randn(len(tensors[name]), 2), torch.randn(2, 64)
+    key = "base_model.model." + name.removesuffix("weight")
+    (lora := tmp_path / "lora").mkdir()
+    save_file(
+        {f"{key}lora_A.weight": down, f"{key}lora_B.weight": up}, lora / "adapter.safetensors"
+    )
+    adapter = shardload.Adapter(lora / "adapter.safetensors", alpha=2)
+    folder = save(tmp_path / "base", model, tensors)
+    loaded = shardload.from_pretrained(folder, device="cpu", adapters=[adapter])
+    stack = name.partition("experts.")[0] + "experts.gate_up_proj"
+    expected = model.get_parameter(stack).detach().clone()
+    expected[1, :, columns] += (up @ down).T
+    assert_close(loaded.state_dict()[stack], expected)
 
 
 def without(ending):

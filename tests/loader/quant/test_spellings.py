@@ -202,6 +202,14 @@ def test_awq_divides_an_activation_s_output(tmp_path, kind, act, layer, sizes):
             with torch.no_grad():
                 assert_close(ours(tokens).logits, reference(tokens).logits)
 
+    ours = shardload.from_pretrained(folder, device="cpu")
+    update = {name: tensor for name, tensor in tensors.items() if f"{path}.{layer}." in name}
+    with pytest.raises(CheckpointError, match="give those scales too"):
+        shardload.reload(ours, update, partial=True)
+    shardload.reload(ours, update | {f"{path}.{act}.scales": 2 * scales}, partial=True)
+    weight = f"{path}.{layer}.weight"
+    assert_close(ours.get_parameter(weight), model.get_parameter(weight) / (2 * scales))
+
     save_tensors(folder, tensors | {f"{path}.{act}.scales": scales[:32]})
     with pytest.raises(CheckpointError, match="scales' has no place"):
         shardload.from_pretrained(folder, device="cpu")
