@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -29,6 +30,7 @@ namespace {
 using Rows =
     nb::ndarray<const int64_t, nb::shape<-1, kTableColumns>, nb::c_contig, nb::device::cpu>;
 using Memory = std::pair<uintptr_t, size_t>;
+using Geometry = std::array<int64_t, 7>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 Buffer to_buffer(const Memory& memory) {
@@ -112,6 +114,19 @@ void bind_difference(nb::module_& module) {
       .def_ro("squares_before", &Difference::squares_before);
 }
 
+void bind_mapping(nb::module_& module) {
+  nb::class_<Mapping>(module, "PrivateMap", nb::is_weak_referenceable())
+      .def("__init__", [](Mapping* self, int descriptor,
+                          int64_t size) { new (self) Mapping({descriptor, size}, true); })
+      .def_prop_ro("usable", &Mapping::usable)
+      .def_prop_ro("bytes",
+                   [](Mapping& self) {
+                     const size_t size = self.usable() ? self.size() : 0;
+                     return nb::ndarray<nb::numpy, uint8_t>(self.data(), {size});
+                   })
+      .def("detach", &Mapping::detach, WithoutGil());
+}
+
 void bind_job(nb::module_& module) {
   nb::exception<ReadError>(module, "ReadError");
   nb::class_<Job>(module, "Job")
@@ -127,6 +142,10 @@ void bind_job(nb::module_& module) {
             self.open(number, file_source({descriptor, size}, cold, forced));
           },
           WithoutGil())
+      .def("open_map",
+           [](Job& self, int64_t number, int descriptor, std::shared_ptr<Mapping> mapping) {
+             self.open(number, mapped_source(descriptor, std::move(mapping)));
+           })
       .def("open_memory",
            [](Job& self, int64_t number, Memory memory) {
              self.open(number, memory_source(to_buffer(memory)));
@@ -154,6 +173,20 @@ void bind_job(nb::module_& module) {
              Table table = to_table(rows, buffers);
              table.formulas = formulas;
              return self.submit(std::move(table));
+           })
+      .def(
+          "copy",
+          [](Job& self, int64_t source, int64_t offset, uintptr_t address, int64_t tag,
+             const Geometry& geometry) {
+            const auto [size, source_stride, target_stride, rows, run, from, to] = geometry;
+            const Copy copy{source, offset, source_stride, 0,           0,   target_stride,
+                            rows,   run,    Element{from}, Element{to}, tag, kNone};
+            self.run({{copy}, {to_buffer({address, size})}, {}});
+          },
+          WithoutGil())
+      .def("prefault",
+           [](Job& self, const std::vector<Memory>& ranges) {
+             for (const Memory& range : ranges) self.prefault(to_buffer(range));
            })
       .def("wait", &Job::wait, WithoutGil())
       .def("stop", &Job::stop, WithoutGil())
@@ -222,6 +255,7 @@ NB_MODULE(_engine, module) {
   bind_formulas(module);
   bind_account(module);
   bind_difference(module);
+  bind_mapping(module);
   bind_job(module);
   bind_packing(module);
   bind_paths(module);
@@ -233,12 +267,18 @@ NB_MODULE(_engine, module) {
       "is_cached",
       [](int descriptor, int64_t size, int64_t offset) {
         const Mapping mapping({descriptor, size});
-        return mapping.usable() && 0 <= offset && offset < size && mapping.is_cached(offset);
+        return mapping.usable() && 0 <= offset && offset < size &&
+               mapping.is_cached(descriptor, offset);
       },
       WithoutGil());
   module.def(
       "touch", [](uintptr_t address, size_t size) { touch(to_buffer({address, size})); },
       WithoutGil());
+  module.def("sample", [](uintptr_t address, size_t count, size_t step, size_t width) {
+    const std::string runs =
+        sample(reinterpret_cast<const std::byte*>(address), count, step, width);
+    return nb::bytes(runs.data(), runs.size());
+  });
   module.def("prefer_huge_pages",
              [](uintptr_t address, size_t size) { prefer_huge_pages(to_buffer({address, size})); });
 }

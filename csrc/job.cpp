@@ -8,10 +8,11 @@
 #include <system_error>
 #include <utility>
 
-#include "worker.hpp"
-
 namespace shardload {
 namespace {
+
+// Waking a thread takes about as long as copying this much.
+constexpr int64_t kSmallestShare = 512 << 10;
 
 double now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -51,15 +52,48 @@ void Job::close_sources() {
   mapped_ = {};
 }
 
-int64_t Job::submit(Table table) {
+int64_t Job::submit(Table table) { return queue(std::move(table), kTaskBytes, 0); }
+
+void Job::run(Table table) {
+  int64_t bytes = 0;
+  for (const Copy& copy : table.copies)
+    bytes += copy.rows * std::max(copy.source_stride, copy.source_run());
+  const int64_t share = (bytes - 1) / static_cast<int64_t>(options_.threads) + 1;
+  const int64_t rounds = (share - 1) / kTaskBytes + 1;
+  const int64_t task_bytes = std::clamp(share / rounds, kSmallestShare, kTaskBytes);
+  const int64_t ticket = queue(std::move(table), task_bytes, 1);
+  std::unique_lock lock(mutex_);
+  while (const std::optional<Turn> turn = take_turn(lock)) do_turn(*turn, caller_, kNone, lock);
+  // After a failure too, the caller may free its buffers as soon as this returns.
+  finished_.wait(lock, [&] { return stopped_ || finished_batches_ >= ticket; });
+  if (!stopped_) return;
+  lock.unlock();
+  stop();
+  throw_failure();
+}
+
+void Job::prefault(Buffer range) {
+  const std::lock_guard lock(mutex_);
+  while (!range.empty()) {
+    const size_t step = 2 * kHugePage - reinterpret_cast<uintptr_t>(range.data()) % kHugePage;
+    unfaulted_.push_back(range.first(std::min(step, range.size())));
+    range = range.subspan(unfaulted_.back().size());
+  }
+  add_threads(options_.threads - 1);
+  queued_.notify_all();
+}
+
+// The caller will take `own_tasks` of them itself.
+int64_t Job::queue(Table table, int64_t task_bytes, size_t own_tasks) {
   // No lock: only the caller changes the sources.
   check_bounds(table, [this](int64_t number) {
     const auto found = sources_.find(number);
     return found == sources_.end() ? kNone : found->second->size();
   });
-  std::vector<Task> tasks = divide(table);
-  size_t threads = options_.threads;
-  if (!tasks.empty()) {  // The last, because a prefetch has begun with the first.
+  std::vector<Task> tasks = divide(table, task_bytes);
+  const bool is_shared = tasks.size() > own_tasks;
+  size_t threads = options_.threads - own_tasks;
+  if (is_shared) {  // The last, because a prefetch has begun with the first.
     const Source& source = *sources_.at(tasks.back().source);
     if (waits(source.choose(tasks.back()))) threads = std::max(threads, source.in_flight());
   }
@@ -69,6 +103,8 @@ int64_t Job::submit(Table table) {
   if (!tasks.empty()) {
     unfinished_tasks_ += tasks.size();
     waiting_.push_back(&batches_.emplace_back(Batch{std::move(table), std::move(tasks)}));
+  }
+  if (is_shared) {
     add_threads(threads);
     queued_.notify_all();
   }
@@ -116,20 +152,18 @@ void Job::throw_failure() {
 
 void Job::add_threads(size_t most) {
   try {
-    while (!stopped_ && threads_.size() < std::min(most, unfinished_tasks_))
+    while (!stopped_ && threads_.size() < std::min(most, unfinished_tasks_ + unfaulted_.size()))
       threads_.emplace_back(&Job::work, this, threads_.size());
   } catch (const std::system_error&) {
     if (threads_.empty()) throw;  // Under a limit on processes, fewer threads will do.
   }
 }
 
-// The next task. Those that are in memory need no more threads than there are cores. The others
-// set them aside and go on, so that the disk works while what was prefetched is being copied.
+// The next task, if any. Those that are in memory need no more threads than there are cores. The
+// others set them aside and go on, so that the disk works while what was prefetched is being
+// copied.
 std::optional<Job::Turn> Job::take_turn(std::unique_lock<std::mutex>& lock) {
-  const auto has_core = [this] { return copying_ < options_.threads; };
-  const auto can_resume = [&] { return !set_aside_.empty() && has_core(); };
-  while (queued_.wait(lock, [&] { return stopped_ || can_resume() || !waiting_.empty(); }),
-         !stopped_) {
+  while (!stopped_ && has_turn()) {
     if (can_resume()) {
       const Turn turn = set_aside_.front();
       set_aside_.pop_front(), ++copying_;
@@ -143,7 +177,7 @@ std::optional<Job::Turn> Job::take_turn(std::unique_lock<std::mutex>& lock) {
     const Turn turn{batch, task, source, source->choose(*task)};
     lock.lock();
     if (waits(turn.path)) {
-      add_threads(source->in_flight());
+      if (!waiting_.empty()) add_threads(source->in_flight());
       return turn;
     }
     set_aside_.push_back(turn);
@@ -155,40 +189,60 @@ void Job::work(int thread) {
   run_on(options_.cpus);
   Worker worker(options_.fills_ring ? nullptr : &first_touch_);
   std::unique_lock lock(mutex_);
-  while (const std::optional<Turn> turn = take_turn(lock)) {
-    auto [batch, task, source, path] = *turn;
-    const MappedRanges stale = mapped_.take_if_full();
-    lock.unlock();
-    stale.release();
-    const double start = now();
-    try {
-      path = worker.run(batch->table, *task, *source, path);
-    } catch (const std::exception&) {
+  // One core is left to the caller.
+  const auto can_prefault = [&] {
+    return !unfaulted_.empty() && prefaulting_ + 1 < options_.threads;
+  };
+  while (queued_.wait(lock, [&] { return stopped_ || has_turn() || can_prefault(); }), !stopped_) {
+    if (const std::optional<Turn> turn = take_turn(lock)) {
+      do_turn(*turn, worker, thread, lock);
+    } else if (can_prefault()) {
+      const Buffer range = unfaulted_.front();
+      unfaulted_.pop_front(), ++prefaulting_;
+      lock.unlock();
+      range.size() < kHugePage ? touch(range) : first_touch_.prepare(range);
       lock.lock();
-      if (!std::exchange(stopped_, true))
-        failure_ = std::current_exception(), failed_source_ = task->source;
-      finished_.notify_all();
-      lock.unlock();  // Dropping a filler's exception takes the GIL.
-      return;
+      --prefaulting_;
     }
-    int64_t bytes = 0;
-    for (const Piece& piece : task->pieces) bytes += piece.rows * piece.source_run();
+  }
+}
 
+void Job::do_turn(const Turn& turn, Worker& worker, int thread,
+                  std::unique_lock<std::mutex>& lock) {
+  auto [batch, task, source, path] = turn;
+  const MappedRanges stale = mapped_.take_if_full();
+  lock.unlock();
+  stale.release();
+  const double start = now();
+  bool has_failed = false;
+  try {
+    path = worker.run(batch->table, *task, *source, path);
+  } catch (const std::exception&) {
     lock.lock();
-    if (!waits(path)) --copying_;
-    if (path == ReadPath::kCached || path == ReadPath::kMap) mapped_.add(*source, *task);
-    bytes_done_ += bytes;
-    account_.bytes_by_path[static_cast<size_t>(path)] += bytes;
-    account_.bytes_in_place += std::exchange(worker.bytes_in_place, 0);
-    take_all(worker.stats.out_of_range, account_.out_of_range);
-    take_all(worker.stats.zeros, account_.zeros);
-    if (options_.traced) account_.reads.push_back({path, thread, start, now()});
-    ++batch->done, --unfinished_tasks_;
-    while (!batches_.empty() && batches_.front().done == batches_.front().tasks.size()) {
-      batches_.pop_front();
-      ++finished_batches_;
-      finished_.notify_all();
-    }
+    if (!std::exchange(stopped_, true))
+      failure_ = std::current_exception(), failed_source_ = task->source;
+    finished_.notify_all();
+    lock.unlock();  // Dropping a filler's exception takes the GIL.
+    has_failed = true;
+  }
+  int64_t bytes = 0;
+  for (const Piece& piece : task->pieces) bytes += piece.rows * piece.source_run();
+
+  lock.lock();
+  if (has_failed) return;
+  if (!waits(path)) --copying_;
+  if (path == ReadPath::kCached || path == ReadPath::kMap) mapped_.add(*source, *task);
+  bytes_done_ += bytes;
+  account_.bytes_by_path[static_cast<size_t>(path)] += bytes;
+  account_.bytes_in_place += std::exchange(worker.bytes_in_place, 0);
+  take_all(worker.stats.out_of_range, account_.out_of_range);
+  take_all(worker.stats.zeros, account_.zeros);
+  if (options_.traced) account_.reads.push_back({path, thread, start, now()});
+  ++batch->done, --unfinished_tasks_;
+  while (!batches_.empty() && batches_.front().done == batches_.front().tasks.size()) {
+    batches_.pop_front();
+    ++finished_batches_;
+    finished_.notify_all();
   }
 }
 

@@ -18,6 +18,7 @@
 #include "source.hpp"
 #include "table.hpp"
 #include "value_stats.hpp"
+#include "worker.hpp"
 
 namespace shardload {
 
@@ -55,6 +56,11 @@ class Job {
 
   // Queues a table behind the earlier ones, with no barrier between them. Returns its ticket.
   int64_t submit(Table table);
+  // Runs a table now, in tasks small enough for all threads to share. The caller takes part, so a
+  // small table wakes no thread. Only when no table is unfinished.
+  void run(Table table);
+  // Gets the pages under memory that is soon to be filled, whenever a thread has no task.
+  void prefault(Buffer range);
   // Whether all tables up to `ticket` are done. Throws what a task has thrown.
   bool wait(int64_t ticket, double seconds);
   // Drops what has not begun, and waits for the rest. No buffer is written afterwards.
@@ -78,13 +84,18 @@ class Job {
     ReadPath path;
   };
 
+  int64_t queue(Table table, int64_t task_bytes, size_t own_tasks);
+  bool can_resume() const { return !set_aside_.empty() && copying_ < options_.threads; }
+  bool has_turn() const { return can_resume() || !waiting_.empty(); }
   std::optional<Turn> take_turn(std::unique_lock<std::mutex>& lock);
+  void do_turn(const Turn& turn, Worker& worker, int thread, std::unique_lock<std::mutex>& lock);
   void work(int thread);
   void throw_failure();
   void add_threads(size_t most);
 
   const Options options_;
   FirstTouch first_touch_;
+  Worker caller_{&first_touch_};
 
   std::mutex mutex_;  // For all below.
   std::condition_variable queued_, finished_;
@@ -92,9 +103,10 @@ class Job {
   std::deque<Batch> batches_;  // From the oldest unfinished one on.
   std::deque<Batch*> waiting_;
   std::deque<Turn> set_aside_;
+  std::deque<Buffer> unfaulted_;
   MappedRanges mapped_;
   int64_t finished_batches_ = 0, bytes_done_ = 0, failed_source_ = kNone;
-  size_t unfinished_tasks_ = 0, copying_ = 0;
+  size_t unfinished_tasks_ = 0, copying_ = 0, prefaulting_ = 0;
   std::vector<std::thread> threads_;
   bool stopped_ = false;
   std::exception_ptr failure_;

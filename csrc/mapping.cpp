@@ -11,6 +11,8 @@
 #include <atomic>
 #include <cerrno>
 #include <mutex>
+#include <new>
+#include <stdexcept>
 
 #include "pages.hpp"
 
@@ -57,10 +59,17 @@ void release_handler() {
   if (--live_mappings == 0) sigaction(SIGBUS, &previous_handler, nullptr);
 }
 
+// NORESERVE: few of its pages are ever written, and a file may be larger than the memory.
+void* map_private(int64_t size, int flags, int descriptor) {
+  flags |= MAP_PRIVATE | MAP_NORESERVE;
+  return mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, descriptor, 0);
+}
+
 }  // namespace
 
-Mapping::Mapping(const File& file) : size_(file.size), descriptor_(file.descriptor) {
-  void* address = mmap(nullptr, size_, PROT_READ, MAP_SHARED, file.descriptor, 0);
+Mapping::Mapping(const File& file, bool is_private) : size_(file.size), is_private_(is_private) {
+  void* address = is_private ? map_private(size_, 0, file.descriptor)
+                             : mmap(nullptr, size_, PROT_READ, MAP_SHARED, file.descriptor, 0);
   if (address == MAP_FAILED) return;
   data_ = static_cast<std::byte*>(address);
   retain_handler();
@@ -68,13 +77,13 @@ Mapping::Mapping(const File& file) : size_(file.size), descriptor_(file.descript
   prefer_huge_pages({data_, static_cast<size_t>(size_)});
   // For other people's files, mincore calls every page cached.
   struct stat status;
-  mincore_is_truthful_ = fstat(descriptor_, &status) == 0 && status.st_uid == geteuid();
+  mincore_is_truthful_ = fstat(file.descriptor, &status) == 0 && status.st_uid == geteuid();
 }
 
 Mapping::~Mapping() {
   if (!data_) return;
   munmap(data_, size_);
-  release_handler();
+  if (!is_detached_) release_handler();
 }
 
 bool Mapping::guard(const std::function<void()>& reader) const {
@@ -91,20 +100,37 @@ bool Mapping::guard(const std::function<void()>& reader) const {
   return true;
 }
 
-bool Mapping::is_cached(int64_t offset) const {
+bool Mapping::is_cached(int descriptor, int64_t offset) const {
   unsigned char byte = 0;
   if (mincore_is_truthful_)
     return mincore(data_ + offset - offset % kPageSize, 1, &byte) == 0 && (byte & 1);
   // This starts reading the page, so a range that was cold is taken for cached the next time.
   const iovec one_byte{&byte, 1};
-  return preadv2(descriptor_, &one_byte, 1, offset, RWF_NOWAIT) >= 0 || errno != EAGAIN;
+  return preadv2(descriptor, &one_byte, 1, offset, RWF_NOWAIT) >= 0 || errno != EAGAIN;
 }
 
 void Mapping::release(int64_t begin, int64_t end) const {
+  if (is_private_) return;  // What was written to it would be lost.
   // A fault maps the pages around it too, as far as the next huge page's border.
   constexpr int64_t kBorder = kHugePage;
   const int64_t last = std::min(size_, (end + kBorder - 1) / kBorder * kBorder);
   advise({data_ + begin / kBorder * kBorder, data_ + last}, MADV_DONTNEED);
+}
+
+bool Mapping::detach(const std::vector<std::pair<int64_t, int64_t>>& kept) {
+  for (const auto& [begin, end] : kept)
+    if (begin < 0 || end < begin || end > size_) throw std::invalid_argument("outside the map");
+  auto* own = static_cast<std::byte*>(map_private(size_, MAP_ANONYMOUS, -1));
+  if (own == MAP_FAILED) throw std::bad_alloc();
+  const bool is_whole = guard([&] {
+    for (const auto& [begin, end] : kept) std::copy(data_ + begin, data_ + end, own + begin);
+  });
+  if (mremap(own, size_, size_, MREMAP_MAYMOVE | MREMAP_FIXED, data_) == MAP_FAILED) {
+    munmap(own, size_);
+    throw std::bad_alloc();
+  }
+  if (!std::exchange(is_detached_, true)) release_handler();
+  return is_whole;
 }
 
 }  // namespace shardload

@@ -5,10 +5,13 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstring>
+#include <vector>
 
 namespace shardload {
 namespace {
 
+const uintptr_t kPageSize = sysconf(_SC_PAGESIZE);
 constexpr int kPopulateWrite = 23;             // MADV_POPULATE_WRITE, which older headers lack.
 constexpr double kSlowBytesPerSecond = 0.8e9;  // Small pages that are at hand come twice as fast.
 constexpr int kSlowRangesToSwitch = 4;
@@ -23,8 +26,7 @@ double thread_seconds() {
 }  // namespace
 
 void advise(Buffer range, int advice) {
-  static const uintptr_t page_size = sysconf(_SC_PAGESIZE);
-  const uintptr_t address = reinterpret_cast<uintptr_t>(range.data()), lead = address % page_size;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(range.data()), lead = address % kPageSize;
   madvise(reinterpret_cast<void*>(address - lead), range.size() + lead, advice);
 }
 
@@ -36,6 +38,20 @@ void touch(Buffer range) {
   // In steps, because each holds up the `mmap` calls of other threads.
   for (size_t at = 0; at < range.size(); at += kTaskBytes)
     advise(range.subspan(at, std::min<size_t>(kTaskBytes, range.size() - at)), kPopulateWrite);
+}
+
+std::string sample(const std::byte* first, size_t count, size_t step, size_t width) {
+  std::string runs(count * width, 0);
+  if (runs.empty()) return runs;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(first), lead = address % kPageSize;
+  const size_t span = lead + (count - 1) * step + width;
+  std::vector<unsigned char> resident((span + kPageSize - 1) / kPageSize, 1);
+  mincore(reinterpret_cast<void*>(address - lead), span, resident.data());
+  for (size_t at = 0, run = 0; run < count; ++run, at += step) {
+    if ((resident[(lead + at) / kPageSize] | resident[(lead + at + width - 1) / kPageSize]) & 1)
+      std::memcpy(runs.data() + run * width, first + at, width);
+  }
+  return runs;
 }
 
 void FirstTouch::prepare(Buffer range) {

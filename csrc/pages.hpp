@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstddef>
+#include <string>
 
 #include "table.hpp"
 
@@ -18,6 +19,10 @@ void prefer_huge_pages(Buffer buffer);
 
 // Gets the pages under a range now. It changes no value.
 void touch(Buffer range);
+
+// `count` runs of `width` bytes, `step` apart. A page that was never touched gives zeros and stays
+// untouched, since a read would cost it its huge page.
+std::string sample(const std::byte* first, size_t count, size_t step, size_t width);
 
 // A virtual machine may hand its idle huge pages to its host, and they come back slowly, while the
 // small free pages between them stay. So when huge pages turn slow, this takes small ones for as

@@ -20,6 +20,7 @@ namespace shardload {
 namespace {
 
 constexpr int64_t kMostMappedBytes = 24 << 20;
+constexpr int64_t kShortQuarter = 16 << 10;  // The pages of so short a task come and go together.
 
 // Reads until `needed` bytes have come, and uses `parts` up. Returns 0, or the error number.
 int read_at_least(int descriptor, int64_t offset, std::span<iovec> parts, int64_t needed) {
@@ -53,9 +54,17 @@ class FileSource : public Source {
       if (direct_descriptor_ < 0) cold_path_ = ReadPath::kMap;
     }
     if (forced && cold_path_ != ReadPath::kMap) return;
-    if (!mapping_.emplace(file).usable()) mapping_.reset();
+    mapping_ = std::make_shared<Mapping>(file);
+    if (!mapping_->usable()) mapping_.reset();
     if (!mapping_ && cold_path_ == ReadPath::kMap) cold_path_ = ReadPath::kRead;
   }
+
+  FileSource(int descriptor, std::shared_ptr<Mapping> mapping)
+      : Source(mapping->size()),
+        descriptor_(descriptor),
+        cold_path_(ReadPath::kMap),
+        forced_(false),
+        mapping_(std::move(mapping)) {}
 
   ~FileSource() override {
     if (direct_descriptor_ >= 0) close(direct_descriptor_);
@@ -66,7 +75,8 @@ class FileSource : public Source {
     // Two samples: asking about every page would cost a tenth of a warm load.
     const int64_t quarter = (task.end - task.begin) / 4;
     const bool cached =
-        mapping_->is_cached(task.begin + quarter) && mapping_->is_cached(task.end - 1 - quarter);
+        mapping_->is_cached(descriptor_, task.begin + quarter) &&
+        (quarter < kShortQuarter || mapping_->is_cached(descriptor_, task.end - 1 - quarter));
     return cached ? ReadPath::kCached : cold_path_;
   }
 
@@ -88,7 +98,7 @@ class FileSource : public Source {
   const int descriptor_;
   ReadPath cold_path_;
   const bool forced_;
-  std::optional<Mapping> mapping_;
+  std::shared_ptr<Mapping> mapping_;
   int direct_descriptor_ = -1;
 };
 
@@ -236,6 +246,10 @@ std::unique_ptr<Source> file_source(const File& file, ReadPath cold_path, bool f
   if (cold_path != ReadPath::kMap && cold_path != ReadPath::kRead && cold_path != ReadPath::kDirect)
     throw std::invalid_argument("a file needs a path for its cold ranges");
   return std::make_unique<FileSource>(file, cold_path, forced);
+}
+
+std::unique_ptr<Source> mapped_source(int descriptor, std::shared_ptr<Mapping> mapping) {
+  return std::make_unique<FileSource>(descriptor, std::move(mapping));
 }
 
 std::unique_ptr<Source> memory_source(std::span<const std::byte> memory) {

@@ -93,6 +93,9 @@ bool has_slow_faults(int descriptor);
 // turns it down, the next safest one is taken.
 std::unique_ptr<Source> file_source(const File& file, ReadPath cold_path, bool forced);
 
+// What the caller's map of that file shows, with any changes that were made to it.
+std::unique_ptr<Source> mapped_source(int descriptor, std::shared_ptr<Mapping> mapping);
+
 std::unique_ptr<Source> memory_source(std::span<const std::byte> memory);
 
 // Fills the whole buffer from an offset on, or throws.

@@ -53,13 +53,13 @@ const char* find_fault(const Copy& copy, const Table& table, int64_t source_size
   return nullptr;
 }
 
-void cut(const Copy& copy, const Table& table, std::vector<Piece>& pieces) {
+void cut(const Copy& copy, const Table& table, int64_t task_bytes, std::vector<Piece>& pieces) {
   if (copy.rows == 0 || copy.run == 0) return;
-  const int64_t run_step = kTaskBytes / element_size(copy.from);
+  const int64_t run_step = task_bytes / element_size(copy.from);
   const int64_t row_bytes = std::max(copy.source_stride, copy.source_run());
   const bool is_plain = copy.formula == kNone;
   const int64_t period = is_plain ? 1 : table.formulas[copy.formula].rows_in_a_period();
-  const int64_t row_step = std::max<int64_t>(1, kTaskBytes / row_bytes / period) * period;
+  const int64_t row_step = std::max<int64_t>(1, task_bytes / row_bytes / period) * period;
   for (int64_t row = 0; row < copy.rows; row += row_step) {
     for (int64_t first = 0; first < copy.run; first += run_step) {
       Piece piece{copy, row};
@@ -82,9 +82,9 @@ void check_bounds(const Table& table, const SourceSize& source_size) {
   }
 }
 
-std::vector<Task> divide(const Table& table) {
+std::vector<Task> divide(const Table& table, int64_t task_bytes) {
   std::vector<Piece> pieces;
-  for (const Copy& copy : table.copies) cut(copy, table, pieces);
+  for (const Copy& copy : table.copies) cut(copy, table, task_bytes, pieces);
   std::sort(pieces.begin(), pieces.end(), [](const Piece& a, const Piece& b) {
     return std::tie(a.source, a.source_offset) < std::tie(b.source, b.source_offset);
   });
@@ -93,7 +93,7 @@ std::vector<Task> divide(const Table& table) {
   for (const Piece& piece : pieces) {
     const int64_t end = piece.source_offset + piece.source_span();
     if (tasks.empty() || tasks.back().source != piece.source ||
-        end - tasks.back().begin > kTaskBytes ||
+        end - tasks.back().begin > task_bytes ||
         piece.source_offset - tasks.back().end > kLargestGap)
       tasks.push_back({piece.source, piece.source_offset, end, {}});
     tasks.back().end = std::max(tasks.back().end, end);

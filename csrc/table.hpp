@@ -72,6 +72,6 @@ using SourceSize = std::function<int64_t(int64_t)>;
 void check_bounds(const Table& table, const SourceSize& source_size);
 
 // The table's work in file order, divided by bytes.
-std::vector<Task> divide(const Table& table);
+std::vector<Task> divide(const Table& table, int64_t task_bytes = kTaskBytes);
 
 }  // namespace shardload

@@ -277,7 +277,7 @@ class LoadPipeline:
             if self.entries.has_foreign:
                 from shardload.loader.capture.loaders import ForeignLoaders
 
-                loaders, quantized = ForeignLoaders(self.model, self.entries, plan), None
+                loaders, quantized = ForeignLoaders(plan, self.state.allow_missing), None
                 self._total += loaders.nbytes
             with self.report.timing("plan"):
                 plan, packs = keeps_packed(plan, quantized, device, self.agreement, self.report)
@@ -286,9 +286,9 @@ class LoadPipeline:
             self.run(plan, destinations, None if packs else fitting)  # It counts floats.
             self.commit(destinations)
         if loaders:
-            allowed, size = self.state.allow_missing, self.agreement.size
-            problems = functools.partial(loaders.problems, allowed, size)
-            with self.capture(self._value_check(plan), problems, loaders.heading) as recorder:
+            problems = functools.partial(loaders.problems, self.agreement.size)
+            check, targets = self._value_check(plan), loaders.tensors.items()
+            with self.capture(check, problems, loaders.heading, targets=targets) as recorder:
                 loaders.run(recorder, self._advance)
             self.report.notes += self.entries.unplanned()
             self.finish(plan, self.state)
@@ -341,14 +341,14 @@ class LoadPipeline:
         heading: str,
         *,
         quantized: bool = False,
-        samples: bool = False,
+        targets: Iterable[tuple[str, torch.Tensor]] | None = None,
     ) -> Iterator[CopyRecorder]:
         """`run` for loaders that cannot be planned. Their coverage is checked afterwards."""
         from shardload.loader.capture.recorder import CopyRecorder
 
         report, reading, poll = self.report, self.reading(check), self.agreement.poll
         recorder = CopyRecorder(
-            self.model, reading, report, poll, ring=self._ring, quantized=quantized, samples=samples
+            self.model, reading, report, poll, ring=self._ring, quantized=quantized, targets=targets
         )
         with report.timing("move"), recorder:
             yield recorder

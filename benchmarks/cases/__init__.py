@@ -4,6 +4,7 @@ from benchmarks.cases import (
     commands,
     engines,
     features,
+    foreign,
     formats,
     gpu,
     loading,
@@ -15,6 +16,6 @@ from benchmarks.cases import (
 )
 
 # The GPU's come first: what the others import might start CUDA in the process that forks.
-_MODULES = (gpu, loading, commands, engines, reloading, many_tensors, features, formats)
+_MODULES = (gpu, loading, commands, foreign, engines, reloading, many_tensors, features, formats)
 _MODULES += (quantized, stores, serving)
 CASES = {case.name: case for module in _MODULES for case in module.CASES}

@@ -94,6 +94,13 @@ class Layers:
         """Whether its parameters have the experts as their first dimension, and need them all."""
         return False
 
+    def expert_rows(self, layer: nn.Module) -> Sequence[int] | None:
+        """For each expert of the checkpoint, its row in the layer's stacks, or -1 if it has none.
+
+        None if the loader must see every expert, as when some are held twice.
+        """
+        return None
+
     def expert_elements(self, layer: nn.Module, attribute: str) -> int | None:
         """Of one expert, without padding. With None, each needs as many as the fullest has."""
         return None
@@ -105,6 +112,13 @@ class Layers:
     def pads_unasked(self, layer: nn.Module) -> bool:
         """Whether its loader pads a weight that is too small, although the config needs none."""
         return False
+
+
+def credit_unseen(model: nn.Module, recorder: CopyRecorder) -> None:
+    """A few models load on threads of their own, where the recorder does not see the copies."""
+    for param in model.parameters():
+        if not recorder.writes.to(param):
+            recorder.credit_unseen(param, recorder.history, may_equal=False)
 
 
 def mismatches(
@@ -258,6 +272,8 @@ def _is_needed(name: str) -> bool:
 def uses_of(model: nn.Module, recorder: CopyRecorder) -> Uses:
     """Where an engine has put a tensor shows in its copies, or in what was written meanwhile."""
     holders, uses = holders_by_name(model), {}
+    for values, held in recorder.derived:
+        uses.update((name, (value, holders.get(held, {}))) for name, value in values)
     for fed in recorder.history:
         names = {name for _, name, _ in fed.copies} or fed.written_meanwhile
         uses[fed.name] = fed.value, dict(h for n in names for h in holders.get(n, {}).items())

@@ -1,104 +1,123 @@
 """The part of `load_model` that runs foreign loaders, and checks what they did."""
 
-import dataclasses
-from collections.abc import Callable, Collection, Mapping
+import functools
+from collections.abc import Callable, Collection, Iterator
 
+import torch
 import torch.distributed as dist
-from torch import nn
 
 from shardload.loader.capture.coverage import cropped
 from shardload.loader.capture.recorder import CopyRecorder
 from shardload.loader.capture.records import in_file_order
 from shardload.loader.core.errors import quote
 from shardload.loader.core.names import matches
-from shardload.loader.plan.entries import ShardId, StateEntries, StateEntry, find_entries
-from shardload.loader.plan.planner import Plan, absent_names, match_names
+from shardload.loader.plan.entries import ShardId, StateEntry
+from shardload.loader.plan.planner import Plan, Target, absent_names
 from shardload.loader.transfer.extents import Extent
 
-Sources = Mapping[StateEntry, Mapping[ShardId, str]]
+_STEP_BYTES, _STEP_TENSORS = 16 << 20, 256  # Between two reports of progress.
 
 
 class ForeignLoaders:
     """They run once the plan has checked all names, allocated, and filled what it can."""
 
-    def __init__(self, model: nn.Module, entries: StateEntries, plan: Plan) -> None:
-        self._model, self._entries, self._checkpoint = model, entries, plan.checkpoint
-        received = match_names(model, entries, plan.checkpoint).received
-        self._sources: Sources = {e: names for e, names in received.items() if e.is_foreign}
-        self._received = received
-        names = {name for names in self._sources.values() for name in names.values()}
-        self.nbytes = sum(plan.checkpoint[name].nbytes for name in names)
+    def __init__(self, plan: Plan, allow_missing: Collection[str]) -> None:
+        self._checkpoint, self._allowed = plan.checkpoint, allow_missing
+        self._targets = [target for target in plan.targets if target.entries[0].is_foreign]
+        self._routes: dict[str, tuple[StateEntry, ShardId]] = {
+            name: (target.entries[0], shard_id)
+            for target in self._targets
+            for shard_id, name in target.sources.items()
+        }
+        self._sizes = {name: plan.checkpoint[name].nbytes for name in self._routes}
+        self.nbytes = sum(self._sizes.values())
         """A tensor that is given to a loader counts whole."""
         self.heading = (
             f"{plan.checkpoint.source} does not fit the model; if that is intended, as with "
             "padding, name the parameters in allow_missing"
         )
+        self._unfilled: list[Target] = []
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """What they are to fill. Ask only once the parameters have memory."""
+        return {target.name: _held(target.entries[0]) for target in self._targets}
 
     def run(self, recorder: CopyRecorder, advance: Callable[[int], None]) -> None:
-        checkpoint, left = self._checkpoint, self.nbytes
-        self._sources = sources = _follow_allocation(self._model, self._entries, self._received)
-        routes = {name: (e, shard) for e in sources for shard, name in sources[e].items()}
-        for name in in_file_order(checkpoint, routes):
-            entry, shard_id = routes[name]
+        checkpoint, tensors = self._checkpoint, self.tensors
+        steps = list(self._steps())
+        recorder.prefault()
+        recorder.expect(checkpoint[name] for names, _ in steps for name in names)
+        for names, nbytes in steps:
             with recorder.watching():
-                entry.load(entry.tensor, recorder.feed(name, checkpoint[name]), shard_id)
-            left -= checkpoint[name].nbytes
-            advance(checkpoint[name].nbytes)
-        recorder.settle()
-        advance(left)  # The tied tensors that were left out.
+                for name in names:
+                    entry, shard_id = self._routes[name]
+                    entry.load(tensors[entry.name], recorder.feed(name, checkpoint[name]), shard_id)
+            advance(nbytes)
+        short = [target for target in self._targets if _unwritten_bytes(recorder, target)]
+        fed = {each.name: each for each in recorder.history} if short else {}
+        for target in short:
+            tensor, given = _held(target.entries[0]), [fed[n] for n in target.sources.values()]
+            is_explained = recorder.writes.to(tensor) and all(each.used for each in given)
+            if is_explained or not recorder.credit_unseen(tensor, given, may_equal=True):
+                self._unfilled.append(target)
 
-    def problems(
-        self, allow_missing: Collection[str], ranks: int, recorder: CopyRecorder
-    ) -> list[str]:
-        strict = {e: n for e, n in self._sources.items() if not matches(e.name, allow_missing)}
-        return _unwritten(recorder, strict, allow_missing) + _oversized(ranks, recorder, strict)
+    def problems(self, ranks: int, recorder: CopyRecorder) -> list[str]:
+        unused = {fed.name for fed in recorder.history if not fed.used} if self._unfilled else ()
+        return [
+            *(
+                problem
+                for target in self._unfilled
+                if not matches(target.name, self._allowed)
+                for problem in self._gaps(recorder, target, unused)
+            ),
+            *self._oversized(ranks, recorder),
+        ]
 
+    def _steps(self) -> Iterator[tuple[list[str], int]]:
+        names, nbytes = [], 0
+        for name in in_file_order(self._checkpoint, self._routes):
+            names.append(name)
+            nbytes += self._sizes[name]
+            if nbytes >= _STEP_BYTES or len(names) == _STEP_TENSORS:
+                yield names, nbytes
+                names, nbytes = [], 0
+        yield names, nbytes
 
-def _follow_allocation(model: nn.Module, entries: StateEntries, received: Sources) -> Sources:
-    """The entries left to load, with the tensors that they hold now. A tie is loaded once."""
-    sources = {}
-    for tied in find_entries(model).ties():
-        before = next((b for s in tied if (b := entries.by_name[s.name]) in received), None)
-        if before and before.is_foreign:
-            tensor = getattr(before.module, before.attribute)
-            sources[dataclasses.replace(before, tensor=tensor)] = received[before]
-    return sources
-
-
-def _unwritten(recorder: CopyRecorder, sources: Sources, allowed: Collection[str]) -> list[str]:
-    unused = {fed.name for fed in recorder.history if not fed.used}
-    problems = []
-    for entry, names in sources.items():
-        tensor = getattr(entry.module, entry.attribute)  # A loader may have replaced it.
-        if tensor is None or (written := recorder.writes.bytes_in(tensor)) == tensor.nbytes:
-            continue
-        if not written:
-            problems.append(f"the weight loader of {quote(entry.name)} wrote nothing")
-        elif dropped := [name for name in names.values() if name in unused]:
-            problems += [
-                f"the weight loader of {quote(entry.name)} left out {quote(name)}"
-                for name in dropped
-                if not matches(name, allowed)
+    def _gaps(self, recorder: CopyRecorder, target: Target, unused: Collection[str]) -> list[str]:
+        tensor, loader = _held(target.entries[0]), f"the weight loader of {quote(target.name)}"
+        if (unwritten := _unwritten_bytes(recorder, target)) == tensor.nbytes:
+            return [f"{loader} wrote nothing"]
+        if dropped := [name for name in target.sources.values() if name in unused]:
+            return [
+                f"{loader} left out {quote(n)}" for n in dropped if not matches(n, self._allowed)
             ]
-        elif not absent_names(entry, names):
-            count = (tensor.nbytes - written) // tensor.element_size()
-            problems.append(
-                f"the weight loader of {quote(entry.name)} left {count:,} of its "
-                f"{tensor.numel():,} elements unwritten"
-            )
-    return problems
+        if absent_names(target.entries[0], target.sources):
+            return []
+        count = unwritten // tensor.element_size()
+        return [f"{loader} left {count:,} of its {tensor.numel():,} elements unwritten"]
+
+    def _oversized(self, size: int, recorder: CopyRecorder) -> list[str]:
+        modules = {target.name: target.entries[0].module for target in self._targets}
+        ranks = dist.get_world_size() if dist.is_initialized() else None
+        if size > 1:
+            ranks = size
+
+        def shares(name: str, place: Extent) -> int | None:
+            if name not in modules or matches(name, self._allowed):
+                return None
+            declared = getattr(modules[name], "tp_size", None)
+            return declared if isinstance(declared, int) else ranks
+
+        return cropped(recorder.history, shares)
 
 
-def _oversized(size: int, recorder: CopyRecorder, sources: Sources) -> list[str]:
-    modules = {entry.name: entry.module for entry in sources}
-    ranks = dist.get_world_size() if dist.is_initialized() else None
-    if size > 1:
-        ranks = size
+def _held(entry: StateEntry) -> torch.Tensor:
+    """The load may have given the module a new tensor, and a loader may replace that."""
+    tensor = entry.module._parameters.get(entry.attribute)  # A module's own lookup is slow.
+    return getattr(entry.module, entry.attribute) if tensor is None else tensor
 
-    def shares(name: str, place: Extent) -> int | None:
-        if name not in modules:
-            return None
-        declared = getattr(modules[name], "tp_size", None)
-        return declared if isinstance(declared, int) else ranks
 
-    return cropped(recorder.history, shares)
+def _unwritten_bytes(recorder: CopyRecorder, target: Target) -> int:
+    tensor = _held(target.entries[0])
+    return 0 if tensor is None else tensor.nbytes - recorder.writes.bytes_in(tensor)

@@ -1,286 +1,312 @@
-"""Gives each operation of a loader the effect that it would have if nothing were deferred."""
+"""A loader's operations: each runs at once, and what it reads and writes is noted."""
 
+import functools
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from shardload.loader.capture.deferred import (
-    COPY,
-    COPYING,
-    OVERWRITING,
-    SHAPE_ONLY,
-    UNBOUNDED,
+    FLAGGING_VIEWS,
     Backing,
     Deferred,
     Operation,
-    ViewLayout,
-    changed_by,
     deferred,
     run_on_memory,
     tensors_in,
 )
+from shardload.loader.capture.mapped import MappedTensors
 from shardload.loader.capture.records import FedTensor, Writes, Written, has_memory
-from shardload.loader.capture.stream import CopyQueue
-from shardload.loader.capture.watching import ON_A_THREAD, EscapeDetector, OperationWatcher
+from shardload.loader.capture.transfers import Transfers
 from shardload.loader.core.copies import Copy
-from shardload.loader.core.dtypes import ElementType
+from shardload.loader.core.dtypes import ElementType, cast_problem, element_of
 from shardload.loader.core.tensors import store
-from shardload.loader.core.values import LazyTensor, Shape
-from shardload.loader.core.views import permute
-from shardload.loader.storage.prefetch import Prefetch
-from shardload.loader.storage.read_context import ReadContext
-from shardload.loader.transfer.extents import Extent, copy_into
+from shardload.loader.core.values import LazyTensor, Shape, Stored, row_major_strides
+from shardload.loader.storage.job import KINDS, Geometry, one_row
+from shardload.loader.storage.local import LocalFile
+from shardload.loader.transfer.extents import Extent
 
-if TYPE_CHECKING:
-    from shardload.loader.transfer.cuda.ring import Ring
-
-_DEVICES = ("cpu", "cuda")
+_aten = torch.ops.aten
+_COPY = _aten.copy_.default
+_SHAPE_ONLY = {
+    *(_aten.empty_like, _aten.zeros_like, _aten.ones_like, _aten.full_like),
+    *(_aten.new_empty, _aten.new_zeros, _aten.new_ones, _aten.new_full, _aten.is_same_size),
+}
+# These reach past the view that they are given, or return its memory without saying so.
+_UNBOUNDED = {
+    *(_aten.as_strided_copy, _aten.as_strided_scatter, _aten.set_, _aten.resize_),
+    *(_aten._unsafe_view, _aten.unsafe_split, _aten.unsafe_split_with_sizes, *FLAGGING_VIEWS),
+}
+# Other in-place operations, such as `mul_`, only change values that must be there already.
+_OVERWRITING = {
+    *(_aten.copy_, _aten.fill_, _aten.zero_, _aten.normal_, _aten.uniform_),
+    *(_aten.index_put_, _aten.index_copy_, _aten.scatter_, _aten.masked_scatter_),
+}
 _READ_COST = 64 << 10  # Starting a read takes about as long as reading so many bytes.
+_dense_strides = functools.lru_cache(maxsize=1024)(row_major_strides)
 
 
 class Operations:
-    def __init__(
-        self,
-        writes: Writes,
-        resources: ExitStack,
-        reading: ReadContext,
-        poll: Callable[[], None],
-        ring: "Ring | None",
-        quantized: bool,
-        samples: bool,
-    ) -> None:
+    """Any thread may call its methods, with torch's function modes turned off."""
+
+    def __init__(self, writes: Writes, transfers: Transfers, quantized: bool) -> None:
         self.history: list[FedTensor] = []
-        self.escapes = EscapeDetector(self, samples)
-        self._backings: list[weakref.ref[Backing]] = []
         self.planned = 0
-        self.forced: Counter[str] = Counter()
-        """The bytes that a loader had to wait for, by the reason."""
-        self.stream = CopyQueue(resources, reading, poll, ring)
-        self._urgent = CopyQueue(resources, reading, poll)  # It does not queue behind the copies.
-        self._writes, self._quantized = writes, quantized
-        self._unsettled: set[Written] = set()
-        self._layouts: dict[tuple[Shape, ElementType], ViewLayout] = {}
-        self._lock: Any = threading.RLock()
-        self._prefetch = resources.enter_context(Prefetch())
-        self._why_at_once: str | None = None
+        """The bytes that the engine has put in place."""
+        self.unplanned: Counter[str] = Counter()
+        """The bytes that were read for torch or for other code, by the reason."""
+        self.mapped = MappedTensors()
+        self.has_deferred = False
+        self.backings: weakref.WeakSet[Backing] = weakref.WeakSet()
+        self._writes, self._transfers, self._quantized = writes, transfers, quantized
+        self._inspected: set[tuple[FedTensor, Extent | None]] = set()
+        self._lock = threading.RLock()
 
-    def feed(self, name: str, value: LazyTensor) -> Deferred:
-        self.escapes.turn_to(name)
+    def feed(self, name: str, value: LazyTensor) -> torch.Tensor:
         self.history.append(fed := FedTensor(name, value))
-        if (layout := self._layouts.get(key := (value.shape, value.element))) is None:
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-                whole = torch.empty(value.shape, dtype=value.dtype, device="cpu")
-                layout = self._layouts[key] = ViewLayout.of(whole)
-        return self._defer(layout, Backing(self, fed, value, layout.dtype))
+        if (
+            type(value) is Stored
+            and isinstance(value.file, LocalFile)
+            and self._transfers.may_map
+            and all(value.shape)
+            and value.strides == _dense_strides(value.shape)
+            and (tensor := self.mapped.tensor(fed, value)) is not None
+        ):
+            fed.is_mapped = True
+            return tensor
+        with torch._C._DisableTorchDispatch(), self._lock:
+            memory = torch.empty(value.shape, dtype=value.dtype, device="cpu")
+            self.has_deferred = True
+            self.backings.add(backing := Backing(self, fed, memory))
+            return deferred(memory, backing)  # type: ignore[no-any-return]
 
-    def settle(self) -> None:
-        """Wait for every deferred write."""
-        with self._lock, torch._C.DisableTorchFunction():
-            self.stream.wait()
-            while self._unsettled:
-                self._unsettled.pop().pending.clear()
-
-    def stop_deferring(self, reason: str) -> None:
-        """From now on, any parameter may be read or written unseen."""
-        self._why_at_once = self._why_at_once or reason
-        self.settle()
-
-    def is_at_work(self) -> bool:
-        """Whether this thread is running our code, and not a loader's."""
-        return bool(self._lock._is_owned())
-
-    def held(self, *, newest_only: bool = False) -> list[Backing]:
-        """The backings that are still in use: all, or those of the last tensor handed out."""
+    def copy(self, target: torch.Tensor, source: Any) -> bool:
+        """Have the engine do `target.copy_(source)`, if it can."""
+        if torch._C._len_torch_dispatch_stack():
+            return False  # An engine's own dispatch mode must see the copy.
+        if not has_memory(target) or target.is_conj() or target.is_neg():
+            return False
+        written = self._writes.in_storage(storage := target.untyped_storage())
+        if written is None and self.mapped.find(storage):
+            return False
+        if type(source) is Deferred:
+            return self._copy_deferred(target, source, written)
+        if not has_memory(source) or not (found := self.mapped.find(source.untyped_storage())):
+            return False
+        (fed, window), value = found, found[0].value
+        assert isinstance(value, Stored)
+        layouts = source.shape, source.stride(), source.dtype, target.shape, target.stride()
+        form = _form_of(value.element, *layouts, target.dtype)
+        if form is None or fed.is_exposed or source.is_conj() or source.is_neg():
+            return False
+        part = Extent(int(source.storage_offset()) * form.part[-1], *form.part)
+        place = Extent(int(target.storage_offset()) * form.place[-1], *form.place)
         with self._lock:
-            held = [backing for ref in self._backings if (backing := ref()) is not None]
-            self._backings = list(map(weakref.ref, held))
-        return [b for b in held if b.fed is self.history[-1]] if newest_only else held
+            if form.row and target.is_cpu and self._transfers.takes_rows:
+                row = window, value.offset + part.start, target.data_ptr(), form.row
+                self._transfers.copy_row(fed.name, value, form.held, *row)
+            else:
+                view = Stored(window, value.offset + part.start, *form.part[:2], form.seen)
+                if not self._transfers.fill(fed.name, view, target):
+                    return False
+            self._note_copy(fed, part, written, place)
+            self.planned += form.nbytes
+        return True
+
+    def run(self, operation: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        with torch._C.DisableTorchFunction():
+            kind = operation.overloadpacket
+            if operation is _COPY and self.copy(args[0], args[1]):
+                return args[0]
+            is_ordinary = operation is _COPY and not self.fed_of(args[0])
+            if is_ordinary and (fed := self.fed_of(args[1])):
+                return self._copy_by_torch(args[0], args[1], fed)
+            if kind in _SHAPE_ONLY:
+                if fed := self.fed_of(args[0]):
+                    fed.computed_on = True
+            elif not operation.is_view or kind in _UNBOUNDED:
+                self._prepare(operation, args, kwargs)
+                target = args[0] if kind in _OVERWRITING else kwargs.get("out")
+                if written := self._writes.of(target):
+                    self._note_write(written, Extent.of(target))
+            return run_on_memory(operation, args, kwargs)
+
+    def run_copies(self, copies: list[Copy[LazyTensor]]) -> None:
+        with self._lock:
+            self._transfers.run(copies)
+            self.planned += sum(copy.source.stored_bytes() for copy in copies)
+
+    def need_all(self, tensor: torch.Tensor, reason: str) -> None:
+        """From now on, any of its memory may be read or written unseen."""
+        if isinstance(tensor, Deferred):
+            tensor.loaded(reason)
+        elif fed := self.fed_of(tensor):
+            self.inspect(fed, reason)
+            fed.is_exposed = fed.computed_on = True
+
+    def inspect(self, fed: FedTensor, reason: str, view: torch.Tensor | None = None) -> None:
+        """Check the stored values of a mapped tensor that other code reads."""
+        value, part = fed.value, None if view is None else Extent.of(view)
+        with self._lock:
+            if not fed.is_mapped or {(fed, None), (fed, part)} & self._inspected:
+                return
+            assert isinstance(value, Stored)
+            if part and part.element_size == value.element.size:
+                offset = value.offset + part.start
+                value = Stored(value.file, offset, part.shape, part.strides, value.element)
+            self._inspected.add((fed, None if value.numel() >= fed.value.numel() else part))
+            if value.numel():
+                self._transfers.inspect(fed.name, value := value.in_file_order())
+                self.unplanned[reason] += value.nbytes
 
     def load(self, backing: Backing, reason: str) -> None:
         with self._lock, torch._C.DisableTorchFunction():
             if not backing.is_loaded:
-                self._read(Copy.whole(backing.fed.name, backing.value, backing.memory), reason)
+                self._transfers.run(
+                    [Copy.whole(backing.fed.name, backing.fed.value, backing.memory)]
+                )
+                self.unplanned[reason] += backing.fed.value.stored_bytes()
                 backing.mark_loaded()
 
-    def expose(self, tensor: torch.Tensor) -> None:
-        """From now on its memory may be read or written unseen."""
+    def fed_of(self, tensor: object) -> FedTensor | None:
         if isinstance(tensor, Deferred):
-            tensor.loaded("a loader puts its tensor in place of a parameter")
-        elif written := self._writes.of(tensor):
-            written.is_exposed = True
-            if written.pending:
-                self.settle()
+            return tensor.backing.fed
+        found = has_memory(tensor) and self.mapped.find(tensor.untyped_storage())
+        return found[0] if found else None
 
-    def copy(self, target: torch.Tensor, source: Deferred, is_watched: bool) -> bool:
-        """Make `target.copy_(source)` a `Copy`, if it can be one."""
-        view, backing = source.place, source.backing
-        if backing.owner is not self or torch._C._len_torch_dispatch_stack():
-            return False  # An engine's own dispatch mode must see the copy.
-        written = self._writes.of(target)
-        if not (written or has_memory(target)) or target.is_conj() or target.is_neg():
-            return False
-        part, place = view.extent, Extent.of(target)
-        if not view.numel or not (part.shape == place.shape or _fills(part, place)):
+    def _copy_deferred(
+        self, target: torch.Tensor, source: Deferred, written: Written | None
+    ) -> bool:
+        view, backing = source.plain, source.backing
+        if backing.owner is not self or not view.numel() or not _fills(view.shape, target.shape):
             return False
         with self._lock:
             value = backing.part(view, target.dtype)
-            if value is None or not (target.is_cpu or target.is_cuda):
+            if value is None or not self._transfers.fill(backing.fed.name, value, target):
                 return False
-            if (copy := copy_into(backing.fed.name, value, target)) is None:
-                return False
-            self._note_copy(backing, part, written, place)
-            if written is None:
-                self._read(copy, "a loader copies to a tensor that is not the model's")
-                return True
-            if written.pending and written.awaits(place):
-                self.settle()
-            self._note_write(written, place)
-            written.defer(place)
-            self._unsettled.add(written)
-            self.stream.add(copy, view.numel * place.element_size)
-            if not is_watched:
-                self._why_at_once = self._why_at_once or ON_A_THREAD
-            if not (self._why_at_once or written.is_exposed):
-                self.planned += value.stored_bytes()
-                self.escapes.turn_to(backing.fed.name)
-                return True
-            self._note_forced(value, self._why_at_once or "a loader has the parameter's address")
-            self.settle()
-            return True
+            self._note_copy(backing.fed, Extent.of(view), written, Extent.of(target))
+            self.planned += value.stored_bytes()
+        return True
 
-    def run_unwatched(
-        self, operation: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> Any:
-        watcher = OperationWatcher(self, is_watched=False)
-        return watcher.__torch_dispatch__(operation, (), args, kwargs)
-
-    def run(
-        self, operation: Operation, args: Sequence[Any], kwargs: Mapping[str, Any], is_watched: bool
-    ) -> Any:
-        kind = operation.overloadpacket
-        if kind in SHAPE_ONLY or (operation.is_view and kind not in UNBOUNDED):
-            if kind in SHAPE_ONLY and isinstance(args[0], Deferred):
-                args[0].backing.fed.computed_on = True
-            return run_on_memory(operation, args, kwargs)
-        with self._lock:
-            if operation is COPY and isinstance(args[1], Deferred) and _is_ordinary(args[0]):
-                if not self.copy(args[0], args[1], is_watched):
-                    self._copy_now(args[0], args[1])
-                return args[0]
-            is_copying = kind in COPYING and isinstance(args[0], Deferred)
-            if is_copying and (copy := self._deferred_copy(args[0], kwargs)) is not None:
-                return copy
-            self._prepare(operation, args, kwargs)
-            target = args[0] if kind in OVERWRITING else kwargs.get("out")
-            if target is not None and (written := self._writes.of(target)):
-                self._note_write(written, Extent.of(target))
-            return run_on_memory(operation, args, kwargs)
+    def _copy_by_torch(
+        self, target: torch.Tensor, source: torch.Tensor, fed: FedTensor
+    ) -> torch.Tensor:
+        view, written = (
+            source.plain if isinstance(source, Deferred) else source,
+            self._writes.of(target),
+        )
+        if written and written.name.endswith(("weight", "bias")):  # Scales may be broadcast.
+            fed.require_exact(view, target, self._quantized)
+        was_computed_on = fed.computed_on
+        if not target.is_meta:
+            self._need_view(source, "a loader's copy repeats, converts or scatters values")
+        fed.computed_on, fed.is_plain = was_computed_on, False
+        self._note_copy(fed, Extent.of(view), written, Extent.of(target))
+        if written and view.dtype != target.dtype and view.is_floating_point():
+            store(fed.name, target, view)
+        else:
+            _COPY(target, view)
+        return target
 
     def _prepare(
         self, operation: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
-        """Give the arguments the values that they would have by now."""
-        is_bounded = operation.namespace == "aten" and operation.overloadpacket not in UNBOUNDED
+        """Read, or check, the values that it needs of the loaders' tensors."""
+        is_bounded = operation.namespace == "aten" and operation.overloadpacket not in _UNBOUNDED
         name = operation.overloadpacket.__name__
         for key, argument in (*enumerate(args), *kwargs.items()):
             for tensor in tensors_in(argument):
-                if not isinstance(tensor, Deferred):
-                    self._await(tensor, is_bounded)
-                elif key in changed_by(operation):
-                    tensor.loaded(f"a loader changes its tensor with {name}")
-                elif is_bounded:
-                    tensor.backing.fed.computed_on = True
-                    self._read_view(tensor, f"a loader computes on its tensor with {name}")
+                if key in _changed_by(operation):
+                    if self.history and tensor.numel() and self._writes.of(tensor):
+                        self.history[-1].is_plain = False
+                    self.need_all(tensor, f"a loader changes its tensor with {name}")
                 else:
-                    tensor.loaded(f"a loader computes on its tensor with {name}")
+                    need = self._need_view if is_bounded else self.need_all
+                    need(tensor, f"a loader computes on its tensor with {name}")
 
-    def _await(self, tensor: torch.Tensor, is_bounded: bool = True) -> None:
-        written = self._writes.of(tensor)
-        if written and written.pending and (not is_bounded or written.awaits(Extent.of(tensor))):
-            self.settle()
-
-    def _copy_now(self, target: torch.Tensor, source: Deferred) -> None:
-        view, backing, written = source.plain, source.backing, self._writes.of(target)
-        if written and not backing.is_copy and written.name.endswith(("weight", "bias")):
-            backing.fed.require_exact(view, target, self._quantized)  # Scales may be broadcast.
-        self._note_copy(backing, Extent.of(view), written, Extent.of(target))
-        if not target.is_meta:
-            self._read_view(source, "a loader's copy repeats, converts or scatters values")
-        if written:
-            self._await(target)
-            self._note_write(written, Extent.of(target))
-        if written and view.dtype != target.dtype and view.is_floating_point():
-            store(backing.fed.name, target, view)
-        else:
-            COPY(target, view)
-
-    def _deferred_copy(self, source: Deferred, options: Mapping[str, Any]) -> Deferred | None:
-        """The result of `clone`, `contiguous` or `to`, if it can be had without the values."""
-        view, backing = source.plain, source.backing
-        dtype, device = options.get("dtype") or view.dtype, options.get("device") or view.device
-        is_ordinary = options.get("layout", torch.strided) in (None, torch.strided)
-        if not is_ordinary or options.get("pin_memory") or device.type not in _DEVICES:
-            return None
-        if not view.numel() or (value := backing.part(source.place, dtype)) is None:
-            return None
-        layout = options.get("memory_format") or torch.preserve_format
-        result = torch.empty_like(view, dtype=dtype, device=device, memory_format=layout)
-        order = sorted(range(result.dim()), key=lambda dim: -result.stride()[dim])
-        backing.fed.computed_on = True
-        copy = Backing(self, backing.fed, permute(value, order), dtype, result.permute(order), True)
-        return self._defer(ViewLayout.of(result), copy)
-
-    def _defer(self, view: ViewLayout, backing: Backing) -> Deferred:
-        with self._lock:
-            self._backings.append(weakref.ref(backing))
-        return deferred(view, backing)
-
-    def _read_view(self, tensor: Deferred, reason: str) -> None:
-        """Only the view, until reading all would have been as cheap."""
+    def _need_view(self, tensor: torch.Tensor, reason: str) -> None:
+        if not isinstance(tensor, Deferred):
+            if fed := self.fed_of(tensor):
+                self.inspect(fed, reason, tensor)
+                fed.computed_on = True
+            return
         view, backing = tensor.plain, tensor.backing
+        backing.fed.computed_on = True
         if backing.is_loaded or not view.numel():
             return
-        backing.spent += max(view.nbytes, _READ_COST)
-        if backing.spent < backing.memory.nbytes:
-            value = backing.part(tensor.place, view.dtype)
-            if value is not None and (copy := copy_into(backing.fed.name, value, view)):
-                return self._read(copy, reason)
-        backing.load(reason)
-
-    def _read(self, copy: Copy[LazyTensor], reason: str) -> None:
-        stream = self._urgent if copy.tensor.is_cpu else self.stream
-        stream.add(copy, 0)
-        self._note_forced(copy.source, reason)
-        stream.wait()
-
-    def _note_forced(self, value: LazyTensor, reason: str) -> None:
-        """Reading ahead fetches other ranks' slices too, so it is for loads that mostly wait."""
-        self.forced[reason] += value.stored_bytes()
-        self._prefetch.add_following(value, self.forced.total() - self.planned)
+        with self._lock:
+            backing.spent += max(view.nbytes, _READ_COST)  # Until all would have been as cheap.
+            is_cheaper = backing.spent < backing.memory.nbytes
+            value = backing.part(view, view.dtype) if is_cheaper else None
+            if value is not None and self._transfers.fill(backing.fed.name, value, view):
+                self.unplanned[reason] += value.stored_bytes()
+            else:
+                backing.load(reason)
 
     def _note_copy(
-        self, backing: Backing, part: Extent, written: Written | None, place: Extent
+        self, fed: FedTensor, part: Extent, written: Written | None, place: Extent
     ) -> None:
-        if written and not backing.is_copy:
-            backing.fed.copies.append((part, written.name, place))
+        if written is None:
+            fed.computed_on = True
         else:
-            backing.fed.computed_on = True
+            fed.copies.append((part, written.name, place))
+            self._note_write(written, place)
 
     def _note_write(self, written: Written, place: Extent) -> None:
         written.extents.append(place)
         if self.history:
-            self.history[-1].written_meanwhile.add(written.name)
+            self.history[-1].written_meanwhile.append(written.name)
 
 
-def _is_ordinary(tensor: torch.Tensor) -> bool:
-    return has_memory(tensor) or tensor.is_meta
+class _Form(NamedTuple):
+    """What all copies between two layouts have in common."""
+
+    part: tuple[Shape, Shape, int]
+    place: tuple[Shape, Shape, int]
+    seen: ElementType
+    held: ElementType
+    nbytes: int
+    row: Geometry | None
+    """If the engine's table needs just one row."""
 
 
-def _fills(part: Extent, place: Extent) -> bool:
+@functools.lru_cache(maxsize=1024)
+def _form_of(
+    stored: ElementType,
+    shape: torch.Size,
+    strides: Shape,
+    dtype: torch.dtype,
+    target_shape: torch.Size,
+    target_strides: Shape,
+    into: torch.dtype,
+) -> _Form | None:
+    """None for a copy that is left to torch."""
+    seen, held = element_of(dtype), element_of(into)
+    # Floats that are viewed as something else would pass the value checks unseen.
+    if (seen is not stored and stored in KINDS) or cast_problem(seen, held):
+        return None
+    if not (shape.numel() and _fills(shape, target_shape) and all(strides + target_strides)):
+        return None
+    own = target_strides[len(target_shape) - len(shape) :]
+    row = one_row(tuple(shape), strides, seen, own, held)
+    part, place = (
+        (tuple(shape), strides, seen.size),
+        (tuple(target_shape), target_strides, held.size),
+    )
+    return _Form(part, place, seen, held, shape.numel() * seen.size, row)
+
+
+def _fills(shape: Sequence[int], target: Sequence[int]) -> bool:
     """Whether a copy repeats no element. The target may have more dimensions of size 1 in front."""
-    return place.shape == (1,) * (len(place.shape) - len(part.shape)) + part.shape
+    return tuple(target) == (1,) * (len(target) - len(shape)) + tuple(shape)
+
+
+@functools.cache
+def _changed_by(operation: Operation) -> set[int | str]:
+    """The positions and names of the arguments that it writes to."""
+    arguments = enumerate(operation._schema.arguments)
+    changed = [(n, a.name) for n, a in arguments if a.alias_info and a.alias_info.is_write]
+    return {key for keys in changed for key in keys}

@@ -1,38 +1,48 @@
-"""Runs weight loaders that we do not own, with their copies queued in one streaming job."""
+"""Runs weight loaders that we do not own, with the engine doing their copies."""
 
 import gc
+import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from torch import nn
 
-from shardload import _engine
-from shardload.loader.capture.deferred import Deferred
+from shardload.loader.capture.deferred import UNREAD, Deferred
+from shardload.loader.capture.mapped import WINDOW_BYTES
+from shardload.loader.capture.modes import CallMode
 from shardload.loader.capture.operations import Operations
-from shardload.loader.capture.records import Writes, has_memory
-from shardload.loader.capture.watching import CallWatcher
+from shardload.loader.capture.records import FedTensor, Writes, has_memory
+from shardload.loader.capture.transfers import Transfers
+from shardload.loader.core.copies import Copy
 from shardload.loader.core.errors import CheckpointError, quote
+from shardload.loader.core.host import ranks_on_this_machine
 from shardload.loader.core.interpreter import old_objects_frozen
 from shardload.loader.core.report import LoadReport
-from shardload.loader.core.values import LazyTensor
+from shardload.loader.core.values import LazyTensor, Stored
+from shardload.loader.storage.prefetch import Prefetch
 from shardload.loader.storage.read_context import ReadContext
+from shardload.loader.transfer.extents import Extent
 from shardload.loader.transfer.moving import mark_written
 
 if TYPE_CHECKING:
     from shardload.loader.transfer.cuda.ring import Ring
 
+_NEEDED_SHARE = 0.75
+_NO_ADDRESS = re.compile("access data pointer|data is not allocated")  # In torch's words.
 _COMPLAINTS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 class CopyRecorder:
     """A `with` block, in which loaders run under `watching` on tensors from `feed`.
 
-    After the block every copy has arrived, `report` has the account, and `reading` has the
-    statistics for the caller to check. With `quantized`, packed values may go into floats, because
-    the model will apply their scales itself. `samples` is for the `EscapeDetector`.
+    After the block `report` has the account, and `reading` has the statistics for the caller to
+    check. With `quantized`, packed values may go into floats, because the model will apply their
+    scales itself. Writes are noted for `targets`, by default all of the model's tensors.
     """
 
     def __init__(
@@ -44,41 +54,62 @@ class CopyRecorder:
         *,
         ring: "Ring | None" = None,
         quantized: bool = False,
-        samples: bool = False,
+        targets: Iterable[tuple[str, torch.Tensor]] | None = None,
     ) -> None:
         self._model, self._reading, self.report = model, reading, report
-        tensors = dict(model.named_parameters()) | dict(model.named_buffers())
-        self.writes = Writes(tensors)
         self._resources = ExitStack()
-        self._operations = Operations(
-            self.writes, self._resources, reading, poll, ring, quantized, samples
-        )
+        self._transfers = Transfers(self._resources, reading, poll, ring)
+        with torch._C.DisableTorchFunction():
+            every = targets or (*model.named_parameters(), *model.named_buffers())
+            tensors = {name: tensor for name, tensor in every if has_memory(tensor)}
+            self.writes = Writes(tensors.items())
+        self._targets = [(name, weakref.ref(tensor)) for name, tensor in tensors.items()]
+        self._operations = Operations(self.writes, self._transfers, quantized)
+        self._mode = CallMode(self._operations)
         self.history = self._operations.history
         """The tensors that were handed out so far."""
-        # First touch is most of a warm load, and the engine sees only one expert of a stack.
-        on_cpu = (tensor for tensor in tensors.values() if has_memory(tensor) and tensor.is_cpu)
-        for storage in (tensor.untyped_storage() for tensor in on_cpu):
-            _engine.prefer_huge_pages(storage.data_ptr(), storage.nbytes())
+        self.derived: list[tuple[Iterable[tuple[str, LazyTensor]], str]] = []
+        """Those that were copied without a loader, with the model's tensor that they went to."""
+        self._offered = self._next_look = 0
+        self._prefetch: Prefetch | None = None
 
     def __enter__(self) -> Self:
         self._resources.enter_context(old_objects_frozen())
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self._operations.mapped.close()
         try:
             if error is not None:
                 self._resources.__exit__(kind, error, traceback)  # The jobs stop unfinished.
                 return
             with self._resources:
-                self._operations.settle()
+                self._transfers.require_sound()
                 self._read_what_is_kept()
         finally:
-            self._let_go()
+            for backing in self._operations.backings:
+                backing.owner = None
         self._account()
+
+    def prefault(self) -> None:
+        """For a load that will fill all targets, in about the order of their names."""
+        with torch._C.DisableTorchFunction():
+            tensors = (tensor() for _, tensor in sorted(self._targets))
+            self._transfers.prefault(
+                tensor for tensor in tensors if tensor is not None and tensor.is_cpu
+            )
+
+    def expect(self, values: Iterable[LazyTensor]) -> None:
+        """Fetch ahead those that lie in a store. They come in the order of their use."""
 
     def feed(self, name: str, value: LazyTensor) -> torch.Tensor:
         """A whole, contiguous CPU tensor for a loader. Nothing is read yet."""
-        return self._operations.feed(name, value)
+        if self._offered >= self._next_look:
+            self._read_ahead(value)
+        with torch._C.DisableTorchFunction():
+            tensor = self._operations.feed(name, value)
+            self._offered += tensor.nbytes
+        return tensor
 
     def tensors(
         self, values: Iterable[tuple[str, LazyTensor]]
@@ -86,19 +117,42 @@ class CopyRecorder:
         """What an engine's `load_weights` takes."""
         return ((name, self.feed(name, value)) for name, value in values)
 
-    def settle(self) -> None:
-        """Wait for the copies so far."""
-        self._operations.settle()
+    def run(self, copies: list[Copy[LazyTensor]]) -> None:
+        """Copies that no loader was asked for. See `note_derived`."""
+        self._operations.run_copies(copies)
+
+    def note_derived(
+        self, values: Iterable[tuple[str, LazyTensor]], param: torch.Tensor, places: list[Extent]
+    ) -> None:
+        if written := self.writes.of(param):
+            written.extents += places
+            self.derived.append((values, written.name))
+
+    def credit_unseen(
+        self, tensor: torch.Tensor, given: Sequence[FedTensor], *, may_equal: bool
+    ) -> bool:
+        """Count it as written, if code that we do not see has filled it from the `given` ones."""
+        values = [fed.value for fed in given] if may_equal else ()
+        if not (written := self.writes.of(tensor)):
+            return False
+        if not self.writes.shows_unseen_writes(tensor, values):
+            return False
+        written.extents.append(Extent.of(tensor))
+        for fed in given:
+            if not fed.used:
+                fed.computed_on = True
+                fed.written_meanwhile.append(written.name)
+                self._operations.inspect(fed, "a loader uses another thread or native code")
+        return True
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Run loaders in this block. Their complaints about a tensor become `CheckpointError`.
 
-        Several threads may each have one. A copy on a thread without one is waited for at once.
+        Several threads may each have one. On a thread without one, torch does the copies.
         """
         try:
-            watcher, escapes = CallWatcher(self._operations), self._operations.escapes
-            with _without_compiling(), torch.no_grad(), watcher, escapes.posted():
+            with _without_compiling(), torch.no_grad(), self._mode:
                 yield
         except torch.OutOfMemoryError:
             raise
@@ -106,48 +160,66 @@ class CopyRecorder:
             if isinstance(error, CheckpointError) or not self.history:
                 raise
             fed = self.history[-1]
+            if not fed.is_mapped and _NO_ADDRESS.search(str(error)):
+                raise CheckpointError(f"native code got {quote(fed.name)}, {UNREAD}") from error
             raise CheckpointError(
                 f"the model's loader failed at {quote(fed.name)}, of shape "
                 f"{list(fed.value.shape)}, with {quote(error)}; check that the config and the "
                 "weights belong together"
             ) from error
 
+    def _read_ahead(self, value: LazyTensor) -> None:
+        """That takes whole tensors, so it is for a machine whose ranks need most of each."""
+        self._next_look = self._offered + WINDOW_BYTES
+        taken = self._operations.planned + self._operations.unplanned.total()
+        ranks = ranks_on_this_machine(self._reading.local_world_size)
+        if taken * ranks > _NEEDED_SHARE * self._offered:
+            self._prefetch = self._prefetch or self._resources.enter_context(Prefetch())
+            self._prefetch.add_following(value)
+
     def _read_what_is_kept(self) -> None:
-        """A tensor that is still held gets its values, and one in the model becomes ordinary."""
-        if self._operations.held():
+        """A tensor that is still held gets its values, in memory of its own."""
+        operations, kept = self._operations, defaultdict(list)
+        if operations.mapped.held() or operations.backings:
             gc.collect()  # Garbage is not worth reading.
-        for backing in self._operations.held():
-            self._operations.load(backing, "a loader keeps its tensor")
+        for fed, window in operations.mapped.held():
+            operations.inspect(fed, "a loader keeps its tensor")
+            kept[window].append(cast(Stored, fed.value))
+        for window, values in kept.items():
+            window.detach(values)
+        for backing in list(operations.backings):
+            operations.load(backing, "a loader keeps its tensor")
+        if kept or operations.has_deferred:
+            self._make_ordinary()
+
+    def _make_ordinary(self) -> None:
         for module in self._model.modules():
             holders: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
             for holder in holders:
                 holder.update({k: _ordinary(v) for k, v in holder.items() if type(v) is Deferred})
         for name, tensor in (*self._model.named_parameters(), *self._model.named_buffers()):
-            if has_memory(tensor) and _has_no_address(tensor.untyped_storage()):
+            if _has_no_address(tensor):
                 raise CheckpointError(
-                    f"the data of {quote(name)} was set by native code, to a tensor that was "
-                    "not read yet; have the loader call the tensor's data_ptr() first"
+                    f"the data of {quote(name)} was set by native code, to {UNREAD}"
                 )
-
-    def _let_go(self) -> None:
-        for backing in self._operations.held():
-            backing.owner = None
+            if fed := self._operations.fed_of(tensor):
+                fed.computed_on = True
 
     def _account(self) -> None:
         operations, report = self._operations, self.report
-        tensors = (*self._model.parameters(), *self._model.buffers())
-        mark_written(tensor for tensor in tensors if self.writes.to(tensor))
-        report.bytes_read += operations.planned + operations.forced.total()
-        report.bytes_unplanned = dict((+operations.forced).most_common())
-        report.backends |= operations.stream.backends
+        tensors = (tensor() for _, tensor in self._targets)
+        mark_written(tensor for tensor in tensors if tensor is not None)
+        report.bytes_read += operations.planned + operations.unplanned.total()
+        report.bytes_unplanned = dict((+operations.unplanned).most_common())
+        report.backends |= self._transfers.backends
         report.backends["read path"] = self._reading.summary()
         report.backends["loaders"] = f"the model's own; {report.describe_planned_share()}"
 
 
-def _has_no_address(storage: torch.UntypedStorage) -> bool:
+def _has_no_address(tensor: torch.Tensor) -> bool:
     try:
-        return storage.nbytes() > 0 and not storage.data_ptr()
-    except RuntimeError:  # Some releases of torch refuse to give the null address.
+        return has_memory(tensor) and not tensor.data_ptr() and tensor.numel() > 0
+    except RuntimeError:
         return True
 
 
@@ -155,7 +227,7 @@ def _ordinary(tensor: Deferred) -> torch.Tensor:
     tensor.backing.fed.computed_on = True
     attributes = dict(vars(tensor))
     plain: torch.Tensor = attributes.pop("plain")
-    del attributes["backing"], attributes["place"]
+    del attributes["backing"]
     if attributes.pop("_is_param", False):
         plain = nn.Parameter(plain, tensor.requires_grad)
     vars(plain).update(attributes)

@@ -78,8 +78,8 @@ Several threads call it at once, and it must not keep the buffer. If it has a me
 job that ends early calls that, and the calls under way should then raise soon.
 """
 
-Access = int | memoryview | Filler
-"""A file descriptor, the bytes themselves, or a way to ask for them."""
+Access = int | memoryview | Filler | tuple[int, Any]
+"""A file descriptor, the bytes, a way to ask for them, or a descriptor with a `PrivateMap`."""
 
 
 class ByteSource(ABC):

@@ -109,6 +109,19 @@ class Job:
                 self._last_ticket = self._native.submit(theirs, buffers, formulas)
         return self._last_ticket
 
+    def copy(self, file: ByteSource, offset: int, address: int, tag: int, row: "Geometry") -> None:
+        """Run one row now, on this thread too. It takes about a microsecond beside the bytes."""
+        if (number := self.number_of(file)) not in self._open:
+            self._open_files([number])
+        try:
+            self._native.copy(number, offset, address, tag, row)
+        except _engine.ReadError as error:
+            raise CheckpointError(f"{file} cannot be read: {error}") from None
+
+    def prefault(self, buffers: Sequence[Buffer]) -> None:
+        """Idle threads get the pages under these, in order. No value changes."""
+        self._native.prefault(buffers)
+
     def wait(self, ticket: int | None = None) -> None:
         """Until this table and all before it are done. By default, until all are."""
         ticket, finished = self._last_ticket if ticket is None else ticket, False
@@ -173,6 +186,8 @@ class Job:
             if isinstance(access, int):
                 path, forced = self.reading.cold_path(file, access), self.reading.forced is not None
                 self._native.open_file(number, access, file.size, path, forced)
+            elif isinstance(access, tuple):
+                self._native.open_map(number, *access)
             elif isinstance(access, memoryview):
                 address = np.frombuffer(access, np.uint8).ctypes.data
                 self._native.open_memory(number, (address, access.nbytes))
@@ -338,6 +353,24 @@ def _geometry(
     else:
         extent = (count, run * stored.size, BYTE, BYTE)
     return starts, source_step * stored.size, target_step * held.size, extent
+
+
+Geometry = tuple[int, ...]
+"""The bytes that a row of the table spans in its buffer, its two strides, and its extent."""
+
+
+def one_row(
+    shape: Shape, source: Shape, stored: ElementType, target: Shape, held: ElementType
+) -> Geometry | None:
+    """For `Job.copy`, if the copy is no more than runs of elements, evenly spaced."""
+    axes = _merged_axes(shape, source, target)
+    if len(axes) > 2 or (axes and axes[-1][1:] != (1, 1)):
+        return None
+    _, source_step, target_step, extent = _geometry(shape, source, stored, target, held, True)
+    rows, run = extent[0], axes[-1][0] * held.size if axes else held.size
+    if rows > 1 and target_step < run:
+        return None
+    return (rows - 1) * target_step + run, source_step, target_step, *extent
 
 
 def _merged_axes(shape: Shape, source: Shape, target: Shape) -> list[tuple[int, int, int]]:

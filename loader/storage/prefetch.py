@@ -77,12 +77,11 @@ class Prefetch:
                 self._add(file, ranges)
         return self
 
-    def add_following(self, value: LazyTensor, nbytes: int) -> None:
-        """Start on what comes after it, for a caller that takes tensors in about file order."""
-        for part in value.stored_parts() if nbytes >= BLOCK_BYTES else ():
-            if isinstance(part.file, LocalFile):
-                end = part.offset + part.span
-                self._add(part.file, [range(end, end + min(nbytes, _WINDOW_BYTES))])
+    def add_following(self, value: LazyTensor) -> None:
+        """Start on it and what follows, for a caller that takes tensors in about file order."""
+        for part in value.stored_parts():
+            if isinstance(file := part.file, LocalFile) and (file in self._asked or _cold(file)):
+                self._add(file, [range(part.offset, part.offset + part.span + _WINDOW_BYTES)])
 
     def _add(self, file: ByteSource, ranges: Iterable[range]) -> None:
         if not self._job:

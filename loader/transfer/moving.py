@@ -157,6 +157,26 @@ def move(
     return backends
 
 
+def move_and_wait(
+    copies: _Copies,
+    transfer_to: Callable[[torch.device], AbstractContextManager[Transfer]],
+    reading: ReadContext,
+    poll: Callable[[], None],
+) -> None:
+    """`move`, for a caller that keeps its transfers open from one call to the next."""
+    if any(map(has_remote_source, copies)):
+        move_fetched(copies, transfer_to, reading, poll)
+        return
+    for device, work in sort_out(copies).items():
+        with transfer_to(device) as transfer:
+            _run(*work, transfer)
+
+
+def _run(plain: _Copies, computed: _Copies, transfer: Transfer) -> None:
+    transfer.wait(_start(plain, computed, transfer))
+    transfer.job.wait()  # For the formulas that the engine runs.
+
+
 def _start(plain: _Copies, computed: _Copies, transfer: Transfer) -> int:
     with torch.no_grad():
         ticket = transfer.start(cast(list[Plain], plain))
@@ -186,10 +206,8 @@ def move_fetched(
         devices = dict.fromkeys(copy.tensor.device for copy in copies)
         transfers = {device: stack.enter_context(transfer_to(device)) for device in devices}
         for number in fetched.arrivals([work.needs for work in batches]):
-            for device, (plain, computed) in sort_out(batches[number].copies).items():
-                transfer = transfers[device]
-                transfer.wait(_start(plain, computed, transfer))
-                transfer.job.wait()  # For the formulas that the engine runs.
+            for device, work in sort_out(batches[number].copies).items():
+                _run(*work, transfers[device])
         summary = fetcher.summary()
     used = {name: text for each in transfers.values() for name, text in each.backends.items()}
     return used | {"fetched": summary}

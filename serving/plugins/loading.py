@@ -11,9 +11,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Self
 
+import torch
 from torch import nn
 
-from shardload.loader.capture.coverage import Layers, mismatches, uses_of
+from shardload.loader.capture.coverage import Layers, credit_unseen, mismatches, uses_of
+from shardload.loader.capture.experts import ExpertTable, Named
 from shardload.loader.capture.recorder import CopyRecorder
 from shardload.loader.core.errors import UsageError, printable, quote
 from shardload.loader.core.report import Note
@@ -73,7 +75,7 @@ def engine_pipeline(
 def captured_load(
     pipeline: LoadPipeline, layers: Layers, logger: logging.Logger, *, quantized: bool
 ) -> Iterator[CopyRecorder]:
-    """Run the engine's loaders in this block, on `recorder.tensors`. Its end checks the model."""
+    """Run the engine's loaders in this block, on `fed_to_engine`. Its end checks the model."""
     model, request, report = pipeline.model, pipeline.request, pipeline.report
     report.source = str(request.source)
     heading = (
@@ -81,19 +83,28 @@ def captured_load(
         f'"allow_missing" in {_FLAG}'
     )
     recorder: CopyRecorder
-    with (
-        pipeline.capture(
-            ValueCheck(lambda: uses_of(model, recorder), request.allow_values),
-            lambda recorder: mismatches(model, recorder, layers, request.allow_missing),
-            heading,
-            quantized=quantized,
-            samples=True,
-        ) as recorder,
-        recorder.watching(),
-    ):
-        yield recorder
+    with pipeline.capture(
+        ValueCheck(lambda: uses_of(model, recorder), request.allow_values),
+        lambda recorder: mismatches(model, recorder, layers, request.allow_missing),
+        heading,
+        quantized=quantized,
+    ) as recorder:
+        with recorder.watching():
+            yield recorder
+        credit_unseen(model, recorder)
     summary = f"{report.bytes_read / 1e9:.2f} GB in {report.total_seconds:.2f} s"
     logger.info("shardload read %s; %s", summary, printable(report.describe_planned_share()))
+
+
+def fed_to_engine(
+    model: nn.Module, layers: Layers, values: Iterable[Named], recorder: CopyRecorder
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """What the engine's `load_weights` takes, to fill the whole model."""
+    recorder.prefault()
+    with torch._C.DisableTorchFunction():
+        table = ExpertTable(model, layers, values)
+    recorder.expect(table.expected_reads())
+    return table.tensors(recorder)
 
 
 def log_notes(logger: logging.Logger, notes: Iterable[Note]) -> None:

@@ -4,6 +4,7 @@ import itertools
 from typing import Any
 
 import torch
+from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 from sglang.srt.layers.linear import LinearBase, QKVParallelLinear
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
@@ -25,11 +26,15 @@ NEVER_STORED = {
 
 
 class SglangLayers(Layers):
-    """With `is_partial`, the load is meant to leave parameters as they are."""
+    """With `is_partial`, the load is meant to leave parameters as they are.
+
+    With `counts_tensors`, the model checks for itself that it was given every tensor.
+    """
 
     reported = ()  # Few of SGLang's models say what they have loaded, so only writes count.
 
-    def __init__(self, model_config: Any, *, is_partial: bool) -> None:
+    def __init__(self, model_config: Any, *, is_partial: bool, counts_tensors: bool) -> None:
+        self._sees_every_expert = is_partial or counts_tensors
         self._is_draft, self._is_partial = model_config.is_draft_model, is_partial
         config = model_config.hf_text_config
         self.config = None if self._is_draft or is_partial else config
@@ -70,6 +75,16 @@ class SglangLayers(Layers):
 
     def stacks_experts(self, layer: Any) -> bool:
         return isinstance(layer, FusedMoE)
+
+    def expert_rows(self, layer: Any) -> list[int] | None:
+        experts = list(range(layer._num_global_routed))
+        if self._sees_every_expert or getattr(layer.quant_method, "uses_meta_device", False):
+            return None
+        if layer.uses_expert_location and (placement := get_global_expert_location_metadata()):
+            by_layer = placement.physical_to_logical_map_cpu[layer.layer_id :][:1].tolist()
+            if by_layer != [experts]:  # Some are held twice, or have been moved.
+                return None
+        return list(map(layer._map_global_expert_id_to_local_expert_id, experts))
 
     def expert_elements(self, layer: Any, attribute: str) -> int | None:
         if layer.quant_config is not None or attribute not in ("w13_weight", "w2_weight"):

@@ -6,7 +6,7 @@ import functools
 import json
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,16 +22,15 @@ from sglang.srt.model_loader.weight_utils import (
 from sglang.srt.runtime_context import get_model, get_parallel
 from torch import nn
 
-from shardload.loader.capture.recorder import CopyRecorder
 from shardload.loader.core.checkpoint import Checkpoint
 from shardload.loader.core.errors import UsageError
-from shardload.loader.core.values import LazyTensor
 from shardload.loader.ranks.groups import ranks_among
 from shardload.serving.plugins.hooks import LOAD_FORMAT
 from shardload.serving.plugins.loading import (
     Options,
     captured_load,
     engine_pipeline,
+    fed_to_engine,
 )
 from shardload.serving.plugins.weights import (
     KEEPS_ADAPTERS,
@@ -61,7 +60,7 @@ class ShardloadLoader(WeightSources, DefaultModelLoader):  # type: ignore[misc]
             given = server.model_loader_extra_config
         self._options = Options.read(json.loads(given) if isinstance(given, str) else given or {})
         super().__init__(load_config)
-        self._recorder: CopyRecorder | None = None
+        self._feed: Callable[[Values], Weights] | None = None
         self._model_config: Any = None
         self._update: Weights | None = None
 
@@ -78,7 +77,7 @@ class ShardloadLoader(WeightSources, DefaultModelLoader):  # type: ignore[misc]
         sources = [self.Source.init_new(model_config, model)]
         sources += getattr(model, "secondary_weights", ())
         values = [self._values_of(source, is_primary=source is sources[0]) for source in sources]
-        return (pair for each in values for pair in self._tensors(each))
+        return self._tensors([pair for each in values for pair in each])
 
     def _get_weights_iterator(self, source: Any) -> Weights:
         """SGLang calls this for an update from disk, on all ranks of a pipeline stage."""
@@ -103,24 +102,23 @@ class ShardloadLoader(WeightSources, DefaultModelLoader):  # type: ignore[misc]
             max(1, parallel.tp_size * parallel.pp_size // parallel.nnodes),
             ranks,
         )
-        layers = SglangLayers(config, is_partial=is_partial)
+        counts = hasattr(model, "validate_loaded_weights")
+        layers = SglangLayers(config, is_partial=is_partial, counts_tensors=counts)
         quantized = config.quantization is not None
         try:
-            with (
-                pipeline,
-                captured_load(pipeline, layers, logger, quantized=quantized) as self._recorder,
-            ):
+            with pipeline, captured_load(pipeline, layers, logger, quantized=quantized) as recorder:
+                self._feed = functools.partial(fed_to_engine, model, layers, recorder=recorder)
                 self.load_weights_only(
                     model, weights, target_device, validate_complete=not is_partial
                 )
         finally:
-            self._recorder = self._update = None
+            self._feed = self._update = None
         self.postprocess_weights(model, target_device)
 
-    def _tensors(self, values: Iterable[tuple[str, LazyTensor]]) -> Weights:
-        for name, value in values:
-            tensor = self._recorder.feed(name, value) if self._recorder else value.read()
-            # SGLang then copies it on this thread. On those of its pool, each copy would wait.
+    def _tensors(self, values: Values) -> Weights:
+        tensors = self._feed(values) if self._feed else ((n, value.read()) for n, value in values)
+        for name, tensor in tensors:
+            # SGLang then copies it on this thread, where the recorder sees the copy.
             setattr(tensor, RUNAI_STREAMER_TENSOR_ATTR, True)
             yield name, tensor
             del tensor  # One that is still held at the end of a load is read whole.

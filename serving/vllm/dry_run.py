@@ -14,8 +14,6 @@ from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.model_executor.model_loader.reload.meta import SKIP_TENSORS
 from vllm.model_executor.model_loader.reload.sanitize import restore_layer_refs
 
-from shardload.loader.capture.recorder import CopyRecorder
-
 # Loaders read small parameters back, such as scales, so those keep their values.
 _LARGE_BYTES = 1 << 20
 _KEPT_BYTES = 1 << 30
@@ -45,13 +43,12 @@ class Placeholders:
                 vars(layer).update(state)
 
     def forgetting(
-        self, recorder: CopyRecorder, weights: Iterable[tuple[str, torch.Tensor]]
+        self, weights: Iterable[tuple[str, torch.Tensor]]
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """The weights, while the memory that they fill is given back."""
         kept = 0
         for name, tensor in weights:
             if kept > _KEPT_BYTES:
-                recorder.settle()
                 for memory in self._maps:
                     memory.madvise(mmap.MADV_DONTNEED)
                 kept = 0

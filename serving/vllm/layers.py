@@ -50,6 +50,15 @@ class VllmLayers(Layers):
         # Elastic expert parallelism keeps places free for experts that come later.
         return not get_current_vllm_config().parallel_config.enable_elastic_ep
 
+    def expert_rows(self, layer: Any) -> list[int] | None:
+        config = layer.moe_config
+        is_redundant = config.num_experts != config.num_logical_experts
+        if is_redundant or getattr(layer, "expert_substitution", None) is not None:
+            return None
+        if getattr(layer.quant_method, "uses_meta_device", False):  # It quantizes while it loads.
+            return None
+        return list(map(layer.expert_map_manager.map_global_to_local, range(config.num_experts)))
+
     def expert_elements(self, layer: Any, attribute: str) -> int | None:
         if layer.quant_config is not None or attribute not in ("w13_weight", "w2_weight"):
             return None

@@ -1,9 +1,10 @@
 """vLLM's default loader, with our choice of files, our reader, adapters and stricter checks."""
 
 import copy
+import functools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -32,6 +33,7 @@ from shardload.serving.plugins.loading import (
     Options,
     captured_load,
     engine_pipeline,
+    fed_to_engine,
 )
 from shardload.serving.plugins.weights import (
     KEEPS_ADAPTERS,
@@ -63,7 +65,7 @@ class ShardloadLoader(WeightSources, DefaultModelLoader):  # type: ignore[misc]
         inherited.model_loader_extra_config = {"enable_weights_track": True}
         super().__init__(inherited)
         self._engine_config = load_config
-        self._recorder: CopyRecorder | None = None
+        self._feed: Callable[[Values], Weights] | None = None
         self._reported: set[str] | None = None
 
     def download_model(self, model_config: Any) -> None:
@@ -85,12 +87,13 @@ class ShardloadLoader(WeightSources, DefaultModelLoader):  # type: ignore[misc]
         try:
             with (
                 self._pipeline(model, model_config) as pipeline,
-                _captured(pipeline, model_config, layers) as self._recorder,
+                _captured(pipeline, model_config, layers) as recorder,
             ):
+                self._feed = functools.partial(fed_to_engine, model, layers, recorder=recorder)
                 super().load_weights(model, model_config)
                 layers.reported = self._reported
         finally:
-            self._recorder = None
+            self._feed = None
         # vLLM notes there that the files are torchao's, for the loader of a reload.
         self._engine_config.safetensors_load_strategy = self.load_config.safetensors_load_strategy
 
@@ -125,10 +128,10 @@ class ShardloadLoader(WeightSources, DefaultModelLoader):  # type: ignore[misc]
         ):
             values = self._all_values(model_config, model)
             _dry_run(pipeline, model_config, values)
-        # vLLM fills new tensors and repacks them at once, so each copy reads its slice and waits.
-        with CopyRecorder(
-            nn.Module(), pipeline.reading(), LoadReport(model_config.model)
-        ) as recorder:
+        # vLLM counts the elements that each layer gets, so it must see every tensor.
+        recorder = CopyRecorder(nn.Module(), pipeline.reading(), LoadReport(model_config.model))
+        with recorder:
+            recorder.expect(value for _, value in values)
             reload_weights_from_iterator(vllm_config, model, recorder.tensors(values), True)
 
     def _pipeline(
@@ -148,8 +151,8 @@ class ShardloadLoader(WeightSources, DefaultModelLoader):  # type: ignore[misc]
         self.counter_before_loading_weights = time.perf_counter()
         if not self._is_torchao():
             values = self._all_values(model_config, model)
-            if self._recorder:
-                return self._recorder.tensors(values)
+            if self._feed:
+                return self._feed(values)
             return ((name, value.read()) for name, value in values)
         if self._options.adapters:
             raise UsageError("adapters cannot be merged into a torchao checkpoint")
@@ -225,9 +228,8 @@ def _dry_run(pipeline: LoadPipeline, model_config: Any, values: Values) -> None:
     with placeholders.placed_in(model), _captured(pipeline, model_config, layers) as recorder:
         for layer in model.modules():
             layers.absent_parts(layer)  # vLLM then forgets which parts the last reload had.
-        layers.reported = model.load_weights(
-            placeholders.forgetting(recorder, recorder.tensors(values))
-        )
+        recorder.expect(value for _, value in values)
+        layers.reported = model.load_weights(placeholders.forgetting(recorder.tensors(values)))
 
 
 def _captured(

@@ -145,6 +145,14 @@ class Account:
     out_of_range: list[OutOfRange]
     zeros: list[Zeros]
 
+class PrivateMap:
+    """A writable map of a whole file, which the file never sees. See csrc/mapping.hpp."""
+
+    usable: bool
+    bytes: NDArray[np.uint8]
+    def __init__(self, descriptor: int, size: int, /) -> None: ...
+    def detach(self, kept: Sequence[tuple[int, int]], /) -> bool: ...
+
 class Job:
     """See csrc/job.hpp. Keep buffers, descriptors and fillers alive until `stop` has returned."""
 
@@ -156,6 +164,7 @@ class Job:
     def open_file(
         self, number: int, descriptor: int, size: int, cold_path: ReadPath, forced: bool, /
     ) -> None: ...
+    def open_map(self, number: int, descriptor: int, mapping: PrivateMap, /) -> None: ...
     def open_memory(self, number: int, memory: _Memory, /) -> None: ...
     def open_filler(
         self, number: int, size: int, fill: Callable[[int, memoryview], object], in_flight: int = 8
@@ -185,6 +194,12 @@ class Job:
     ) -> int:
         """A row that leaves its source or buffer raises ValueError before anything is written."""
 
+    def copy(
+        self, source: int, offset: int, address: int, tag: int, geometry: Sequence[int], /
+    ) -> None:
+        """One row, at once. `geometry` is a `Geometry` of loader/storage/job.py."""
+
+    def prefault(self, ranges: Sequence[_Memory], /) -> None: ...
     def wait(self, ticket: int, seconds: float, /) -> bool: ...
     def stop(self) -> None: ...
     def take_account(self) -> Account: ...
@@ -236,6 +251,9 @@ def checksums(memory: _Memory, seed: int, /) -> list[int]:
 
 def is_cached(descriptor: int, size: int, offset: int, /) -> bool: ...
 def prefer_huge_pages(address: int, size: int, /) -> None: ...
+def sample(address: int, count: int, step: int, width: int, /) -> bytes:
+    """See csrc/pages.hpp."""
+
 def touch(address: int, size: int, /) -> None: ...
 def birth_ns(path: Path, /) -> int | None:
     """When a file was created. None if the file system cannot tell."""

@@ -10,6 +10,9 @@ from unittest import mock
 import torch
 
 import shardload
+from shardload import open_checkpoint
+from shardload.loader.core.checkpoint import derived
+from shardload.loader.core.values import Joined
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = [1, 5, 17, 3, 32, 9, 0, 21, 11, 2, 30, 7]
@@ -119,3 +122,12 @@ def cli_process(*arguments, **options):
     """Run the command line as users do."""
     command = [sys.executable, "-m", "shardload", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def unmapped(path):
+    """The file's tensors, each joined from two halves, so that none can be mapped from it."""
+    checkpoint, joined = open_checkpoint(path), {}
+    for name, value in checkpoint.items():
+        halves = (value.narrow(0, at, value.shape[0] // 2) for at in (0, value.shape[0] // 2))
+        joined[name] = Joined(tuple(halves), 0, value.shape, value.element)
+    return derived(checkpoint, joined)

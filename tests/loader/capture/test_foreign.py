@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 from pathlib import Path
 
 import pytest
@@ -19,9 +18,8 @@ from fake_cuda import FakeCuda
 from foreign_engine import Engine, Sharded, expected_shard
 from shardload import CheckpointError, load_model
 from shardload.loader.adapters.prepare import prepare
-from shardload.loader.capture import stream
 from shardload.loader.transfer.extents import Extent, union_bytes
-from support import tiny_model
+from support import tiny_model, unmapped
 
 EVEN = {
     "vocab_size": 40,
@@ -312,13 +310,16 @@ def on_a_thread(param, weight):
 @pytest.mark.parametrize(
     ("loader", "reason", "share"),
     [
-        (lambda p, w: copy(p, right_half(w).contiguous()), None, 0.5),
-        (lambda p, w: copy(p, right_half(w.clone().to(torch.float64))), None, 0.5),
-        (lambda p, w: copy(p, w.t().contiguous()[512:].t()), None, 0.5),
+        (lambda p, w: copy(p, right_half(w)), None, 0.5),
+        (through_a_buffer, None, 0.5),
+        (with_the_address, None, 0.5),
+        (
+            lambda p, w: copy(p, right_half(w).clone()),
+            "computes on its tensor with clone",
+            0.5,
+        ),
         (lambda p, w: copy(p, right_half(w) * 1), "computes on its tensor with mul", 0.5),
-        (through_a_buffer, "copies to a tensor that is not the model's", 0.5),
-        (with_the_address, "has the parameter's address", 0.5),
-        (on_a_thread, "runs on another thread", 1),
+        (on_a_thread, "uses another thread or native code", 1),
         (lambda p, w: copy(p, right_half(w).mul_(1)), "changes its tensor with mul_", 1),
         (lambda p, w: copy(p, torch.tensor(right_half(w).numpy())), "calls numpy", 1),
     ],
@@ -359,23 +360,7 @@ def test_an_adapter_is_merged_for_the_slice_alone(tmp_path):
     assert reports[1].planned_share == 1
 
 
-def test_copies_arrive_while_later_loaders_run(save, monkeypatch):
-    def loader(param, weight):
-        deadline = time.monotonic() + 60
-        while param is model.b and not (unseen == 1).all():
-            assert time.monotonic() < deadline
-            time.sleep(0.001)
-        copy(param, weight)
-
-    monkeypatch.setattr(stream, "BATCH_BYTES", 1)
-    model = holder(loader, 8, names="ab")
-    unseen = model.a.detach().numpy()
-    assert load_model(model, save({"a": torch.ones(8), "b": torch.ones(8)})).planned_share == 1
-
-
-@pytest.mark.parametrize("batch_bytes", [1, 1 << 30])
-def test_small_slices_go_through_the_ring(qwen, save, monkeypatch, batch_bytes):
-    monkeypatch.setattr(stream, "BATCH_BYTES", batch_bytes)
+def test_small_slices_go_through_the_ring(qwen, save):
     model = Engine(qwen.config, 1, 2)
     with FakeCuda():
         report = load_model(model, save(qwen.state_dict()))
@@ -383,16 +368,14 @@ def test_small_slices_go_through_the_ring(qwen, save, monkeypatch, batch_bytes):
     assert_holds(model, expected_shard(qwen.state_dict(), 1, 2))
 
 
-def test_another_stream_may_use_what_a_loader_has_waited_for(save):
-    seen = []
-
+@pytest.mark.parametrize("stalled", ["copies", "kernels"])
+def test_the_callers_stream_waits_for_a_copy(save, stalled):
     def loader(param, weight):
         copy(param, weight)
-        param.data_ptr()
-        seen.append(param.detach().clone())  # At once, and so not on the current stream.
+        seen.extend(cuda.current_stream().sees([param.detach()]))
 
-    model, values = holder(loader, 64, 64), torch.randn(64, 64)
-    with FakeCuda(stalled="copies", late_caller=True):
+    seen, model, values = [], holder(loader, 64, 64), torch.randn(64, 64)
+    with FakeCuda(stalled=stalled, late_caller=True) as cuda:
         load_model(model, save({"weight": values}))
     assert torch.equal(seen[0], values)
 
@@ -417,13 +400,13 @@ def test_an_engines_own_mode_does_not_see_the_ring(save):
     counting = Counting()
 
     def loader(param, weight):
-        copy(param, weight)
         with counting:
-            param.data_ptr()
+            weight.data_ptr()
+        param.data[...] = weight
 
     model, values = holder(loader, 64, 64), torch.randn(64, 64)
     with FakeCuda() as cuda:
-        load_model(model, save({"weight": values}))
+        load_model(model, unmapped(save({"weight": values})))
     assert cuda.bytes_from_pinned == values.nbytes and not counting.operations
     assert_holds(model, {"weight": values})
 
@@ -461,13 +444,13 @@ def test_a_parameter_that_takes_its_tensor_unseen_is_refused(save):
             adopt(param, weight)
 
     with pytest.raises(CheckpointError, match="'weight' was set by native code"):
-        load_model(holder(loader, 4), save({"weight": torch.ones(4)}))
+        load_model(holder(loader, 4), unmapped(save({"weight": torch.ones(4)})))
 
 
-def test_a_tensor_of_a_failed_load_has_no_values(save):
-    kept = []
+def test_an_unread_tensor_of_a_failed_load_has_no_values(save):
+    kept, source = [], unmapped(save({"weight": torch.ones(4)}))
     with pytest.raises(CheckpointError, match="failed at 'weight'"):
-        load_model(holder(lambda p, w: (kept.append(w), w[9]), 4), save({"weight": torch.ones(4)}))
+        load_model(holder(lambda p, w: (kept.append(w), w[9]), 4), source)
     with pytest.raises(CheckpointError, match="its load failed"):
         kept[0].sum()
 

@@ -1,4 +1,4 @@
-"""Whatever a loader does, it must not be able to tell that its tensors and copies are deferred."""
+"""Whatever a loader does, it must not be able to tell that it is not run by a plain loop."""
 
 import copy
 import ctypes
@@ -9,9 +9,11 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
-from shardload.loader.capture import operations, stream
+from shardload import open_checkpoint
+from shardload.loader.capture import operations
 from shardload.loader.capture.recorder import CopyRecorder
 from shardload.loader.core.dtypes import element_of
 from shardload.loader.core.files import InMemory
@@ -53,10 +55,10 @@ def stored(tensor, kind=InMemory):
     )
 
 
-def weight(rng):
+def weight(rng, path):
     """A lazy tensor of any kind, and its values."""
     values = torch.randn(SHAPE).to(rng.choice(FLOATS))
-    match rng.randrange(6):
+    match rng.randrange(8):
         case 0:
             return permute(stored(values.permute(2, 0, 1)), (1, 2, 0)), values
         case 1:
@@ -67,7 +69,10 @@ def weight(rng):
             return lazy, (values.float() / 3).to(values.dtype)
         case 3:
             return stored(values, Remote), values
-    return stored(values), values
+        case 4:
+            return stored(values), values
+    save_file({"weight": values}, path)
+    return open_checkpoint(path)["weight"], values
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +103,7 @@ class Program:
     """Its choices depend only on the seed and on shapes."""
 
     def __init__(self, seed, model, pool):
-        self.pool, self.has_threads = pool, seed % 3 == 0  # A thread ends the deferring.
+        self.pool, self.has_threads = pool, seed % 3 == 0
         self.rng, self.model = random.Random(seed), model
         self.kept, self.addresses, self.seen = [], [], []
 
@@ -214,6 +219,7 @@ class Program:
         tensor = self.rng.choice([self.own, self.param])()
         match self.rng.randrange(5):
             case 4:
+                tensor.data_ptr()  # Native code cannot make a computed tensor read itself.
                 capsule = torch.utils.dlpack.to_dlpack(tensor)
                 self.seen.append(torch.from_dlpack(capsule).tolist())
             case 0:
@@ -246,32 +252,28 @@ def new_model():
     return nn.ParameterList(params)
 
 
-def compare(seed, pool):
-    """Returns the report of the deferred run."""
+def compare(seed, pool, folder):
+    """Returns the report of our run."""
     torch.manual_seed(seed)
     rng = random.Random(seed)
-    weights = [weight(rng) for _ in range(4)]
-    at_once, deferred = Program(seed, new_model(), pool), Program(seed, new_model(), pool)
+    weights = [weight(rng, folder / f"{seed}-{n}.safetensors") for n in range(4)]
+    plain, ours = Program(seed, new_model(), pool), Program(seed, new_model(), pool)
     with torch.no_grad():
-        at_once.run(values for _, values in weights)
-    with CopyRecorder(deferred.model, ReadContext(), LoadReport()) as recorder, recorder.watching():
-        deferred.run(recorder.feed(f"w{n}", lazy) for n, (lazy, _) in enumerate(weights))
-    assert deferred.seen == at_once.seen, seed
-    ours, theirs = ([*run.model.parameters(), *run.kept] for run in (deferred, at_once))
-    for actual, expected in zip(ours, theirs, strict=True):
+        plain.run(values for _, values in weights)
+    with CopyRecorder(ours.model, ReadContext(), LoadReport()) as recorder, recorder.watching():
+        ours.run(recorder.feed(f"w{n}", lazy) for n, (lazy, _) in enumerate(weights))
+    assert ours.seen == plain.seen, seed
+    actuals, expecteds = ([*run.model.parameters(), *run.kept] for run in (ours, plain))
+    for actual, expected in zip(actuals, expecteds, strict=True):
         assert actual.dtype is expected.dtype and torch.equal(actual, expected), seed
     return recorder.report
 
 
 @pytest.mark.parametrize("inference", [False, True])
-@pytest.mark.parametrize("batch_bytes", [1, 1 << 30], ids=["racing", "held back"])
-def test_random_programs_give_the_same_deferred_as_at_once(
-    monkeypatch, pool, batch_bytes, inference
-):
-    monkeypatch.setattr(stream, "BATCH_BYTES", batch_bytes)
+def test_random_programs_give_what_a_plain_loop_gives(monkeypatch, pool, tmp_path, inference):
     monkeypatch.setattr(operations, "_READ_COST", 1)  # So that small tensors are read in parts.
-    first = 1000 * inference + 2000 * (batch_bytes == 1)
+    first = 1000 * inference
     with torch.inference_mode(inference):
-        reports = [compare(seed, pool) for seed in range(first, first + 60)]
+        reports = [compare(seed, pool, tmp_path) for seed in range(first, first + 120)]
     assert sum(report.planned_share > 0.1 for report in reports) > 15
     assert len({reason for report in reports for reason in report.bytes_unplanned}) > 10
