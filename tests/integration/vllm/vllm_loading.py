@@ -4,15 +4,16 @@ import copy
 
 import torch
 from vllm.config import VllmConfig
-from vllm.model_executor.kernels.linear.scaled_mm.cpu import CPUFp8BlockScaledMMKernel
+from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.model_executor.model_loader import get_model_loader
 
 from engine_models import assert_same, overwrite, state_of
 
 # vLLM builds these only where it could run them, but loading runs nothing.
-CPUFp8BlockScaledMMKernel.is_supported = lambda *_: (True, None)
-CPUFp8BlockScaledMMKernel.process_weights_after_loading = lambda *_: None
+(fp8,) = (kernel for name, kernel in vars(linear).items() if name.startswith("CPUFp8Block"))
+fp8.is_supported = lambda *_: (True, None)
+fp8.process_weights_after_loading = lambda *_: None
 for experts in (cpu_moe.CPUExpertsMxfp4, cpu_moe.CPUExpertsInt4, cpu_moe.CPUExpertsInt8):
     experts.is_supported_config = staticmethod(lambda *_: (True, None))
 torch.ops._C.gelu_new = torch.ops._C.gelu_quick = None
