@@ -8,7 +8,7 @@ from typing import Any
 
 from shardload.serving.plugins.hooks import LOAD_FORMAT, HostEngine, MissingHook
 
-VLLM = HostEngine("vLLM", "0.35.0")
+VLLM = HostEngine("vLLM", "0.36.0")
 logger = logging.getLogger("vllm.shardload")  # Only loggers below "vllm" reach vLLM's handlers.
 
 

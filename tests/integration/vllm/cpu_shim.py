@@ -1,4 +1,4 @@
-"""Plain-torch stand-ins for the CPU kernels that PyPI's (CUDA) vllm 0.35.0 wheel lacks.
+"""Plain-torch stand-ins for the CPU kernels that PyPI's (CUDA) vllm wheel lacks.
 Greedy decoding, dense decoder models only. Nothing in vLLM's weight loading is touched."""
 
 import torch
