@@ -162,6 +162,7 @@ class CachedSource : public FilledSource {
  public:
   CachedSource(const File& file, Blocks sums, uint64_t seed, Filler fill)
       : FilledSource(file.size, std::move(fill), kReadsInFlight),
+        descriptor_(file.descriptor),
         mapping_(file),
         sums_(sums),
         seed_(seed),
@@ -170,7 +171,7 @@ class CachedSource : public FilledSource {
   // The check leaves the bytes in the processor's cache, where the move finds them.
   ReadPath choose(const Task& task) const override {
     if (!mapping_.usable()) return ReadPath::kFill;
-    const bool was_cached = mapping_.is_cached((task.begin + task.end) / 2);
+    const bool was_cached = mapping_.is_cached(descriptor_, (task.begin + task.end) / 2);
     int64_t block = task.begin / kBlockBytes;
     mapping_.guard([&] {
       while (block * kBlockBytes < task.end && is_sound(block)) ++block;
@@ -195,6 +196,7 @@ class CachedSource : public FilledSource {
                checksum({mapping_.data() + begin, length}, seed_ + block) == sums_[block];
   }
 
+  const int descriptor_;
   const Mapping mapping_;
   const Blocks sums_;
   const uint64_t seed_;

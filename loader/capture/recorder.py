@@ -20,12 +20,13 @@ from shardload.loader.capture.records import FedTensor, Writes, has_memory
 from shardload.loader.capture.transfers import Transfers
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.errors import CheckpointError, quote
-from shardload.loader.core.host import ranks_on_this_machine
 from shardload.loader.core.interpreter import old_objects_frozen
 from shardload.loader.core.report import LoadReport
 from shardload.loader.core.values import LazyTensor, Stored
+from shardload.loader.core.views import files_of
 from shardload.loader.storage.prefetch import Prefetch
 from shardload.loader.storage.read_context import ReadContext
+from shardload.loader.storage.remote_file import is_remote
 from shardload.loader.transfer.extents import Extent
 from shardload.loader.transfer.moving import mark_written
 
@@ -101,6 +102,10 @@ class CopyRecorder:
 
     def expect(self, values: Iterable[LazyTensor]) -> None:
         """Fetch ahead those that lie in a store. They come in the order of their use."""
+        if any(map(is_remote, files_of(values := list(values)))):
+            from shardload.loader.storage.read_ahead import reading_ahead
+
+            self._resources.enter_context(reading_ahead(values, self._reading.local_world_size))
 
     def feed(self, name: str, value: LazyTensor) -> torch.Tensor:
         """A whole, contiguous CPU tensor for a loader. Nothing is read yet."""
@@ -172,7 +177,7 @@ class CopyRecorder:
         """That takes whole tensors, so it is for a machine whose ranks need most of each."""
         self._next_look = self._offered + WINDOW_BYTES
         taken = self._operations.planned + self._operations.unplanned.total()
-        ranks = ranks_on_this_machine(self._reading.local_world_size)
+        ranks = self._reading.local_world_size
         if taken * ranks > _NEEDED_SHARE * self._offered:
             self._prefetch = self._prefetch or self._resources.enter_context(Prefetch())
             self._prefetch.add_following(value)

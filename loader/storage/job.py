@@ -66,7 +66,7 @@ class Job:
                 stop()
         self._native.stop()
         self._settle()
-        self._close_files()
+        self.close_files()
 
     def number_of(self, file: ByteSource) -> int:
         """What tables call it."""
@@ -177,7 +177,7 @@ class Job:
     def _open_files(self, numbers: Collection[int]) -> None:
         if (new := {*numbers} - self._open.keys()) and not self._can_be_open(new | {*self._open}):
             self.wait()
-            self._close_files()
+            self.close_files()
         for number in numbers:
             if number in self._open:
                 continue
@@ -203,7 +203,8 @@ class Job:
             self._native.open_filler(number, file.size, fill, in_flight)
         self._lent += fill, table
 
-    def _close_files(self) -> None:
+    def close_files(self) -> None:
+        """Only when all tables are done. A later table opens what it needs again."""
         self._native.close_sources()
         self._open.clear()
         self._lent.clear()

@@ -208,6 +208,8 @@ def move_fetched(
         for number in fetched.arrivals([work.needs for work in batches]):
             for device, work in sort_out(batches[number].copies).items():
                 _run(*work, transfers[device])
+        for transfer in transfers.values():  # It may outlast the fetcher, whose memory it reads.
+            transfer.job.close_files()
         summary = fetcher.summary()
     used = {name: text for each in transfers.values() for name, text in each.backends.items()}
     return used | {"fetched": summary}

@@ -3,11 +3,13 @@
 import json
 import shutil
 import traceback
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import BertConfig, BertModel
 
+from shardload.loader.capture.recorder import CopyRecorder
 from shrunk_models import shrunk_model
 from support import edit_json, tiny_model
 
@@ -183,12 +185,12 @@ QUANTIZED = {
 }
 
 
-def write_quantized(folder, scheme, model_type="qwen3"):
+def write_quantized(folder, scheme, model_type="qwen3", **settings):
     """Its projections have random codes. Two ranks can split them by blocks."""
     sizes = {"num_key_value_heads": 4, "head_dim": 64}
     experts = EXPERTS | {"moe_intermediate_size": 256} if model_type == "qwen3_moe" else {}
     plain = folder.with_name(f"{folder.name}-plain")
-    write_model(plain, model_type, **sizes | experts)
+    write_model(plain, model_type, **sizes | experts | settings)
     quantize, config = QUANTIZED[scheme]
     tensors = {
         name.removesuffix("weight") + attribute: tensor
@@ -202,6 +204,23 @@ def write_quantized(folder, scheme, model_type="qwen3"):
         key = "ignore" if "ignore" in config else "modules_to_not_convert"
         config = config | {key: ["lm_head", *routers]}
     return changed(plain, folder, tensors, quantization_config=config)
+
+
+def write_many_experts(folder, scheme=None):
+    """Each of two layers has 16."""
+    if scheme:
+        return write_quantized(folder, scheme, "qwen3_moe", num_experts=16)
+    write_model(folder, "qwen3_moe", **EXPERTS | {"num_experts": 16, "moe_intermediate_size": 256})
+    return folder
+
+
+def experts_seen(config, compare):
+    """How many experts of a layer the engine's own loader gets in the last load of `compare`."""
+    real = CopyRecorder.feed
+    with mock.patch.object(CopyRecorder, "feed", autospec=True, side_effect=real) as feed:
+        compare(config)
+    names = (call.args[1] for call in feed.mock_calls if call.args[0] is feed.call_args.args[0])
+    return len({name.split(".")[5] for name in names if name.startswith(f"{LAYER}.mlp.experts.")})
 
 
 def write_mxfp4(folder):

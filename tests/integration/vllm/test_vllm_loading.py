@@ -318,7 +318,7 @@ def check_without_a_hook(config, owner, attribute):
     owner = pkgutil.resolve_name(owner)
     delattr(next(c for c in getattr(owner, "__mro__", [owner]) if attribute in vars(c)), attribute)
     sys.modules.pop("shardload.serving.vllm.loader", None)
-    with pytest.raises(MissingHook, match=rf"not work with vLLM 0\.35\.0: .*'{attribute}'"):
+    with pytest.raises(MissingHook, match=rf"not work with vLLM 0\.3\d\.0: .*'{attribute}'"):
         loader_for(config, "shardload")
     assert loaded(config, "auto")
 

@@ -9,6 +9,7 @@ from vllm_on_cpu import on_ranks
 from engine_models import (
     assert_same,
     changed,
+    write_many_experts,
     write_model,
     write_quantized,
     write_sentence_transformer,
@@ -35,6 +36,19 @@ def test_a_model_in_a_store_equals_the_same_in_a_folder(tmp_path, bucket, name):
     settings = {"dtype": "bfloat16", "tensor_parallel_size": 2}
     address = bucket.push("run/model", folder)
     ours = on_ranks(as_arrays, address, load_format="shardload", **settings)
+    assert_same(ours, on_ranks(as_arrays, folder, **settings))
+
+
+@pytest.mark.parametrize("kind", ["dense", "experts", "split experts"])
+def test_the_ranks_of_a_host_fetch_each_byte_once(tmp_path, bucket, kind):
+    vllm_on_cpu.import_models()
+    if kind == "dense":
+        write_model(folder := tmp_path / "model", "llama", hidden_size=512, intermediate_size=4096)
+    else:
+        folder = write_many_experts(tmp_path / "model")
+    settings = {"tensor_parallel_size": 2, "enable_expert_parallel": kind == "split experts"}
+    ours = on_ranks(as_arrays, bucket.push("model", folder), load_format="shardload", **settings)
+    assert 0.99 < bucket.bytes_sent() / (folder / "model.safetensors").stat().st_size < 1.1
     assert_same(ours, on_ranks(as_arrays, folder, **settings))
 
 

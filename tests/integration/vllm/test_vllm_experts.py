@@ -1,0 +1,30 @@
+"""Layers with many experts, of which vLLM's own loader sees only a sample where that is safe."""
+
+import pytest
+import vllm_on_cpu
+from vllm_loading import compare
+from vllm_on_cpu import on_ranks
+
+from engine_models import experts_seen, write_many_experts
+
+SPLIT = {"enable_expert_parallel": True}
+REDUNDANT = SPLIT | {"enable_eplb": True, "eplb_config": {"num_redundant_experts": 4}}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "settings", "seen"),
+    [
+        (None, {}, 3),
+        (None, SPLIT, 4),
+        ("fp8 blocks", {}, 3),
+        ("fp8 blocks", SPLIT, 4),
+        (None, REDUNDANT, 16),
+        (None, {"quantization": "fp8_per_block"}, 16),
+    ],
+    ids=["bfloat16", "split", "fp8", "fp8 split", "redundant", "quantized while loading"],
+)
+def test_parameters_equal_those_of_the_default_loader(tmp_path, scheme, settings, seen):
+    vllm_on_cpu.import_models()
+    folder = write_many_experts(tmp_path / "model", scheme)
+    settings = settings | {"dtype": "bfloat16", "tensor_parallel_size": 2}
+    assert on_ranks(experts_seen, folder, compare, **settings) == [seen] * 2
