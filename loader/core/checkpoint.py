@@ -4,7 +4,16 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    Callable,
+    Collection,
+    ItemsView,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+    ValuesView,
+)
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -87,6 +96,12 @@ class Contents(Mapping[str, LazyTensor]):
 
     def __len__(self) -> int:
         return len(self.tensors)
+
+    def items(self) -> ItemsView[str, LazyTensor]:
+        return self.tensors.items()  # Mapping's own would make a call for each tensor.
+
+    def values(self) -> ValuesView[LazyTensor]:
+        return self.tensors.values()
 
     @functools.cached_property
     def experts_apart(self) -> tuple[list[str], dict[str, list[str]]]:

@@ -252,7 +252,10 @@ class Computed(LazyTensor):
     shape: Shape
     element: ElementType
     mark: Hashable = field(default=None, compare=False)
-    """Whoever makes many of one `kind` gives them the same. A slice has none."""
+    """The same on many of one `kind`, whose recipes have all that they read as `sources`.
+
+    A slice has none.
+    """
 
     @classmethod
     def whole(cls, recipe: Recipe, shape: Shape, element: ElementType) -> Computed:

@@ -13,7 +13,7 @@ import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from shardload.loader.core.dtypes import FLOAT32, FLOAT64, PLAIN_FLOATS
 from shardload.loader.core.files import ByteSource, Key
@@ -346,13 +346,20 @@ def files_of(values: Iterable[LazyTensor]) -> set[ByteSource]:
             files.update(map(operator.attrgetter("file"), run))
             continue
         for value in run:
-            if isinstance(value, Stack) and isinstance(value.members[0], Stored):
+            if isinstance(value, Stack) and _is_plain(value.members[0]):
                 files |= files_of(value.members)
+            elif isinstance(value, Computed) and value.mark:
+                files.update([source.file for source in cast(Any, value.recipe).sources])
             elif type(value) is Joined:
                 files |= files_of(value.parts)
             else:
                 files.update(part.file for part in value.stored_parts())
     return files
+
+
+def _is_plain(value: LazyTensor) -> bool:
+    """Whether every block of it comes from the same files."""
+    return isinstance(value, Stored) or (isinstance(value, Computed) and bool(value.mark))
 
 
 def _completed(shape: Shape, value: LazyTensor) -> Shape:

@@ -68,7 +68,8 @@ def converted(model: Any, entries: StateEntries, checkpoint: Checkpoint) -> Chec
         is_renamed=True,
     )
     fields = {f.name: getattr(done, f.name) for f in dataclasses.fields(done) if f.init}
-    return Converted(**fields | {"is_completed": result.is_completed})
+    fields["is_completed"] = result.is_completed
+    return Converted(**fields)
 
 
 class _ModelSide:

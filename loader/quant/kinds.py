@@ -140,7 +140,7 @@ def _refuse(*_: object) -> NoReturn:
 
 
 class _Nameless(StoredWeight):
-    name = stem = other_names = property(_refuse)  # type: ignore[assignment]
+    name = stem = other_names = property(_refuse)
 
     def __init__(self, parts: dict[str, Stored]) -> None:
         self.parts = parts
@@ -148,7 +148,10 @@ class _Nameless(StoredWeight):
 
 class _Unreadable(ByteSource):
     size = 0
-    read = opened = _refuse
+    opened = _refuse
+
+    def read(self, offset: int, length: int) -> NoReturn:
+        _refuse()
 
     def __str__(self) -> str:
         return "a blank"

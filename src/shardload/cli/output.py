@@ -102,7 +102,7 @@ _ZEROS = str.maketrans("123456789", "0" * 9)
 
 def say_notes(notes: Sequence[Note]) -> None:
     """One line for each kind of note: most repeat in every layer. Warnings are logged instead."""
-    firsts: dict[object, Note] = {}
+    firsts: dict[tuple[str, str, str], Note] = {}
     counts: Counter[object] = Counter()
     for (what, reason), run in itertools.groupby(notes, operator.itemgetter(0, 2)):
         # There may be one for each of half a million experts. Most are equal once digits are 0.
