@@ -119,43 +119,52 @@ class _ModelSide:
     def _by_transformers(
         self, rest: Iterable[str], numbered: Iterable[Series], prefix: str
     ) -> tuple[dict[str, _Place], dict[str, Series]]:
-        renamings, converters = declarations.transforms_of(self.model)
-        are_blind = all(map(_is_blind, (*renamings, *converters)))
-
-        def place_of(name: str) -> _Place:
-            key = given = without_wrapper(name).removeprefix(prefix)
-            if key in self.routes and key not in self.entries.by_name:
-                return _Place(key)  # A part that the layer joins by itself.
-            for renaming in renamings:
-                key, _ = renaming.rename_source_key(key)
-            for converter in converters:
-                target, pattern = converter.rename_source_key(key)
-                if pattern is not None:
-                    place = _Place(self._with_trunk(target), converter, pattern)
-                    break
-            else:
-                place = _Place(self._with_trunk(key))
-            if place.name not in self.routes and (plain := self._with_trunk(given)) in self.known:
-                return _Place(plain)
-            return place
+        def key_of(name: str) -> str:
+            return without_wrapper(name).removeprefix(prefix)
 
         def has_one_place(names: Sequence[str]) -> bool:
-            """The rules see only the length of a number, so they are asked once for each length."""
-            place = place_of(names[0])
-            samples = (names[10**n] for n in range(len(str(len(names) - 1))))
-            is_stacked = place.name in self.routes and _stacks(place.converter)
-            return is_stacked and all(place_of(name) == place for name in samples)
+            """Blind rules see only the length of a number, so they are asked once for each."""
+            seen: list[str] = []
+            place = self._place_of(key_of(names[0]), *trial, seen)
+            if place.name not in self.routes or not _stacks(place.converter):
+                return False
+            samples = (key_of(names[10**n]) for n in range(len(str(len(names) - 1))))
+            is_seen = any(word in key for word in telling for key in seen)
+            return not is_seen and all(self._place_of(k, *trial, []) == place for k in samples)
 
+        trial = declarations.transforms_of(self.model)  # Trying names would change their state.
+        telling = {word for each in itertools.chain(*trial) for word in _telling_words(each)}
         names, series = [*rest], {}
         for each in numbered:
-            if are_blind and has_one_place(each.names):
+            if has_one_place(each.names):
                 series[each.names[0]] = each
             else:
                 names += each.names
         order = sorted(
             (*names, *series), key=lambda name: [*map(_natural, without_wrapper(name).split("."))]
         )
-        return {name: place_of(name) for name in order}, series
+        rules = declarations.transforms_of(self.model)
+        return {name: self._place_of(key_of(name), *rules, []) for name in order}, series
+
+    def _place_of(
+        self, given: str, renamings: Sequence[Any], converters: Sequence[Any], seen: list[str]
+    ) -> _Place:
+        """`seen` gets each spelling that a rule has been shown."""
+        if given in self.routes and given not in self.entries.by_name:
+            return _Place(given)  # A part that the layer joins by itself.
+        seen.append(key := given)
+        for renaming in renamings:
+            seen.append(key := renaming.rename_source_key(key)[0])
+        for converter in converters:
+            target, pattern = converter.rename_source_key(key)
+            if pattern is not None:
+                place = _Place(self._with_trunk(target), converter, pattern)
+                break
+        else:
+            place = _Place(self._with_trunk(key))
+        if place.name not in self.routes and (plain := self._with_trunk(given)) in self.known:
+            return _Place(plain)
+        return place
 
     def _with_trunk(self, name: str) -> str:
         """A checkpoint of the trunk alone fits the model with a head, and the other way round."""
@@ -199,15 +208,25 @@ def _stacks(converter: Any) -> bool:
 
 
 _STATED_NUMBER = re.compile(r"(?<![A-Za-z0-9_])\d|\\[A-Za-z]\d")
+_FIRST_WORD = re.compile(r"\^?([A-Za-z_]+)\\?\.[^|]*")
 
 
-def _is_blind(transform: Any) -> bool:
-    """Whether it goes by its patterns alone, and those cannot tell one number from another."""
-    from transformers.core_model_loading import WeightTransform
+def _telling_words(transform: Any) -> list[str]:
+    """A name with none of these words fares alike under this rule, whatever numbers it has.
 
-    scope = getattr(transform, "scope_prefix", None) or ""
-    is_plain = type(transform).rename_source_key is WeightTransform.rename_source_key
-    return is_plain and not any(map(_STATED_NUMBER.search, (scope, *transform.source_patterns)))
+    There are none if the rule is blind: it has no state, and its patterns state no number.
+    """
+    from transformers import core_model_loading as theirs
+
+    method, patterns = type(transform).rename_source_key, transform.source_patterns
+    is_plain = method is theirs.WeightTransform.rename_source_key
+    is_group = type(transform) is getattr(theirs, "GroupWeightRename", None)
+    if not (is_plain or is_group) or _STATED_NUMBER.search(
+        getattr(transform, "scope_prefix", "") or ""
+    ):
+        return [""]
+    telling = [each for each in patterns if is_group or _STATED_NUMBER.search(each)]
+    return [found[1] if (found := _FIRST_WORD.fullmatch(each)) else "" for each in telling]
 
 
 @functools.lru_cache(maxsize=4096)
