@@ -23,7 +23,7 @@ Plain = Copy[Stored | Stack]
 
 def tables_of(copies: Sequence[Plain], job: Job) -> Iterator[tuple[CopyTable, list[torch.Tensor]]]:
     """The copies in file order. Each table comes with the tensors that are its buffers."""
-    for run in _runs_in_file_order(copies, job):
+    for run in runs_in_file_order(copies, job):
         table, tensors, known = CopyTable(job), [], {}
         for copy in run:
             tensor, source, start = copy.tensor, copy.source, copy.start
@@ -41,7 +41,7 @@ def tables_of(copies: Sequence[Plain], job: Job) -> Iterator[tuple[CopyTable, li
         yield table, tensors
 
 
-def _runs_in_file_order(copies: Sequence[Plain], job: Job) -> Iterator[list[Plain]]:
+def runs_in_file_order(copies: Sequence[Plain], job: Job) -> Iterator[list[Plain]]:
     """Stacks whose members lie among each other stay together, so that the file is read once."""
     number_of = job.number_of
     for file in sorted(files_of(copy.source for copy in copies), key=str):

@@ -52,7 +52,7 @@ class Magnitudes:
                 self._reading.stats.out_of_range.append(extreme)
 
 
-_FORMULA_ELEMENTS = 16 << 20  # A formula has no temporaries, so its blocks can be large.
+FORMULA_ELEMENTS = 16 << 20  # A formula has no temporaries, so its blocks can be large.
 _FORMULA_DTYPES = [element.dtype for element in FORMULA_TARGETS]
 _LARGE_MATRIX = 1 << 14
 
@@ -98,7 +98,7 @@ def _blocks(
     for copy in sorted(copies, key=_place_in_files):
         suits = copy.tensor.dtype in _FORMULA_DTYPES and copy.tensor.is_contiguous()
         matrix = math.prod(copy.source.shape[-2:])  # A formula takes one of a stack at a time.
-        limit = min(matrix, _FORMULA_ELEMENTS) if matrix >= _LARGE_MATRIX else _FORMULA_ELEMENTS
+        limit = min(matrix, FORMULA_ELEMENTS) if matrix >= _LARGE_MATRIX else FORMULA_ELEMENTS
         for large in _cut(copy, limit):
             formula = formula_of(large.source) if suits else None
             if formula and (operands := transfer.operands(formula)) is not None:

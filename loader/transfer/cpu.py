@@ -6,7 +6,7 @@ import functools
 import math
 from collections import deque
 from collections.abc import Sequence
-from typing import Self
+from typing import Self, cast
 
 import torch
 
@@ -15,6 +15,7 @@ from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import element_of
 from shardload.loader.core.formulas import Coding, Decoding, Encoded, Formula
 from shardload.loader.core.values import BLOCK_ELEMENTS, LazyTensor, Stored
+from shardload.loader.core.views import Stack
 from shardload.loader.storage.job import BYTE, KINDS, Advance, Buffer, CopyTable, Job
 from shardload.loader.storage.read_context import ReadContext
 from shardload.loader.transfer.backend import BlockSizes, Plain, tables_of
@@ -166,6 +167,26 @@ class CpuTransfer:
         table.add_formula(block.name, formula.codes, is_coded, native, place, held)
         self._submit(table, [block.tensor, *(each for each in sources if each is not None)])
         return None
+
+    def apply_to_stacks(
+        self, stacks: Sequence[tuple[Copy[Stack], Encoded, Operands]], ticket: int
+    ) -> None:
+        """`apply` for each member of these codes, once `ticket` has brought their other sources."""
+        table, tensors = CopyTable(self.job), []
+        for copy, encoded, others in stacks:
+            decoder, held = _native_decoder(encoded.decoding), element_of(copy.tensor.dtype)
+            buffer, is_coded = table.add_buffer(memory_of(copy.tensor)), bool(encoded[0].coding)
+            offset, step, stride = (n * held.size for n in (copy.offset(), *copy.strides()[:2]))
+            firsts = [None if t is None else (*_rows(t[0]), t[0].nbytes) for t in others]
+            names = copy.source.names or [copy.name] * copy.source.shape[0]
+            for n, (name, codes) in enumerate(zip(names, copy.source.members, strict=True)):
+                rows = [first and (first[0] + n * first[4], *first[1:4]) for first in firsts]
+                native = _engine.Formula(_engine.Matrix(decoder, *encoded[1:], rows, (0, 0)))
+                place = buffer, offset + n * step, stride
+                table.add_formula(name, cast(Stored, codes), is_coded, native, place, held)
+            tensors += [copy.tensor, *(each for each in others if each is not None)]
+        self.wait(ticket)
+        self._submit(table, tensors)
 
     def _submit(self, table: CopyTable, tensors: list[torch.Tensor]) -> int:
         for buffer in table.buffers:

@@ -137,7 +137,7 @@ def move(
     All `peers` must make this call, and those on one host then share what they fetch.
     """
     caller_checks, reading, backends = reading is not None, reading or ReadContext(), {}
-    by_device = sort_out(copies)
+    by_device = sort_out(copies, keeps_stacks=True)
 
     def transfer_to(device: torch.device) -> AbstractContextManager[Transfer]:
         needs_ring = ring is None and device.type != "cpu"
@@ -180,6 +180,12 @@ def _run(plain: _Copies, computed: _Copies, transfer: Transfer) -> None:
 def _start(plain: _Copies, computed: _Copies, transfer: Transfer) -> int:
     with torch.no_grad():
         ticket = transfer.start(cast(list[Plain], plain))
+        if any(isinstance(copy.source, Stack) for copy in computed):
+            if isinstance(transfer, CpuTransfer):
+                from shardload.loader.transfer.stacks import start_stacks
+
+                computed = start_stacks(computed, transfer)
+            computed = [part for copy in computed for part in copy.unjoined()]
         run_in_blocks(computed, transfer)
     return ticket
 
@@ -236,8 +242,10 @@ def read_tensor(
     return tensor
 
 
-def sort_out(copies: Iterable[Copy[LazyTensor]]) -> dict[torch.device, tuple[_Copies, _Copies]]:
-    """For each device, the plain copies and the computed ones."""
+def sort_out(
+    copies: Iterable[Copy[LazyTensor]], keeps_stacks: bool = False
+) -> dict[torch.device, tuple[_Copies, _Copies]]:
+    """For each device, the plain copies and the computed ones. Plain stacks always stay whole."""
     by_device: dict[torch.device, tuple[_Copies, _Copies]]
     by_device, tensor = defaultdict(lambda: ([], [])), None
     for whole in copies:
@@ -250,5 +258,5 @@ def sort_out(copies: Iterable[Copy[LazyTensor]]) -> dict[torch.device, tuple[_Co
             if is_contiguous and isinstance(source, Stored) and not is_transposed(source):
                 plain.append(copy)
             else:
-                computed.extend(copy.unjoined() if is_stack else [copy])
+                computed.extend(copy.unjoined() if is_stack and not keeps_stacks else [copy])
     return by_device

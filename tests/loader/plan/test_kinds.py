@@ -2,6 +2,7 @@
 
 import json
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,12 +10,15 @@ from safetensors.torch import load, load_file, save, save_file
 from torch import nn
 
 import shardload
+from fake_cuda import FakeCuda
+from packed_models import LINEAR_FORMATS, random_weight, save_tensors
 from shardload import CheckpointError, ParallelGroup
 from shardload.loader.core.files import InMemory
 from shardload.loader.formats import safetensors
 from shardload.loader.plan import conversions, declarations
 from shardload.loader.plan.entries import StateEntry
 from shardload.loader.plan.regions import plannable
+from shardload.loader.quant.recipe import Dequantize
 from shardload.loader.quant.scaled import Scaled
 from shardload.parallel.experts import ParallelExperts
 from support import tiny_model
@@ -121,7 +125,8 @@ def test_a_load_gives_what_a_call_for_each_tensor_gives(tmp_path, seed):
             layer.weight_loader(parameter, meant[name], shard_id)
 
     write(tmp_path, stored, rng)
-    shardload.load_model(ours, tmp_path, adapters=adapters, allow_missing=missing)
+    with FakeCuda() if seed % 4 == 0 else nullcontext():
+        shardload.load_model(ours, tmp_path, adapters=adapters, allow_missing=missing)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
     for parameter in ours.parameters():
         parameter[parameter != -7] = 0
@@ -156,7 +161,7 @@ def test_a_fault_among_alike_experts_is_refused_by_name(tmp_path, fault, by_expe
     assert str(refusal.value).count("  - ") == (3 if fault == "all shapes" else 1)
 
 
-@pytest.mark.parametrize("fault", ["no scale", "another grid", "a zero point"])
+@pytest.mark.parametrize("fault", ["no scale", "another grid", "a zero point", "NaN"])
 def test_one_expert_that_is_quantized_in_another_way_is_seen(tmp_path, fault):
     layers, stored = holding([ParallelExperts(6, HIDDEN, 8)]), {}
     for name, shape, _ in parts_of(layers):
@@ -165,10 +170,30 @@ def test_one_expert_that_is_quantized_in_another_way_is_seen(tmp_path, fault):
     name = "expert_0.5.up_proj.weight"
     if fault == "no scale":
         del stored[f"{name}_scale_inv"]
+    elif fault == "NaN":
+        stored[f"{name}_scale_inv"][1, 0] = torch.nan
     else:
         stored[name + ("_scale_inv" if fault == "another grid" else "_zero_point")] = torch.ones(3)
-    with pytest.raises(CheckpointError, match=f"(?s)its quantization_config.*'{name}"):
+    with pytest.raises(CheckpointError, match=f"(?s)(its quantization_config|damaged).*'{name}"):
         shardload.load_model(layers, write(tmp_path, stored, random.Random(0)))
+
+
+@pytest.mark.parametrize("scheme", LINEAR_FORMATS)
+def test_a_stack_in_any_scheme_has_the_values_of_its_members(tmp_path, scheme):
+    def built(**options):
+        return holding([ParallelExperts(3, 128, 256, group=ParallelGroup(0, 2), **options)])
+
+    stored, meant = {}, {}
+    for seed, (name, _, (_, _, (_, part))) in enumerate(parts_of(built())):
+        parts, meant[name] = random_weight(scheme, *(256, 128)[:: -1 if part == 2 else 1], seed)
+        stored |= {f"{name.removesuffix('weight')}{end}": each for end, each in parts.items()}
+    save_tensors(tmp_path, stored, {"quantization_config": LINEAR_FORMATS[scheme][0]})
+    for by_expert in (False, True):
+        ours, theirs = built(expert_parallel=by_expert), built(expert_parallel=by_expert)
+        for name, _, (layer, parameter, shard_id) in parts_of(theirs):
+            layer.weight_loader(parameter, meant[name], shard_id)
+        shardload.load_model(ours, tmp_path)
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
 def test_the_report_names_each_cast_expert_of_the_rank(tmp_path):
@@ -208,6 +233,7 @@ def calls(monkeypatch):
     count(Scaled, "decode")
     count(WeightTransform, "rename_source_key")
     count(conversions, "traced")
+    count(Dequantize, "formula")
     return counted
 
 
