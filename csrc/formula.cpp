@@ -24,12 +24,15 @@ void Formula::add_product(Floats up, Floats down, float alpha) {
   products_.emplace_back(up, down, rank, alpha);
 }
 
-void Formula::set_lengths(Floats lengths, int64_t first, int64_t count) {
-  require(!products_.empty() && std::ssize(lengths) == rows() && 0 <= first && 0 < count &&
+void Formula::set_lengths(Floats lengths, int64_t first, int64_t count, size_t measured,
+                          size_t scaled) {
+  require(0 < measured && measured <= scaled && scaled <= products_.size(),
+          "a formula lacks the products of its lengths");
+  require(std::ssize(lengths) == rows() && 0 <= first && 0 < count &&
               count <= matrix_.columns() - first,
           "a formula's lengths do not fit its matrix");
   lengths_.assign(lengths.begin(), lengths.end());
-  first_kept_ = first, kept_ = count;
+  first_kept_ = first, kept_ = count, measured_ = measured, scaled_ = scaled;
 }
 
 bool Formula::streams(const Stored& codes, Element to) const {
@@ -116,25 +119,33 @@ void Formula::write_rows(int64_t first, int64_t count, const Sources& sources, c
   float* held = scratch.data() + -reinterpret_cast<uintptr_t>(scratch.data()) % 64 / sizeof(float);
   for (int64_t top = first; top < end; top += height) {
     const int64_t rows = std::min(height, end - top);
+    const auto add = [&](size_t from, size_t to, float* tile, int64_t left, int64_t columns) {
+      for (int64_t row = 0; row < rows; row += kUpdateRows) {
+        for (size_t index = from; index < to; ++index)
+          products_[index].add_to(tile + row * stride, stride, top + row, left, columns);
+      }
+    };
     for (int64_t left = 0; left < width; left += kUpdateColumns) {
       const int64_t columns = std::min(kUpdateColumns, width - left);
       float* tile = held + holds_rows * left;
       matrix_.write(matrix_.area_of(top, left, rows, columns), sources,
                     {reinterpret_cast<std::byte*>(tile), stride * 4, Element::kFloat32}, nullptr);
-      for (int64_t row = 0; row < rows; row += kUpdateRows) {
-        for (const Product& product : products_)
-          product.add_to(tile + row * stride, stride, top + row, left, columns);
-      }
+      add(0, lengths_.empty() ? products_.size() : measured_, tile, left, columns);
       if (lengths_.empty())
         narrow({tile, stride, rows, columns}, target.at(top, left), false, out_of_range);
     }
-    for (int64_t row = 0; row < rows && !lengths_.empty(); ++row) {
-      float* values = held + row * stride;
-      const float length = std::sqrt(sum_of_squares(values, width));
-      multiply(values + first_kept_, kept_, lengths_[top + row] / length);
-      narrow({values + first_kept_, stride, 1, kept_}, target.at(top + row, 0), false,
-             out_of_range);
+    if (lengths_.empty()) continue;
+    float factors[kTurnedBandRows];
+    for (int64_t row = 0; row < rows; ++row) {
+      const float length = std::sqrt(sum_of_squares(held + row * stride, width));
+      factors[row] = lengths_[top + row] / length;
     }
+    const int64_t left = first_kept_ - first_kept_ % kPanelColumns;
+    add(measured_, scaled_, held + left, left, first_kept_ + kept_ - left);
+    for (int64_t row = 0; row < rows; ++row)
+      multiply(held + row * stride + first_kept_, kept_, factors[row]);
+    add(scaled_, products_.size(), held + left, left, first_kept_ + kept_ - left);
+    narrow({held + first_kept_, stride, rows, kept_}, target.at(top, 0), false, out_of_range);
   }
 }
 

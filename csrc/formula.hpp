@@ -23,9 +23,10 @@ class Formula {
 
   // Row-major [rows, rank] and [rank, columns].
   void add_product(Floats up, Floats down, float alpha);
-  // After the products, each row is scaled to its length. Only `count` columns from `first` on are
-  // then written, since a rank may hold a part of each row.
-  void set_lengths(Floats lengths, int64_t first, int64_t count);
+  // The factor that would give a row its length after the first `measured` products scales it after
+  // the first `scaled`. Only `count` columns from `first` on are written, since a rank may hold a
+  // part of each row.
+  void set_lengths(Floats lengths, int64_t first, int64_t count, size_t measured, size_t scaled);
 
   // Of the result.
   int64_t rows() const { return matrix_.rows(); }
@@ -53,6 +54,7 @@ class Formula {
   std::vector<Product> products_;
   std::vector<float> lengths_;
   int64_t first_kept_ = 0, kept_ = 0;
+  size_t measured_ = 0, scaled_ = 0;
 };
 
 }  // namespace shardload

@@ -107,8 +107,9 @@ void bind_formulas(nb::module_& module) {
              self.add_product(items_of<float>(up), items_of<float>(down), alpha);
            })
       .def("set_lengths",
-           [](Formula& self, Memory lengths, int64_t first, int64_t count) {
-             self.set_lengths(items_of<float>(lengths), first, count);
+           [](Formula& self, Memory lengths, int64_t first, int64_t count, size_t measured,
+              size_t scaled) {
+             self.set_lengths(items_of<float>(lengths), first, count, measured, scaled);
            })
       .def(
           "run",

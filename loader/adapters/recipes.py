@@ -149,6 +149,10 @@ class _AddLowRank:
 
     def formula(self, start: Shape, shape: Shape) -> Formula | None:
         formula = formula_of(self.base.crop(start, shape))
+        if formula and formula.rescaled:  # Its matrix has whole rows.
+            if not isinstance(_whole_recipe(self.base), _RescaleRows):
+                return None
+            start, shape = (start[0], 0), (shape[0], self.base.shape[-1])
         for change in self.changes:
             if not formula or change.transposed or len(change.down.shape) != 2:
                 return None
@@ -231,12 +235,22 @@ class _RescaleRows:
         return inputs if self.base == self.measured else [*inputs, self.base.crop(start, shape)]
 
     def formula(self, start: Shape, shape: Shape) -> Formula | None:
-        columns = self.measured.shape[-1]
-        if len(shape) != 2 or columns > _LONGEST_HELD_ROW or self.base != self.measured:
+        """Not beside another DoRA, whose rows would have to be held too."""
+        if len(shape) != 2 or self.measured.shape[-1] > _LONGEST_HELD_ROW:
             return None
-        formula = formula_of(self.measured.narrow(0, start[0], shape[0]))
-        rescaled = RowLengths(_entries(self.magnitude, start[0], shape[0]), start[1])
-        return formula and dataclasses.replace(formula, rescaled=rescaled)
+        own, whole = (
+            formula_of(v.narrow(0, start[0], shape[0])) for v in (self.measured, self.base)
+        )
+        if not (own and whole) or own.rescaled:
+            return None
+        # The other LoRAs come between the frozen weights and this one's product.
+        others = whole.products[len(own.products) - 1 : -1]
+        in_order = (*own.products[:-1], *others, own.products[-1])
+        if whole != dataclasses.replace(own, products=in_order):
+            return None
+        lengths = _entries(self.magnitude, start[0], shape[0])
+        rescaled = RowLengths(lengths, start[1], len(own.products), len(in_order))
+        return dataclasses.replace(own, products=(*own.products, *others), rescaled=rescaled)
 
     def compute(
         self, start: Shape, shape: Shape, inputs: Sequence[torch.Tensor], device: torch.device

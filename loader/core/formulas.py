@@ -242,6 +242,10 @@ class RowLengths(NamedTuple):
     lengths: LazyTensor
     first: int
     """The result's first column."""
+    measured: int
+    """A row's factor is the one that would give it its length after this many products."""
+    scaled: int
+    """It scales the row after this many. Any others are added afterwards."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -262,8 +266,8 @@ class Formula:
     def is_scaled(self) -> bool:
         return any(self.encoded.decoding.grids)
 
-    def plus(self, product: LowRankProduct) -> Formula | None:
-        return None if self.rescaled else replace(self, products=(*self.products, product))
+    def plus(self, product: LowRankProduct) -> Formula:
+        return replace(self, products=(*self.products, product))
 
     def factors(self) -> list[LazyTensor]:
         """The two of each product, and any lengths of the rows."""

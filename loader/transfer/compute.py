@@ -14,8 +14,7 @@ from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import PLAIN_FLOATS, element_of
 from shardload.loader.core.formulas import FORMULA_TARGETS, Formula, formula_of
 from shardload.loader.core.tensors import can_overflow, lie_within
-from shardload.loader.core.values import Computed, Joined, LazyTensor, Stored, blocks
-from shardload.loader.core.values import is_transposed as is_transposed
+from shardload.loader.core.values import Computed, Joined, LazyTensor, Stored, blocks, is_transposed
 from shardload.loader.core.views import Permuted
 from shardload.loader.storage.read_context import OutOfRange, ReadContext
 from shardload.loader.transfer.backend import Transfer

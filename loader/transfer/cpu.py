@@ -105,6 +105,9 @@ class CpuTransfer:
         self.backends = {"transfer": "native engine"}
         self._in_use: deque[tuple[int, list[torch.Tensor]]] = deque()
         """What the engine may be using, with the ticket after which it does not."""
+        self._formulas: tuple[CopyTable, list[torch.Tensor]] = CopyTable(self.job), []
+        self._formula_bytes = 0
+        """Small matrices wait for each other, since a table wakes all of the engine's threads."""
 
     def __enter__(self) -> Self:
         return self
@@ -112,20 +115,23 @@ class CpuTransfer:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         with self.job:
             if kind is None:
-                self.job.wait()
+                self.finish()
 
     def start(self, copies: Sequence[Plain]) -> int:
+        self._submit_formulas()
         ticket = 0
         for table, tensors in tables_of(copies, self.job):
             ticket = self._submit(table, tensors)
         return ticket
 
     def wait(self, ticket: int) -> None:
+        self._submit_formulas()
         self.job.wait(ticket)
         while self._in_use and self._in_use[0][0] <= ticket:
             self._in_use.popleft()
 
     def finish(self) -> None:
+        self._submit_formulas()
         self.job.wait()
         self._in_use.clear()
 
@@ -150,7 +156,8 @@ class CpuTransfer:
         for index, product in enumerate(formula.products):
             native.add_product(factors[2 * index], factors[2 * index + 1], product.alpha)
         if formula.rescaled:
-            native.set_lengths(factors[-1], formula.rescaled.first, block.source.shape[-1])
+            _, first, measured, scaled = formula.rescaled
+            native.set_lengths(factors[-1], first, block.source.shape[-1], measured, scaled)
         if sources[decoding.source] is not None:
             _engine.prefer_huge_pages(*memory_of(block.tensor))
             target, threads = block.view(), self.job.reading.threads
@@ -160,12 +167,15 @@ class CpuTransfer:
             top = math.nan if has_nan else math.inf if has_infinity else largest
             return torch.tensor((top, largest), dtype=torch.float32, device=self.device)
         assert isinstance(formula.codes, Stored)
-        table, held = CopyTable(self.job), element_of(block.tensor.dtype)
+        (table, tensors), held = self._formulas, element_of(block.tensor.dtype)
         buffer = table.add_buffer(memory_of(block.tensor))
         place = buffer, block.offset() * held.size, block.strides()[-2] * held.size
         is_coded = decoding.coding is not None
         table.add_formula(block.name, formula.codes, is_coded, native, place, held)
-        self._submit(table, [block.tensor, *(each for each in sources if each is not None)])
+        tensors += [block.tensor, *(each for each in sources if each is not None)]
+        self._formula_bytes += formula.codes.nbytes
+        if self._formula_bytes >= _engine.TASK_BYTES:
+            self._submit_formulas()
         return None
 
     def apply_to_stacks(
@@ -188,8 +198,13 @@ class CpuTransfer:
         self.wait(ticket)
         self._submit(table, tensors)
 
+    def _submit_formulas(self) -> None:
+        if self._formula_bytes:
+            self._submit(*self._formulas)
+            self._formulas, self._formula_bytes = (CopyTable(self.job), []), 0
+
     def _submit(self, table: CopyTable, tensors: list[torch.Tensor]) -> int:
-        for buffer in table.buffers:
+        for buffer in set(table.buffers):
             _engine.prefer_huge_pages(*buffer)
         self._in_use.append((ticket := table.submit(), tensors))
         return ticket

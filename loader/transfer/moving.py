@@ -14,7 +14,7 @@ import torch
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.errors import UsageError
 from shardload.loader.core.host import naming_limits
-from shardload.loader.core.values import LazyTensor, Stored
+from shardload.loader.core.values import LazyTensor, Stored, is_transposed
 from shardload.loader.core.views import Stack, files_of
 from shardload.loader.storage.fetch_budget import FetchBudget
 from shardload.loader.storage.job import Advance
@@ -22,7 +22,7 @@ from shardload.loader.storage.ranges import Peers, fetching, remote_needs
 from shardload.loader.storage.read_context import ReadContext
 from shardload.loader.storage.remote_file import Need, is_remote
 from shardload.loader.transfer.backend import Plain, Transfer
-from shardload.loader.transfer.compute import is_transposed, run_in_blocks
+from shardload.loader.transfer.compute import run_in_blocks
 from shardload.loader.transfer.cpu import CpuTransfer
 
 if TYPE_CHECKING:

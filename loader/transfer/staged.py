@@ -9,14 +9,13 @@ import torch
 
 from shardload.loader.core.copies import Copy, by_name
 from shardload.loader.core.dtypes import element_of
-from shardload.loader.core.values import LazyTensor, Stored
+from shardload.loader.core.values import LazyTensor, Stored, is_transposed
 from shardload.loader.core.views import Stack, files_of
 from shardload.loader.plan.planner import Target
 from shardload.loader.storage.job import KINDS, Advance, CopyTable, Job
 from shardload.loader.storage.read_context import ReadContext
 from shardload.loader.storage.tensors import TensorMemory, stored_in
 from shardload.loader.transfer.backend import Plain
-from shardload.loader.transfer.compute import is_transposed
 from shardload.loader.transfer.destinations import Allocation, Destination
 from shardload.loader.transfer.extents import copy_into
 from shardload.loader.transfer.moving import mark_written, move, prepare_ring

@@ -30,7 +30,7 @@ class Matrix:
 
     def __init__(self, kind, shape, block=None, seed=0, zero=False, bias=False):
         self.random, self._generator = random.Random(seed), torch.Generator().manual_seed(seed)
-        self._packing = {}
+        self._packing, self._frozen = {}, None
         self.value, self.expected = self._codes(kind, shape)
         if block is None:
             return
@@ -58,10 +58,12 @@ class Matrix:
         lengths = self._floats((rows,)).bfloat16()
         change = LowRank(in_memory(up), in_memory(down), alpha)
         change = replace(change, magnitude=in_memory(lengths)) if dora else change
-        self.value = changed(self.value, change, self.value)
-        merged = self.expected.double() + alpha * up.double() @ down.double()
+        self._frozen = frozen, frozen_values = self._frozen or (self.value, self.expected)
+        self.value = changed(self.value, change, frozen)
+        product = alpha * up.double() @ down.double()
+        merged = self.expected + product
         if dora:
-            merged *= (lengths.double() / merged.norm(dim=1))[:, None]
+            merged *= (lengths.double() / (frozen_values + product).norm(dim=1))[:, None]
         self.expected = merged.float()
         return self
 

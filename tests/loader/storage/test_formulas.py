@@ -92,13 +92,15 @@ def test_low_rank_updates(kind, block, ranks):
 @pytest.mark.parametrize(
     ("kind", "block"), [("bfloat16", None), ("int8", (4, 8)), ("packed 4", (1, 32))]
 )
-def test_dora_scales_any_columns_by_the_length_of_whole_rows(kind, block):
+@pytest.mark.parametrize("adapters", ["D", "LD", "DL", "LLDLL", "DD", "DLD"])
+def test_dora_scales_any_columns_by_the_length_of_whole_rows(kind, block, adapters):
     for seed, shape in enumerate([(4, 6), (13, 50), (40, 2100)]):
-        matrix = Matrix(kind, shape, block, seed).with_lora(5, dora=True)
-        for lora_follows in (False, True):  # It must not be scaled, so torch adds it.
-            piece, expected = (matrix.with_lora(3) if lora_follows else matrix).piece(torch.float32)
-            assert native_blocks(piece) == (not lora_follows)
-            torch.testing.assert_close(piece.tensor, expected, atol=1e-7, rtol=2e-6)
+        matrix = Matrix(kind, shape, block, seed)
+        for rank, letter in enumerate(adapters, 3):
+            matrix.with_lora(rank, dora=letter == "D")
+        piece, expected = matrix.piece(torch.float32)
+        assert native_blocks(piece) == (adapters.count("D") == 1)
+        torch.testing.assert_close(piece.tensor, expected, atol=1e-7, rtol=2e-6)
 
 
 @pytest.mark.parametrize("dora", [False, True])
@@ -138,6 +140,12 @@ def test_operands_that_do_not_fit_are_refused():
     def run(matrix, target=(4, 16)):
         _engine.Formula(matrix).run(rows(*target), f32, 1, False)
 
+    def set_lengths(count=4, columns=(0, 16), products=(1, 1)):
+        formula = _engine.Formula(matrix())
+        formula.add_product((floats.data_ptr(), 16), (floats.data_ptr(), 64), 1)
+        formula.set_lengths((floats.data_ptr(), 4 * count), *columns, *products)
+
+    set_lengths()
     run(matrix())
     run(matrix(scales=(3, 3), groups=3, ordered=16))
     for wrong in (
@@ -158,6 +166,11 @@ def test_operands_that_do_not_fit_are_refused():
         lambda: matrix().multiply(rows(2, 16), f32, rows(1, 4), False, 1),
         lambda: matrix(codes=(3, 16)).multiply(rows(1, 16), f32, rows(1, 4), False, 1),
         lambda: _engine.Formula(matrix()).add_product((floats.data_ptr(), 32), (0, 0), 1),
+        lambda: set_lengths(count=3),
+        lambda: set_lengths(columns=(1, 16)),
+        lambda: set_lengths(columns=(-1, 16)),
+        lambda: set_lengths(products=(0, 1)),
+        lambda: set_lengths(products=(1, 2)),
         lambda: _engine.use_instruction_set("none"),
     ):
         with pytest.raises(ValueError):
