@@ -128,7 +128,13 @@ def write_checkpoint(folder: Path, config: Config, seed: int = 0, device: str = 
     return folder
 
 
-def write_lora(folder: Path, config: Config, rank: int = LORA_RANK, dora: bool = False) -> Path:
+def write_lora(
+    folder: Path,
+    config: Config,
+    rank: int = LORA_RANK,
+    dora: bool = False,
+    dtype: torch.dtype = torch.bfloat16,
+) -> Path:
     """A PEFT adapter for every linear layer of the model's blocks."""
     folder.mkdir(parents=True, exist_ok=True)
     generator, tensors, modules = torch.Generator().manual_seed(1), {}, set()
@@ -140,6 +146,7 @@ def write_lora(folder: Path, config: Config, rank: int = LORA_RANK, dora: bool =
             if dora:
                 tensors[f"{module}.lora_magnitude_vector"] = 1 + random_weight(shape[:1], generator)
             modules.add(module.rpartition(".")[2])
+    tensors = {name: tensor.to(dtype) for name, tensor in tensors.items()}
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
     settings = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "use_dora": dora}
     settings["target_modules"] = sorted(modules)

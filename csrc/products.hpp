@@ -25,6 +25,7 @@ class Product {
  private:
   int64_t rank_;
   float alpha_;
+  bool in_pairs_;  // Each float of the factors then holds two bfloat16, and the rank counts those.
   std::shared_ptr<float[]> up_, down_;  // Padded; `down_` is [panels, rank, kPanelColumns].
 };
 

@@ -140,6 +140,7 @@ GRANITE = like_short("granite", write_granite, base=SHORT)
 FLUX = like_short("flux", models.write_flux)
 FLUX_LORA = like_short("flux-lora", models.write_flux_lora, base=FLUX)
 LORA_64 = like_short("lora-64", partial(write_lora, rank=64))
+FLOAT32_LORA = like_short("lora-64-float32", partial(write_lora, rank=64, dtype=torch.float32))
 DORA = like_short("dora", partial(write_lora, dora=True))
 EXPERTS = Files("experts", checkpoints.EXPERTS | {"num_experts": 64})
 EXPERT_ADAPTERS = {
@@ -178,6 +179,7 @@ ADAPTERS: list[Row] = [
     (unlike("a LoRA of rank 16", others=[LORA]), 3),
     (unlike("a LoRA of rank 64", others=[LORA_64]), 4),
     (unlike("a DoRA of rank 16", others=[DORA]), 4),
+    (unlike("a LoRA of rank 64 in float32", others=[FLOAT32_LORA]), 4),
     (unlike("two LoRAs of rank 16", others=[LORA, LORA]), None),
     (unlike("a LoRA and a DoRA", others=[LORA, DORA]), None),
 ]

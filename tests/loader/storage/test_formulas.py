@@ -7,6 +7,8 @@ import torch
 
 from formula_cases import CODES, Matrix, in_memory, quantized_matrices
 from shardload import CheckpointError, _engine
+from shardload.loader.adapters.edits import LowRank
+from shardload.loader.adapters.recipes import changed
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.dtypes import FLOAT32
 from shardload.loader.quant.decoder import Decoder
@@ -110,6 +112,29 @@ def test_a_slice_has_the_bits_of_the_whole(dora):
     whole = matrix.value.read()
     torch.testing.assert_close(whole, matrix.expected, atol=1e-6, rtol=1e-6)
     assert torch.equal(matrix.value.crop((7, 13), (2090, 2080)).read(), whole[7:2097, 13:2093])
+
+
+@pytest.mark.parametrize("rank", [2, 7, 64])
+@pytest.mark.parametrize("factors", [torch.bfloat16, torch.float32], ids=str)
+def test_every_instruction_set_merges_to_the_same_bits(factors, rank):
+    """Some CPUs multiply bfloat16 factors two at a time."""
+    generator, results = torch.Generator().manual_seed(rank), []
+    base, up, down = (
+        torch.randn(shape, generator=generator).to(factors)
+        for shape in ((29, 555), (29, rank), (rank, 555))
+    )
+    base_value = in_memory(base.float())
+    value = changed(base_value, LowRank(in_memory(up), in_memory(down), 0.3), base_value)
+    names = _engine.instruction_sets()
+    try:
+        for name in names:
+            _engine.use_instruction_set(name)
+            results.append(value.read())
+    finally:
+        _engine.use_instruction_set(names[0])
+    expected = base.double() + 0.3 * up.double() @ down.double()
+    torch.testing.assert_close(results[0], expected.float(), atol=1e-5, rtol=1e-6)
+    assert all(torch.equal(result, results[0]) for result in results)
 
 
 def test_a_result_that_overflows_is_named():
