@@ -35,6 +35,7 @@ def test_targets_name_contenders_of_their_case():
         assert len(names) == len(case.contenders)
         for target in case.targets:
             assert {target.contender, target.reference or target.contender} <= names, case.name
+            assert target.figure in report.FIGURES, case.name
 
 
 def test_publishing_replaces_only_the_cases_that_ran(tmp_path):
