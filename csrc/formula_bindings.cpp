@@ -86,7 +86,13 @@ void multiply_with(const Matrix& self, Rows inputs, int64_t kind, Rows outputs, 
 }  // namespace
 
 void bind_formulas(nb::module_& module) {
+  nb::class_<Codebook>(module, "Codebook")
+      .def(nb::init<int64_t, std::vector<BitField>, int, std::vector<float>, std::vector<int>>());
   nb::class_<Shared<Coding>>(module, "Coding")
+      .def("__init__",
+           [](Shared<Coding>* self, std::vector<Codebook> books) {
+             new (self) Shared<Coding>{std::make_shared<Coding>(std::move(books))};
+           })
       .def("__init__", [](Shared<Coding>* self, int64_t bytes, std::vector<Coding::Field> fields,
                           int flip, int offset, std::vector<float> table) {
         new (self) Shared<Coding>{std::make_shared<Coding>(bytes, fields, flip, offset, table)};

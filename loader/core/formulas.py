@@ -10,8 +10,10 @@ stays the definition, and serves wherever the answer is None.
 
 from __future__ import annotations
 
+import array
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -34,6 +36,34 @@ class BitField(NamedTuple):
     """Of each value's lowest bit. Bit `n` is bit `n % 8` of byte `n // 8` of the period."""
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Codebook:
+    """Codes of up to 16 bits, each of which stands for `length` values in a row."""
+
+    fields: tuple[BitField, ...]
+    """Each has at most 8 bits."""
+    length: int
+    entries: bytes
+    """Of float32."""
+    firsts: tuple[int, ...] = ()
+    """If given, the entry that each code of a period counts from."""
+
+    @property
+    def floats(self) -> Sequence[float]:
+        return array.array("f", self.entries)
+
+    @functools.cached_property
+    def largest(self) -> float:
+        return max(map(abs, self.floats))
+
+    def values(self, periods: torch.Tensor) -> torch.Tensor:
+        import torch
+
+        entries, firsts = _entries(self, periods.device)
+        codes = _codes(self.fields, periods, torch.int32).add_(firsts)
+        return torch.nn.functional.embedding(codes, entries).flatten(-3)
+
+
 @dataclass(frozen=True, eq=False)
 class Coding:
     """A row is a series of periods, each with `count` values in `nbytes` bytes.
@@ -52,13 +82,28 @@ class Coding:
     """or is an index into these values,"""
     floats: ElementType | None = None
     """or is the one float of its period (`float_at`)."""
+    books: tuple[Codebook, ...] = ()
+    """Or there are no fields, and a value is the product of what these give (`looked_up`)."""
 
     def key(self) -> Coding:
         return self  # One object for each coding: the functions below remember theirs.
 
     @functools.cached_property
     def count(self) -> int:
+        if self.books:
+            return len(self.books[0].fields[0].positions) * self.books[0].length
         return len(self.fields[0].positions)
+
+    @property
+    def is_integer(self) -> bool:
+        return not (self.table or self.floats or self.books)
+
+    @property
+    def largest(self) -> float:
+        """No value has a larger magnitude. Not for floats."""
+        if self.books:
+            return math.prod(book.largest for book in self.books)
+        return max(map(abs, self.table)) if self.table else 1 << self.bits
 
     @functools.cached_property
     def bits(self) -> int:
@@ -67,26 +112,18 @@ class Coding:
     @functools.cached_property
     def flip_and_offset(self) -> tuple[int, int]:
         """Without a table, a code stands for `(code ^ flip) - offset`."""
-        flip = self.signed << (self.bits - 1)
+        flip = 1 << self.bits >> 1 if self.signed else 0
         return flip, flip + self.offset
 
     def codes(self, rows: torch.Tensor) -> torch.Tensor:
         """As uint8, from the bytes of whole periods."""
-        periods, low = self._periods(rows), 0
-        codes: torch.Tensor | None = None
-        for field in self.fields:
-            byte, shift, next_byte = _indices(field, rows.device)
-            part = periods[..., byte] >> shift
-            if next_byte is not None:
-                part |= periods[..., next_byte] << (8 - shift)
-            part &= (1 << field.width) - 1
-            codes = part if codes is None else codes.bitwise_or_(part << low)
-            low += field.width
-        assert codes is not None
-        return codes.flatten(-2)
+        return _codes(self.fields, self._periods(rows), rows.dtype).flatten(-2)
 
     def values(self, rows: torch.Tensor) -> torch.Tensor:
         """As float32, from the bytes of whole periods."""
+        if self.books:
+            factors = (book.values(self._periods(rows)) for book in self.books)
+            return functools.reduce(operator.imul, factors)
         if self.floats:
             periods = self._periods(rows)
             own = periods.narrow(-1, self.fields[0].positions[0] // 8, self.floats.size)
@@ -95,6 +132,28 @@ class Coding:
 
     def _periods(self, rows: torch.Tensor) -> torch.Tensor:
         return rows.view(*rows.shape[:-1], rows.shape[-1] // self.nbytes, self.nbytes)
+
+
+def _codes(fields: Sequence[BitField], periods: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    codes, low = None, 0
+    for field in fields:
+        byte, shift, next_byte = _indices(field, periods.device)
+        part = periods[..., byte] >> shift
+        if next_byte is not None:
+            part |= periods[..., next_byte] << (8 - shift)
+        part = part.bitwise_and_((1 << field.width) - 1).to(dtype)
+        codes = part if codes is None else codes.bitwise_or_(part << low)
+        low += field.width
+    assert codes is not None
+    return codes
+
+
+@functools.lru_cache(maxsize=256)
+def _entries(book: Codebook, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    import torch
+
+    entries = torch.frombuffer(bytearray(book.entries), dtype=torch.float32).view(-1, book.length)
+    return entries.to(device), torch.tensor(book.firsts or 0, dtype=torch.int32, device=device)
 
 
 @functools.lru_cache(maxsize=256)
@@ -145,6 +204,10 @@ def stream(
 def float_at(byte: int, nbytes: int, element: ElementType) -> Coding:
     """One float in each period of `nbytes`."""
     return Coding(nbytes, (in_a_row(element.bits, 1, byte),), floats=element)
+
+
+def looked_up(nbytes: int, *books: Codebook) -> Coding:
+    return Coding(nbytes, (), books=books)
 
 
 FP4_PAIRS = stream(4, 8, table=FP4)

@@ -97,10 +97,10 @@ def scales_of(decoder: Decoder, start: Shape, shape: Shape, held: Held) -> Scale
 def bound(decoder: Decoder, start: Shape, shape: Shape, held: Held) -> float:
     """No magnitude is larger. It reads only the scales, and is NaN if one of those is."""
     coding, stored = decoder.coding, held[decoder.source]
-    if not any(decoder.grids) and (not coding or coding.floats or coding.table):
+    if not any(decoder.grids) and not (coding and coding.is_integer):
         return float(decode(decoder, start, shape, held).abs().amax())
     if coding:
-        largest = max(map(abs, coding.table)) if coding.table else 1 << coding.bits
+        largest = coding.largest
     else:
         largest = torch.finfo(stored.dtype).max if stored.is_floating_point() else 256
     touched = decoder.touched(decoder.turned(start), decoder.turned(shape))

@@ -14,7 +14,7 @@ from shardload.loader.core.dtypes import BY_CODE, ElementType
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.files import ByteSource
 from shardload.loader.core.formulas import Coding
-from shardload.loader.core.values import Computed, LazyTensor, Stored, blocks
+from shardload.loader.core.values import Computed, Joined, LazyTensor, Stored, blocks
 from shardload.loader.formats import safetensors
 from shardload.loader.formats.shard import SNIFFED_BYTES
 from shardload.loader.formats.torch_file.archive import ZIP_MAGIC, Archive
@@ -44,12 +44,17 @@ def can_scan(value: Stored) -> bool:
 
 def stored_values(value: LazyTensor) -> Iterator[Stored]:
     """Its stored parts. Where blocks of codes have float scales inside them, only those."""
-    recipe = value.recipe if isinstance(value, Computed) else None
-    for stored in value.stored_parts():
-        if isinstance(recipe, Dequantize) and len(recipe.sources) == 1:
+    if isinstance(value, Joined):
+        for part in value.parts:
+            yield from stored_values(part)
+    elif not isinstance(value, Computed) or not value.numel():
+        yield from value.stored_parts()
+    elif isinstance(recipe := value.recipe, Dequantize) and len(recipe.sources) == 1:
+        for stored in value.stored_parts():
             yield from list(_floats_within(stored, recipe.decoder)) or [stored]
-        else:
-            yield stored
+    else:
+        for part in recipe.inputs(value.start, value.shape):
+            yield from stored_values(part)
 
 
 def _floats_within(rows: Stored, decoder: Decoder) -> Iterator[Stored]:

@@ -92,6 +92,11 @@ def _native_decoder(decoding: Decoding) -> _engine.Decoder:
 
 @functools.lru_cache(maxsize=256)
 def _native_coding(coding: Coding) -> _engine.Coding:
+    if books := [
+        _engine.Codebook(coding.nbytes, book.fields, book.length, book.floats, book.firsts)
+        for book in coding.books
+    ]:
+        return _engine.Coding(books)
     return _engine.Coding(coding.nbytes, coding.fields, *coding.flip_and_offset, coding.table or ())
 
 

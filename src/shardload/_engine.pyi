@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,9 +50,25 @@ class ReadPath(enum.Enum):
 class ReadError(Exception):
     """`Job.failed_source` could not be read."""
 
+class Codebook:
+    """See csrc/coding.hpp."""
+
+    def __init__(
+        self,
+        period_bytes: int,
+        fields: Sequence[tuple[int, Sequence[int]]],
+        length: int,
+        entries: Sequence[float],
+        firsts: Sequence[int],
+        /,
+    ) -> None: ...
+
 class Coding:
     """See csrc/coding.hpp."""
 
+    @overload
+    def __init__(self, books: Sequence[Codebook], /) -> None: ...
+    @overload
     def __init__(
         self,
         period_bytes: int,

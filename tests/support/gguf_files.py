@@ -19,8 +19,20 @@ SCALE_BYTES = {
     "Q2_K": (80, 82),
     "Q3_K": (108,),
     "Q6_K": (208,),
-    "MXFP4": (),
+    **dict.fromkeys(("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "Q1_0"), (0,)),
+    "TQ1_0": (52,),
+    "TQ2_0": (64,),
+    **dict.fromkeys(("MXFP4", "NVFP4", "IQ1_M"), ()),
 }
+
+
+def package_values(kind, blocks):
+    """As the `gguf` package dequantizes them. It has a size for Q1_0, but no values yet."""
+    if kind != "Q1_0":
+        return gguf.quants.dequantize(blocks, Type[kind])
+    each = blocks.reshape(-1, 18)
+    signs = 2 * np.unpackbits(each[:, 2:], axis=1, bitorder="little").astype(np.float32) - 1
+    return (signs * each[:, :2].view(np.float16)).reshape(*blocks.shape[:-1], -1)
 
 
 def random_blocks(kind, shape, seed=0, scale=1e-3):
@@ -33,6 +45,10 @@ def random_blocks(kind, shape, seed=0, scale=1e-3):
         blocks[:, byte : byte + 2] = scales.view(np.uint8)
     if kind == "MXFP4":
         blocks[:, 0] = blocks[:, 0] % 8 + 116
+    elif kind == "NVFP4":
+        blocks[:, :4] %= 32
+    elif kind == "IQ1_M":  # These bits are the sign and most of the exponent of its scale.
+        blocks[:, 55] &= 0x9F
     return blocks.reshape(*shape[:-1], -1)
 
 

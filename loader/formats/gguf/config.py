@@ -23,7 +23,11 @@ _GATING, _GROUPS = "expert_gating_func", "expert_group_count"
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 # llama.cpp acts on these in every architecture. They are refused, unless a function has read them.
-_NEUTRAL = {"attention.causal": [True], _GROUPS: [0, 1], "rope.section_order": ["tyxz"]}
+_NEUTRAL: dict[str, list[object]] = {
+    "attention.causal": [True],
+    _GROUPS: [0, 1],
+    "rope.section_order": ["tyxz"],
+}
 _HARMLESS = {
     *("vocab_size", "pooling_type", "tensor_data_layout", "rope.scaling.finetuned"),
     *("attention.layer_norm_epsilon", "expert_group_used_count", "full_attention_interval"),

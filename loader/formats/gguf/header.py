@@ -8,8 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gguf import GGMLQuantizationType
-
 from shardload.loader.core.dtypes import BY_CODE
 from shardload.loader.core.errors import (
     MAX_GGUF_KEYS,
@@ -22,7 +20,7 @@ from shardload.loader.core.errors import (
 )
 from shardload.loader.core.files import ByteSource
 from shardload.loader.core.values import Shape, Stored, row_major_strides
-from shardload.loader.quant.gguf_blocks import BLOCK_TYPES
+from shardload.loader.quant.gguf_blocks import BLOCK_TYPES, TYPE_NAMES
 
 _FIRST_READ = 1 << 20
 _GROWTH = 4
@@ -164,7 +162,6 @@ MAGIC = b"GGUF"
 
 _VERSIONS = (2, 3)
 _MAX_DIMENSIONS = 4  # The format's own limit.
-_TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
 _FLOATS = ("F32", "F16", "BF16", "F64")
 
 
@@ -236,7 +233,7 @@ def _read_entry(cursor: Cursor) -> _Entry:
     *sizes, number, offset = cursor.numbers(f"{dimensions}QIQ")
     if not all(sizes):
         raise cursor.damaged(f"{quote(name)} has no values")
-    kind = _TYPE_NAMES.get(number, f"of the unknown type {number}")
+    kind = TYPE_NAMES.get(number, f"of the unknown type {number}")
     return _Entry(offset, name, kind, tuple(reversed(sizes)))
 
 

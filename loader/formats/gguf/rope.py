@@ -44,8 +44,8 @@ def read_scaling(header: HeaderSettings, size: int, theta: float, length: int) -
                 f"'{_TABLE}' scales the rotary frequencies; supported are the way of Llama 3 and "
                 "that of Gemma 4"
             )
-    scaling, *others = [each for each in found if each] or [None]
-    if others:
+    scaling = next(filter(None, found), None)
+    if sum(map(bool, found)) > 1:
         header.problems.append("both a tensor and the settings scale the rotary frequencies")
     factor = header.number(_ATTENTION_FACTOR, 1)
     if scaling and scaling["rope_type"] == "longrope":

@@ -186,7 +186,9 @@ class _Layer:
 
     def _split(self, fused: str, parts: list[str]) -> None:
         is_known = all(part in self._shapes and part not in self._left for part in parts)
-        if fused not in self._left or fused in self._shapes or not is_known:
+        # Linear attention has an `attn_qkv` of its own.
+        is_own = fused in self._shapes and "attn_output.weight" not in self._left
+        if fused not in self._left or is_own or not is_known:
             return
         kind, shapes = self._left[fused].type, [self._shape(part) for part in parts]
         dim, start = max(len(shapes[0]) - 2, 0), 0

@@ -56,6 +56,9 @@ class Node(NamedTuple):
     numbers: int
     """Where these begin in the table: times, plus, the block, the flat width and the groups of the
     order; then each field's positions, and the codes' meanings."""
+    books: tuple[tuple[int, tuple[int, ...], int], ...]
+    """Of each codebook: its length, the widths of its fields, and where its numbers begin after
+    the node's first six. They are each field's positions, the firsts, and the entries."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -71,6 +74,13 @@ def _described(decoding: Decoding) -> tuple[tuple[tuple[object, ...], ...], byte
         coding = own.coding or (byte_coding(own.element) if own.element.size == 1 else None)
         sizes = *own.block, own.flat_width, order.groups if order else 0
         table.extend(struct.pack("2f4i", own.times, own.plus, *sizes))
+        books, origin = [], len(table)
+        for book in coding.books if coding else ():
+            widths = tuple(field.width for field in book.fields)
+            books.append((book.length, widths, (len(table) - origin) // 4))
+            numbers = [at for field in book.fields for at in field.positions]
+            numbers += book.firsts or [0] * len(book.fields[0].positions)
+            table.extend(struct.pack(f"{len(numbers)}i", *numbers) + book.entries)
         if coding and not coding.floats:
             places = [(at, field.width) for field in coding.fields for at in field.positions]
             table.extend(struct.pack(f"{len(places)}i", *(at for at, _ in places)))
@@ -100,6 +110,7 @@ def _described(decoding: Decoding) -> tuple[tuple[tuple[object, ...], ...], byte
                 order=order.source if order else -1,
                 order_of_rows=bool(order and order.of_rows),
                 numbers=begin,
+                books=tuple(books),
             )
         )
         return number

@@ -29,7 +29,7 @@ _INFINITY_BITS = tl.constexpr(0x7F800000)
 _NODE_SOURCE, _KIND, _PERIOD_VALUES, _PERIOD_BYTES, _WIDTHS = map(tl.constexpr, range(5))
 _STRADDLES, _DOWNWARDS, _HAS_TABLE, _FLIP, _OFFSET = map(tl.constexpr, range(5, 10))
 _BLOCK_ROWS, _BLOCK_COLUMNS, _GRIDS, _HAS_TERMS, _DIVIDES = map(tl.constexpr, range(10, 15))
-_IS_FLAT, _ORDER, _ORDER_OF_ROWS, _NUMBERS = map(tl.constexpr, range(15, 19))
+_IS_FLAT, _ORDER, _ORDER_OF_ROWS, _NUMBERS, _BOOKS = map(tl.constexpr, range(15, 20))
 _TIMES, _PLUS, _HEIGHT, _WIDTH, _FLAT_WIDTH, _ORDER_GROUPS, _POSITIONS = map(tl.constexpr, range(7))
 
 
@@ -226,7 +226,10 @@ def _values(NODES: tl.constexpr, N: tl.constexpr, sources, strides, table, top, 
     GRIDS: tl.constexpr = NODE[_GRIDS]
     numbers = table + NODE[_NUMBERS]
     source, stride = sources[NODE[_NODE_SOURCE]].to(tl.int64), strides[NODE[_NODE_SOURCE]]
-    values = _codes(NODE, source, stride, numbers + _POSITIONS, top, left, row, column)
+    if len(NODE[_BOOKS]) > 0:
+        values = _looked_up(NODE, source, stride, numbers + _POSITIONS, top, left, row, column)
+    else:
+        values = _codes(NODE, source, stride, numbers + _POSITIONS, top, left, row, column)
 
     height = NODE[_BLOCK_ROWS] if NODE[_BLOCK_ROWS] != 0 else tl.load(numbers + _HEIGHT)
     width = NODE[_BLOCK_COLUMNS] if NODE[_BLOCK_COLUMNS] != 0 else tl.load(numbers + _WIDTH)
@@ -286,11 +289,7 @@ def _codes(NODE: tl.constexpr, source, stride, positions, top, left, row, column
             code = tl.zeros(at.shape, tl.int32)
             for field in tl.static_range(len(WIDTHS) - 1, -1, -1):
                 position = tl.load(positions + field * COUNT + column % COUNT)
-                pair = tl.load(_pointer(at + (position >> 3), tl.uint8)).to(tl.int32)
-                if NODE[_STRADDLES]:
-                    last = at + ((position + WIDTHS[field] - 1) >> 3)
-                    pair |= tl.load(_pointer(last, tl.uint8)).to(tl.int32) << 8
-                code = code << WIDTHS[field] | pair >> (position & 7) & ((1 << WIDTHS[field]) - 1)
+                code = code << WIDTHS[field] | _bits(at, position, WIDTHS[field], NODE[_STRADDLES])
     if NODE[_KIND] != _BYTES:
         values = tl.load(_floats(at + NODE[_OFFSET], NODE[_KIND])).to(tl.float32)
     elif NODE[_HAS_TABLE]:
@@ -298,6 +297,41 @@ def _codes(NODE: tl.constexpr, source, stride, positions, top, left, row, column
     else:
         values = ((code ^ NODE[_FLIP]) - NODE[_OFFSET]).to(tl.float32)
     return values
+
+
+@triton.jit
+def _looked_up(NODE: tl.constexpr, source, stride, numbers, top, left, row, column):
+    COUNT: tl.constexpr = NODE[_PERIOD_VALUES]
+    period = column // COUNT - left // COUNT
+    at = source + (row - top).to(tl.int64) * stride + period * NODE[_PERIOD_BYTES]
+    values = tl.full(at.shape, 1, tl.float32)
+    for book in tl.static_range(len(NODE[_BOOKS])):
+        values *= _entry(NODE[_BOOKS][book], COUNT, at, numbers, column % COUNT)
+    return values
+
+
+@triton.jit
+def _entry(BOOK: tl.constexpr, COUNT: tl.constexpr, at, numbers, place):
+    """What one codebook gives for each `place` in the period `at`."""
+    LENGTH: tl.constexpr = BOOK[0]
+    WIDTHS: tl.constexpr = BOOK[1]
+    CODES: tl.constexpr = COUNT // LENGTH
+    own = numbers + BOOK[2] + place // LENGTH
+    code = tl.zeros(at.shape, tl.int32)
+    for field in tl.static_range(len(WIDTHS) - 1, -1, -1):
+        position = tl.load(own + field * CODES)
+        code = code << WIDTHS[field] | _bits(at, position, WIDTHS[field], True)
+    code += tl.load(own + len(WIDTHS) * CODES)
+    entries = numbers + BOOK[2] + (len(WIDTHS) + 1) * CODES
+    return tl.load(entries + code * LENGTH + place % LENGTH).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _bits(at, position, WIDTH: tl.constexpr, STRADDLES: tl.constexpr):
+    pair = tl.load(_pointer(at + (position >> 3), tl.uint8)).to(tl.int32)
+    if STRADDLES:
+        pair |= tl.load(_pointer(at + ((position + WIDTH - 1) >> 3), tl.uint8)).to(tl.int32) << 8
+    return pair >> (position & 7) & ((1 << WIDTH) - 1)
 
 
 @triton.jit

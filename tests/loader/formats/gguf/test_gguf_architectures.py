@@ -15,7 +15,7 @@ from shardload import CheckpointError, open_checkpoint
 from shardload.loader.core.files import InMemory
 from shardload.loader.formats.gguf.header import Header, Numbers, read_header
 from shardload.loader.formats.gguf.model import _assemble
-from support import assert_close, reference_logits
+from support import assert_close, cli, reference_logits
 
 model_of = functools.cache(family_model)
 
@@ -63,6 +63,7 @@ def test_blocks_are_rearranged_as_floats_are(family, held, write, ranks):
         ("glm4", "blk.0.attn_qkv.weight", "attn_q attn_k attn_v"),
         ("glm4", "blk.0.attn_qkv.bias", "attn_q attn_k attn_v"),
         ("deepseek_v3", "blk.1.ffn_gate_up_exps.weight", "ffn_gate_exps ffn_up_exps"),
+        ("qwen3_5_text", "blk.1.attn_qkv.weight", "attn_q attn_k attn_v"),
         ("qwen3_5_text", "blk.0.attn_qkv_gate.weight", "attn_qkv attn_gate"),
         ("qwen3_5_text", "blk.0.ssm_beta_alpha.weight", "ssm_beta ssm_alpha"),
     ],
@@ -73,6 +74,23 @@ def test_matrices_that_a_converter_has_fused_are_taken_apart(family, fused, part
     whole = np.concatenate([stored[name] for name in names], int("exps" in fused))
     path = write(family, name="fused.gguf", tensors=dict.fromkeys(names) | {fused: whole})
     torch.testing.assert_close(values(path), values(write(family)), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("gpt_oss", "blk.1.ffn_up_exps.weight"),
+        ("deepseek_v3", "blk.1.attn_k_b.weight"),
+        ("qwen3_5_text", "blk.0.ssm_out.weight"),
+    ],
+)
+def test_verify_finds_the_scales_of_rearranged_blocks(family, name, write):
+    encode = quantized_as("Q8_0")
+    assert cli("verify", write(family, encode)).returncode == 0
+    kind, blocks = encode(name, tensors_of(model_of(family))[name])
+    blocks.reshape(-1, 34)[5, :2] = 0x7E
+    damaged = write(family, encode, tensors={name: (kind, blocks)})
+    assert "is NaN or infinite in 1 of its values" in cli("verify", damaged).stderr
 
 
 def test_older_files_of_deepseek_have_the_latent_projection_whole(write):

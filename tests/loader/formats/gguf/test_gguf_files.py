@@ -165,7 +165,7 @@ def zeros(*shape):
         ({"tensors": {"blk.0.attn_sinks.weight": zeros(4)}}, "blk.0.attn_sinks.weight"),
         ({"tensors": {"rope_freqs.weight": zeros(3)}}, r"must be F32 \[4\]"),
         ({"tensors": {"rope_freqs.weight": np.float32([1, 3, 2, 8])}}, "the way of Llama 3"),
-        ({"tensors": {"x": ("IQ2_XXS", np.zeros((1, 66), np.uint8))}}, "'x' is IQ2_XXS"),
+        ({"tensors": {"x": ("Q8_K", np.zeros((1, 292), np.uint8))}}, "'x' is Q8_K"),
         ({"keys": VOCABULARY | {"tokenizer.ggml.eos_token_id": 6}}, "one of the 6 tokens"),
         ({"keys": VOCABULARY | {"tokenizer.ggml.token_type": [1]}}, "a number for each of the 6"),
         ({"keys": VOCABULARY | {"tokenizer.ggml.merges": None}}, "'merges' is missing"),

@@ -4,12 +4,14 @@ import itertools
 import json
 
 import gguf
+import numpy as np
 import pytest
 import torch
 
 import shardload
 from gguf_files import (
     SCALE_BYTES,
+    package_values,
     quantized_as,
     random_blocks,
     transformers_model,
@@ -77,7 +79,7 @@ def test_quantized_logits_equal_those_of_transformers_gguf_loader(family, tmp_pa
 @pytest.mark.parametrize("expert_parallel", [False, True])
 def test_each_rank_has_its_slice_of_what_the_package_dequantizes(tmp_path, ranks, expert_parallel):
     shape = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "head_dim": 32}
-    model = tiny_model("mixtral", **shape, **EXPERTS, num_key_value_heads=4)
+    model = tiny_model("mixtral", **shape, **EXPERTS, num_key_value_heads=4, num_hidden_layers=4)
     kinds, stored = itertools.cycle(SCALE_BYTES), {}
 
     def randomly(name, array):
@@ -85,7 +87,7 @@ def test_each_rank_has_its_slice_of_what_the_package_dequantizes(tmp_path, ranks
         return stored.setdefault(name, (kind, random_blocks(kind, array.shape, len(stored))))
 
     def dequantized(name, array):
-        return gguf.quants.dequantize(stored[name][1], gguf.GGMLQuantizationType[stored[name][0]])
+        return package_values(*stored[name])
 
     packed = write_model(tmp_path / "packed.gguf", model, randomly)
     floats = write_model(tmp_path / "floats.gguf", model, dequantized)
@@ -96,6 +98,23 @@ def test_each_rank_has_its_slice_of_what_the_package_dequantizes(tmp_path, ranks
             for path in (packed, floats)
         )
         torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("held", ["dequantize", "packed"])
+def test_nvfp4_is_multiplied_by_the_scale_of_its_matrix(tmp_path, ranks, held):
+    model = tiny_model("mixtral", hidden_size=64, intermediate_size=64, **EXPERTS)
+    stored, floats = {}, {}
+    for part, shape in (("attn_q", (72, 64)), ("ffn_up_exps", (4, 64, 64))):
+        blocks, name = random_blocks("NVFP4", shape), f"blk.0.{part}"
+        scale = np.float32([0.5, 1.5, 2.5, 3.5] if "exps" in part else [3])
+        stored |= {f"{name}.weight": ("NVFP4", blocks), f"{name}.scale": scale}
+        stored[f"{name}.input_scale"] = scale
+        floats[f"{name}.weight"] = (package_values("NVFP4", blocks).T * scale).T.copy()
+    expected = our_logits(None, write_model(tmp_path / "floats.gguf", model, tensors=floats))
+    path = write_model(tmp_path / "a.gguf", model, tensors=stored)
+    for logits in ranks.run(2, our_logits, path, dtype="float32", quantized=held):
+        assert_close(logits, expected)
+    assert cli("verify", path).returncode == 0
 
 
 @pytest.mark.parametrize("kind", ["F16", "BF16"])

@@ -19,7 +19,8 @@ from shardload.loader.transfer.cuda.launcher import CAST, COPY
 GPTQ, Q4_K, NF4 = (
     formula_of(weight_in(scheme)[0]).encoded for scheme in ("gptq-reordered", "Q4_K", "nf4-nested")
 )
-EXPANDING = [expanding_kernel(GPTQ), expanding_kernel(NF4)]
+CODEBOOKS = formula_of(weight_in("IQ2_XS")[0]).encoded
+EXPANDING = [expanding_kernel(GPTQ), expanding_kernel(NF4), expanding_kernel(CODEBOOKS)]
 MULTIPLYING = [
     multiplying_kernel(GPTQ, torch.float16, False),
     multiplying_kernel(Q4_K, torch.bfloat16, False),
