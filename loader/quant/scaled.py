@@ -119,7 +119,8 @@ class Scaled:
         codes = _one_of(weight, "", "_packed")
         if len(codes.shape) != 3:
             return self._decode(weight, element, config)
-        readings, errors = [], []
+        readings: list[Decoded] = []
+        errors = []
         for turned in self._ways_round(weight, codes):
             parts = {p: transpose(v) if p in turned else v for p, v in weight.parts.items()}
             try:
@@ -145,10 +146,8 @@ class Scaled:
         stacked = {part for part, value in weight.parts.items() if len(value.shape) == 3}
         ways = [set(), *[stacked] * (len(stacked) > 1)]
         scale = _one_of(weight, "_scale", "_scale_inv")
-        if self.transposes_codes_alone and scale.shape[1:] in (
-            codes.shape[2:],
-            (codes.shape[2], 1),
-        ):
+        one_for_each_column = scale.shape[1:] in (codes.shape[2:], (codes.shape[2], 1))
+        if self.transposes_codes_alone and one_for_each_column:
             ways.append({""})
         return ways
 
