@@ -6,12 +6,13 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
 option(SHARDLOAD_SANITIZE "Build the engine with ASan and UBSan" OFF)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 # NOMINSIZE: nanobind's default of -Os would leave the inner loops unvectorised.
-nanobind_add_module(_engine NOMINSIZE
+# STABLE_ABI: one build serves Python 3.12 and all later ones. It has no effect on 3.11.
+nanobind_add_module(_engine NOMINSIZE STABLE_ABI
   csrc/bindings.cpp csrc/coding.cpp csrc/descriptors.cpp csrc/value_stats.cpp csrc/formula.cpp
   csrc/job.cpp csrc/mapping.cpp csrc/movers.cpp csrc/packing.cpp csrc/pages.cpp csrc/products.cpp
   csrc/source.cpp csrc/table.cpp csrc/worker.cpp csrc/paths.cpp csrc/headers.cpp

@@ -10,7 +10,7 @@ DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 NATIVE := $(wildcard csrc/*) CMakeLists.txt
 INSTALL := $(BIN)/python -m pip install --quiet
 
-.PHONY: install demo test test-unit test-kernels test-sanitizers test-install test-gpu test-vllm \
+.PHONY: install wheel demo test test-unit test-kernels test-sanitizers test-install test-gpu test-vllm \
 	test-sglang test-models test-published test-examples test-gguf test-s3 test-quantized test-deepspeed test-ray \
 	test-matrix test-hosts test-nginx test-oldest-triton test-oldest-transformers gpu-check lint format bench
 
@@ -30,7 +30,7 @@ $(VENV)/.group-%: $(VENV)/.created pyproject.toml
 	$(INSTALL) $(TORCH) --group $*
 	touch $@
 
-# A program from conda-forge, in build/conda/NAME/bin. CONDA_NAME may narrow the version or build.
+# A program from conda-forge, in build/conda/NAME/bin. CONDA_NAME may list the packages.
 MICROMAMBA ?= micromamba
 CONDA_llama.cpp := llama.cpp=*=cpu*
 
@@ -38,8 +38,29 @@ build/conda/%/.installed:
 	@command -v $(MICROMAMBA) >/dev/null || { echo "$* comes from conda-forge: install micromamba"; exit 1; }
 	rm -rf $(@D)
 	$(MICROMAMBA) create --quiet --yes --prefix $(abspath $(@D)) --override-channels \
-		--channel conda-forge '$(or $(CONDA_$*),$*)'
+		--channel conda-forge $(foreach spec,$(or $(CONDA_$*),$*),'$(spec)')
 	touch $@
+
+# Wheels that need only glibc 2.28: conda-forge's compiler links against that release, and the C++
+# library goes into the engine, hidden from the copy that torch loads. The compiler's specs file
+# would add its own folder to the engine's search path for libraries.
+CONDA_compiler := gxx_impl_linux-64=14 sysroot_linux-64=2.28
+CONDA_python3.11 := python=3.11 pip
+CONDA_python3.12 := python=3.12 pip
+WHEEL_CXX := $(abspath build/conda/compiler/bin/x86_64-conda-linux-gnu-g++)
+WHEEL_LDFLAGS := -static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL
+
+wheel: $(VENV)/.group-wheels $(foreach name,compiler python3.11 python3.12,build/conda/$(name)/.installed)
+	sed -i 's/%{!static:-rpath [^}]*}//' $$($(WHEEL_CXX) -print-file-name=specs)
+	rm -rf build/wheels dist/shardload-*
+	$(BIN)/python -m build --quiet --sdist --outdir dist
+	for python in python3.11 python3.12; do \
+		CXX=$(WHEEL_CXX) LDFLAGS='$(WHEEL_LDFLAGS)' build/conda/$$python/bin/python -m pip wheel \
+			--quiet --no-deps --no-cache-dir --wheel-dir build/wheels dist/shardload-*.tar.gz || exit; \
+	done
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --plat manylinux_2_28_x86_64 --only-plat \
+		--wheel-dir dist build/wheels/*.whl
+	$(BIN)/abi3audit --strict dist/shardload-*-abi3-*.whl
 
 DEV := install $(VENV)/.group-dev
 
@@ -109,7 +130,10 @@ test-matrix: $(DEV)
 test-hosts: $(DEV)
 	$(BIN)/pytest -rs tests/integration/hosts $(ARGS)
 
-test-install: $(DEV)
+# PyPI's torch for Python 3.12 would bring gigabytes of CUDA libraries.
+CONDA_torch3.12 := python=3.12 pip pytorch=2.13=cpu_generic*
+
+test-install: $(DEV) wheel build/conda/torch3.12/.installed
 	$(BIN)/pytest tests/integration/install
 
 test-gpu: $(DEV)
