@@ -1,5 +1,6 @@
 """This machine and this process: the launcher's variables, the cores and the memory."""
 
+import ctypes
 import errno
 import functools
 import math
@@ -22,6 +23,15 @@ _SAYS_EXHAUSTED = re.compile(
     r"PanicException: .*(spawn|Os \{ code: (11|12|23|24)\b)|MemoryError"
     r"|RuntimeError: (can't start new thread|Resource temporarily unavailable)"
 )
+
+
+def memory_file(name: str) -> int:
+    """`os.memfd_create`, which Pythons that were built for an old glibc lack, as conda's do."""
+    close_on_exec = 1
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), close_on_exec)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def world_size() -> int:

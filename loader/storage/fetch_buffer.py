@@ -24,7 +24,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardload.loader.core.host import machine_id
+from shardload.loader.core.host import machine_id, memory_file
 from shardload.loader.core.waiting import wait_until
 from shardload.loader.storage.blocks import MARK_BYTES, LocalBlocks, lock_of_another, try_lock
 from shardload.loader.storage.fetch_budget import FetchBudget
@@ -197,7 +197,7 @@ def _lock_for(key: bytes) -> int:
 
 
 def _new_memory(size: int, cleanup: ExitStack) -> int:
-    cleanup.callback(os.close, memory := os.memfd_create("shardload-spans"))
+    cleanup.callback(os.close, memory := memory_file("shardload-spans"))
     os.ftruncate(memory, size)
     return memory
 

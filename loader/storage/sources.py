@@ -19,6 +19,7 @@ from typing import Protocol
 from shardload.loader.core.config import JsonObject, read_json
 from shardload.loader.core.errors import MAX_INDEX_BYTES, CheckpointError, UsageError, quote
 from shardload.loader.core.files import ByteSource, Folder, read_whole
+from shardload.loader.core.host import memory_file
 from shardload.loader.core.report import Note
 from shardload.loader.storage.local import LocalFile, LocalFolder
 from shardload.loader.storage.paths import BUCKET_SCHEME, HubOptions, is_address
@@ -111,7 +112,7 @@ def in_memory(files: Mapping[str, bytes]) -> Iterator[Path]:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(_temporary_folder()))
         for name, data in files.items():
-            memory = stack.enter_context(open(os.memfd_create("shardload"), "wb"))
+            memory = stack.enter_context(open(memory_file("shardload"), "wb"))
             memory.write(data)
             memory.flush()
             (folder / Path(name).name).symlink_to(f"/proc/self/fd/{memory.fileno()}")

@@ -16,6 +16,7 @@ from typing import IO, Any
 
 from shardload.loader.core.errors import MAX_HEADER_BYTES, CheckpointError, quote
 from shardload.loader.core.files import ByteSource
+from shardload.loader.core.host import memory_file
 from shardload.loader.formats.torch_file.pickles import Damaged
 from shardload.loader.storage.remote_file import RemoteFile
 
@@ -79,7 +80,7 @@ class CompressedMember(ByteSource):
 
     def _scratch(self) -> IO[bytes]:
         if self.memory_when_open:
-            return open(os.memfd_create("shardload-unpacked"), "w+b")
+            return open(memory_file("shardload-unpacked"), "w+b")
         return tempfile.TemporaryFile()
 
     def _chunks(self) -> Iterator[bytes]:

@@ -161,7 +161,7 @@ def test_eight_ranks_fetch_each_byte_once(job, store, folders, push):
     [
         ({f"{fetch_buffer.__name__}._join": [None, TimeoutError, None]}, [True, False, True]),
         ({f"{fetch_buffer.__name__}._require_same_user": [PermissionError] * 3}, [False] * 3),
-        ({"os.memfd_create": [PermissionError] * 3}, [False] * 3),
+        ({f"{fetch_buffer.__name__}.memory_file": [PermissionError] * 3}, [False] * 3),
     ],
 )
 def test_ranks_that_cannot_share_fetch_their_own(ranks, store, folders, push, patches, shared):
