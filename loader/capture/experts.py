@@ -60,8 +60,12 @@ class ExpertTable:
             if isinstance(step, tuple):
                 yield step[1]
                 continue
-            for expert in (*self._sampled[:3], *self._others):
-                yield from (kind.members[expert][1] for kind in step if expert in kind.members)
+            sampled, others = (
+                [kind.members[e][1] for e in experts for kind in step if e in kind.members]
+                for experts in (self._sampled[:3], self._others)
+            )
+            yield from sampled
+            yield from sorted(others, key=_place_in_files)  # One move takes them, in that order.
 
     def tensors(self, recorder: CopyRecorder) -> Iterator[tuple[str, torch.Tensor]]:
         """A layer's experts are all in place before the engine gets the tensor that follows."""
@@ -177,3 +181,8 @@ class ExpertTable:
         )
         target = param.detach().as_strided(*layout, self._moved(place, param, experts[0]) // size)
         return copy_into(names[0], source, target)
+
+
+def _place_in_files(value: LazyTensor) -> tuple[str, int]:
+    largest = max(value.stored_parts(), key=lambda part: part.span, default=None)
+    return (str(largest.file), largest.offset) if largest else ("", 0)

@@ -61,12 +61,16 @@ class Job:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.stop()
+        self._settle()
+        self.close_files()
+
+    def stop(self) -> None:
+        """For good. Once this returns, nothing is read or written."""
         for access in self._open.values():
             if stop := getattr(access, "stop", None):
                 stop()
         self._native.stop()
-        self._settle()
-        self.close_files()
 
     def number_of(self, file: ByteSource) -> int:
         """What tables call it."""

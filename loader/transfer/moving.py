@@ -211,10 +211,16 @@ def move_fetched(
         batches = [Work(copies)] if fetcher.was_cached else in_fetch_batches(parts, fetcher.budget)
         devices = dict.fromkeys(copy.tensor.device for copy in copies)
         transfers = {device: stack.enter_context(transfer_to(device)) for device in devices}
-        for number in fetched.arrivals([work.needs for work in batches]):
-            for device, work in sort_out(batches[number].copies).items():
-                _run(*work, transfers[device])
-        for transfer in transfers.values():  # It may outlast the fetcher, whose memory it reads.
+        # A job may outlast the fetcher, whose memory it reads.
+        try:
+            for number in fetched.arrivals([work.needs for work in batches]):
+                for device, work in sort_out(batches[number].copies).items():
+                    _run(*work, transfers[device])
+        except BaseException:
+            for transfer in transfers.values():
+                transfer.job.stop()
+            raise
+        for transfer in transfers.values():
             transfer.job.close_files()
         summary = fetcher.summary()
     used = {name: text for each in transfers.values() for name, text in each.backends.items()}

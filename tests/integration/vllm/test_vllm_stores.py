@@ -52,6 +52,18 @@ def test_the_ranks_of_a_host_fetch_each_byte_once(tmp_path, bucket, kind):
     assert_same(ours, on_ranks(as_arrays, folder, **settings))
 
 
+def test_a_later_start_reads_the_disk_cache(tmp_path, bucket, monkeypatch):
+    vllm_on_cpu.import_models()
+    monkeypatch.setenv("SHARDLOAD_CACHE", str(tmp_path / "kept"))
+    write_model(folder := tmp_path / "model", "llama", hidden_size=512, intermediate_size=4096)
+    address, size = bucket.push("model", folder), (folder / "model.safetensors").stat().st_size
+    for ranks, share in (2, 1.1), (1, 0.02):
+        bucket.requests.clear()
+        ours = on_ranks(as_arrays, address, load_format="shardload", tensor_parallel_size=ranks)
+        assert bucket.bytes_sent() < share * size
+    assert_same(ours, on_ranks(as_arrays, folder))
+
+
 def as_arrays(config):
     """Tensors would go to the test through shared memory, which the rank's end takes away."""
     load = config.load_config

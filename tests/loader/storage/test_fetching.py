@@ -5,13 +5,14 @@ import os
 import signal
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 from benchmarks import checkpoints
+from safetensors.torch import load_file, save_file
 
 import shardload
 from fake_cuda import FakeCuda
@@ -22,8 +23,10 @@ from shardload.loader.core.dtypes import FLOAT32
 from shardload.loader.core.values import Stored
 from shardload.loader.storage import fetch_budget, fetch_buffer
 from shardload.loader.storage.fetch_budget import FETCH_VARIABLE, FetchBudget
+from shardload.loader.storage.read_context import ReadContext
 from shardload.loader.storage.remote_file import BLOCK_BYTES
-from shardload.loader.transfer.moving import move
+from shardload.loader.transfer.cpu import CpuTransfer
+from shardload.loader.transfer.moving import move, move_fetched
 from support import cli, tiny_model
 
 CONFIG = checkpoints.DENSE | {"vocab_size": 2048, "hidden_size": 512, "intermediate_size": 1024}
@@ -212,8 +215,6 @@ def test_through_the_ring(store, folders, push, name):
 @pytest.fixture
 def matrix(store, tmp_path, push):
     """Larger than all slots together."""
-    from safetensors.torch import save_file
-
     values = torch.arange(2048 * 2048, dtype=torch.float32).view(2048, 2048)
     save_file({"m": values}, tmp_path / "model.safetensors")
     return values, shardload.open_checkpoint(store.push("matrix", tmp_path))["m"]
@@ -315,6 +316,44 @@ def test_other_loaders_fetch_ahead(store, push, tmp_path):
     for name, expected in expected_shard(reference.state_dict(), 1, 2).items():
         assert torch.equal(model.state_dict()[name], expected)
     assert not barrier.broken and times_fetched(store) < 1.1
+
+
+def load_unrelated(group, folder, config):
+    """The ranks of the pool serve as two plain processes."""
+    model, alone = Engine(config, group.rank, 2), shardload.ParallelGroup()
+    with (
+        mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="2"),
+        mock.patch.object(fetch_buffer, "GRACE_SECONDS", 120),
+    ):
+        shardload.load_model(model, f"s3://{BUCKET}/run", group=alone)
+    weights = load_file(folder / "model.safetensors")
+    for name, expected in expected_shard(weights, group.rank, 2).items():
+        assert torch.equal(model.state_dict()[name], expected)
+
+
+def test_other_loaders_share_with_no_group(ranks, store, tmp_path):
+    settings = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 12}
+    settings |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 64}
+    reference = tiny_model("qwen2", **settings, head_dim=64, tie_word_embeddings=False)
+    reference.save_pretrained(tmp_path)
+    store.push("run", tmp_path)
+    on_ranks(ranks, 2, store, load_unrelated, tmp_path, reference.config)
+    assert 0.99 < times_fetched(store) < 1.1
+
+
+def test_an_interrupted_job_reads_no_memory_that_is_gone(matrix):
+    values, lazy = matrix
+    reading, target = ReadContext(), torch.empty_like(values)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(RuntimeError, match="has stopped"), CpuTransfer(reading, int) as lasting:
+        with mock.patch.object(lasting, "wait", interrupt), pytest.raises(KeyboardInterrupt):
+            move_fetched(
+                [Copy.whole("m", lazy, target)], lambda _: nullcontext(lasting), reading, int
+            )
+        lasting.start([Copy.whole("m", lazy, target)])
 
 
 def test_verify_fetches_ahead(store, push):
