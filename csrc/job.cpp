@@ -200,6 +200,7 @@ void Job::work(int thread) {
       const Buffer range = unfaulted_.front();
       unfaulted_.pop_front(), ++prefaulting_;
       lock.unlock();
+      collapse(range);
       range.size() < kHugePage ? touch(range) : first_touch_.prepare(range);
       lock.lock();
       --prefaulting_;

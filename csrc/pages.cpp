@@ -13,6 +13,7 @@ namespace {
 
 const uintptr_t kPageSize = sysconf(_SC_PAGESIZE);
 constexpr int kPopulateWrite = 23;             // MADV_POPULATE_WRITE, which older headers lack.
+constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1 on.
 constexpr double kSlowBytesPerSecond = 0.8e9;  // Small pages that are at hand come twice as fast.
 constexpr int kSlowRangesToSwitch = 4;
 
@@ -38,6 +39,16 @@ void touch(Buffer range) {
   // In steps, because each holds up the `mmap` calls of other threads.
   for (size_t at = 0; at < range.size(); at += kTaskBytes)
     advise(range.subspan(at, std::min<size_t>(kTaskBytes, range.size() - at)), kPopulateWrite);
+}
+
+void collapse(Buffer range) {
+  std::vector<unsigned char> resident(kHugePage / kPageSize);
+  const size_t lead = -reinterpret_cast<uintptr_t>(range.data()) % kHugePage;
+  for (size_t at = lead; at + kHugePage <= range.size(); at += kHugePage) {
+    if (mincore(range.data() + at, kHugePage, resident.data()) != 0) return;
+    const size_t count = std::ranges::count_if(resident, [](unsigned char page) { return page & 1; });
+    if (count && count < resident.size() / 2) madvise(range.data() + at, kHugePage, kCollapse);
+  }
 }
 
 std::string sample(const std::byte* first, size_t count, size_t step, size_t width) {

@@ -20,6 +20,10 @@ void prefer_huge_pages(Buffer buffer);
 // Gets the pages under a range now. It changes no value.
 void touch(Buffer range);
 
+// An allocator's headers touch a page between any two small tensors, and the huge page around them
+// can then no longer come from a fault. This gets those where most pages are still untouched.
+void collapse(Buffer range);
+
 // `count` runs of `width` bytes, `step` apart. A page that was never touched gives zeros and stays
 // untouched, since a read would cost it its huge page.
 std::string sample(const std::byte* first, size_t count, size_t step, size_t width);

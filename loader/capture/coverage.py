@@ -78,9 +78,13 @@ class Layers:
         """Whether the checkpoint must fill this parameter."""
         if (method := getattr(layer, "quant_method", None)) is None:
             return self.reported is not None
-        if getattr(method, "uses_meta_device", False):  # It makes its scales while loading.
+        if self.makes_scales(method):
             return bool(_VALUES.fullmatch(attribute))
         return bool(_VALUES.fullmatch(attribute) or _SCALES.fullmatch(attribute))
+
+    def makes_scales(self, quant_method: object) -> bool:
+        """Whether it quantizes a checkpoint's floats, while or after they are loaded."""
+        return getattr(quant_method, "uses_meta_device", False)
 
     def absent_parts(self, layer: nn.Module) -> Mapping[str, Sequence[str]]:
         """For each fused parameter of the layer, the parts that the engine knows to be missing."""

@@ -1,6 +1,7 @@
 """What the checks of a load must know of SGLang's layers."""
 
 import itertools
+import re
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from sglang.srt.runtime_context import get_parallel
 
 from shardload.loader.capture.coverage import Layers
 from shardload.loader.transfer.extents import Extent
+
+_IS_STORED = re.compile(r"is_checkpoint_\w+_serialized")
 
 NEVER_STORED = {
     "FalconH1ForCausalLM": ("*.q_norm.weight", "*.k_norm.weight"),
@@ -54,6 +57,11 @@ class SglangLayers(Layers):
             return False  # A draft model may get the target's embeddings later.
         return super().is_required(layer, attribute)
 
+    def makes_scales(self, quant_method: object) -> bool:
+        settings = getattr(getattr(quant_method, "quant_config", None), "__dict__", {})
+        stored = [value for key, value in settings.items() if _IS_STORED.fullmatch(key)]
+        return bool(stored and not any(stored)) or super().makes_scales(quant_method)
+
     def parts(self, layer: Any, param: torch.Tensor) -> dict[str, torch.Tensor]:
         sizes = getattr(layer, "output_partition_sizes", ())
         if not isinstance(layer, LinearBase) or len(sizes) < 2:
@@ -78,7 +86,7 @@ class SglangLayers(Layers):
 
     def expert_rows(self, layer: Any) -> list[int] | None:
         experts = list(range(layer._num_global_routed))
-        if self._sees_every_expert or getattr(layer.quant_method, "uses_meta_device", False):
+        if self._sees_every_expert or self.makes_scales(layer.quant_method):
             return None
         if layer.uses_expert_location and (placement := get_global_expert_location_metadata()):
             by_layer = placement.physical_to_logical_map_cpu[layer.layer_id :][:1].tolist()

@@ -55,7 +55,7 @@ class VllmLayers(Layers):
         is_redundant = config.num_experts != config.num_logical_experts
         if is_redundant or getattr(layer, "expert_substitution", None) is not None:
             return None
-        if getattr(layer.quant_method, "uses_meta_device", False):  # It quantizes while it loads.
+        if self.makes_scales(layer.quant_method):
             return None
         return list(map(layer.expert_map_manager.map_global_to_local, range(config.num_experts)))
 

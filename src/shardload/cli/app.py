@@ -50,7 +50,8 @@ def _program(
 def main() -> None:
     signals.leave_pid_1()
     output.configure()
-    atexit.register(gc.freeze)  # Else the exit would search all modules for garbage.
+    # Else the exit would search all modules for garbage. Triton would report its objects as leaks.
+    atexit.register(lambda: "triton" in sys.modules or gc.freeze())
     try:
         build_app()(prog_name="shardload")
     except CheckpointError as error:

@@ -1,7 +1,11 @@
 """Layers with many experts, of which vLLM's own loader sees only a sample where that is safe."""
 
+from unittest import mock
+
 import pytest
 import vllm_on_cpu
+from vllm.model_executor.layers.fused_moe.oracle import fp8
+from vllm.platforms import current_platform
 from vllm_loading import compare
 from vllm_on_cpu import on_ranks
 
@@ -9,6 +13,10 @@ from engine_models import experts_seen, write_many_experts
 
 SPLIT = {"enable_expert_parallel": True}
 REDUNDANT = SPLIT | {"enable_eplb": True, "eplb_config": {"num_redundant_experts": 4}}
+
+
+def as_they_are(*, w13, w2, w13_scale, w2_scale, **_):
+    return w13, w2, w13_scale, w2_scale
 
 
 @pytest.mark.parametrize(
@@ -23,7 +31,13 @@ REDUNDANT = SPLIT | {"enable_eplb": True, "eplb_config": {"num_redundant_experts
     ],
     ids=["bfloat16", "split", "fp8", "fp8 split", "redundant", "quantized while loading"],
 )
-def test_parameters_equal_those_of_the_default_loader(tmp_path, scheme, settings, seen):
+def test_parameters_equal_those_of_the_default_loader(
+    tmp_path, monkeypatch, scheme, settings, seen
+):
+    # Balancing the experts and repacking them need a GPU, but loading them does not.
+    monkeypatch.setattr(type(current_platform), "supports_eplb", lambda _: True, raising=False)
+    monkeypatch.setattr(fp8, "convert_to_fp8_moe_kernel_format", as_they_are)
+    monkeypatch.setattr(fp8, "make_fp8_moe_kernel", mock.MagicMock())
     vllm_on_cpu.import_models()
     folder = write_many_experts(tmp_path / "model", scheme)
     settings = settings | {"dtype": "bfloat16", "tensor_parallel_size": 2}
