@@ -12,6 +12,7 @@ namespace shardload {
 namespace {
 
 // Waking a thread takes about as long as copying this much.
+constexpr size_t kSmallestPopulated = 16 << 10;
 constexpr int64_t kSmallestShare = 512 << 10;
 
 double now() {
@@ -58,6 +59,9 @@ void Job::run(Table table) {
   int64_t bytes = 0;
   for (const Copy& copy : table.copies)
     bytes += copy.rows * std::max(copy.source_stride, copy.source_run());
+  // One call costs half as much as a fault for each page. Workers see to larger ranges.
+  for (const Buffer& buffer : table.buffers)
+    if (kSmallestPopulated <= buffer.size() && buffer.size() < kHugePage) touch(buffer);
   const int64_t share = (bytes - 1) / static_cast<int64_t>(options_.threads) + 1;
   const int64_t rounds = (share - 1) / kTaskBytes + 1;
   const int64_t task_bytes = std::clamp(share / rounds, kSmallestShare, kTaskBytes);
@@ -197,8 +201,8 @@ void Job::work(int thread) {
     if (const std::optional<Turn> turn = take_turn(lock)) {
       do_turn(*turn, worker, thread, lock);
     } else if (can_prefault()) {
-      const Buffer range = unfaulted_.front();
-      unfaulted_.pop_front(), ++prefaulting_;
+      const Buffer range = unfaulted_.back();
+      unfaulted_.pop_back(), ++prefaulting_;
       lock.unlock();
       collapse(range);
       range.size() < kHugePage ? touch(range) : first_touch_.prepare(range);

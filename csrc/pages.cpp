@@ -13,7 +13,7 @@ namespace {
 
 const uintptr_t kPageSize = sysconf(_SC_PAGESIZE);
 constexpr int kPopulateWrite = 23;             // MADV_POPULATE_WRITE, which older headers lack.
-constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1 on.
+constexpr int kCollapse = 25;                  // MADV_COLLAPSE, from Linux 6.1 on.
 constexpr double kSlowBytesPerSecond = 0.8e9;  // Small pages that are at hand come twice as fast.
 constexpr int kSlowRangesToSwitch = 4;
 
@@ -46,7 +46,8 @@ void collapse(Buffer range) {
   const size_t lead = -reinterpret_cast<uintptr_t>(range.data()) % kHugePage;
   for (size_t at = lead; at + kHugePage <= range.size(); at += kHugePage) {
     if (mincore(range.data() + at, kHugePage, resident.data()) != 0) return;
-    const size_t count = std::ranges::count_if(resident, [](unsigned char page) { return page & 1; });
+    const size_t count =
+        std::ranges::count_if(resident, [](unsigned char page) { return page & 1; });
     if (count && count < resident.size() / 2) madvise(range.data() + at, kHugePage, kCollapse);
   }
 }

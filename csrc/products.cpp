@@ -31,7 +31,8 @@ bool has_avx512() { return usable_loops().front()->name == std::string_view("avx
 bool suit_pairs([[maybe_unused]] std::span<const float> up,
                 [[maybe_unused]] std::span<const float> down) {
 #ifdef SHARDLOAD_PAIRS
-  if (!has_avx512() || !__builtin_cpu_is("amd") || !__builtin_cpu_supports("avx512bf16")) return false;
+  if (!has_avx512() || !__builtin_cpu_is("amd") || !__builtin_cpu_supports("avx512bf16"))
+    return false;
   uint32_t bits = 0;
   for (const float value : up) bits |= to_bits(value);
   for (const float value : down) bits |= to_bits(value);

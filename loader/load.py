@@ -1,6 +1,7 @@
 """`load_model`: filling a module that the caller has built, or the caller's tensors."""
 
 from collections.abc import Collection, Mapping
+from itertools import chain
 from typing import Any, Unpack
 
 import torch
@@ -13,7 +14,7 @@ from shardload.loader.core.errors import UsageError, quote
 from shardload.loader.core.report import LoadReport
 from shardload.loader.formats.opening import OpenOptions
 from shardload.loader.pipeline import LoadPipeline, LoadRequest, Progress, ranks_of
-from shardload.loader.plan.dtensors import is_dtensor
+from shardload.loader.plan.dtensors import is_dtensor, may_have_dtensors
 from shardload.loader.plan.model import with_defaults
 from shardload.loader.ranks.agreement import Group
 from shardload.loader.storage.tensors import Tensors
@@ -75,7 +76,8 @@ def _holding(tensors: Mapping[str, torch.Tensor]) -> nn.Module:
 
 def _device_of(model: nn.Module) -> torch.device:
     """Where the model's tensors with memory are, or else the default device."""
-    if meshes := {p.device_mesh.device_type for p in model.parameters() if is_dtensor(p)}:
+    parameters = model.parameters() if may_have_dtensors() else ()
+    if meshes := {p.device_mesh.device_type for p in parameters if is_dtensor(p)}:
         return choose_device(min(meshes))
-    real = (t.device for t in (*model.parameters(), *model.buffers()) if not t.is_meta)
+    real = (t.device for t in chain(model.parameters(), model.buffers()) if not t.is_meta)
     return next(real, None) or choose_device()

@@ -21,6 +21,7 @@ from shardload.loader.core.host import naming_limits, ranks_on_this_machine
 from shardload.loader.core.interpreter import gc_paused
 from shardload.loader.core.names import as_patterns
 from shardload.loader.core.report import LoadReport, Note, warn_of
+from shardload.loader.core.tensors import modules_of
 from shardload.loader.formats.families import in_usual_form
 from shardload.loader.formats.opening import OpenOptions, open_checkpoint
 from shardload.loader.plan.declarations import undo_rescaling
@@ -95,7 +96,7 @@ def ranks_of(model: nn.Module, given: Group | None = None) -> Ranks | None:
     """The `given` group, else that of the model's sharded layers, else that of its DTensors."""
     if given is not None:
         return as_ranks(given)
-    groups = (vars(module).get("parallel_group") for module in model.modules())
+    groups = (vars(module).get("parallel_group") for module in modules_of(model))
     if group := max(filter(None, groups), key=lambda group: group.size, default=None):
         return group  # type: ignore[no-any-return]
     return None if (mesh := largest_mesh(model)) is None else ranks_in(mesh)

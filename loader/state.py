@@ -15,7 +15,7 @@ from torch import nn
 
 from shardload.loader.core.checkpoint import Checkpoint, Source
 from shardload.loader.core.names import WRAPPERS
-from shardload.loader.core.tensors import Packed
+from shardload.loader.core.tensors import Packed, modules_of
 from shardload.loader.formats.companions import DescribedFolder
 from shardload.loader.plan.conversions import Converted
 from shardload.loader.plan.entries import StateEntries
@@ -104,7 +104,7 @@ def set_state(model: nn.Module, state: LoadState | None) -> None:
 
 def forget_adapters(model: nn.Module) -> None:
     """All its weights were replaced, so the loads of its parts and containers are out of date."""
-    for attributes in map(vars, model.modules()):
+    for attributes in map(vars, modules_of(model)):
         if (record := attributes.get(_ATTRIBUTE)) is True:
             del attributes[_ATTRIBUTE]
         elif isinstance(record, _Record) and record.state:
@@ -120,7 +120,7 @@ def has_unknown_adapters(model: nn.Module) -> bool:
     That is the load of an unpickled model, of a part of this one, or of one that contains it.
     """
     own = _unwrapped(model)
-    modules = set(own.modules())
+    modules = set(modules_of(own))
     return any(vars(module).get(_ATTRIBUTE) is True for module in modules) or any(
         _record_of(other) is not _record_of(own) and not modules.isdisjoint(other.modules())
         for other in _with_adapters()

@@ -29,6 +29,7 @@ class ForeignLoaders:
             for target in self._targets
             for shard_id, name in target.sources.items()
         }
+        self._order = in_file_order(plan.checkpoint, self._routes)
         self._sizes = {name: plan.checkpoint[name].nbytes for name in self._routes}
         self.nbytes = sum(self._sizes.values())
         """A tensor that is given to a loader counts whole."""
@@ -41,18 +42,18 @@ class ForeignLoaders:
     @functools.cached_property
     def tensors(self) -> dict[str, torch.Tensor]:
         """What they are to fill. Ask only once the parameters have memory."""
-        return {target.name: _held(target.entries[0]) for target in self._targets}
+        entries = (self._routes[name][0] for name in self._order)
+        return {entry.name: _held(entry) for entry in entries}
 
     def run(self, recorder: CopyRecorder, advance: Callable[[int], None]) -> None:
-        checkpoint, tensors = self._checkpoint, self.tensors
-        steps = list(self._steps())
+        values, tensors = self._checkpoint.tensors, self.tensors
         recorder.prefault()
-        recorder.expect(checkpoint[name] for names, _ in steps for name in names)
-        for names, nbytes in steps:
+        recorder.expect(map(values.__getitem__, self._order))
+        for names, nbytes in self._steps():
             with recorder.watching():
                 for name in names:
                     entry, shard_id = self._routes[name]
-                    entry.load(tensors[entry.name], recorder.feed(name, checkpoint[name]), shard_id)
+                    entry.load(tensors[entry.name], recorder.feed(name, values[name]), shard_id)
             advance(nbytes)
         short = [target for target in self._targets if _unwritten_bytes(recorder, target)]
         fed = {each.name: each for each in recorder.history} if short else {}
@@ -76,7 +77,7 @@ class ForeignLoaders:
 
     def _steps(self) -> Iterator[tuple[list[str], int]]:
         names, nbytes = [], 0
-        for name in in_file_order(self._checkpoint, self._routes):
+        for name in self._order:
             names.append(name)
             nbytes += self._sizes[name]
             if nbytes >= _STEP_BYTES or len(names) == _STEP_TENSORS:

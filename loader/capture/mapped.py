@@ -1,6 +1,7 @@
 """Ordinary tensors over a private memory map of their file, as a plain loop would get them."""
 
 import bisect
+import math
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -66,18 +67,21 @@ class Window(ByteSource):
             raise CheckpointError(f"{self.file} cannot be read: it shrank during the load")
 
 
+Mapped = tuple[weakref.ref[torch.UntypedStorage], FedTensor, Stored, Window]
+
+
 class MappedTensors:
     """Makes them, and knows them again by their storage. It keeps none of them alive."""
 
     def __init__(self) -> None:
         self.window: Window | None = None
         self._bytes = memoryview(b"")
-        self._by_storage: dict[int, tuple[weakref.ref[object], FedTensor, Window]] = {}
+        self._by_storage: dict[int, Mapped] = {}
 
     def tensor(self, fed: FedTensor, value: Stored) -> torch.Tensor | None:
         """For a dense `value` of a local file. None if its file system has no memory maps."""
         file, start, window = value.file, value.offset, self.window
-        stop = start + value.nbytes
+        stop = start + math.prod(value.shape) * value.element.size
         if window is None or window.file is not file or not window.claim(start, stop):
             with file.opened() as descriptor:
                 assert isinstance(descriptor, int)
@@ -89,16 +93,16 @@ class MappedTensors:
             window.claim(start, stop)
         tensor = torch.frombuffer(self._bytes[start:stop], dtype=value.element.dtype)
         storage = tensor.untyped_storage()
-        self._by_storage[id(storage)] = weakref.ref(storage), fed, window
+        self._by_storage[id(storage)] = weakref.ref(storage), fed, value, window
         return tensor.resize_(value.shape)
 
-    def find(self, storage: torch.UntypedStorage) -> tuple[FedTensor, Window] | None:
+    def find(self, storage: torch.UntypedStorage) -> Mapped | None:
         known = self._by_storage.get(id(storage))
-        return known[1:] if known and known[0]() is storage else None
+        return known if known and known[0]() is storage else None
 
-    def held(self) -> list[tuple[FedTensor, Window]]:
+    def held(self) -> list[Mapped]:
         """Those that are still in use."""
-        return [known[1:] for known in self._by_storage.values() if known[0]() is not None]
+        return [known for known in self._by_storage.values() if known[0]() is not None]
 
     def close(self) -> None:
         self.window, self._bytes = None, memoryview(b"")

@@ -96,24 +96,23 @@ class Operations:
             return self._copy_deferred(target, source, written)
         if not has_memory(source) or not (found := self.mapped.find(source.untyped_storage())):
             return False
-        (fed, window), value = found, found[0].value
-        assert isinstance(value, Stored)
-        layouts = source.shape, source.stride(), source.dtype, target.shape, target.stride()
-        form = _form_of(value.element, *layouts, target.dtype)
+        _, fed, value, window = found
+        form = _form_of(
+            value.element,
+            (source.dtype, source.storage_offset(), source.shape, source.stride()),
+            (target.dtype, target.storage_offset(), target.shape, target.stride()),
+        )
         if form is None or fed.is_exposed or source.is_conj() or source.is_neg():
             return False
-        part = Extent(int(source.storage_offset()) * form.part[-1], *form.part)
-        place = Extent(int(target.storage_offset()) * form.place[-1], *form.place)
+        part, place, seen, held, nbytes, row = form
+        offset, transfers = value.offset + part.start, self._transfers
         with self._lock:
-            if form.row and target.is_cpu and self._transfers.takes_rows:
-                row = window, value.offset + part.start, target.data_ptr(), form.row
-                self._transfers.copy_row(fed.name, value, form.held, *row)
-            else:
-                view = Stored(window, value.offset + part.start, *form.part[:2], form.seen)
-                if not self._transfers.fill(fed.name, view, target):
-                    return False
+            if row and target.is_cpu and transfers.takes_rows:
+                transfers.copy_row(fed.name, value, held, window, offset, target.data_ptr(), row)
+            elif not transfers.fill(fed.name, Stored(window, offset, *part[1:3], seen), target):
+                return False
             self._note_copy(fed, part, written, place)
-            self.planned += form.nbytes
+            self.planned += nbytes
         return True
 
     def run(self, operation: Operation, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -175,7 +174,7 @@ class Operations:
         if isinstance(tensor, Deferred):
             return tensor.backing.fed
         found = has_memory(tensor) and self.mapped.find(tensor.untyped_storage())
-        return found[0] if found else None
+        return found[1] if found else None
 
     def _copy_deferred(
         self, target: torch.Tensor, source: Deferred, written: Written | None
@@ -264,8 +263,8 @@ class Operations:
 class _Form(NamedTuple):
     """What all copies between two layouts have in common."""
 
-    part: tuple[Shape, Shape, int]
-    place: tuple[Shape, Shape, int]
+    part: Extent
+    place: Extent
     seen: ElementType
     held: ElementType
     nbytes: int
@@ -273,17 +272,14 @@ class _Form(NamedTuple):
     """If the engine's table needs just one row."""
 
 
-@functools.lru_cache(maxsize=1024)
-def _form_of(
-    stored: ElementType,
-    shape: torch.Size,
-    strides: Shape,
-    dtype: torch.dtype,
-    target_shape: torch.Size,
-    target_strides: Shape,
-    into: torch.dtype,
-) -> _Form | None:
+_Layout = tuple[torch.dtype, int, torch.Size, Shape]
+"""With the offset in the storage, and the strides."""
+
+
+@functools.lru_cache(maxsize=4096)
+def _form_of(stored: ElementType, source: _Layout, target: _Layout) -> _Form | None:
     """None for a copy that is left to torch."""
+    (dtype, first, shape, strides), (into, start, target_shape, target_strides) = source, target
     seen, held = element_of(dtype), element_of(into)
     # Floats that are viewed as something else would pass the value checks unseen.
     if (seen is not stored and stored in KINDS) or cast_problem(seen, held):
@@ -292,11 +288,9 @@ def _form_of(
         return None
     own = target_strides[len(target_shape) - len(shape) :]
     row = one_row(tuple(shape), strides, seen, own, held)
-    part, place = (
-        (tuple(shape), strides, seen.size),
-        (tuple(target_shape), target_strides, held.size),
-    )
-    return _Form(part, place, seen, held, shape.numel() * seen.size, row)
+    part = Extent(first * seen.size, tuple(shape), strides, seen.size)
+    place = Extent(start * held.size, tuple(target_shape), target_strides, held.size)
+    return _Form(part, place, seen, held, part.nbytes, row)
 
 
 def _fills(shape: Sequence[int], target: Sequence[int]) -> bool:

@@ -7,7 +7,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import nn
@@ -22,7 +22,8 @@ from shardload.loader.core.copies import Copy
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.interpreter import old_objects_frozen
 from shardload.loader.core.report import LoadReport
-from shardload.loader.core.values import LazyTensor, Stored
+from shardload.loader.core.tensors import modules_of
+from shardload.loader.core.values import LazyTensor
 from shardload.loader.core.views import files_of
 from shardload.loader.storage.prefetch import Prefetch
 from shardload.loader.storage.read_context import ReadContext
@@ -93,9 +94,9 @@ class CopyRecorder:
         self._account()
 
     def prefault(self) -> None:
-        """For a load that will fill all targets, in about the order of their names."""
+        """For a load that will fill all targets, in about their order."""
         with torch._C.DisableTorchFunction():
-            tensors = (tensor() for _, tensor in sorted(self._targets))
+            tensors = (tensor() for _, tensor in self._targets)
             self._transfers.prefault(
                 tensor for tensor in tensors if tensor is not None and tensor.is_cpu
             )
@@ -187,9 +188,9 @@ class CopyRecorder:
         operations, kept = self._operations, defaultdict(list)
         if operations.mapped.held() or operations.backings:
             gc.collect()  # Garbage is not worth reading.
-        for fed, window in operations.mapped.held():
+        for _, fed, value, window in operations.mapped.held():
             operations.inspect(fed, "a loader keeps its tensor")
-            kept[window].append(cast(Stored, fed.value))
+            kept[window].append(value)
         for window, values in kept.items():
             window.detach(values)
         for backing in list(operations.backings):
@@ -198,7 +199,7 @@ class CopyRecorder:
             self._make_ordinary()
 
     def _make_ordinary(self) -> None:
-        for module in self._model.modules():
+        for module in modules_of(self._model):
             holders: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
             for holder in holders:
                 holder.update({k: _ordinary(v) for k, v in holder.items() if type(v) is Deferred})

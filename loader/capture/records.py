@@ -4,7 +4,7 @@ import functools
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 
@@ -15,6 +15,7 @@ from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.values import LazyTensor, Stored
 from shardload.loader.transfer.extents import Extent, union_bytes
 
+_ORDINARY = torch.Tensor, torch.nn.Parameter
 _SAMPLED_ROWS, _SAMPLED_BYTES = 16, 32
 
 
@@ -54,9 +55,10 @@ class FedTensor:
 def in_file_order(checkpoint: Checkpoint, names: Iterable[str]) -> list[str]:
     """File by file, and by name within each, which keeps the tensors of a layer together."""
     positions = {file: position for position, file in enumerate(checkpoint.files)}
+    values = checkpoint.tensors
 
     def place(name: str) -> tuple[int, str]:
-        value = checkpoint[name]
+        value = values[name]
         first = value if type(value) is Stored else next(value.stored_parts(), None)
         return positions.get(first.file, 0) if first else 0, name
 
@@ -167,11 +169,10 @@ def _is_even(data: bytes, size: int) -> bool:
     return data[size:] == data[:-size]
 
 
-def has_memory(value: object) -> TypeGuard[torch.Tensor]:
+def has_memory(value: Any) -> TypeGuard[torch.Tensor]:
     """Whether it is an ordinary dense tensor, and no subclass that dispatches for itself."""
-    return (
+    is_ordinary = type(value) in _ORDINARY or (
         isinstance(value, torch.Tensor)
-        and value.layout is torch.strided
-        and not value.is_meta
         and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     )
+    return is_ordinary and value.layout is torch.strided and not value.is_meta

@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from shardload.loader.transfer.cuda.ring import Ring
 
 _CPU = torch.device("cpu")
-_LARGEST_GAP = 8192  # What an allocator leaves between neighbours: a header, and the alignment.
+_SMALL_BYTES, _LONGEST_RUN = 4 << 20, 64 << 20
+_LARGEST_GAP = 64 << 10  # Headers and small objects lie between neighbours.
 
 
 class Transfers:
@@ -54,13 +55,16 @@ class Transfers:
 
     def prefault(self, tensors: Iterable[torch.Tensor]) -> None:
         """First touch is most of a warm load, and other threads can do it while loaders run."""
-        ranges: list[Buffer] = []
-        for tensor in tensors:
-            start, size = tensor.data_ptr(), tensor.nbytes
-            if ranges and 0 <= start - sum(ranges[-1]) < _LARGEST_GAP:
-                first, _ = ranges.pop()
-                start, size = first, start + size - first
-            ranges.append((start, size))
+        places = sorted((t.data_ptr(), t.nbytes, turn) for turn, t in enumerate(tensors))
+        runs: list[tuple[int, int, int]] = []
+        for start, size, turn in places:  # Small neighbours can share huge pages.
+            if runs and size < _SMALL_BYTES:
+                earliest, first, length = runs[-1]
+                if length < _LONGEST_RUN and 0 <= start - first - length < _LARGEST_GAP:
+                    runs[-1] = min(earliest, turn), first, start + size - first
+                    continue
+            runs.append((turn, start, size))
+        ranges: list[Buffer] = [run[1:] for run in sorted(runs)]
         for memory in ranges:
             _engine.prefer_huge_pages(*memory)
         self._job.prefault(ranges)

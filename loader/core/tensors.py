@@ -1,6 +1,7 @@
 """Writing to real tensors: which ones can take it, and casts that must not overflow."""
 
 import functools
+from collections.abc import Iterable
 
 import torch
 from torch import nn
@@ -21,6 +22,17 @@ class Packed(torch.Tensor):
 def require_fillable(name: str, tensor: torch.Tensor) -> None:
     if not isinstance(tensor, Packed) and (problem := _problem(tensor)):
         raise UsageError(f"{quote(name)} {problem}")
+
+
+def modules_of(model: nn.Module) -> Iterable[nn.Module]:
+    """`model.modules()`, without making their names, which takes ten times as long."""
+    found, waiting = [], [model]
+    while waiting:
+        if (module := waiting.pop()) is not None:
+            found.append(module)
+            if module._modules:
+                waiting += reversed(module._modules.values())  # type: ignore[arg-type]
+    return dict.fromkeys(found)
 
 
 def has_values(tensor: torch.Tensor) -> bool:

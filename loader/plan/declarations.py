@@ -11,6 +11,7 @@ from torch import nn
 
 from shardload.loader.core.names import WRAPPERS
 from shardload.loader.core.report import Note
+from shardload.loader.core.tensors import modules_of
 from shardload.loader.plan.entries import StateEntries, StateEntry
 
 # Released models lack it, and only the masking of training reads it.
@@ -78,7 +79,7 @@ def follows_tie(model: Any, entry: StateEntry) -> bool:
 
 def undo_rescaling(model: nn.Module) -> None:
     """Before weights are written. RWKV divides some of them as it first runs, and only once."""
-    for module in model.modules():
+    for module in modules_of(model):
         if vars(module).get("layers_are_rescaled"):
             rwkv: Any = module
             was_training, rwkv.training = rwkv.training, True

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from shardload.loader.core.errors import UsageError, quote
+from shardload.loader.core.tensors import modules_of
 from shardload.loader.plan.regions import Param, Weight, expect_shape, plannable, write
 
 if TYPE_CHECKING:
@@ -23,6 +24,10 @@ if TYPE_CHECKING:
 
 _Runs = list[range]
 """The indices that a rank has along one dimension, in the order in which it holds them."""
+
+
+def may_have_dtensors() -> bool:
+    return "torch.distributed.tensor" in sys.modules
 
 
 def is_dtensor(tensor: object) -> TypeGuard[DTensor]:
@@ -141,7 +146,7 @@ def _placed(runs: _Runs) -> Iterator[tuple[int, range]]:
 def largest_mesh(model: nn.Module) -> DeviceMesh | None:
     """Of those over which this rank shares parameters of `model`."""
     meshes: list[DeviceMesh] = []
-    for module in model.modules():
+    for module in modules_of(model) if may_have_dtensors() else ():
         reshard(module)
         meshes += [p.device_mesh for p in module._parameters.values() if is_dtensor(p)]
     own = (mesh for mesh in meshes if mesh.get_coordinate() is not None)

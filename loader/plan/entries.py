@@ -1,5 +1,6 @@
 """The places in a model that a checkpoint fills, and the names that lead to each."""
 
+import functools
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -15,7 +16,13 @@ from shardload.loader.core.names import WRAPPERS
 from shardload.loader.core.report import Note
 from shardload.loader.core.tensors import Packed, require_fillable
 from shardload.loader.core.values import LazyTensor, Shape
-from shardload.loader.plan.dtensors import is_dtensor, local_of, reshard, shard_loader
+from shardload.loader.plan.dtensors import (
+    is_dtensor,
+    local_of,
+    may_have_dtensors,
+    reshard,
+    shard_loader,
+)
 from shardload.loader.plan.regions import Param, Region, TensorMismatch, Weight, is_plannable, write
 
 ShardId = Hashable
@@ -55,10 +62,11 @@ class StateEntry:
     dtensor: Any = None
     """What the module holds, if `tensor` is only the local part of that."""
 
-    @property
-    def is_foreign(self) -> bool:
-        """Whether code that we do not own loads it, so that it cannot be planned."""
-        return self.loader is not None and not is_plannable(self.loader)
+    is_foreign: bool = field(init=False)
+    """Whether code that we do not own loads it, so that it cannot be planned."""
+
+    def __post_init__(self) -> None:
+        self.is_foreign = self.loader is not None and not is_plannable(self.loader)
 
     @property
     def part_names(self) -> list[str]:
@@ -193,10 +201,19 @@ def find_entries(model: nn.Module) -> StateEntries:
     One that stacks tensors has a method `checkpoint_parts(attribute)`, which maps names relative
     to the module to shard ids.
     """
-    entries = StateEntries()
-    for prefix, module, packing in _walk(model, "", _read_packing(_USUAL_PACKING)):
-        reshard(module)
-        parent, _, leaf = prefix[:-1].rpartition(".")
+    entries, has_dtensors = StateEntries(), may_have_dtensors()
+    declared = functools.cache(getattr)  # Asking a class for what it lacks is slow.
+    packings = {"": _read_packing(_USUAL_PACKING)}
+    for prefix, module, parent in _walk(model):
+        kind, packing = type(module), packings[parent]
+        if own := vars(module).get(_MAPPING) or declared(kind, _MAPPING, None):
+            packing = {**packing, **_read_packing(own)}
+        packings[prefix] = packing
+        if has_dtensors:
+            reshard(module)
+        if not (module._parameters or module._buffers):
+            continue
+        scope, _, leaf = prefix[:-1].rpartition(".")
         for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is None:
                 continue
@@ -204,23 +221,24 @@ def find_entries(model: nn.Module) -> StateEntries:
             if attribute in module._non_persistent_buffers_set:
                 entries.transient[name] = tensor
                 continue
-            if is_dtensor(tensor):
+            if has_dtensors and is_dtensor(tensor):
                 entries.by_name[name] = _local_entry(name, module, attribute, tensor)
                 continue
             require_fillable(name, tensor)
-            entry = StateEntry(name, module, attribute, tensor, _loader_of(module, tensor))
+            loader = _loader_of(module, tensor, declared(kind, "weight_loader", None))
+            entry = StateEntry(name, module, attribute, tensor, loader)
             entries.by_name[name] = entry
-            if hasattr(type(module), "checkpoint_parts"):
+            if declared(kind, "checkpoint_parts", None):
                 entry.parts = module.checkpoint_parts(attribute)  # type: ignore[operator]
                 entry.scope = prefix
             elif entry.loader is not None and leaf in packing:
                 entry.parts = {f"{part}.{attribute}": n for part, n in packing[leaf].items()}
-                entry.scope = f"{parent}.".removeprefix(".")
+                entry.scope = f"{scope}.".removeprefix(".")
     return entries
 
 
 def _local_entry(name: str, module: nn.Module, attribute: str, dtensor: Any) -> StateEntry:
-    if _loader_of(module, dtensor):
+    if _loader_of(module, dtensor, getattr(type(module), "weight_loader", None)):
         raise UsageError(
             f"{quote(name)} is a DTensor and also has a weight_loader, so it is split in two "
             "ways; load the model first, and shard it afterwards"
@@ -230,27 +248,32 @@ def _local_entry(name: str, module: nn.Module, attribute: str, dtensor: Any) -> 
     return StateEntry(name, module, attribute, local, loader, dtensor=dtensor)
 
 
-def named_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def named_layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
     """Each module with the prefix of its entries' names, parents first."""
-    return ((prefix, module) for prefix, module, _ in _walk(model, "", {}))
+    return [(prefix, module) for prefix, module, _ in _walk(model)]
 
 
-def _loader_of(module: nn.Module, tensor: torch.Tensor) -> Callable[..., Any] | None:
+def _loader_of(
+    module: nn.Module, tensor: torch.Tensor, method: object
+) -> Callable[..., Any] | None:
+    """`method` is the `weight_loader` of the module's class, if that has one."""
     attached = getattr(tensor, "weight_loader", None)
-    own = getattr(module, "weight_loader", None) if hasattr(type(module), "weight_loader") else None
+    if method is None or not (attached is None or is_plannable(attached)):
+        return attached
     # A tied parameter carries the loader of only one of its layers, so ask the layer itself.
-    return own if is_plannable(own) and (attached is None or is_plannable(attached)) else attached
+    return own if is_plannable(own := getattr(module, "weight_loader", None)) else attached
 
 
-def _walk(
-    module: nn.Module, prefix: str, packing: FusedNames
-) -> Iterator[tuple[str, nn.Module, FusedNames]]:
-    if declared := vars(module).get(_MAPPING) or getattr(type(module), _MAPPING, None):
-        packing = {**packing, **_read_packing(declared)}
-    yield prefix, module, packing
-    for name, child in module._modules.items():
-        if child is not None:
-            yield from _walk(child, prefix if name in WRAPPERS else f"{prefix}{name}.", packing)
+def _walk(model: nn.Module) -> list[tuple[str, nn.Module, str]]:
+    """Each module with its prefix and that of its parent, parents first."""
+    found, waiting = [], [("", model, "")]
+    while waiting:
+        found.append(layer := waiting.pop())
+        prefix, module, _ = layer
+        for name, child in reversed(module._modules.items()) if module._modules else ():
+            if child is not None:
+                waiting.append((prefix if name in WRAPPERS else f"{prefix}{name}.", child, prefix))
+    return found
 
 
 _MAPPING = "packed_modules_mapping"

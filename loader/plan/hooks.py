@@ -22,6 +22,7 @@ from shardload.loader.core.checkpoint import Checkpoint, derived
 from shardload.loader.core.errors import CheckpointError, UsageError, quote
 from shardload.loader.core.names import WRAPPERS, matches, respelled
 from shardload.loader.core.report import Note
+from shardload.loader.core.tensors import modules_of
 from shardload.loader.core.values import LazyTensor
 from shardload.loader.plan.dtensors import is_dtensor
 from shardload.loader.plan.entries import StateEntries, find_entries, named_layers
@@ -46,6 +47,8 @@ _CURE = (
 
 def hooked_layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
     """With their prefixes, parents first. torch's wrappers only respell names, as we do."""
+    if not any(map(_load_code, modules_of(model))):
+        return []
     return [
         (prefix, module)
         for prefix, module in named_layers(model)
@@ -55,11 +58,14 @@ def hooked_layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
 def _load_code(module: nn.Module) -> list[Any]:
     """FSDP's hook only reshards, as `find_entries` does."""
-    hooks = module._load_state_dict_pre_hooks.values()
-    code = [hook for hook in hooks if not _is_from(hook, "torch.distributed.fsdp._fully_shard")]
+    code, attributes = [], vars(module)
+    for hook in attributes["_load_state_dict_pre_hooks"].values():
+        if not _is_from(hook, "torch.distributed.fsdp._fully_shard"):
+            code.append(hook)
     for name in ("_load_from_state_dict", "set_extra_state"):
-        own = vars(module).get(name) or getattr(type(module), name)
-        code += [] if own is getattr(nn.Module, name) else [own]
+        own = attributes.get(name) or getattr(type(module), name)
+        if own is not getattr(nn.Module, name):
+            code.append(own)
     return code
 
 
@@ -375,4 +381,5 @@ def run_post_hooks(
         for hook in module._load_state_dict_post_hooks.values():
             hook(module, keys)
 
-    run(model)
+    if any(module._load_state_dict_post_hooks for module in modules_of(model)):
+        run(model)

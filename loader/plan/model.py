@@ -14,6 +14,7 @@ from shardload.loader.core.errors import MAX_INDEX_BYTES, CheckpointError
 from shardload.loader.core.files import Folder, read_whole
 from shardload.loader.core.names import respelled
 from shardload.loader.core.report import LoadReport, Note
+from shardload.loader.core.tensors import modules_of
 from shardload.loader.formats.components import Pipeline, files_in
 from shardload.loader.plan.conversions import converted
 from shardload.loader.plan.declarations import transformers_model
@@ -78,7 +79,7 @@ def add_build_notes(module: nn.Module, notes: Iterable[Note]) -> None:
 
 
 def build_notes(model: nn.Module) -> list[Note]:
-    return [note for module in model.modules() for note in vars(module).get(_BUILD_NOTES, ())]
+    return [note for module in modules_of(model) for note in vars(module).get(_BUILD_NOTES, ())]
 
 
 def in_layout_of(model: nn.Module, checkpoint: Checkpoint) -> Checkpoint:
@@ -205,7 +206,7 @@ def _layer_kinds(model: nn.Module) -> set[str]:
     """For a model that the caller built, whose options no load has seen."""
     return {
         f"{type(layer).__name__}({parameter.dtype}{', expert_parallel' * by_expert})"
-        for layer in model.modules()
+        for layer in modules_of(model)
         if "parallel_group" in vars(layer)
         for by_expert in [bool(vars(layer).get("expert_parallel"))]
         for parameter in layer.parameters(recurse=False)

@@ -1,10 +1,9 @@
 """Layers with many experts, of which vLLM's own loader sees only a sample where that is safe."""
 
-from unittest import mock
-
 import pytest
 import vllm_on_cpu
-from vllm.model_executor.layers.fused_moe.oracle import fp8
+from vllm.model_executor.layers.quantization.online import fp8
+from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 from vllm_loading import compare
 from vllm_on_cpu import on_ranks
@@ -15,8 +14,10 @@ SPLIT = {"enable_expert_parallel": True}
 REDUNDANT = SPLIT | {"enable_eplb": True, "eplb_config": {"num_redundant_experts": 4}}
 
 
-def as_they_are(*, w13, w2, w13_scale, w2_scale, **_):
-    return w13, w2, w13_scale, w2_scale
+def keep_as_they_are(_, layer, *tensors, **named):
+    names = ("w13_weight", "w2_weight", "w13_weight_scale_inv", "w2_weight_scale_inv")
+    for name, tensor in zip(names, (*tensors, *named.values()), strict=False):
+        replace_parameter(layer, name, tensor)
 
 
 @pytest.mark.parametrize(
@@ -36,8 +37,7 @@ def test_parameters_equal_those_of_the_default_loader(
 ):
     # Balancing the experts and repacking them need a GPU, but loading them does not.
     monkeypatch.setattr(type(current_platform), "supports_eplb", lambda _: True, raising=False)
-    monkeypatch.setattr(fp8, "convert_to_fp8_moe_kernel_format", as_they_are)
-    monkeypatch.setattr(fp8, "make_fp8_moe_kernel", mock.MagicMock())
+    monkeypatch.setattr(fp8._Fp8OnlineMoEBase, "_setup_kernel", keep_as_they_are)
     vllm_on_cpu.import_models()
     folder = write_many_experts(tmp_path / "model", scheme)
     settings = settings | {"dtype": "bfloat16", "tensor_parallel_size": 2}
