@@ -15,8 +15,9 @@ from shardload.loader.capture.records import FedTensor
 from shardload.loader.core.config import predicting_layers
 from shardload.loader.core.errors import quote, quote_some
 from shardload.loader.core.names import matches
+from shardload.loader.core.values import LazyTensor
 from shardload.loader.transfer.extents import Extent, union_bytes
-from shardload.loader.transfer.value_checks import Uses, holders_by_name
+from shardload.loader.transfer.value_checks import Holders, Uses, holders_by_name
 
 Shares = Callable[[str, Extent], int | None]
 """Into how many different shares, at most, the ranks cut what goes to this place of this tensor.
@@ -275,7 +276,8 @@ def _is_needed(name: str) -> bool:
 
 def uses_of(model: nn.Module, recorder: CopyRecorder) -> Uses:
     """Where an engine has put a tensor shows in its copies, or in what was written meanwhile."""
-    holders, uses = holders_by_name(model), {}
+    holders = holders_by_name(model)
+    uses: dict[str, tuple[LazyTensor, Holders]] = {}
     for values, held in recorder.derived:
         uses.update((name, (value, holders.get(held, {}))) for name, value in values)
     for fed in recorder.history:

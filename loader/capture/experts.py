@@ -123,8 +123,9 @@ class ExpertTable:
         if len({(value.shape, value.element) for _, value in kind.members.values()}) > 1:
             return None
         first, copies = kind.samples[self._sampled[0]], []
-        params = [self._stack_named(name) for _, name, _ in first.copies]
-        if not params or any(param is None for param in params):
+        named = (self._stack_named(name) for _, name, _ in first.copies)
+        params = [param for param in named if param is not None]
+        if not params or len(params) < len(first.copies):
             return None
         for expert, fed in kind.samples.items():
             expected = [

@@ -3,8 +3,7 @@
 import bisect
 import math
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -43,12 +42,11 @@ class Window(ByteSource):
     def read(self, offset: int, length: int) -> bytes:
         return self.file.read(offset, length)
 
-    @contextmanager
-    def opened(self) -> Iterator[Access]:
-        with self.file.opened() as descriptor:
-            mapping = self._mapping()
-            assert isinstance(descriptor, int) and mapping is not None
-            yield descriptor, mapping
+    def opened(self) -> AbstractContextManager[Access]:
+        return self.file.opened()
+
+    def private_map(self) -> _engine.PrivateMap | None:
+        return self._mapping()
 
     def claim(self, start: int, stop: int) -> bool:
         """Tensors of a torch file may share bytes, but a change to one must not show in another."""

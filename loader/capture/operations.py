@@ -128,7 +128,7 @@ class Operations:
                     fed.computed_on = True
             elif not operation.is_view or kind in _UNBOUNDED:
                 self._prepare(operation, args, kwargs)
-                target = args[0] if kind in _OVERWRITING else kwargs.get("out")
+                target: Any = args[0] if kind in _OVERWRITING else kwargs.get("out")
                 if written := self._writes.of(target):
                     self._note_write(written, Extent.of(target))
             return run_on_memory(operation, args, kwargs)

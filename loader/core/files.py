@@ -14,6 +14,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from shardload.loader.core.errors import CheckpointError
 
+if TYPE_CHECKING:
+    from shardload._engine import PrivateMap
+
 Key = tuple[Hashable, ...]
 
 
@@ -78,8 +81,8 @@ Several threads call it at once, and it must not keep the buffer. If it has a me
 job that ends early calls that, and the calls under way should then raise soon.
 """
 
-Access = int | memoryview | Filler | tuple[int, Any]
-"""A file descriptor, the bytes, a way to ask for them, or a descriptor with a `PrivateMap`."""
+Access = int | memoryview | Filler
+"""A file descriptor, the bytes themselves, or a way to ask for them."""
 
 
 class ByteSource(ABC):
@@ -109,6 +112,10 @@ class ByteSource(ABC):
 
     def buffer(self) -> tuple[int, int] | None:
         """The address and size of its bytes, if the engine may use those in place of `opened`."""
+        return None
+
+    def private_map(self) -> PrivateMap | None:
+        """The map that the engine is to read, if not one of its own. `opened` gives the file."""
         return None
 
     @property

@@ -202,7 +202,7 @@ def find_entries(model: nn.Module) -> StateEntries:
     to the module to shard ids.
     """
     entries, has_dtensors = StateEntries(), may_have_dtensors()
-    declared = functools.cache(getattr)  # Asking a class for what it lacks is slow.
+    declared: Any = functools.cache(getattr)  # Asking a class for what it lacks is slow.
     packings = {"": _read_packing(_USUAL_PACKING)}
     for prefix, module, parent in _walk(model):
         kind, packing = type(module), packings[parent]

@@ -187,11 +187,11 @@ class Job:
                 continue
             file = self._files[number]
             access = self._open[number] = self._opened.enter_context(file.opened())
-            if isinstance(access, int):
+            if isinstance(access, int) and (mapping := file.private_map()):
+                self._native.open_map(number, access, mapping)
+            elif isinstance(access, int):
                 path, forced = self.reading.cold_path(file, access), self.reading.forced is not None
                 self._native.open_file(number, access, file.size, path, forced)
-            elif isinstance(access, tuple):
-                self._native.open_map(number, *access)
             elif isinstance(access, memoryview):
                 address = np.frombuffer(access, np.uint8).ctypes.data
                 self._native.open_memory(number, (address, access.nbytes))

@@ -51,7 +51,7 @@ def main() -> None:
     signals.leave_pid_1()
     output.configure()
     # Else the exit would search all modules for garbage. Triton would report its objects as leaks.
-    atexit.register(lambda: "triton" in sys.modules or gc.freeze())
+    atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())
     try:
         build_app()(prog_name="shardload")
     except CheckpointError as error:
