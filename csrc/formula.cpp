@@ -6,7 +6,7 @@
 namespace shardload {
 namespace {
 
-constexpr int64_t kRowsOfAShare = 384;  // Whole tiles, with products and without.
+constexpr int64_t kRowsOfAShare = 96;  // Whole tiles, with products and without.
 // Transposed rows are decoded a vector of them at a time, so this many are held if they are short.
 constexpr int64_t kTurnedBandRows = 48, kLongestTurnedBand = 16384;
 
@@ -66,7 +66,7 @@ std::pair<int64_t, int64_t> Formula::rows_begun_by(int64_t first, int64_t count)
   const Area &all = matrix_.area(), own = area_of_codes(first, count);
   const auto share = [&](int64_t row) {
     const int64_t place = (row - all.row) * rows() / all.rows;
-    return place == rows() ? place : place - place % 128;
+    return place == rows() ? place : place - place % kTurnedColumns;
   };
   return {share(own.row), share(own.row + own.rows) - share(own.row)};
 }
@@ -87,7 +87,8 @@ void Formula::apply(const Stored& codes, const Target& target, Extremes& out_of_
 Extremes Formula::apply_now(const Target& target, const Threads& threads) const {
   require(is_target(target.element) && matrix_.decoder().finds(matrix_.area(), matrix_.sources()),
           "a formula does not suit its sources or its target");
-  const int64_t height = rows() >= 4 * kRowsOfAShare * threads.count ? kRowsOfAShare : 96;
+  const bool is_tall = rows() >= kTurnedColumns * threads.count;
+  const int64_t height = matrix_.transposed() && is_tall ? kTurnedColumns : kRowsOfAShare;
   std::vector<Extremes> found((rows() + height - 1) / height);
   threads.share(found.size(), rows() * matrix_.columns(), [&](int64_t share) {
     write_rows(share * height, std::min(height, rows() - share * height), matrix_.sources(), target,
@@ -132,7 +133,7 @@ void Formula::write_rows(int64_t first, int64_t count, const Sources& sources, c
                     {reinterpret_cast<std::byte*>(tile), stride * 4, Element::kFloat32}, nullptr);
       add(0, lengths_.empty() ? products_.size() : measured_, tile, left, columns);
       if (lengths_.empty())
-        narrow({tile, stride, rows, columns}, target.at(top, left), false, out_of_range);
+        narrow({tile, stride, rows, columns}, target.at(top, left), false, &out_of_range);
     }
     if (lengths_.empty()) continue;
     float factors[kTurnedBandRows];
@@ -145,7 +146,7 @@ void Formula::write_rows(int64_t first, int64_t count, const Sources& sources, c
     for (int64_t row = 0; row < rows; ++row)
       multiply(held + row * stride + first_kept_, kept_, factors[row]);
     add(scaled_, products_.size(), held + left, left, first_kept_ + kept_ - left);
-    narrow({held + first_kept_, stride, rows, kept_}, target.at(top, 0), false, out_of_range);
+    narrow({held + first_kept_, stride, rows, kept_}, target.at(top, 0), false, &out_of_range);
   }
 }
 

@@ -70,8 +70,6 @@ struct Tile {
 
 struct Loops {
   using Decode = void (*)(const Run&);
-  // Returns the bits of the largest magnitude. What it writes for a NaN is not torch's.
-  using Narrow = uint32_t (*)(const Tile&, Element to, std::byte* target, int64_t target_stride);
 
   const char* name;
   int64_t lanes;
@@ -80,7 +78,11 @@ struct Loops {
   // values[i] = table[indices[i]], in whole vectors. The table can be read 31 past its size.
   void (*pick)(const float* table, int64_t size, const int32_t* indices, int64_t count,
                float* values);
-  Narrow narrow, narrow_turned;
+  // These return the bits of the largest magnitude. What they write for a NaN is not torch's.
+  uint32_t (*narrow)(const Tile&, Element to, std::byte* target, int64_t stride);
+  // With `past_cache`, each row of the target begins on a cache line.
+  uint32_t (*narrow_turned)(const Tile&, Element to, std::byte* target, int64_t stride,
+                            bool past_cache);
   // For kDotRows rows: outputs[row] += tile[row] . inputs, and outputs += inputs[row] * tile[row].
   void (*add_dots)(const Tile&, const float* inputs, float* outputs);
   void (*add_rows)(const Tile&, const float* inputs, float* outputs);

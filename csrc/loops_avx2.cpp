@@ -92,6 +92,10 @@ SHARDLOAD_INLINE void transpose(Words (&square)[kLanes]) {
   }
 }
 
+SHARDLOAD_INLINE void put_past_cache(std::byte* at, Words words) {
+  _mm256_stream_si256(reinterpret_cast<__m256i*>(at), __m256i(words));
+}
+
 SHARDLOAD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm256_fmadd_ps(a, b, c);
 }

@@ -99,6 +99,10 @@ SHARDLOAD_INLINE void transpose(Words (&square)[kLanes]) {
   }
 }
 
+SHARDLOAD_INLINE void put_past_cache(std::byte* at, Words words) {
+  _mm512_stream_si512(reinterpret_cast<__m512i*>(at), __m512i(words));
+}
+
 SHARDLOAD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);
 }

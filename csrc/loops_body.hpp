@@ -111,13 +111,16 @@ struct Meanings {
         flip(run.flip),
         offset(run.offset),
         has_table(run.has_table) {}
+  Floats integers(Words codes) const {
+    return __builtin_convertvector((Signed(codes) ^ flip) - offset, Floats);
+  }
   Floats operator[](Words codes) const {
-    if (!has_table) return __builtin_convertvector((Signed(codes) ^ flip) - offset, Floats);
+    if (!has_table) return integers(codes);
     return bits <= 4 ? first[codes] : picked(all, int64_t{1} << bits, codes);
   }
 };
 
-template <int kFields>  // Or 0, for any number.
+template <int kFields>  // Of integers; or 0, for any number of fields and any meanings.
 struct Fields : Cycle {
   const Meanings meanings;
   const int count, *const widths, lowest, highest;
@@ -136,7 +139,7 @@ struct Fields : Cycle {
       low += width;
     }
     advance();
-    return meanings[codes];
+    return kFields ? meanings.integers(codes) : meanings[codes];
   }
 };
 
@@ -211,9 +214,10 @@ void decode_downwards(const Run& run) {
 
 template <Scales kScales>
 void decode_fields(const Run& run) {
-  (run.fields == 1   ? decode<Fields<1>, kScales>
-   : run.fields == 2 ? decode<Fields<2>, kScales>
-                     : decode<Fields<0>, kScales>)(run);
+  const int fields = run.has_table ? 0 : run.fields;
+  (fields == 1   ? decode<Fields<1>, kScales>
+   : fields == 2 ? decode<Fields<2>, kScales>
+                 : decode<Fields<0>, kScales>)(run);
 }
 
 Loops::Decode find(Codes codes, Element element, Scales scales) {
@@ -303,7 +307,8 @@ uint32_t narrow_to(const Tile& tile, std::byte* target, int64_t target_stride) {
 
 // Two 16-bit values of a column make one word, so a square of words is all that is transposed.
 template <typename To>
-uint32_t narrow_turned_to(const Tile& tile, std::byte* target, int64_t target_stride) {
+uint32_t narrow_turned_to(const Tile& tile, std::byte* target, int64_t target_stride,
+                          bool past_cache) {
   constexpr int64_t kSize = sizeof(typename To::Bits), kRows = kLanes * 4 / kSize;
   const auto [values, stride, rows, columns] = tile;
   Words largest = {};
@@ -327,11 +332,8 @@ uint32_t narrow_turned_to(const Tile& tile, std::byte* target, int64_t target_st
       std::byte* to = target + left * target_stride + top * kSize;
       if (left + kLanes <= columns && top + kRows <= rows) [[likely]] {
 #pragma GCC unroll 16
-        for (int index = 0; index < kLanes; ++index, to += target_stride) {
-          put(to, square[index]);
-          // The CPU does not foresee so many streams.
-          __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(to) + 64), 1);
-        }
+        for (int index = 0; index < kLanes; ++index, to += target_stride)
+          past_cache ? put_past_cache(to, square[index]) : put(to, square[index]);
       } else {
         Words rest[kLanes];
 #pragma GCC unroll 16
@@ -350,10 +352,11 @@ uint32_t narrow(const Tile& tile, Element to, std::byte* target, int64_t stride)
                                     : narrow_to<Float32>)(tile, target, stride);
 }
 
-uint32_t narrow_turned(const Tile& tile, Element to, std::byte* target, int64_t stride) {
+uint32_t narrow_turned(const Tile& tile, Element to, std::byte* target, int64_t stride,
+                       bool past_cache) {
   return (to == Element::kBFloat16  ? narrow_turned_to<BFloat16>
           : to == Element::kFloat16 ? narrow_turned_to<Float16>
-                                    : narrow_turned_to<Float32>)(tile, target, stride);
+                                    : narrow_turned_to<Float32>)(tile, target, stride, past_cache);
 }
 
 void add_dots(const Tile& tile, const float* inputs, float* outputs) {

@@ -58,6 +58,8 @@ SHARDLOAD_INLINE void transpose(Words (&square)[kLanes]) {
   for (int row = 0; row < kLanes; ++row) square[row] = Words{a[row], b[row], c[row], d[row]};
 }
 
+SHARDLOAD_INLINE void put_past_cache(std::byte* at, Words words) { store(at, 0, words); }
+
 SHARDLOAD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 SHARDLOAD_INLINE float sum_of(Floats four) { return (four[0] + four[2]) + (four[1] + four[3]); }
 

@@ -9,6 +9,8 @@
 #include <system_error>
 #include <thread>
 
+#include "movers.hpp"
+
 namespace shardload {
 namespace {
 
@@ -16,7 +18,7 @@ namespace {
 constexpr int64_t kValuesForAThread = 1 << 18, kValuesForTorchsThreads = 1 << 16;
 // A tile stays in the first-level cache, and the grids of a band in the second.
 constexpr int64_t kTileColumns = 1024, kBandRows = 16, kBandColumns = 16384;
-constexpr int64_t kTurnedColumns = 128, kTallBandRows = 256, kReorderedColumns = 256;
+constexpr int64_t kTallBandRows = 256, kTallTileRows = 128, kFewestOutputs = 128;
 constexpr int64_t kRowsForAThread = 64;
 
 int64_t parts_of(int64_t count, int64_t step) { return (count + step - 1) / step; }
@@ -57,14 +59,18 @@ void Threads::share(int64_t parts, int64_t values, const std::function<void(int6
   if (failure) std::rethrow_exception(failure);
 }
 
-void narrow(const Tile& tile, const Target& target, bool turned, Extremes& out_of_range) {
+void narrow(const Tile& tile, const Target& target, bool turned, Extremes* out_of_range) {
   const Loops& loops = *usable_loops().front();
-  const Loops::Narrow loop = turned ? loops.narrow_turned : loops.narrow;
-  if (is_ordinary(Element::kFloat32, loop(tile, target.element, target.data, target.stride)))
-    return;
+  const bool has_lines =
+      (reinterpret_cast<uintptr_t>(target.data) | target.stride) % kLineBytes == 0;
+  const uint32_t largest = turned ? loops.narrow_turned(tile, target.element, target.data,
+                                                        target.stride, has_lines && out_of_range)
+                                  : loops.narrow(tile, target.element, target.data, target.stride);
+  if (!out_of_range || is_ordinary(Element::kFloat32, largest)) return;
+  flush_writes();
   for (int64_t row = 0; row < tile.rows; ++row) {
     const float* values = tile.values + row * tile.stride;
-    out_of_range.add(Element::kFloat32, reinterpret_cast<const std::byte*>(values), tile.columns);
+    out_of_range->add(Element::kFloat32, reinterpret_cast<const std::byte*>(values), tile.columns);
     for (int64_t column = 0; column < tile.columns; ++column) {
       std::byte* place = (turned ? target.at(column, row) : target.at(row, column)).data;
       if (target.element == Element::kFloat16) store(place, 0, Float16::narrow(values[column]));
@@ -105,7 +111,7 @@ template <typename Use>
 void Matrix::in_tiles(const Area& part, Reader& reader, Tiling tiling, Use use) const {
   if (decoder_->order == Decoder::Order::kOfRows)
     tiling.band_rows = part.rows,
-    tiling.band_columns = std::min(tiling.band_columns, kReorderedColumns);
+    tiling.band_columns = std::min(tiling.band_columns, kTurnedColumns);
   const int64_t bottom = part.row + part.rows, right = part.column + part.columns;
   for (int64_t left = part.column; left < right; left += tiling.band_columns) {
     for (int64_t top = part.row; top < bottom; top += tiling.band_rows) {
@@ -123,20 +129,36 @@ void Matrix::in_tiles(const Area& part, Reader& reader, Tiling tiling, Use use) 
 
 void Matrix::write(const Area& part, const Sources& sources, const Target& target,
                    Extremes* out_of_range) const {
-  const Tiling tiling =
-      transposed_ ? Tiling{kTallBandRows, kTurnedColumns, kTurnedRows, kTurnedColumns, kTurnedRows}
-                  : Tiling{kBandRows, kBandColumns, kDotRows, kTileColumns, kBandRows};
+  if (transposed_) return write_turned(part, sources, target, out_of_range);
+  const Tiling tiling{kBandRows, kBandColumns, kDotRows, kTileColumns, kBandRows};
   Reader own = reader(sources);
-  Extremes ignored;
   in_tiles(part, own, tiling, [&](const Area& area) {
-    const int64_t row = area.row - part.row, column = area.column - part.column;
-    const Target here = transposed_ ? target.at(column, row) : target.at(row, column);
-    if (!out_of_range && !transposed_ && (area.column | area.columns) % kMostLanes == 0)
+    const Target here = target.at(area.row - part.row, area.column - part.column);
+    if (!out_of_range && (area.column | area.columns) % kMostLanes == 0)
       return own.read_aligned(area, tiling.ahead, reinterpret_cast<float*>(here.data),
                               here.stride / sizeof(float));
-    narrow(own.tile(area, transposed_ ? kTurnedRows : area.rows, tiling.ahead), here, transposed_,
-           out_of_range ? *out_of_range : ignored);
+    narrow(own.tile(area, area.rows, tiling.ahead), here, false, out_of_range);
   });
+}
+
+// A tile has a few cache lines for each of many rows of the target, and the CPU foresees none of
+// them. So whole lines are written past the cache, which need not fetch them first. The tiles are
+// large, since both the codes and the target are slow in short runs.
+void Matrix::write_turned(const Area& part, const Sources& sources, const Target& target,
+                          Extremes* out_of_range) const {
+  const Tiling tiling{kTallBandRows, kTurnedColumns, kTallTileRows, kTurnedColumns, kTurnedRows};
+  const int64_t to_line = -reinterpret_cast<uintptr_t>(target.data) % kLineBytes;
+  const int64_t head = std::min(part.rows, to_line / element_size(target.element));
+  Reader own = reader(sources);
+  for (const auto& [top, end] : {std::pair(int64_t{0}, head), {head, part.rows}}) {
+    in_tiles(
+        {part.row + top, part.column, end - top, part.columns}, own, tiling, [&](const Area& area) {
+          const int64_t height = parts_of(area.rows, kTurnedRows) * kTurnedRows;
+          narrow(own.tile(area, height, tiling.ahead),
+                 target.at(area.column - part.column, area.row - part.row), true, out_of_range);
+        });
+  }
+  flush_writes();
 }
 
 void Matrix::multiply(const Target& inputs, const Target& outputs, int64_t tokens, bool turned,
@@ -176,7 +198,7 @@ void Matrix::multiply(const Target& inputs, const Target& outputs, int64_t token
     });
   }
   const int64_t for_each = parts_of(area_.columns, std::max<int64_t>(1, threads.count));
-  const int64_t width = std::min(kTileColumns, parts_of(for_each, kTurnedColumns) * kTurnedColumns);
+  const int64_t width = std::min(kTileColumns, parts_of(for_each, kFewestOutputs) * kFewestOutputs);
   threads.share(parts_of(area_.columns, width), values, [&](int64_t part) {
     const int64_t left = part * width;
     const Area panel{area_.row, area_.column + left, area_.rows,

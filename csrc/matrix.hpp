@@ -30,8 +30,17 @@ struct Target {
   }
 };
 
-// Rounds a tile into the target, and tells `out_of_range` of values that are not ordinary.
-void narrow(const Tile& tile, const Target& target, bool turned, Extremes& out_of_range);
+// Rounds a tile into the target, and tells `out_of_range` of values that are not ordinary. Without
+// that, the target is float32 that is not yet a result.
+void narrow(const Tile& tile, const Target& target, bool turned, Extremes* out_of_range);
+
+// Transposed codes are decoded this many columns at a time.
+constexpr int64_t kTurnedColumns = 512;
+
+// The sizes of bands and of their tiles, and how many rows ahead codes are fetched.
+struct Tiling {
+  int64_t band_rows, band_columns, rows, columns, ahead;
+};
 
 // It refers to the memory of its sources, which the caller keeps alive.
 class Matrix {
@@ -51,7 +60,7 @@ class Matrix {
   Area area_of(int64_t row, int64_t column, int64_t rows, int64_t columns) const;
 
   // The values of a part of its area, with the first at `target`. The decoder finds `sources`.
-  // Without `out_of_range`, the target is float32 that is not yet a result.
+  // `out_of_range` is as for `narrow`.
   void write(const Area& part, const Sources& sources, const Target& target,
              Extremes* out_of_range) const;
   // outputs += inputs @ values.T, or with `turned` inputs @ values. The outputs are float32.
@@ -59,11 +68,9 @@ class Matrix {
                 const Threads& threads) const;
 
  private:
-  struct Tiling {
-    int64_t band_rows, band_columns, rows, columns, ahead;
-  };
-
   Reader reader(const Sources& sources) const;
+  void write_turned(const Area& part, const Sources& sources, const Target& target,
+                    Extremes* out_of_range) const;
   template <typename Use>
   void in_tiles(const Area& part, Reader& reader, Tiling tiling, Use use) const;
 

@@ -5,6 +5,7 @@ import operator
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 
@@ -173,6 +174,14 @@ class _Batch:
         return self._read(name, value, value.dtype)
 
     def _request_rows(self, name: str, value: LazyTensor) -> _Result:
+        """Contiguous. The engine itself gathers rows that are reordered, as GGUF's can be."""
+        if isinstance(value, Joined):
+            scratch = torch.empty(value.shape, dtype=value.dtype, device=self.transfer.device)
+            parts = list(Copy.whole(name, value, scratch).unjoined())
+            if all(isinstance(p.source, Stored) and not is_transposed(p.source) for p in parts):
+                self.reads += cast(list[Copy[Stored]], parts)
+                self.nbytes += scratch.nbytes
+                return lambda: scratch
         result = self._request(name, value)
         return lambda: result().contiguous()
 
