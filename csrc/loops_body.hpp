@@ -16,6 +16,11 @@ SHARDLOAD_INLINE void put(void* address, Vector vector) {
   __builtin_memcpy(address, &vector, sizeof vector);
 }
 
+// It may lie outside the memory.
+SHARDLOAD_INLINE void prefetch(const std::byte* address, int64_t ahead) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) + ahead));
+}
+
 SHARDLOAD_INLINE Words larger(Words a, Words b) { return a > b ? a : b; }
 
 SHARDLOAD_INLINE uint32_t largest_of(Words words) {
@@ -73,15 +78,17 @@ struct Stream {
 struct Cycle {
   const std::byte* at;
   const Window *window, *const first, *const end;
-  const int64_t step;
+  const int64_t step, ahead;
   explicit Cycle(const Run& run)
       : at(run.codes),
         window(run.window),
         first(run.first_window),
         end(run.end_window),
-        step(run.step) {}
+        step(run.step),
+        ahead(run.ahead) {}
   Words field() {
     const Window& own = *window++;
+    prefetch(at + own.byte, ahead);  // A period may have several cache lines.
     return through_window(at + own.byte, vector_at<Words>(own.lanes));
   }
   void advance() {
@@ -182,7 +189,7 @@ __attribute__((flatten)) void decode(const Run& run) {
       else
         return grid[index >> shift];
     };
-    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(reader.at) + ahead));
+    if constexpr (!__is_base_of(Cycle, Reader)) prefetch(reader.at, ahead);
     Floats values = reader.next();
     if constexpr (kAll) {
       if (zero) values -= term(zero);
@@ -288,14 +295,16 @@ SHARDLOAD_INLINE void put_two(std::byte* target, Floats first, Floats second) {
 template <typename To>
 uint32_t narrow_to(const Tile& tile, std::byte* target, int64_t target_stride) {
   constexpr int64_t kSize = sizeof(typename To::Bits);
-  const int64_t columns = tile.columns;
+  const int64_t columns = tile.columns, below = tile.rows * target_stride;
   Words largest = {}, other = {};
   for (int64_t row = 0; row < tile.rows; ++row, target += target_stride) {
     const float* values = tile.values + row * tile.stride;
     int64_t at = 0;
-    for (; at + 2 * kLanes <= columns; at += 2 * kLanes)
+    for (; at + 2 * kLanes <= columns; at += 2 * kLanes) {
+      prefetch(target + at * kSize, below);  // It arrives while that tile is decoded.
       put_two<To>(target + at * kSize, noted(values + at, largest),
                   noted(values + at + kLanes, other));
+    }
     if (at == columns) continue;
     std::byte rest[2 * kLanes * kSize];
     put_two<To>(rest, noted(values + at, largest),

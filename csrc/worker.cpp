@@ -100,7 +100,9 @@ ReadPath Worker::run(const Table& table, const Task& task, const Source& source,
     source.view(task, [&](const std::byte* data) {
       if (path == ReadPath::kMap && is_prefetch(task)) return prefetch(data, task, source);
       // The wait for the disk comes first: a page is best filled right after it was zeroed.
-      if (path == ReadPath::kMap) fault_in(data, task.begin, task.end);
+      // A formula prefetches far ahead, which the CPU ignores for pages that are not mapped yet.
+      if (path == ReadPath::kMap || task.pieces[0].formula != kNone)
+        fault_in(data, task.begin, task.end);
       prepare(table, task);
       for (const Piece& piece : task.pieces)
         move(table, piece, data + piece.source_offset, writes_);
