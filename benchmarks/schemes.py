@@ -75,7 +75,7 @@ def _gptq(rows: int, columns: int, group: int = 128, reordered: bool = False) ->
 
 
 def _int4(rows: int, columns: int) -> Parts:
-    codes, scales = _codes(rows, columns // 8), _scales(rows, columns // 128).bfloat16()
+    codes, scales = _codes(rows, columns // 8), _scales(rows, -(-columns // 128)).bfloat16()
     shape = torch.tensor([rows, columns])
     return {"weight_packed": codes, "weight_scale": scales, "weight_shape": shape}
 
