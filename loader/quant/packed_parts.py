@@ -120,8 +120,10 @@ class Codes:
         return values.reshape(count, self.shape[-1])
 
     def add_product(self, inputs: torch.Tensor, outputs: torch.Tensor, turned: bool) -> None:
+        # A kernel reads the inputs' memory, behind the back of autograd and of any subclass.
         has_gradient = torch.is_grad_enabled() and inputs.requires_grad
-        suits = element_of(inputs.dtype) in FORMULA_TARGETS and not has_gradient
+        is_plain = type(inputs) is torch.Tensor and not has_gradient
+        suits = is_plain and element_of(inputs.dtype) in FORMULA_TARGETS
         if suits and self.kernels and self.kernels.multiply(inputs, outputs, turned):
             return
         for first, count in row_runs(self.size, inputs.device):
