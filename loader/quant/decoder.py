@@ -146,7 +146,7 @@ def _decoding(decoder: Decoder, elements: Elements, dims: int, turned: bool) -> 
         return None
     for grid in decoder.grids:
         inner = 1 if decoder.flat_width else dims
-        grids.append(grid and _decoding(grid, elements, inner, turned != grid.transposed))
+        grids.append(_decoding(grid, elements, inner, turned != grid.transposed) if grid else None)
         if grid and (grid.groups or not grids[-1]):
             return None
     decoding = Decoding(

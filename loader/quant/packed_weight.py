@@ -166,39 +166,39 @@ class PackedWeight(Packed):
 class ExpandedView(torch.Tensor):
     """A view of a packed weight. Its values are a copy, so a write to them would be lost."""
 
-    _values: torch.Tensor
+    _expanded: torch.Tensor
 
     def __new__(cls, values: torch.Tensor) -> ExpandedView:
         self: ExpandedView = torch.Tensor._make_wrapper_subclass(
             cls, values.shape, values.stride(), dtype=values.dtype, device=values.device
         )
-        self._values = values
+        self._expanded = values
         return self
 
     def expanded(self) -> torch.Tensor:
-        return self._values
+        return self._expanded
 
     def data_ptr(self) -> NoReturn:
         _refuse_address()
 
     def tolist(self) -> Any:
-        return self._values.tolist()
+        return self._expanded.tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        array = self._values.numpy(force=force)
+        array = self._expanded.numpy(force=force)
         array.flags.writeable = False
         return array
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self._values)
+        return repr(self._expanded)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return self._values.clone()
+        return self._expanded.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._values.__reduce_ex__(protocol)
+        return self._expanded.__reduce_ex__(protocol)
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

@@ -73,16 +73,16 @@ def _native_decoder(decoding: Decoding) -> _engine.Decoder:
     coding, element, floats = decoding.coding, decoding.element, (0, decoding.element.size)
     if coding and coding.floats:
         floats = coding.fields[0].positions[0] // 8, coding.nbytes
-        coding, element = None, coding.floats
+        element, coding = coding.floats, None
     return _engine.Decoder(
         decoding.source,
         BYTE if coding else KINDS[element],
-        coding and _native_coding(coding),
+        _native_coding(coding) if coding else None,
         decoding.downwards,
         floats,
         decoding.block,
         decoding.flat_width,
-        [grid and _native_decoder(grid) for grid in decoding.grids],
+        [_native_decoder(grid) if grid else None for grid in decoding.grids],
         decoding.times,
         decoding.plus,
         decoding.divides,
