@@ -56,7 +56,10 @@ class GatheredLinear(_EvenShare, nn.Linear):
     gathers = True
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return self.gather(functional.linear(input, self.weight, self.own_bias))
+        # A head gets a slice of the last position. For that, in three dimensions, torch would copy
+        # a weight that needs no gradient, which takes 80 times as long as the product.
+        outputs = functional.linear(input.reshape(-1, input.shape[-1]), self.weight, self.own_bias)
+        return self.gather(outputs.view(*input.shape[:-1], outputs.shape[-1]))
 
     def multiply(self, inputs: torch.Tensor) -> torch.Tensor:
         return self.gather(functional.linear(inputs, self.weight))
