@@ -181,8 +181,7 @@ def permute(value: LazyTensor, order: Sequence[int]) -> LazyTensor:
         return Joined(parts, order.index(value.dim), shape, value.element)
     if isinstance(value, Computed) and isinstance(recipe := value.recipe, Permuted):
         return permute(recipe.block(value.start, value.shape), [recipe.order[d] for d in order])
-    mark = (value.mark, order) if isinstance(value, Computed) and value.mark else None
-    return Computed(Permuted(value, order), (0,) * len(shape), shape, value.element, mark)
+    return Computed.whole(Permuted(value, order), shape, value.element)
 
 
 def transpose(value: LazyTensor, first: int = -2, second: int = -1) -> LazyTensor:
