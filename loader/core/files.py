@@ -70,6 +70,7 @@ class ByIdentity:
 
 
 READ_PATH_VARIABLE = "SHARDLOAD_READ_PATH"
+CACHE_VARIABLE = "SHARDLOAD_CACHE"
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -167,6 +168,11 @@ class InMemory(ByteSource):
 
     def opened(self) -> AbstractContextManager[memoryview]:
         return nullcontext(self.memory)
+
+
+def cache_folder() -> str:
+    """Of the disk cache. Empty if there is none."""
+    return os.environ.get(CACHE_VARIABLE, "").strip()
 
 
 def read_whole(file: ByteSource, max_bytes: int) -> bytes:

@@ -10,17 +10,37 @@ import os
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardload import _engine
+from shardload._engine import BLOCK_BYTES
 from shardload.loader.core.files import read_range
-from shardload.loader.storage.remote_file import BLOCK_BYTES, RemoteFile
 
 MARK_BYTES = 8
 
 _FLOCK = struct.Struct("hhqqi4x")
+
+
+class Origin(Protocol):
+    """What is needed of a `RemoteFile`, which itself reads through the cache."""
+
+    first_block: bytes
+
+    @property
+    def size(self) -> int: ...
+
+    def lasting_name(self) -> str: ...
+
+    def stream(
+        self,
+        start: int,
+        stop: int,
+        write: Callable[[int, memoryview], None],
+        stopped: Callable[[], bool],
+    ) -> None: ...
 
 
 class CannotStore(Exception):
@@ -55,7 +75,7 @@ def runs(chosen: NDArray[np.bool_], first: int = 0) -> list[range]:
 
 @dataclass(frozen=True)
 class LocalBlocks:
-    file: RemoteFile
+    file: Origin
     descriptor: int
     origin: int
     marks_origin: int

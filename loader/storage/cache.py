@@ -10,20 +10,28 @@ import hashlib
 import logging
 import math
 import os
-import re
 import resource
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardload._engine import BLOCK_BYTES
 from shardload.loader.core.errors import UsageError, printable, quote
+from shardload.loader.core.files import cache_folder
 from shardload.loader.core.waiting import REQUESTS_AT_ONCE, in_parallel
-from shardload.loader.storage.blocks import MARK_BYTES, CannotStore, LocalBlocks, blocks_of, runs
-from shardload.loader.storage.remote_file import BLOCK_BYTES, RemoteFile, cache_folder
+from shardload.loader.storage.blocks import (
+    MARK_BYTES,
+    CannotStore,
+    LocalBlocks,
+    Origin,
+    blocks_of,
+    runs,
+)
 
 LIMIT_VARIABLE = "SHARDLOAD_CACHE_GB"
 
@@ -31,21 +39,22 @@ _LAYOUT = 1
 _SUFFIX = ".blocks"
 _SHARE_OF_THE_DISK = 0.8
 _LOCK_SECONDS = 30
-_DIGEST = re.compile(r'"?[0-9a-f]{32,}(-\d+)?"?', re.I)
 
 _log = logging.getLogger("shardload")
+
+_File = TypeVar("_File", bound=Origin)
 
 Wanted = NDArray[np.bool_]
 """For each block of a file."""
 
 
 @contextmanager
-def open_entries(wanted: Mapping[RemoteFile, Wanted]) -> Iterator[dict[RemoteFile, LocalBlocks]]:
+def open_entries(wanted: Mapping[_File, Wanted]) -> Iterator[dict[_File, LocalBlocks]]:
     """For those files whose wanted blocks are there, or have room. None is dropped meanwhile."""
-    entries: dict[RemoteFile, LocalBlocks] = {}
+    entries: dict[_File, LocalBlocks] = {}
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
-    files = [file for file in wanted if file.pin().etag][:most]
-    in_parallel(_name_of, [file for file in files if not file.cache_name], REQUESTS_AT_ONCE)
+    names = in_parallel(lambda file: file.lasting_name(), list(wanted), REQUESTS_AT_ONCE)
+    files = [file for file, name in zip(wanted, names, strict=True) if name][:most]
     with ExitStack() as opened:
         for file in files:
             with _going_on_without():
@@ -59,7 +68,7 @@ def open_entries(wanted: Mapping[RemoteFile, Wanted]) -> Iterator[dict[RemoteFil
 
 
 def read_through(
-    file: RemoteFile, offset: int, target: memoryview, stopped: Callable[[], bool]
+    file: Origin, offset: int, target: memoryview, stopped: Callable[[], bool]
 ) -> bool:
     """For reads that nobody planned, and to mend damage. False if the caller must fetch it."""
     blocks = blocks_of(offset, offset + target.nbytes)
@@ -94,20 +103,6 @@ def _going_on_without() -> Iterator[None]:
         warn(getattr(error, "strerror", None) or error)
 
 
-def _name_of(file: RemoteFile) -> str:
-    """Servers of plain files make an ETag of the date and the size, so it also covers samples."""
-    if not file.cache_name:
-        size, etag, _ = file.pin()
-        # A digest needs no query to tell files apart, and that of a signed address changes.
-        is_digest = bool(_DIGEST.fullmatch(etag or ""))
-        identity = str(file) if is_digest else file.client.identity
-        digest = hashlib.sha256(repr((_LAYOUT, identity, size, etag)).encode() + file.first_block)
-        if f"{size:x}" in (etag or "").strip('"').split("-") and size > BLOCK_BYTES:
-            digest.update(b"".join(file.samples()))
-        file.cache_name = digest.hexdigest()[:40]
-    return file.cache_name
-
-
 def _own_folder() -> Path:
     """Inside the one that was named, which may be a volume that others can write to."""
     folder = Path(cache_folder()).expanduser() / f"shardload-{os.geteuid()}"
@@ -120,8 +115,9 @@ def _own_folder() -> Path:
 
 
 @contextmanager
-def _entry(file: RemoteFile) -> Iterator[LocalBlocks]:
-    name, count = _name_of(file), len(blocks_of(0, file.size))
+def _entry(file: Origin) -> Iterator[LocalBlocks]:
+    name = hashlib.sha256(f"{_LAYOUT} {file.lasting_name()}".encode()).hexdigest()[:40]
+    count = len(blocks_of(0, file.size))
     flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
     descriptor = os.open(_own_folder() / f"{name}{_SUFFIX}", flags, 0o600)
     try:

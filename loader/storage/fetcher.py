@@ -17,12 +17,12 @@ from numpy.typing import NDArray
 from shardload import _engine
 from shardload.loader.core import trace
 from shardload.loader.core.errors import CheckpointError
-from shardload.loader.core.files import ByteSource, Filler
+from shardload.loader.core.files import ByteSource, Filler, cache_folder
 from shardload.loader.storage import cache
 from shardload.loader.storage.blocks import CannotStore, LocalBlocks, blocks_of, runs
 from shardload.loader.storage.fetch_budget import FetchBudget
 from shardload.loader.storage.fetch_buffer import FetchBuffer, Span
-from shardload.loader.storage.remote_file import BLOCK_BYTES, Need, RemoteFile, cache_folder
+from shardload.loader.storage.remote_file import BLOCK_BYTES, Need, RemoteFile
 
 PATIENCE_SECONDS = 30.0
 """A reader that has waited so long for another process, with no progress, goes on alone."""
@@ -137,7 +137,8 @@ class Fetcher:
 
     def plan(self, batches: Iterable[Iterable[Need]]) -> None:
         """What is needed in which order. From now on, others keep the first spans for this one."""
-        gap, parts = self.budget.slots * self.budget.ranks // 2, defaultdict(list)
+        gap = self.budget.slots * self.budget.ranks // 2
+        parts: dict[Span, list[range]] = defaultdict(list)
         for needs in batches:
             spans = self._cut(needs)
             # Small tensors follow each other in one span, which counts as one use.

@@ -14,11 +14,10 @@ from shardload.loader.core.waiting import in_parallel
 from shardload.loader.storage.fetch_budget import FetchBudget, host_bytes
 from shardload.loader.storage.local import LocalFile
 from shardload.loader.storage.read_context import ReadContext
-from shardload.loader.storage.remote_file import Need, RemoteFile, is_remote
+from shardload.loader.storage.remote_file import Need, is_remote
 
 if TYPE_CHECKING:
     from shardload.loader.storage.fetcher import Fetcher
-    from shardload.loader.storage.read_ahead import ReadAhead
 
 ReadRanges = Callable[[ByteSource, Sequence[tuple[int, int]]], Generator[bytes, None, None]]
 
@@ -41,12 +40,26 @@ class Peers(Protocol):
     def exchange(self, value: Any = None) -> list[Any]: ...
 
 
+class Ahead(Protocol):
+    """A fetcher that lasts for many reads, and has a plan of its own."""
+
+    fetcher: "Fetcher"
+
+    def borrowed(self, needs: Sequence[Need]) -> AbstractContextManager[bool]: ...
+
+    def reach(self, needs: Sequence[Need], poll: Callable[[], object]) -> None: ...
+
+
+BEING_READ_AHEAD: dict[ByteSource, Ahead] = {}
+"""By file and not by thread, because engines hand tensors to their own threads."""
+
+
 @dataclass(frozen=True)
 class Fetching:
     fetcher: "Fetcher"
     poll: Callable[[], object]
     peers: Peers | None = None
-    ahead: "ReadAhead | None" = None
+    ahead: Ahead | None = None
 
     def arrivals(self, batches: Sequence[Sequence[Need]]) -> Iterator[int]:
         """The number of each batch, once its bytes are at hand. They stay until the next."""
@@ -76,8 +89,7 @@ def fetching(
     """
     from shardload.loader.storage.fetcher import Fetcher
 
-    first = needs[0][0] if needs and not peers else None
-    ahead = first.ahead if isinstance(first, RemoteFile) else None
+    ahead = BEING_READ_AHEAD.get(needs[0][0]) if needs and not peers else None
     with ExitStack() as stack:
         if ahead and stack.enter_context(ahead.borrowed(needs)):
             fetcher = ahead.fetcher
@@ -103,7 +115,12 @@ def _of_the_host(needs: Sequence[Need], peers: Peers) -> tuple[str, int, list[Ne
     ranges = {file.shared_name: ranges for file, ranges in own.items()}
     offers = peers.exchange([place, secrets.token_hex(), host_bytes(), ranges])
     _, names, budgets, theirs = zip(*(offer for offer in offers if offer[0] == place), strict=True)
-    every = [(file, *each) for file in own for r in theirs for each in r.get(file.shared_name, ())]
+    every: list[Need] = [
+        (file, start, stop)
+        for file in own
+        for of_rank in theirs
+        for start, stop in of_rank.get(file.shared_name, ())
+    ]
     return names[0], min(budgets), every
 
 

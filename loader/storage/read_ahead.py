@@ -12,8 +12,8 @@ from shardload.loader.core.files import ByteSource
 from shardload.loader.core.values import LazyTensor
 from shardload.loader.storage.fetch_budget import FetchBudget, host_bytes
 from shardload.loader.storage.fetcher import Fetcher
-from shardload.loader.storage.ranges import remote_needs
-from shardload.loader.storage.remote_file import Need, RemoteFile
+from shardload.loader.storage.ranges import BEING_READ_AHEAD, remote_needs
+from shardload.loader.storage.remote_file import Need
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def reading_ahead(tensors: Iterable[LazyTensor], local_world_size: int = 1) -> I
     `local_world_size` of them are expected, and a late one is waited for, for a few seconds.
     """
     needs = [own for tensor in tensors if (own := remote_needs(tensor))]
-    files = {file: None for own in needs for file, _, _ in own if isinstance(file, RemoteFile)}
+    files = {file for own in needs for file, _, _ in own}
     if not files:
         yield
         return
@@ -35,12 +35,11 @@ def reading_ahead(tensors: Iterable[LazyTensor], local_world_size: int = 1) -> I
     with Fetcher(every, budget, folder, local_world_size) as fetcher:
         ahead = ReadAhead(fetcher, needs)
         try:
-            for file in files:
-                file.ahead = ahead
+            BEING_READ_AHEAD.update(dict.fromkeys(files, ahead))
             yield
         finally:
             for file in files:
-                file.ahead = None
+                BEING_READ_AHEAD.pop(file, None)
             ahead.close()
 
 

@@ -3,25 +3,20 @@
 import bisect
 import functools
 import hashlib
-import os
+import re
 import secrets
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from shardload.loader.core import trace
 from shardload.loader.core.errors import CheckpointError
-from shardload.loader.core.files import ByteSource
+from shardload.loader.core.files import ByteSource, cache_folder
 from shardload.loader.core.waiting import REQUESTS_AT_ONCE, in_parallel, stoppable
 from shardload.loader.storage.retry import STORE, RetryableError, RetryLimits, retry
-
-if TYPE_CHECKING:
-    from shardload.loader.storage.read_ahead import ReadAhead
-
-CACHE_VARIABLE = "SHARDLOAD_CACHE"
 
 STALL_SECONDS = 20.0
 """A connection that is silent for so long is given up, and the request is repeated."""
@@ -32,11 +27,6 @@ Need = tuple[ByteSource, int, int]
 
 Write = Callable[[int, memoryview], None]
 """Takes an offset in the file, and the bytes there. It must not keep them."""
-
-
-def cache_folder() -> str:
-    """Empty if there is no disk cache."""
-    return os.environ.get(CACHE_VARIABLE, "").strip()
 
 
 def is_remote(file: ByteSource) -> bool:
@@ -113,6 +103,7 @@ BLOCK_BYTES = 64 << 10
 """Bytes are fetched and kept in blocks, as in the engine. The first holds most shards' header."""
 
 _MAX_BLOCKS = 32
+_DIGEST = re.compile(r'"?[0-9a-f]{32,}(-\d+)?"?', re.I)
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 _JOINED_GAP_BYTES = 16 << 10
 _PROGRESS_BYTES = 256 << 10  # A request that brought this much does not count as a failure.
@@ -131,8 +122,7 @@ class RemoteFile(ByteSource):
         self._lock = threading.Lock()
         self.first_samples: list[bytes] = []
         self.first_block = b""
-        self.cache_name = ""
-        self.ahead: ReadAhead | None = None
+        self._lasting_name = ""
 
     def __str__(self) -> str:
         return str(self.client)
@@ -164,6 +154,19 @@ class RemoteFile(ByteSource):
         """Processes have the same name only for the same version of a file, as its ETag tells."""
         text = secrets.token_hex() if self.key() is self else repr(self.key())
         return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:24]
+
+    def lasting_name(self) -> str:
+        """For the disk cache. It is empty without an ETag."""
+        size, etag, _ = self.pin()
+        if etag and not self._lasting_name:
+            # A digest needs no query to tell files apart, and that of a signed address changes.
+            identity = str(self) if _DIGEST.fullmatch(etag) else self.client.identity
+            digest = hashlib.sha256(repr((identity, size, etag)).encode() + self.first_block)
+            # Servers of plain files make an ETag of only the date and the size.
+            if f"{size:x}" in etag.strip('"').split("-") and size > BLOCK_BYTES:
+                digest.update(b"".join(self.samples()))
+            self._lasting_name = digest.hexdigest()
+        return self._lasting_name
 
     def read(self, offset: int, length: int) -> bytes:
         length = min(length, self.size - offset)
@@ -204,7 +207,10 @@ class RemoteFile(ByteSource):
                 spans[-1][1] = max(stop, spans[-1][1])
             else:
                 spans.append([start, stop])
-        self._scattered = in_parallel(lambda s: (s[0], self._fetch(*s)), spans, REQUESTS_AT_ONCE)
+        kept = in_parallel(lambda span: self._fetch(span[0], span[1]), spans, REQUESTS_AT_ONCE)
+        self._scattered = [(span[0], data) for span, data in zip(spans, kept, strict=True)]
+            lambda s: (s[0], self._fetch(s[0], s[1])), spans, REQUESTS_AT_ONCE
+        )
 
     def opened(self) -> AbstractContextManager["_Filler"]:
         return nullcontext(_Filler(self))

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from shardload.loader.core.errors import MAX_RANKS, UsageError, quote
+from shardload.loader.core.files import CACHE_VARIABLE
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)\s*(?:([kmgt])(i?)b?|(b))?")
 
@@ -20,7 +21,7 @@ _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)\s*(?:([kmgt])(i?)b?|(b))?")
 def _use_cache(folder: str | None) -> None:
     """Through the environment, which also reaches ranks, adapters and reloads."""
     if folder is not None:
-        os.environ["SHARDLOAD_CACHE"] = folder
+        os.environ[CACHE_VARIABLE] = folder
 
 
 Source = Annotated[

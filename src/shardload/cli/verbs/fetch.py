@@ -3,6 +3,7 @@
 from shardload.cli import flags, output
 from shardload.cli.loading import open_with_progress
 from shardload.loader.core.errors import UsageError
+from shardload.loader.core.files import CACHE_VARIABLE, cache_folder
 
 
 def command(source: flags.Source, *, opening: flags.Opening, as_json: flags.Json = False) -> None:
@@ -11,7 +12,6 @@ def command(source: flags.Source, *, opening: flags.Opening, as_json: flags.Json
     Later loads on this host then ask the store only for the files' versions.
     """
     from shardload.loader.storage.cache_filling import fill_cache
-    from shardload.loader.storage.remote_file import CACHE_VARIABLE, cache_folder
 
     if not cache_folder():
         raise UsageError(f"there is no cache to fill; give --cache FOLDER, or set {CACHE_VARIABLE}")
