@@ -125,12 +125,12 @@ class _ModelSide:
         def has_one_place(names: Sequence[str]) -> bool:
             """Blind rules see only the length of a number, so they are asked once for each."""
             seen: list[str] = []
-            place = self._place_of(key_of(names[0]), *trial, seen)
+            place = self._place_of(key_of(names[0]), trial, seen)
             if place.name not in self.routes or not _stacks(place.converter):
                 return False
             samples = (key_of(names[10**n]) for n in range(len(str(len(names) - 1))))
             is_seen = any(word in key for word in telling for key in seen)
-            return not is_seen and all(self._place_of(k, *trial, []) == place for k in samples)
+            return not is_seen and all(self._place_of(k, trial, []) == place for k in samples)
 
         trial = declarations.transforms_of(self.model)  # Trying names would change their state.
         telling = {word for each in itertools.chain(*trial) for word in _telling_words(each)}
@@ -144,14 +144,13 @@ class _ModelSide:
             (*names, *series), key=lambda name: [*map(_natural, without_wrapper(name).split("."))]
         )
         rules = declarations.transforms_of(self.model)
-        return {name: self._place_of(key_of(name), *rules, []) for name in order}, series
+        return {name: self._place_of(key_of(name), rules, []) for name in order}, series
 
-    def _place_of(
-        self, given: str, renamings: Sequence[Any], converters: Sequence[Any], seen: list[str]
-    ) -> _Place:
+    def _place_of(self, given: str, rules: tuple[list[Any], list[Any]], seen: list[str]) -> _Place:
         """`seen` gets each spelling that a rule has been shown."""
         if given in self.routes and given not in self.entries.by_name:
             return _Place(given)  # A part that the layer joins by itself.
+        renamings, converters = rules
         seen.append(key := given)
         for renaming in renamings:
             seen.append(key := renaming.rename_source_key(key)[0])

@@ -39,7 +39,9 @@ def start_stacks(
         reads: list[Plain] = []
         work = []
         for codes, encoded, others in run:
-            scratch = [s and torch.empty(s.shape, dtype=s.dtype, device="cpu") for s in others]
+            scratch = [
+                torch.empty(s.shape, dtype=s.dtype, device="cpu") if s else None for s in others
+            ]
             for stack, tensor in zip(others, scratch, strict=True):
                 if stack and tensor is not None:
                     reads.append(Copy(codes.name, stack, tensor, (0,) * tensor.dim()))
@@ -85,7 +87,8 @@ def _decodable(copy: Copy[LazyTensor], transfer: CpuTransfer) -> _Decodable | No
     ):
         return None
     stacks = [
-        view and _of_each(stack, n, cast(Stored, view)) for n, view in enumerate(formula.sources)
+        _of_each(stack, n, view) if isinstance(view, Stored) else None
+        for n, view in enumerate(formula.sources)
     ]
     codes = Copy(copy.name, cast(Stack, stacks[number]), copy.tensor, copy.start)
     result = _Decodable(codes, formula.encoded, [*stacks[:number], None, *stacks[number + 1 :]])
