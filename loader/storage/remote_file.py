@@ -209,8 +209,6 @@ class RemoteFile(ByteSource):
                 spans.append([start, stop])
         kept = in_parallel(lambda span: self._fetch(span[0], span[1]), spans, REQUESTS_AT_ONCE)
         self._scattered = [(span[0], data) for span, data in zip(spans, kept, strict=True)]
-            lambda s: (s[0], self._fetch(s[0], s[1])), spans, REQUESTS_AT_ONCE
-        )
 
     def opened(self) -> AbstractContextManager["_Filler"]:
         return nullcontext(_Filler(self))
