@@ -5,6 +5,7 @@ Anything irregular about a kind of tensor sends all of that kind through the loa
 
 import itertools
 import re
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from torch import nn
 from shardload.loader.capture.coverage import Layers
 from shardload.loader.capture.deferred import part_of
 from shardload.loader.capture.recorder import CopyRecorder
-from shardload.loader.capture.records import FedTensor
+from shardload.loader.capture.records import FedTensor, Writes
 from shardload.loader.core.copies import Copy
 from shardload.loader.core.values import LazyTensor
 from shardload.loader.core.views import Stack
@@ -32,6 +33,8 @@ class _Kind:
 
     members: dict[int, Named] = field(default_factory=dict)
     samples: dict[int, FedTensor] = field(default_factory=dict)
+    given: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
+    """The samples' tensors. A loop may still hold one. If all live, the loader keeps them."""
 
 
 class ExpertTable:
@@ -76,6 +79,7 @@ class ExpertTable:
             for expert, kind in itertools.product(self._sampled, step):
                 if named := kind.members.get(expert):
                     tensor, kind.samples[expert] = recorder.feed(*named), recorder.history[-1]
+                    kind.given.append(weakref.ref(tensor))
                     yield named[0], tensor
                     del tensor
             with torch._C.DisableTorchFunction():
@@ -102,8 +106,8 @@ class ExpertTable:
         """Returns the kinds for which the loader is needed after all."""
         copies: list[Copy[LazyTensor]] = []
         left = []
-        for kind in kinds:
-            if (own := self._derived(kind)) is None:
+        for kind, own in [(kind, self._derived(kind, recorder.writes)) for kind in kinds]:
+            if own is None:
                 left.append(kind)
                 continue
             copies += own
@@ -115,12 +119,14 @@ class ExpertTable:
         recorder.run(copies)
         return left
 
-    def _derived(self, kind: _Kind) -> list[Copy[LazyTensor]] | None:
+    def _derived(self, kind: _Kind, writes: Writes) -> list[Copy[LazyTensor]] | None:
         if len(kind.members) < len(self._rows) and not all(
             expert in kind.members for expert in (*self._sampled[:3], *self._others)
         ):
             return None
         if len({(value.shape, value.element) for _, value in kind.members.values()}) > 1:
+            return None
+        if all(tensor() is not None for tensor in kind.given[:3]):
             return None
         first, copies = kind.samples[self._sampled[0]], []
         named = (self._stack_named(name) for _, name, _ in first.copies)
@@ -137,6 +143,8 @@ class ExpertTable:
             if fed.copies != expected or fed.computed_on or not is_alone:
                 return None
         for (part, _, place), param in zip(first.copies, params, strict=True):
+            if writes.is_written_again(param, place):  # Then the order of the writes counts.
+                return None
             for experts in self._runs(kind):
                 if (copy := self._stacked(kind, experts, part, param, place)) is None:
                     return None

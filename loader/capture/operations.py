@@ -92,6 +92,8 @@ class Operations:
         written = self._writes.in_storage(storage := target.untyped_storage())
         if written is None and self.mapped.find(storage):
             return False
+        if written and written.dtype is not target.dtype and self.history:
+            self.history[-1].is_plain = False
         if type(source) is Deferred:
             return self._copy_deferred(target, source, written)
         if not has_memory(source) or not (found := self.mapped.find(source.untyped_storage())):

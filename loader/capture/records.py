@@ -74,6 +74,7 @@ class Written:
     storage: weakref.ref[torch.UntypedStorage]
     before: bytes | torch.Tensor
     """A sample of that tensor's values, from before the load."""
+    dtype: torch.dtype
     extents: list[Extent] = field(default_factory=list)
 
 
@@ -84,7 +85,8 @@ class Writes:
         self._by_storage: dict[int, Written] = {}
         for name, tensor in tensors:
             if id(storage := tensor.untyped_storage()) not in self._by_storage:
-                self._by_storage[id(storage)] = Written(name, weakref.ref(storage), _sample(tensor))
+                written = Written(name, weakref.ref(storage), _sample(tensor), tensor.dtype)
+                self._by_storage[id(storage)] = written
 
     def in_storage(self, storage: torch.UntypedStorage) -> Written | None:
         written = self._by_storage.get(id(storage))
@@ -98,6 +100,13 @@ class Writes:
         """Every write to the storage of a model's tensor."""
         written = self.of(tensor)
         return written.extents if written else ()
+
+    def is_written_again(self, tensor: torch.Tensor, place: Extent) -> bool:
+        """Whether more than one write has reached this place of a model's tensor."""
+        others = [*self.to(tensor)]
+        if place in others:
+            others.remove(place)
+        return _covered(place, *others) > 0
 
     def bytes_in(self, tensor: torch.Tensor) -> int:
         """How much of a model's tensor was written. One that a loader put there counts whole."""

@@ -126,9 +126,45 @@ class Buffering(Experts):
         super().load_weights(list(weights))
 
 
-@pytest.mark.parametrize("kind", [Computing, Rescaling, Swapping, Buffering])
+class Keeping(Experts):
+    def load_weights(self, weights):
+        kept = []
+        super().load_weights(kept.append(named) or named for named in weights)
+        self.scales.data[:, 0] = sum(weight.numel() for _, weight in kept)
+
+
+@pytest.mark.parametrize("kind", [Computing, Rescaling, Swapping, Buffering, Keeping])
 def test_an_irregular_loader_sees_every_expert(weights, tmp_path, kind):
     assert calls_beside_a_plain_loop(lambda: kind(EVERY), weights, tmp_path) == len(weights)
+
+
+class Overwriting(Experts):
+    """As the engines do with the input scales of the gate and of the up projection."""
+
+    def load(self, expert, part, weight):
+        super().load(expert, "up" if part == "gate" else part, weight)
+
+
+class OverwritingAResult(Overwriting):
+    def load(self, expert, part, weight):
+        super().load(expert, part, -weight if part == "gate" else weight)
+
+
+@pytest.mark.parametrize("kind", [Overwriting, OverwritingAResult])
+def test_of_two_tensors_for_one_place_the_later_stays(weights, tmp_path, kind):
+    assert calls_beside_a_plain_loop(lambda: kind(EVERY), weights, tmp_path) == 6 + 2 * COUNT
+
+
+class KeepingBits(Experts):
+    def load(self, expert, part, weight):
+        if part != "scale":
+            return super().load(expert, part, weight)
+        self.scales.data.view(weight.dtype)[expert, 1].copy_(weight)
+
+
+def test_a_copy_into_a_view_of_another_dtype_is_no_cast(weights, tmp_path):
+    halves = {name: tensor.half() for name, tensor in weights.items()}
+    calls_beside_a_plain_loop(lambda: KeepingBits(EVERY, torch.bfloat16), halves, tmp_path)
 
 
 def test_so_does_one_of_which_the_plugin_is_unsure(weights, tmp_path):
