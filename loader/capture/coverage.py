@@ -99,6 +99,10 @@ class Layers:
         """Whether its parameters have the experts as their first dimension, and need them all."""
         return False
 
+    def takes_samples(self, model: nn.Module) -> bool:
+        """Whether the model is known not to count its experts. No call to torch would show that."""
+        return True
+
     def expert_rows(self, layer: nn.Module) -> Sequence[int] | None:
         """For each expert of the checkpoint, its row in the layer's stacks, or -1 if it has none.
 

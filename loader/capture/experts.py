@@ -41,9 +41,8 @@ class ExpertTable:
     """Puts a checkpoint's tensors in the order of their use, and hands them to `load_weights`."""
 
     def __init__(self, model: nn.Module, layers: Layers, values: Iterable[Named]) -> None:
-        found = {
-            n: layers.expert_rows(m) for n, m in model.named_modules() if layers.stacks_experts(m)
-        }
+        modules = model.named_modules() if layers.takes_samples(model) else ()
+        found = {name: layers.expert_rows(m) for name, m in modules if layers.stacks_experts(m)}
         usual = Counter(tuple(rows) for rows in found.values() if rows).most_common(1)
         self._rows: tuple[int, ...] = usual[0][0] if usual else ()
         """For each expert of the checkpoint, its row in this rank's stacks, or -1."""

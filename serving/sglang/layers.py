@@ -15,6 +15,7 @@ from shardload.loader.capture.coverage import Layers
 from shardload.loader.transfer.extents import Extent
 
 _IS_STORED = re.compile(r"is_checkpoint_\w+_serialized")
+_COUNT_EXPERTS = ("LagunaForCausalLM", "LingV3ForCausalLMDSparkMLA")
 
 NEVER_STORED = {
     "FalconH1ForCausalLM": ("*.q_norm.weight", "*.k_norm.weight"),
@@ -29,15 +30,11 @@ NEVER_STORED = {
 
 
 class SglangLayers(Layers):
-    """With `is_partial`, the load is meant to leave parameters as they are.
-
-    With `counts_tensors`, the model checks for itself that it was given every tensor.
-    """
+    """With `is_partial`, the load is meant to leave parameters as they are."""
 
     reported = ()  # Few of SGLang's models say what they have loaded, so only writes count.
 
-    def __init__(self, model_config: Any, *, is_partial: bool, counts_tensors: bool) -> None:
-        self._sees_every_expert = is_partial or counts_tensors
+    def __init__(self, model_config: Any, *, is_partial: bool) -> None:
         self._is_draft, self._is_partial = model_config.is_draft_model, is_partial
         config = model_config.hf_text_config
         self.config = None if self._is_draft or is_partial else config
@@ -84,9 +81,14 @@ class SglangLayers(Layers):
     def stacks_experts(self, layer: Any) -> bool:
         return isinstance(layer, FusedMoE)
 
+    def takes_samples(self, model: Any) -> bool:
+        kind = type(model)
+        counts = kind.__name__ in _COUNT_EXPERTS or hasattr(model, "validate_loaded_weights")
+        return kind.__module__.startswith("sglang.") and not counts and not self._is_partial
+
     def expert_rows(self, layer: Any) -> list[int] | None:
         experts = list(range(layer._num_global_routed))
-        if self._sees_every_expert or self.makes_scales(layer.quant_method):
+        if self.makes_scales(layer.quant_method):
             return None
         if layer.uses_expert_location and (placement := get_global_expert_location_metadata()):
             by_layer = placement.physical_to_logical_map_cpu[layer.layer_id :][:1].tolist()

@@ -102,8 +102,7 @@ class ShardloadLoader(WeightSources, DefaultModelLoader):  # type: ignore[misc]
             max(1, parallel.tp_size * parallel.pp_size // parallel.nnodes),
             ranks,
         )
-        counts = hasattr(model, "validate_loaded_weights")
-        layers = SglangLayers(config, is_partial=is_partial, counts_tensors=counts)
+        layers = SglangLayers(config, is_partial=is_partial)
         quantized = config.quantization is not None
         try:
             with pipeline, captured_load(pipeline, layers, logger, quantized=quantized) as recorder:

@@ -50,6 +50,10 @@ class VllmLayers(Layers):
         # Elastic expert parallelism keeps places free for experts that come later.
         return not get_current_vllm_config().parallel_config.enable_elastic_ep
 
+    def takes_samples(self, model: Any) -> bool:
+        counts = any(hasattr(layer, "verify_loaded_parts") for layer in model.modules())
+        return type(model).__module__.startswith("vllm.") and not counts
+
     def expert_rows(self, layer: Any) -> list[int] | None:
         config = layer.moe_config
         is_redundant = config.num_experts != config.num_logical_experts

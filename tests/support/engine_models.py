@@ -220,7 +220,8 @@ def experts_seen(config, compare):
     with mock.patch.object(CopyRecorder, "feed", autospec=True, side_effect=real) as feed:
         compare(config)
     names = (call.args[1] for call in feed.mock_calls if call.args[0] is feed.call_args.args[0])
-    return len({name.split(".")[5] for name in names if name.startswith(f"{LAYER}.mlp.experts.")})
+    parts = {name.split(".")[5] for name in names if name.startswith(f"{LAYER}.mlp.experts.")}
+    return sum(map(str.isdigit, parts))
 
 
 def write_mxfp4(folder):

@@ -6,7 +6,7 @@ from sglang.srt.runtime_context import get_parallel
 from sglang_loading import compare
 from sglang_on_cpu import import_models, on_ranks
 
-from engine_models import experts_seen, write_many_experts
+from engine_models import EXPERTS, experts_seen, write_many_experts, write_model
 
 SPLIT = ["--ep-size", "2"]
 
@@ -36,3 +36,9 @@ def test_parameters_equal_those_of_the_default_loader(tmp_path, scheme, flags, s
     import_models("qwen3_moe")
     folder, flags = write_many_experts(tmp_path / "model", scheme), [*flags, "--dtype", "bfloat16"]
     assert on_ranks(placed_and_compared, folder, size=2, flags=flags) == [seen] * 2
+
+
+def test_a_model_that_counts_its_experts_gets_them_all(tmp_path):
+    import_models("laguna")
+    write_model(folder := tmp_path / "model", "laguna", **EXPERTS | {"num_experts": 16})
+    assert on_ranks(placed_and_compared, folder, size=1, flags=["--dtype", "bfloat16"]) == [16]

@@ -3,7 +3,9 @@
 import pytest
 import vllm_on_cpu
 from vllm.model_executor.layers.quantization.online import fp8
+from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM, Qwen3MoeModel
 from vllm.model_executor.utils import replace_parameter
+from vllm.models.hy_v4_flash.common.model import HYV4FlashModelMixin
 from vllm.platforms import current_platform
 from vllm_loading import compare
 from vllm_on_cpu import on_ranks
@@ -42,3 +44,18 @@ def test_parameters_equal_those_of_the_default_loader(
     folder = write_many_experts(tmp_path / "model", scheme)
     settings = settings | {"dtype": "bfloat16", "tensor_parallel_size": 2}
     assert on_ranks(experts_seen, folder, compare, **settings) == [seen] * 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        (Qwen3MoeForCausalLM, "__module__", "another_package"),
+        (Qwen3MoeModel, "verify_loaded_parts", HYV4FlashModelMixin.verify_loaded_parts),
+    ],
+    ids=["not vLLM's", "as HY V4 Flash, which needs a GPU"],
+)
+def test_a_model_that_may_count_its_experts_gets_them_all(tmp_path, monkeypatch, change):
+    monkeypatch.setattr(*change, raising=False)
+    vllm_on_cpu.import_models()
+    folder = write_many_experts(tmp_path / "model")
+    assert on_ranks(experts_seen, folder, compare, dtype="bfloat16") == [16]
