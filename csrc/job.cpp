@@ -78,11 +78,7 @@ void Job::run(Table table) {
 
 void Job::prefault(Buffer range) {
   const std::lock_guard lock(mutex_);
-  while (!range.empty()) {
-    const size_t step = 2 * kHugePage - reinterpret_cast<uintptr_t>(range.data()) % kHugePage;
-    unfaulted_.push_back(range.first(std::min(step, range.size())));
-    range = range.subspan(unfaulted_.back().size());
-  }
+  unfaulted_.push_back(range);
   add_threads(options_.threads - 1);
   queued_.notify_all();
 }
@@ -201,11 +197,11 @@ void Job::work(int thread) {
     if (const std::optional<Turn> turn = take_turn(lock)) {
       do_turn(*turn, worker, thread, lock);
     } else if (can_prefault()) {
-      const Buffer range = unfaulted_.back();
-      unfaulted_.pop_back(), ++prefaulting_;
+      const Buffer range = unfaulted_.front();
+      unfaulted_.pop_front(), ++prefaulting_;
       lock.unlock();
       collapse(range);
-      range.size() < kHugePage ? touch(range) : first_touch_.prepare(range);
+      touch(range);
       lock.lock();
       --prefaulting_;
     }

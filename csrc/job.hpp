@@ -59,8 +59,7 @@ class Job {
   // Runs a table now, in tasks small enough for all threads to share. The caller takes part, so a
   // small table wakes no thread. Only when no table is unfinished.
   void run(Table table);
-  // Gets the pages under memory that is soon to be filled, whenever a thread has no task. The last
-  // range comes first: threads that fault the same pages at once get in each other's way.
+  // Gets the pages under memory that is soon to be filled, whenever a thread has no task.
   void prefault(Buffer range);
   // Whether all tables up to `ticket` are done. Throws what a task has thrown.
   bool wait(int64_t ticket, double seconds);

@@ -42,14 +42,14 @@ void touch(Buffer range) {
 }
 
 void collapse(Buffer range) {
-  std::vector<unsigned char> resident(kHugePage / kPageSize);
   const size_t lead = -reinterpret_cast<uintptr_t>(range.data()) % kHugePage;
-  for (size_t at = lead; at + kHugePage <= range.size(); at += kHugePage) {
-    if (mincore(range.data() + at, kHugePage, resident.data()) != 0) return;
-    const size_t count =
-        std::ranges::count_if(resident, [](unsigned char page) { return page & 1; });
-    if (count && count < resident.size() / 2) madvise(range.data() + at, kHugePage, kCollapse);
-  }
+  if (range.size() < lead + kHugePage) return;
+  const Buffer inner = range.subspan(lead, (range.size() - lead) / kHugePage * kHugePage);
+  std::vector<unsigned char> resident(inner.size() / kPageSize);
+  if (mincore(inner.data(), inner.size(), resident.data()) != 0) return;
+  const size_t count = std::ranges::count_if(resident, [](unsigned char page) { return page & 1; });
+  // One call for all, since each interrupts every core.
+  if (count && count < resident.size() / 2) advise(inner, kCollapse);
 }
 
 std::string sample(const std::byte* first, size_t count, size_t step, size_t width) {

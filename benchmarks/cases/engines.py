@@ -10,15 +10,16 @@ from typing import Any
 
 import torch
 
+from benchmarks import checkpoints
 from benchmarks.case import OURS, ROOT, Case, Contender, Files, Host, Target
 from benchmarks.cases.common import DENSE, EXPERTS
 from benchmarks.run import Run
 
-DEFAULT = "default"
+DEFAULT, HUGE_PAGES = "default", "default, with huge pages"
 _VLLM_FIRST = """import os, sys
 os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
 sys.path.append("tests/integration/vllm")
-import vllm_on_cpu
+import vllm_on_cpu, vllm_loading
 vllm_on_cpu.import_models()"""
 _SGLANG_FIRST = """import sys
 sys.path.append("tests/integration/sglang")
@@ -55,7 +56,7 @@ def fill(
     return list(model.parameters()) if only_rank in (None, run.rank) else None
 
 
-def in_vllm(run: Run, load_format: str, **how: Any) -> Any:
+def in_vllm(run: Run, load_format: str, by_expert: bool = False, **how: Any) -> Any:
     import vllm_on_cpu
     from vllm.model_executor.model_loader import get_model_loader
 
@@ -67,11 +68,12 @@ def in_vllm(run: Run, load_format: str, **how: Any) -> Any:
         return fill(run, model, lambda: loader.load_weights(model, config.model_config), **how)
 
     settings = {"dtype": "bfloat16", "tensor_parallel_size": run.size, "use_tqdm_on_load": False}
+    settings["enable_expert_parallel"] = by_expert
     shared = run.size, on_rank, (), run.source, settings, _rendezvous(run)
     return vllm_on_cpu._as_rank(run.rank, *shared)
 
 
-def in_sglang(run: Run, load_format: str, **how: Any) -> Any:
+def in_sglang(run: Run, load_format: str, by_expert: bool = False, **how: Any) -> Any:
     import sglang_on_cpu
     from sglang.srt.configs.load_config import LoadConfig
     from sglang.srt.model_loader import get_model_loader
@@ -89,6 +91,7 @@ def in_sglang(run: Run, load_format: str, **how: Any) -> Any:
 
     flags = ["--model-path", str(run.source), "--tp-size", str(run.size), "--device", "cpu"]
     flags += ["--host", "127.0.0.1", "--skip-tokenizer-init", "--log-level", "error"]
+    flags += ["--ep-size", str(run.size if by_expert else 1)]
     return sglang_on_cpu._as_rank(run.rank, on_rank, (), flags, _rendezvous(run))
 
 
@@ -101,18 +104,31 @@ def loader(host: Host, name: str, load_format: str, **how: Any) -> Contender:
     return Contender(name, partial(inside, load_format=load_format, **how), host=host)
 
 
-def inside(host: Host, source: Files, size: int, state: str, *targets: Target) -> Case:
+def inside(host: Host, source: Files, size: int, state: str) -> Case:
+    """Two ranks split an expert model by its experts."""
+    by_expert = source is not DENSE and size > 1
     contenders = [
-        loader(host, OURS, "shardload"),
-        loader(host, DEFAULT, "auto"),
-        loader(host, "default, with huge pages", "auto", huge_pages=True),
+        loader(host, OURS, "shardload", by_expert=by_expert),
+        loader(host, DEFAULT, "auto", by_expert=by_expert),
     ]
-    name = f"{host.name}, {source.name}, TP {size}, {state}"
+    targets = [Target(DEFAULT, at_most=0.4 if source is DENSE else 1 / 3)] * (state == "warm")
+    if source is DENSE and state == "warm":
+        contenders.append(loader(host, HUGE_PAGES, "auto", huge_pages=True))
+        targets.append(Target(HUGE_PAGES, at_most=1))
+    name = f"{host.name}, {source.name}, {'EP' if by_expert else 'TP'} {size}, {state}"
     fields = {"state": state, "size": size, "ranks": size, "installed": _INSTALLED[host]}
     return Case(name, source, contenders, targets, warm_up=False, **fields)
 
 
-_TIMED = [(DENSE, 1, "warm"), (DENSE, 2, "warm"), (DENSE, 1, "cold"), (EXPERTS, 1, "warm")]
+_ROUTERS = [f"model.layers.{n}.mlp.gate" for n in range(EXPERTS.config["num_hidden_layers"])]
+_BLOCKS = checkpoints.FP8["quantization_config"] | {"modules_to_not_convert": _ROUTERS}
+_BLOCKS["activation_scheme"] = "dynamic"
+FP8_EXPERTS = Files(
+    "experts in FP8",
+    EXPERTS.config | {"moe_intermediate_size": 256, "quantization_config": _BLOCKS},
+)
+_TIMED = [(DENSE, 1, "warm"), (DENSE, 2, "warm"), (DENSE, 1, "cold")]
+_TIMED += [(source, size, "warm") for source in (EXPERTS, FP8_EXPERTS) for size in (1, 2)]
 CASES = [
     *(inside(VLLM, *each) for each in _TIMED),
     # What the second rank brings from the disk, while the others do nothing.

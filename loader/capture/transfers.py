@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from shardload.loader.transfer.cuda.ring import Ring
 
 _CPU = torch.device("cpu")
-_SMALL_BYTES, _LONGEST_RUN = 4 << 20, 64 << 20
+_SMALL_BYTES, _LONGEST_RUN = 4 << 20, 32 << 20
 _LARGEST_GAP = 64 << 10  # Headers and small objects lie between neighbours.
 
 
@@ -54,16 +54,18 @@ class Transfers:
         return {job: how for t in self._by_device.values() for job, how in t.backends.items()}
 
     def prefault(self, tensors: Iterable[torch.Tensor]) -> None:
-        """First touch is most of a warm load, and other threads can do it while loaders run."""
+        """First touch is most of a warm load. Small tensors get huge pages only together."""
         places = sorted((t.data_ptr(), t.nbytes, turn) for turn, t in enumerate(tensors))
         runs: list[tuple[int, int, int]] = []
-        for start, size, turn in places:  # Small neighbours can share huge pages.
-            if runs and size < _SMALL_BYTES:
-                earliest, first, length = runs[-1]
-                if length < _LONGEST_RUN and 0 <= start - first - length < _LARGEST_GAP:
-                    runs[-1] = min(earliest, turn), first, start + size - first
-                    continue
-            runs.append((turn, start, size))
+        for start, size, turn in places:
+            if size >= _SMALL_BYTES:  # The threads that fill it fault it in.
+                _engine.prefer_huge_pages(start, size)
+                continue
+            earliest, first, length = runs[-1] if runs else (0, 0, _LONGEST_RUN)
+            if length < _LONGEST_RUN and 0 <= start - first - length < _LARGEST_GAP:
+                runs[-1] = min(earliest, turn), first, start + size - first
+            else:
+                runs.append((turn, start, size))
         ranges: list[Buffer] = [run[1:] for run in sorted(runs)]
         for memory in ranges:
             _engine.prefer_huge_pages(*memory)

@@ -123,7 +123,7 @@ class Job:
             raise CheckpointError(f"{file} cannot be read: {error}") from None
 
     def prefault(self, buffers: Sequence[Buffer]) -> None:
-        """Idle threads get the pages under these, from the last one back. No value changes."""
+        """Idle threads get the pages under these, in order. No value changes."""
         self._native.prefault(buffers)
 
     def wait(self, ticket: int | None = None) -> None:
