@@ -14,6 +14,7 @@ import psutil
 import pytest
 from namespaces import AS_ROOT, CONTAINER, environment
 
+from adapter_support import train
 from mock_store import Fault
 from server_support import ADMIN_KEY, Server, kill_tree, wait_until
 
@@ -61,8 +62,10 @@ def test_a_rank_ends_while_it_waits_for_the_others_in_native_code(model, tmp_pat
         connection.close()
 
 
-@pytest.mark.parametrize("overwrites", [False, True])
-def test_convert_leaves_the_output_as_it_was(store, slow_source, model, tmp_path, overwrites):
+@pytest.mark.parametrize(
+    ("verb", "overwrites"), [("convert", False), ("convert", True), ("merge", True)]
+)
+def test_a_writer_keeps_the_output_as_it_was(store, slow_source, model, tmp_path, verb, overwrites):
     (outputs := tmp_path / "outputs").mkdir()
     if overwrites:
         shutil.copytree(model.folder, outputs / "model")
@@ -71,7 +74,10 @@ def test_convert_leaves_the_output_as_it_was(store, slow_source, model, tmp_path
         return {path: path.is_file() and path.read_bytes() for path in outputs.rglob("*")}
 
     before = content()
-    arguments = ["convert", slow_source, "--output", outputs / "model", "--overwrite"]
+    arguments = [verb, slow_source, "--output", outputs / "model", "--overwrite"]
+    if verb == "merge":
+        train(model.model, tmp_path / "lora")
+        arguments += ["--adapter", tmp_path / "lora"]
     with terminated_at_the_end(arguments, tmp_path / "log", **store.environment()):
         wait_until(lambda: any(outputs.glob(".model.partial-*/*.safetensors")))
     assert content() == before
