@@ -10,16 +10,19 @@ import hashlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import numpy
 import torch
+from numpy.typing import NDArray
 from torch.nn import functional
 
+from shardload._engine import checksums
 from shardload.loader.plan.entries import find_entries
 from shardload.loader.plan.model import with_defaults
 from shardload.loader.quant.packed_weight import HeldPart, is_packed
 from shardload.loader.state import version_of
 
 _ROW_BYTES = 1 << 14
-_ROWS_AT_ONCE = {"cpu": 64, "cuda": 1024}  # What fits a CPU's cache, and what is worth a launch.
+_ROWS_IN_A_LAUNCH = 1024
 _DECODED_ROWS = 64
 
 
@@ -72,15 +75,21 @@ def _of_part(held: HeldPart) -> bytes:
 
 
 def _of_tensor(tensor: torch.Tensor) -> bytes:
-    """Each row of 32-bit words is reduced on the device, by a multilinear hash modulo 2^64."""
+    """Its bytes are first reduced where they lie, since requests wait for this after a reload."""
     data = tensor.detach().contiguous().view(-1).view(torch.uint8)
-    factors, sums = _factors(tensor.device), []
-    for run in data.split(_ROWS_AT_ONCE[tensor.device.type] * _ROW_BYTES):
+    sums = checksums((data.data_ptr(), len(data)), 0) if data.is_cpu else _row_sums(data)
+    return hashlib.sha256(numpy.asarray(sums, numpy.uint64).tobytes()).digest()
+
+
+def _row_sums(data: torch.Tensor) -> NDArray[numpy.int64]:
+    """A multilinear hash modulo 2^64 of each row of 32-bit words. On a CPU it would be slow."""
+    factors, sums = _factors(data.device), []
+    for run in data.split(_ROWS_IN_A_LAUNCH * _ROW_BYTES):
         if (missing := -len(run) % _ROW_BYTES) or run.storage_offset() % 4:
             run = functional.pad(run, (0, missing or _ROW_BYTES))[: len(run) + missing]
         words = run.view(torch.int32).view(-1, len(factors))
         sums.append(words.long().mul_(factors).sum(1))
-    return hashlib.sha256(torch.cat(sums).cpu().numpy().tobytes()).digest()
+    return torch.cat(sums).cpu().numpy()
 
 
 @functools.cache

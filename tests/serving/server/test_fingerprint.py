@@ -10,8 +10,11 @@ from shardload.serving.server.fingerprint import Fingerprinter
 from support import tiny_model
 
 
-def test_every_bit_and_its_place_count(llama):
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_every_bit_and_its_place_count(llama, monkeypatch, as_on_a_gpu):
     model = shardload.from_pretrained(llama, device="cpu")
+    if as_on_a_gpu:
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     fingerprinter = Fingerprinter(model)
     original = fingerprinter.take()
     seen = [original]
@@ -52,4 +55,4 @@ def test_reloads_end_at_the_fingerprint_of_a_fresh_start(tmp_path, scheme):
     for (source, adapters), expected in zip(steps, fresh, strict=True):
         shardload.reload(model, tmp_path / source, adapters=adapters)
         assert fingerprinter.take() == expected
-        model(torch.tensor([1, 2, 3]))  # Packed weights change their layout now.
+        model(torch.tensor([1, 2, 3]))
