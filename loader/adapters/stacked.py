@@ -10,6 +10,7 @@ from shardload.loader.adapters.edits import Edit, ExpertSlice, LowRank
 from shardload.loader.adapters.peft_config import LoraConfig
 from shardload.loader.adapters.targets import BaseNames
 from shardload.loader.core.checkpoint import Checkpoint
+from shardload.loader.core.config import text_settings
 from shardload.loader.core.errors import CheckpointError, quote
 from shardload.loader.core.values import LazyTensor, Shape, Stored
 
@@ -17,6 +18,8 @@ from shardload.loader.core.values import LazyTensor, Shape, Stored
 _ORDER = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
 # Earlier releases may have had the two factors the other way round.
 _KNOWN_ORIENTATION_SINCE = (0, 22)
+_UNMARKED_TRANSPOSED = ("llama4_text",)
+"""Their stacks are [inputs, outputs] but lack `is_transposed`, so PEFT's product is that too."""
 
 
 @dataclass(frozen=True)
@@ -128,4 +131,6 @@ def _are_transposed(
             "which way round; merge it with that release"
         )
     gate_up, down = (_find_stack(base, names, module, n, key) for n in (_ORDER[0], _ORDER[-1]))
-    return gate_up.shape[1:] != (2 * down.shape[2], down.shape[1])
+    rows_are_inputs = gate_up.shape[1:] != (2 * down.shape[2], down.shape[1])
+    kind = text_settings(base.config or {}).get("model_type")
+    return rows_are_inputs != (kind in _UNMARKED_TRANSPOSED)

@@ -114,8 +114,9 @@ def test_a_layer_whose_experts_the_file_lacks_is_refused(models, tmp_path):
             our_logits(None, base, adapters=[tmp_path])
 
 
-def test_experts_that_are_stored_transposed(tmp_path):
-    model = tiny_model("gpt_oss", num_local_experts=3, num_experts_per_tok=2, intermediate_size=24)
+@pytest.mark.parametrize("kind", ["gpt_oss", "llama4_text"])
+def test_experts_that_are_stored_transposed(kind, tmp_path):
+    model = tiny_model(kind, num_local_experts=3, num_experts_per_tok=2, intermediate_size=24)
     base = saved(model, tmp_path / "base")
     for index, names in enumerate([("gate_up_proj", "down_proj"), ("down_proj",)]):
         folder = tmp_path / str(index)
