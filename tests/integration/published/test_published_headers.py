@@ -10,6 +10,9 @@ from releases import RELEASES, nbytes
 
 from support import cli
 
+HELD = ("DeepSeek-V3", "Qwen3-Next-80B-A3B-Instruct", "gemma-4-31B-it", "gpt-oss-120b")
+PACKED = ("DeepSeek-V3", "Qwen3-32B-AWQ", "gpt-oss-120b")
+
 
 @pytest.mark.parametrize("name", RELEASES)
 def test_every_tensor_is_placed_or_knowingly_skipped(name, tmp_path):
@@ -37,6 +40,16 @@ def test_every_tensor_is_placed_or_knowingly_skipped(name, tmp_path):
     reads = [rank["bytes_read"] for rank in plan["ranks"]]
     print(f"{name}: the busiest rank reads {8 * max(reads) / used:.2f} eighths")
     assert used <= sum(reads) and max(reads) < 1.5 * used / 8
+    if name in HELD:
+        rows = release.rows(release.config())
+        sizes = (math.prod(shape) for names, _, shape in rows for n in names if not is_unused(n))
+        held = max(rank["bytes_held"] for rank in plan["ranks"]) / (2 * sum(sizes))
+        print(f"{name}: the fullest rank holds {8 * held:.3f} eighths")
+        assert 1 <= 8 * held <= 1.2
+    if name in PACKED:
+        packed = max(rank["bytes_packed"] for rank in plan["ranks"]) / used
+        print(f"{name}: packed, it holds {8 * packed:.3f} eighths of the files")
+        assert 1 <= 8 * packed <= 1.15
 
 
 def test_the_docs_list_each_release_with_what_is_checked():
