@@ -136,8 +136,9 @@ def as_transformers(checkpoint: Checkpoint) -> Checkpoint:
     params.check(f"the {MISTRAL_PARAMS} of {checkpoint.source}")
 
     tensors, problems = dict(checkpoint.tensors), []
+    is_latent = any(map(params.get, _LATENT))  # There transformers rotates neighbours too.
     for name in checkpoint:
-        if found := _ROTATED.fullmatch(name):
+        if (found := _ROTATED.fullmatch(name)) and (found[2] or not is_latent):
             head = vision_head if found[2] else text_head
             if (value := _in_halves(checkpoint, name, found[1], head)) is None:
                 problems.append(f"{quote(name)} {list(tensors[name].shape)}")
@@ -172,9 +173,10 @@ def _in_halves(checkpoint: Checkpoint, name: str, module: str, head: int) -> Laz
     """
     value = checkpoint[name]
     codes = checkpoint.get(f"{module}.weight", checkpoint.get(f"{module}.weight_packed"))
-    if value.numel() <= 1 or name.endswith(("_shape", "_g_idx")):
+    if value.numel() <= 1 or name.endswith(("_shape", "_g_idx", ".pre_quant_scale")):
         return value
-    rows = codes.shape[0] if codes is not None and codes.shape else 0
+    # bitsandbytes stores a whole matrix as one column.
+    rows = codes.shape[0] if codes is not None and codes.shape[1:] > (1,) else 0
     if not rows or rows % head or head % 2:
         return None
     if value.shape[0] == rows:

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import shardload
+from packed_models import FORMATS, random_weight
 from shardload import CheckpointError
 from support import TOKENS, assert_close, cli, edit_json, randomise
 
@@ -71,6 +72,9 @@ MODELS = {
         {"spatial_merge_size": 2, "multimodal_projector_bias": False, "tie_word_embeddings": False},
     ),
 }
+MODELS["latent, with plain queries"] = tuple(
+    each if each == "mistral4" else each | {"q_lora_rank": None} for each in MODELS["latent"]
+)
 WORDS = """model.language_model.= model.= embed_tokens=tok_embeddings lm_head=output
     self_attn=attention q_proj=wq k_proj=wk v_proj=wv o_proj=wo q_a_proj=wq_a q_b_proj=wq_b
     kv_a_proj_with_mqa=wkv_a_with_mqa kv_b_proj=wkv_b _a_layernorm=_a_norm gate_proj=w1 up_proj=w3
@@ -100,7 +104,7 @@ def mistrals_tensors(model):
             name = name.replace(*pair.split("="))
         if model.config.model_type == "mistral4":
             name = re.sub(r"feed_forward\.(?!w\d)", "", name)
-        if re.search(r"\.w[qk]\.", name):
+        elif re.search(r"\.w[qk]\.", name):
             value = value.unflatten(0, (-1, 2, 4)).transpose(1, 2).flatten(0, 2)
         if ".experts." not in name:
             tensors[name] = value
@@ -193,6 +197,27 @@ def test_fp8_scales_follow_their_rows(plain, tmp_path, rows, scheme, quantized):
     folder = write_fp8(tmp_path / "fp8", tensors, rows, scheme)
     expected = loaded_logits(None, write(tmp_path / "floats", tensors))
     assert_close(loaded_logits(None, folder, quantized=quantized), expected)
+
+
+def test_scales_of_the_inputs_keep_their_order(tmp_path):
+    """Q is square in most releases, so it has as many of these as rows."""
+    tensors = mistrals_tensors(reference("mistral", {"hidden_size": 32}))
+    stem, scales = "layers.0.attention.wq.", torch.linspace(0.5, 2, 32)
+    codes = tensors[f"{stem}weight"].to(torch.float8_e4m3fn)
+    parts = {"weight": codes, "weight_scale": torch.tensor(1.0), "pre_quant_scale": scales}
+    stored = tensors | {stem + part: value for part, value in parts.items()}
+    stated = {"quant_method": "modelopt", "quant_algo": "FP8"}
+    folder = write(tmp_path / "fp8", stored, dim=32, quantization_config=stated)
+    floats = write(tmp_path / "floats", tensors | {f"{stem}weight": codes.float() * scales}, dim=32)
+    assert_close(loaded_logits(None, folder), loaded_logits(None, floats))
+
+
+def test_codes_that_are_not_stored_by_row_are_refused(plain, tmp_path):
+    stored, _ = random_weight("nf4", 32, 16)
+    stored = {f"layers.0.attention.wq.{part}": value for part, value in stored.items()}
+    write(tmp_path, mistrals_tensors(plain) | stored, quantization_config=FORMATS["nf4"][0])
+    with pytest.raises(CheckpointError, match=r"(?s)cannot be reordered.*wq\.weight"):
+        shardload.from_pretrained(tmp_path)
 
 
 def test_scales_that_cut_a_head_are_refused(plain, tmp_path):
