@@ -103,3 +103,10 @@ def test_pefts_config_describes_a_state_better_than_verls(ranks, tmp_path):
     with warnings.catch_warnings(action="error"):
         shardload.load_model(randomise(trained, seed=2), actor)
     assert_close(logits_of(trained), expected)
+
+
+def test_a_state_in_memory_is_told_a_cure_that_needs_no_files(tmp_path):
+    base, _, trained = verl_run(tmp_path, target_modules=["q_proj"])
+    model = shardload.from_pretrained(base, device="cpu")
+    with pytest.raises(CheckpointError, match="merge_and_unload"):
+        shardload.reload(model, trained.state_dict())
