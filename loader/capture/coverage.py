@@ -125,9 +125,10 @@ class Layers:
 
 def credit_unseen(model: nn.Module, recorder: CopyRecorder) -> None:
     """A few models load on threads of their own, where the recorder does not see the copies."""
+    unused = [fed for fed in recorder.history if not fed.used]
     for param in model.parameters():
-        if not recorder.writes.to(param):
-            recorder.credit_unseen(param, recorder.history, may_equal=False)
+        if not recorder.writes.to(param) and recorder.credit_unseen(param, unused, may_equal=False):
+            unused = []
 
 
 def mismatches(

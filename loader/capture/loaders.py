@@ -60,7 +60,11 @@ class ForeignLoaders:
         for target in short:
             tensor, given = _held(target.entries[0]), [fed[n] for n in target.sources.values()]
             is_explained = recorder.writes.to(tensor) and all(each.used for each in given)
-            if is_explained or not recorder.credit_unseen(tensor, given, may_equal=True):
+            # An operation such as `add_` on the parameter changes what nothing has filled, too.
+            is_misleading = is_explained and not all(each.is_plain for each in given)
+            if is_misleading or not recorder.credit_unseen(
+                tensor, given, may_equal=not is_explained
+            ):
                 self._unfilled.append(target)
 
     def problems(self, ranks: int, recorder: CopyRecorder) -> list[str]:

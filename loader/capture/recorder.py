@@ -144,11 +144,10 @@ class CopyRecorder:
         if not self.writes.shows_unseen_writes(tensor, values):
             return False
         written.extents.append(Extent.of(tensor))
-        for fed in given:
-            if not fed.used:
-                fed.computed_on = True
-                fed.written_meanwhile.append(written.name)
-                self._operations.inspect(fed, "a loader uses another thread or native code")
+        for fed in [fed for fed in given if not fed.used] or given:
+            fed.computed_on = True
+            fed.written_meanwhile.append(written.name)
+            self._operations.inspect(fed, "a loader uses another thread or native code")
         return True
 
     @contextmanager

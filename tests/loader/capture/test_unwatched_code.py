@@ -126,6 +126,28 @@ def test_what_another_thread_copies_is_checked(tmp_path, load, elsewhere):
         load(model, open_checkpoint(tmp_path))
 
 
+def test_another_thread_may_copy_some_of_the_rows(path, elsewhere):
+    def loader(param, weight):
+        param.data[:16].copy_(weight[:16])
+        elsewhere(lambda: param.data[16:].copy_(weight[16:]))
+
+    load_model(model := model_with(loader), path)
+    assert_all(model, WHOLE)
+    damaged = WHOLE.clone().index_fill_(0, torch.tensor(21), torch.nan)
+    save_file({"w0": WHOLE, "w1": damaged, "w2": -WHOLE}, path)
+    with pytest.raises(CheckpointError, match="'w1' gets NaN"):
+        load_model(model_with(loader), path)
+
+
+def test_rows_that_are_only_changed_are_not_filled(path):
+    def loader(param, weight):
+        param.data[:16].copy_(weight[:16])
+        param.data.add_(1)
+
+    with pytest.raises(CheckpointError, match="left 512 of its 1,024 elements unwritten"):
+        load_model(model_with(loader), path)
+
+
 def test_another_thread_may_give_a_parameter_its_tensor(path, load, elsewhere):
     model = model_with(lambda p, w: elsewhere(lambda: setattr(p, "data", w)))
     load(model, open_checkpoint(path))
