@@ -72,9 +72,9 @@ class Written:
     name: str
     """Of the first tensor of the model that lies in it."""
     storage: weakref.ref[torch.UntypedStorage]
-    before: bytes | torch.Tensor
-    """A sample of that tensor's values, from before the load."""
     dtype: torch.dtype
+    before: dict[tuple[object, torch.Size], bytes | torch.Tensor] = field(default_factory=dict)
+    """A sample of each tensor's values from before the load, by its offset and shape."""
     extents: list[Extent] = field(default_factory=list)
 
 
@@ -84,9 +84,9 @@ class Writes:
     def __init__(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         self._by_storage: dict[int, Written] = {}
         for name, tensor in tensors:
-            if id(storage := tensor.untyped_storage()) not in self._by_storage:
-                written = Written(name, weakref.ref(storage), _sample(tensor), tensor.dtype)
-                self._by_storage[id(storage)] = written
+            if (key := id(storage := tensor.untyped_storage())) not in self._by_storage:
+                self._by_storage[key] = Written(name, weakref.ref(storage), tensor.dtype)
+            self._by_storage[key].before[tensor.storage_offset(), tensor.shape] = _sample(tensor)
 
     def in_storage(self, storage: torch.UntypedStorage) -> Written | None:
         written = self._by_storage.get(id(storage))
@@ -121,8 +121,10 @@ class Writes:
         """
         if (written := self.of(tensor)) is None or not tensor.numel():
             return False
+        if (earlier := written.before.get((tensor.storage_offset(), tensor.shape))) is None:
+            return False
         _, step, width = _spacing(tensor.shape, tensor.stride(), tensor.element_size())
-        before, now = (_runs(sample, width) for sample in (written.before, _sample(tensor)))
+        before, now = (_runs(sample, width) for sample in (earlier, _sample(tensor)))
         first = Extent.of(tensor).start
         unseen = [
             (run, other)

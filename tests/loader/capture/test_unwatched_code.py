@@ -148,6 +148,21 @@ def test_rows_that_are_only_changed_are_not_filled(path):
         load_model(model_with(loader), path)
 
 
+def test_views_of_one_buffer_are_each_compared_with_their_own_past(path, elsewhere):
+    def loader(param, weight):
+        elsewhere(lambda: param is left_out or param.data.copy_(weight))
+
+    model = model_with(loader)
+    for param, view in zip(model.parameters(), torch.randn(3, 32, 32), strict=True):
+        param.data = view
+    left_out = model.w1
+    with pytest.raises(CheckpointError, match="'w1' wrote nothing"):
+        load_model(model, path)
+    left_out = None
+    load_model(model, path)
+    assert_all(model, WHOLE)
+
+
 def test_another_thread_may_give_a_parameter_its_tensor(path, load, elsewhere):
     model = model_with(lambda p, w: elsewhere(lambda: setattr(p, "data", w)))
     load(model, open_checkpoint(path))
