@@ -165,7 +165,8 @@ def _missing(
             if parts := absent.get(attribute):
                 yield f"{quote(name)} is missing its part {quote_some(parts)}"
             elif layers.stacks_experts(layer) and (writes := recorder.writes.to(param)):
-                if short := _short_experts(param, writes, layers.expert_elements(layer, attribute)):
+                elements = layers.expert_elements(layer, attribute)
+                if short := _short_experts(Extent.of(param), tuple(writes), elements):
                     experts = f"this rank's experts {quote_some(short)}"
                     yield f"{quote(name)} is missing all or part of {experts}"
             elif name not in reported and param.numel() and not recorder.writes.bytes_in(param):
@@ -180,14 +181,13 @@ def _unwritten(parts: Mapping[str, torch.Tensor], recorder: CopyRecorder) -> lis
     ]
 
 
-def _short_experts(
-    param: torch.Tensor, writes: Sequence[Extent], elements: int | None
-) -> list[int]:
+@functools.lru_cache(maxsize=16)  # Layers are alike.
+def _short_experts(param: Extent, writes: tuple[Extent, ...], elements: int | None) -> list[int]:
     """Experts are padded, so what shows a gap is one that got less than the others."""
-    if param.dim() < 3:
+    if len(param.shape) < 3:
         return []
-    expert_bytes, first = param.stride(0) * param.element_size(), Extent.of(param).start
-    by_expert: dict[int, list[Extent]] = {expert: [] for expert in range(len(param))}
+    expert_bytes, first = param.strides[0] * param.element_size, param.start
+    by_expert: dict[int, list[Extent]] = {expert: [] for expert in range(param.shape[0])}
     for extent in writes:
         expert, start = divmod(extent.start - first, expert_bytes)
         if expert not in by_expert or start + extent.stop - extent.start > expert_bytes:
@@ -195,7 +195,7 @@ def _short_experts(
         by_expert[expert].append(Extent(start, *extent[1:]))
     count = functools.cache(union_bytes)  # Nearly all experts are written alike.
     counts = [count(tuple(extents)) for extents in by_expert.values()]
-    full = max(counts) if elements is None else elements * param.element_size()
+    full = max(counts) if elements is None else elements * param.element_size
     return [expert for expert, written in enumerate(counts) if written < full]
 
 

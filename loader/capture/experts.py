@@ -4,6 +4,7 @@ Anything irregular about a kind of tensor sends all of that kind through the loa
 """
 
 import itertools
+import operator
 import re
 import weakref
 from collections import Counter, defaultdict
@@ -55,6 +56,7 @@ class ExpertTable:
         own = [local[0], local[-1], local[len(local) // 2]] if len(local) > 3 else []
         self._sampled = own + [e for e, row in enumerate(self._rows) if row < 0 and own][:1]
         self._others = [expert for expert in local if expert not in own]
+        self._places: dict[tuple[Extent, int], list[Extent]] = {}  # Layers are alike.
         self._steps = self._grouped(values) if own else list(values)
 
     def expected_reads(self) -> Iterator[LazyTensor]:
@@ -112,8 +114,9 @@ class ExpertTable:
             copies += own
             for _, name, place in kind.samples[self._sampled[0]].copies:
                 param = self._model.get_parameter(name)
-                starts = (self._moved(place, param, expert) for expert in self._others)
-                places = [Extent(start, *place[1:]) for start in starts]
+                if (places := self._places.get(key := (place, param.stride(0)))) is None:
+                    starts = (self._moved(place, param, expert) for expert in self._others)
+                    places = self._places[key] = [Extent(start, *place[1:]) for start in starts]
                 recorder.note_derived(kind.members.values(), param, places)
         recorder.run(copies)
         return left
@@ -164,12 +167,10 @@ class ExpertTable:
     def _runs(self, kind: _Kind) -> Iterator[list[int]]:
         """Of neighbours in the stack whose tensors are made alike. An adapter may change some."""
 
-        def key(numbered: tuple[int, int]) -> object:
-            number, expert = numbered
-            return self._rows[expert] - number, kind.members[expert][1].kind
-
-        for _, run in itertools.groupby(enumerate(self._others), key):
-            yield [expert for _, expert in run]
+        rows, members = self._rows, kind.members
+        keyed = [(rows[e] - n, members[e][1].kind, e) for n, e in enumerate(self._others)]
+        for _, run in itertools.groupby(keyed, operator.itemgetter(0, 1)):
+            yield [expert for _, _, expert in run]
 
     def _stacked(
         self, kind: _Kind, experts: Sequence[int], part: Extent, param: torch.Tensor, place: Extent

@@ -48,7 +48,7 @@ class ForeignLoaders:
     def run(self, recorder: CopyRecorder, advance: Callable[[int], None]) -> None:
         values, tensors = self._checkpoint.tensors, self.tensors
         recorder.prefault()
-        recorder.expect(map(values.__getitem__, self._order))
+        recorder.expect([values[name] for name in self._order])
         for names, nbytes in self._steps():
             with recorder.watching():
                 for name in names:

@@ -5,7 +5,7 @@ import re
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
@@ -101,12 +101,13 @@ class CopyRecorder:
                 tensor for tensor in tensors if tensor is not None and tensor.is_cpu
             )
 
-    def expect(self, values: Iterable[LazyTensor]) -> None:
-        """Fetch ahead those that lie in a store. They come in the order of their use."""
-        if any(map(is_remote, files_of(values := list(values)))):
+    def expect(self, values: Collection[LazyTensor], in_order: Iterable[LazyTensor] = ()) -> None:
+        """Fetch ahead those that lie in a store. They are used as they come, or `in_order`."""
+        if any(map(is_remote, files_of(values))):
             from shardload.loader.storage.read_ahead import reading_ahead
 
-            self._resources.enter_context(reading_ahead(values, self._reading.local_world_size))
+            ranks = self._reading.local_world_size
+            self._resources.enter_context(reading_ahead(in_order or values, ranks))
 
     def feed(self, name: str, value: LazyTensor) -> torch.Tensor:
         """A whole, contiguous CPU tensor for a loader. Nothing is read yet."""

@@ -97,13 +97,13 @@ def captured_load(
 
 
 def fed_to_engine(
-    model: nn.Module, layers: Layers, values: Iterable[Named], recorder: CopyRecorder
+    model: nn.Module, layers: Layers, values: Sequence[Named], recorder: CopyRecorder
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """What the engine's `load_weights` takes, to fill the whole model."""
     recorder.prefault()
     with torch._C.DisableTorchFunction():
         table = ExpertTable(model, layers, values)
-    recorder.expect(table.expected_reads())
+    recorder.expect([value for _, value in values], table.expected_reads())
     return table.tensors(recorder)
 
 

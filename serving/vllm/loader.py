@@ -131,7 +131,7 @@ class ShardloadLoader(WeightSources, DefaultModelLoader):  # type: ignore[misc]
         # vLLM counts the elements that each layer gets, so it must see every tensor.
         recorder = CopyRecorder(nn.Module(), pipeline.reading(), LoadReport(model_config.model))
         with recorder:
-            recorder.expect(value for _, value in values)
+            recorder.expect([value for _, value in values])
             reload_weights_from_iterator(vllm_config, model, recorder.tensors(values), True)
 
     def _pipeline(
@@ -228,7 +228,7 @@ def _dry_run(pipeline: LoadPipeline, model_config: Any, values: Values) -> None:
     with placeholders.placed_in(model), _captured(pipeline, model_config, layers) as recorder:
         for layer in model.modules():
             layers.absent_parts(layer)  # vLLM then forgets which parts the last reload had.
-        recorder.expect(value for _, value in values)
+        recorder.expect([value for _, value in values])
         layers.reported = model.load_weights(placeholders.forgetting(recorder.tensors(values)))
 
 
