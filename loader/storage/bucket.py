@@ -265,7 +265,8 @@ class _Object(RangeClient):
         try:
             with self.bucket.explained(self.key):
                 result = obstore.get(self.bucket.store, self.key, options=options)
-                found = Version(result.meta["size"], result.meta["e_tag"])
+                meta = result.meta
+                found = Version.stated(meta["size"], meta["e_tag"], str(meta["last_modified"]))
                 yield RangeResponse(
                     found, *result.range, map(memoryview, result.stream(_CHUNK_BYTES))
                 )

@@ -37,7 +37,11 @@ class Version(NamedTuple):
     size: int
     etag: str | None = None
     modified: str | None = None
-    """The Last-Modified of a server that gives no ETag."""
+    """The Last-Modified of a server whose ETag is missing or says nothing."""
+
+    @classmethod
+    def stated(cls, size: int, etag: str | None, modified: str | None) -> "Version":
+        return cls(size, etag, modified if etag and _PLACEHOLDER.fullmatch(etag) else None)
 
 
 class RangeResponse(NamedTuple):
@@ -104,6 +108,8 @@ BLOCK_BYTES = 64 << 10
 
 _MAX_BLOCKS = 32
 _DIGEST = re.compile(r'"?[0-9a-f]{32,}(-\d+)?"?', re.I)
+_PLACEHOLDER = re.compile(r'"?0+(-\d+)?"?')
+"""MinIO's gateways, and others made from them, give it to every file that they did not write."""
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 _JOINED_GAP_BYTES = 16 << 10
 _PROGRESS_BYTES = 256 << 10  # A request that brought this much does not count as a failure.
@@ -160,10 +166,13 @@ class RemoteFile(ByteSource):
         size, etag, _ = self.pin()
         if etag and not self._lasting_name:
             # A digest needs no query to tell files apart, and that of a signed address changes.
-            identity = str(self) if _DIGEST.fullmatch(etag) else self.client.identity
-            digest = hashlib.sha256(repr((identity, size, etag)).encode() + self.first_block)
+            identity = self.client.identity
+            if _DIGEST.fullmatch(etag) and not _PLACEHOLDER.fullmatch(etag):
+                identity = str(self)
+            digest = hashlib.sha256(repr((identity, *self.pin())).encode() + self.first_block)
             # Servers of plain files make an ETag of only the date and the size.
-            if f"{size:x}" in etag.strip('"').split("-") and size > BLOCK_BYTES:
+            is_coarse = _PLACEHOLDER.fullmatch(etag) or f"{size:x}" in etag.strip('"').split("-")
+            if is_coarse and size > BLOCK_BYTES:
                 digest.update(b"".join(self.samples()))
             self._lasting_name = digest.hexdigest()
         return self._lasting_name

@@ -256,5 +256,5 @@ def _version(size: int, headers: Mapping[str, str]) -> Version:
     """Every reply is compared with the first, which needs no If-Match on the way of a redirect."""
     etag = headers.get("ETag")
     if etag and not etag.startswith("W/"):
-        return Version(size, etag)
+        return Version.stated(size, etag, headers.get("Last-Modified"))
     return Version(size, None, headers.get("Last-Modified") or etag)

@@ -97,6 +97,7 @@ class MockStore(ThreadingHTTPServer):
         """Each ("put" or "delete", key), as it took effect."""
         self.page_size = 1000
         self.gives_etags = self.gives_dates = True
+        self.date = _DATE
         self.fault = lambda request: None
         """Called on the request's own thread, so it may also wait or replace objects."""
         self.release = threading.Event()
@@ -200,7 +201,7 @@ class _Handler(BaseHTTPRequestHandler):
     do_CONNECT = do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
 
     def _send(self, data, etag, span):
-        headers = {"Last-Modified": _DATE} if self.server.gives_dates else {}
+        headers = {"Last-Modified": self.server.date} if self.server.gives_dates else {}
         headers |= {"ETag": etag} if self.server.gives_etags else {}
         if self.headers.get("If-Match", etag) != etag and not self.fault.ignores_if_match:
             return self._refuse(412, "PreconditionFailed")

@@ -122,6 +122,18 @@ def test_an_etag_of_date_and_size_is_not_enough(store, folder):
     assert read(store, scheme="http")[1] < 0.07
 
 
+@pytest.mark.parametrize("scheme", ["s3", "http"])
+def test_a_gateway_may_give_every_file_the_same_etag(store, folder, scheme):
+    values = put(store)
+    for hour in 1, 2:
+        values[17, 0] = hour  # In neither the first block nor a sample.
+        store.put(KEY, save({"m": values}))
+        store.etags[KEY] = f'"{32 * "0"}-1"'
+        store.date = f"Mon, 01 Jan 2024 0{hour}:00:00 GMT"
+        assert_reads(store, values, None, scheme=scheme)
+    assert read(store, scheme=scheme)[1] < 0.07
+
+
 def test_a_new_signature_finds_the_same_entry(store, folder):
     values = put(store)
     for signature in "ab":
