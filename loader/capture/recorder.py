@@ -1,9 +1,9 @@
 """Runs weight loaders that we do not own, with the engine doing their copies."""
 
 import gc
+import itertools
 import re
 import sys
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -62,10 +62,8 @@ class CopyRecorder:
         self._resources = ExitStack()
         self._transfers = Transfers(self._resources, reading, poll, ring)
         with torch._C.DisableTorchFunction():
-            every = targets or (*model.named_parameters(), *model.named_buffers())
-            tensors = {name: tensor for name, tensor in every if has_memory(tensor)}
-            self.writes = Writes(tensors.items())
-        self._targets = [(name, weakref.ref(tensor)) for name, tensor in tensors.items()]
+            self._given = {name: tensor for name, tensor in targets or () if has_memory(tensor)}
+            self.writes = Writes(self._targets().items())
         self._operations = Operations(self.writes, self._transfers, quantized)
         self._mode = CallMode(self._operations)
         self.history = self._operations.history
@@ -96,10 +94,7 @@ class CopyRecorder:
     def prefault(self) -> None:
         """For a load that will fill all targets, in about their order."""
         with torch._C.DisableTorchFunction():
-            tensors = (tensor() for _, tensor in self._targets)
-            self._transfers.prefault(
-                tensor for tensor in tensors if tensor is not None and tensor.is_cpu
-            )
+            self._transfers.prefault(tensor for tensor in self._targets().values() if tensor.is_cpu)
 
     def expect(self, values: Collection[LazyTensor], in_order: Iterable[LazyTensor] = ()) -> None:
         """Fetch ahead those that lie in a store. They are used as they come, or `in_order`."""
@@ -174,6 +169,11 @@ class CopyRecorder:
                 "weights belong together"
             ) from error
 
+    def _targets(self) -> dict[str, torch.Tensor]:
+        """The model's are not held: an engine may free one, and `swap_tensors` bars weakrefs."""
+        every = itertools.chain(self._model.named_parameters(), self._model.named_buffers())
+        return self._given or {name: tensor for name, tensor in every if has_memory(tensor)}
+
     def _read_ahead(self, value: LazyTensor) -> None:
         """That takes whole tensors, so it is for a machine whose ranks need most of each."""
         self._next_look = self._offered + WINDOW_BYTES
@@ -213,8 +213,7 @@ class CopyRecorder:
 
     def _account(self) -> None:
         operations, report = self._operations, self.report
-        tensors = (tensor() for _, tensor in self._targets)
-        mark_written(tensor for tensor in tensors if tensor is not None)
+        mark_written(self._targets().values())
         report.bytes_read += operations.planned + operations.unplanned.total()
         report.bytes_unplanned = dict((+operations.unplanned).most_common())
         report.backends |= self._transfers.backends
