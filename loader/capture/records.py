@@ -154,12 +154,16 @@ def _covered(whole: Extent, *extents: Extent) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def _spacing(shape: torch.Size, strides: tuple[int, ...], size: int) -> tuple[int, int, int]:
-    """The number of runs in a sample, and their distance and length in bytes. Each begins a row."""
+    """The number of runs in a sample, and their distance and length in bytes.
+
+    Each lies within a row, further along than the last, so that missing columns show too.
+    """
     span = sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)) + 1
     row = max((n for n, stride in zip(shape, strides, strict=True) if stride == 1), default=1)
     rows = span // row if shape.numel() else 0
     count = min(rows, _SAMPLED_ROWS)
-    return count, (rows - 1) // max(count - 1, 1) * row * size, min(row * size, _SAMPLED_BYTES)
+    gaps, width = max(count - 1, 1), min(row, _SAMPLED_BYTES // size)
+    return count, ((rows - 1) // gaps * row + (row - width) // gaps) * size, width * size
 
 
 def _sample(tensor: torch.Tensor) -> bytes | torch.Tensor:

@@ -126,10 +126,12 @@ def test_what_another_thread_copies_is_checked(tmp_path, load, elsewhere):
         load(model, open_checkpoint(tmp_path))
 
 
-def test_another_thread_may_copy_some_of_the_rows(path, elsewhere):
+@pytest.mark.parametrize("dim", [0, 1])
+def test_another_thread_may_copy_a_part(path, elsewhere, dim):
     def loader(param, weight):
-        param.data[:16].copy_(weight[:16])
-        elsewhere(lambda: param.data[16:].copy_(weight[16:]))
+        own, other = zip(param.data.split([12, 20], dim), weight.split([12, 20], dim), strict=True)
+        torch.Tensor.copy_(*own)
+        elsewhere(lambda: torch.Tensor.copy_(*other))
 
     load_model(model := model_with(loader), path)
     assert_all(model, WHOLE)
@@ -137,6 +139,18 @@ def test_another_thread_may_copy_some_of_the_rows(path, elsewhere):
     save_file({"w0": WHOLE, "w1": damaged, "w2": -WHOLE}, path)
     with pytest.raises(CheckpointError, match="'w1' gets NaN"):
         load_model(model_with(loader), path)
+
+
+def test_columns_that_another_thread_leaves_out_are_refused(path, load, elsewhere):
+    model = model_with(lambda p, w: elsewhere(lambda: p.data[:, :12].copy_(w[:, :12])))
+    with pytest.raises(CheckpointError, match=r"'w1' (wrote nothing|is missing)"):
+        load(model, open_checkpoint(path))
+
+
+def test_a_loader_may_swap_its_parameter(source, load):
+    model = model_with(lambda p, w: torch.utils.swap_tensors(p, nn.Parameter(w.clone())))
+    load(model, source)
+    assert_all(model, WHOLE)
 
 
 def test_rows_that_are_only_changed_are_not_filled(path):
