@@ -8,7 +8,7 @@ import signal
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from fake_cuda import FakeCuda
@@ -203,8 +203,15 @@ EDGES = st.sampled_from([-(2**63), -1, 0, 1, 2, 7, 63, 64, 65, 2**31, 2**62, 2**
 CHANGES = st.dictionaries(st.integers(0, _engine.TABLE_COLUMNS - 1), EDGES, min_size=1, max_size=4)
 
 
+def formula_of_bytes(rows, columns):
+    codes = 0, int(_engine.Element.BYTE), _engine.Coding(1, [(8, [0])], 0, 0, []), False, (0, 1)
+    decoder = _engine.Decoder(*codes, (1, 1), 0, [None] * 3, 1, 0, False, 0, False)
+    return _engine.Formula(_engine.Matrix(decoder, (0, 0, rows, columns), False, [], (0, 0)))
+
+
 @settings(max_examples=1000)
 @given(changes=CHANGES, computed=st.booleans())
+@example(changes={}, computed=True)
 def test_no_table_reaches_outside_its_file_or_buffer(tmp_path, changes, computed):
     (tmp_path / "data").write_bytes(b"\x01" * 64)
     table = rows_of([0, 0, 16, 0, 0, 16, 4, 8])
@@ -214,10 +221,10 @@ def test_no_table_reaches_outside_its_file_or_buffer(tmp_path, changes, computed
     memory = np.zeros(3 * 64, dtype=np.uint8)
     with job_on(tmp_path / "data", 64) as job:
         try:
-            ticket = job.submit(table, [(memory.ctypes.data + 64, 64)], [_engine.Formula(4, 8)])
+            ticket = job.submit(table, [(memory.ctypes.data + 64, 64)], [formula_of_bytes(4, 8)])
             assert job.wait(ticket, 60)
         except ValueError:
-            assert not memory.any()
+            assert changes and not memory.any()
     assert not memory[:64].any() and not memory[128:].any()
 
 
