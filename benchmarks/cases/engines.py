@@ -3,7 +3,6 @@
 import copy
 import ctypes
 import mmap
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -39,11 +38,8 @@ def fill(
     load: Callable[[], object],
     huge_pages: bool = False,
     only_rank: int | None = None,
-    own_machine: bool = False,
 ) -> list[torch.Tensor] | None:
     """The parameters' memory is untouched, as in a server that starts."""
-    if own_machine:
-        os.environ["LOCAL_WORLD_SIZE"] = "1"  # As torchrun would say there.
     with run.timed():
         for param in model.parameters() if huge_pages else ():
             skipped = -param.data_ptr() % mmap.PAGESIZE
@@ -137,13 +133,6 @@ CASES = [
         DENSE,
         [
             loader(VLLM, OURS, "shardload", only_rank=1),
-            loader(
-                VLLM,
-                "shardload, on a machine of its own",
-                "shardload",
-                only_rank=1,
-                own_machine=True,
-            ),
             loader(VLLM, DEFAULT, "auto", only_rank=1),
         ],
         state="cold",

@@ -231,9 +231,9 @@ def test_a_prefetch_leaves_errors_to_the_load(weights, tmp_path, is_running):
     value = shardload.open_checkpoint(path)["weight"]
     with Prefetch() as ahead:
         if is_running:
-            ahead.add_following(value.narrow(0, 0, 1), value.nbytes // 2)
+            ahead.add_following(value.narrow(0, 0, 1))
         os.truncate(path, 4096)
         for rows in (1, ROWS // 2):
-            ahead.add_following(value.narrow(0, 0, rows), value.nbytes)
+            ahead.add_following(value.narrow(0, 0, rows))
     with pytest.raises(CheckpointError, match="changed"):
         read_tensor(value)
