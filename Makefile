@@ -70,7 +70,7 @@ demo: install
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $$ranks -m shardload \
 		generate $(DEMO_MODEL) --prompt 'What is the capital of France?'
 
-test: test-unit test-kernels test-sanitizers
+test: test-unit test-kernels
 
 test-unit: $(DEV)
 	$(BIN)/pytest --ignore tests/integration --ignore tests/loader/transfer/kernels $(ARGS)

@@ -129,8 +129,10 @@ VERBS = {
 }
 
 
-def test_the_table_has_every_verb_that_takes_a_source():
-    assert {verb.name for verb in pkgutil.iter_modules(verbs.__path__)} == {*VERBS, "doctor"}
+def test_the_table_has_every_verb_that_takes_any_source():
+    """`fetch` is only for stores, and the tests of the cache have it."""
+    names = {verb.name for verb in pkgutil.iter_modules(verbs.__path__)}
+    assert names == {*VERBS, "doctor", "fetch"}
 
 
 @pytest.mark.parametrize("source", SOURCES)

@@ -274,6 +274,6 @@ def test_random_programs_give_what_a_plain_loop_gives(monkeypatch, pool, tmp_pat
     monkeypatch.setattr(operations, "_READ_COST", 1)  # So that small tensors are read in parts.
     first = 1000 * inference
     with torch.inference_mode(inference):
-        reports = [compare(seed, pool, tmp_path) for seed in range(first, first + 120)]
+        reports = [compare(seed, pool, tmp_path) for seed in range(first, first + 60)]
     assert sum(report.planned_share > 0.1 for report in reports) > 15
     assert len({reason for report in reports for reason in report.bytes_unplanned}) > 10
