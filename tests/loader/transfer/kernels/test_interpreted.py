@@ -34,7 +34,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encount
 def interpreter():
     """A private copy of the module: `triton.jit` reads the variable when it decorates."""
     with pytest.MonkeyPatch.context() as patch:
+        import triton
+        import triton.language as tl
+
         patch.setenv("TRITON_INTERPRET", "1")
+        for name, function in list(vars(tl).items()):  # Triton's own were decorated on import.
+            if isinstance(function, triton.JITFunction):
+                patch.setattr(tl, name, triton.jit(function.fn))
         spec = importlib.util.find_spec("shardload.loader.transfer.cuda.kernels")
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
