@@ -3,6 +3,7 @@
 import functools
 import struct
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -61,8 +62,24 @@ class Node(NamedTuple):
     the node's first six. They are each field's positions, the firsts, and the entries."""
 
 
+@dataclass(frozen=True)
+class Constants:
+    """A tuple that a kernel can index while it compiles. Triton 3.6 cannot nest real ones."""
+
+    items: tuple[object, ...]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> object:
+        import triton.language as tl
+
+        item = self.items[index]
+        return tl.constexpr(Constants(item) if isinstance(item, tuple) else item)
+
+
 @functools.lru_cache(maxsize=1024)
-def _described(decoding: Decoding) -> tuple[tuple[tuple[object, ...], ...], bytes]:
+def _described(decoding: Decoding) -> tuple[Constants, bytes]:
     """The nodes, and their table of 32-bit numbers."""
     nodes: list[tuple[object, ...]] = []
     table = bytearray()
@@ -116,7 +133,7 @@ def _described(decoding: Decoding) -> tuple[tuple[tuple[object, ...], ...], byte
         return number
 
     add(decoding)
-    return tuple(nodes), bytes(table)
+    return Constants(tuple(nodes)), bytes(table)
 
 
 @functools.lru_cache(maxsize=1024)
