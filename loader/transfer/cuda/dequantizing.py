@@ -72,10 +72,8 @@ class Constants:
         return len(self.items)
 
     def __getitem__(self, index: int) -> object:
-        import triton.language as tl
-
         item = self.items[index]
-        return tl.constexpr(Constants(item) if isinstance(item, tuple) else item)
+        return Constants(item) if isinstance(item, tuple) else item
 
 
 @functools.lru_cache(maxsize=1024)

@@ -306,13 +306,15 @@ def _looked_up(NODE: tl.constexpr, source, stride, numbers, top, left, row, colu
     at = source + (row - top).to(tl.int64) * stride + period * NODE[_PERIOD_BYTES]
     values = tl.full(at.shape, 1, tl.float32)
     for book in tl.static_range(len(NODE[_BOOKS])):
-        values *= _entry(NODE[_BOOKS][book], COUNT, at, numbers, column % COUNT)
+        values *= _entry(NODE, book, at, numbers, column % COUNT)
     return values
 
 
 @triton.jit
-def _entry(BOOK: tl.constexpr, COUNT: tl.constexpr, at, numbers, place):
-    """What one codebook gives for each `place` in the period `at`."""
+def _entry(NODE: tl.constexpr, N: tl.constexpr, at, numbers, place):
+    """What codebook `N` gives for each `place` in the period `at`."""
+    BOOK: tl.constexpr = NODE[_BOOKS][N]
+    COUNT: tl.constexpr = NODE[_PERIOD_VALUES]
     LENGTH: tl.constexpr = BOOK[0]
     WIDTHS: tl.constexpr = BOOK[1]
     CODES: tl.constexpr = COUNT // LENGTH
