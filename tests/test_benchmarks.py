@@ -56,7 +56,7 @@ def test_a_case_that_no_table_names_is_shown_once():
     record = PUBLISHED["first token, warm"] | {"results": results, "targets": targets}
     page = report.with_tables(report.PAGE.read_text(), PUBLISHED | {"unheard of": record})
     assert page.count("| unheard of | plain | 2.000 s |") == 1
-    assert "| new | 3.000 s | 0.125 s |  | 1.50 of plain |" in page
+    assert "| new | 3.000 s | 0.125 s |  |  | 1.50 of plain |" in page
 
 
 def test_some_cases_from_the_command_line(tmp_path):
